@@ -1,0 +1,58 @@
+"""Errors, warnings, and the checks of plain arguments that raise them."""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+import warnings
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+_PACKAGE = str(Path(__file__).parent)
+
+
+class InputError(ValueError):
+    """The caller's input is wrong. The message names the value, the cause and the fix."""
+
+
+class UnsupportedModelError(InputError):
+    """An analysis cannot treat this model correctly."""
+
+
+def warn(message: str) -> None:
+    """Warn at the first line outside this package, so that the user sees their own call."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, for use inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def check_integer(name: str, value: Any, low: int = 1, high: int | None = None) -> int:
+    if not is_integer(value) or value < low or (high is not None and value > high):
+        allowed = f"of at least {low}" if high is None else f"from {low} to {high}"
+        raise InputError(f"{name} is {value!r}, but must be an integer {allowed}.")
+    return int(value)
+
+
+def check_number(name: str, value: Any, low: float, high: float) -> float:
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not real or not low <= value <= high:
+        raise InputError(f"{name} is {value!r}, but must be a number from {low:g} to {high:g}.")
+    return float(value)
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in list(choices):
+        listed = ", ".join(map(repr, choices))
+        raise InputError(f"{name} is {value!r}, but must be one of {listed}.")

@@ -1,0 +1,96 @@
+"""Tables as CSV or TSV, in which text stays text.
+
+Text is always quoted and numbers never are, so `"007"` and `"NA"` read back as text, and an empty
+cell is a missing value. One escape keeps a spreadsheet from running text as a formula: text that
+starts with `=`, `+`, `-`, `@`, a tab, a line break or an apostrophe, even after spaces, gets an
+apostrophe in front.
+"""
+
+from __future__ import annotations
+
+import numbers
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from circuit_probe.errors import InputError
+
+_RISKY = re.compile(r"\s*[=+\-@'\t\r\n]")
+_INTEGER = re.compile(r"-?(0|[1-9]\d*)")
+_FLOAT = re.compile(r"-?((0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?|inf)")
+_BOOLEANS = {"True": True, "False": False, "TRUE": True, "FALSE": False}
+_CHUNK = 50_000
+
+
+class Bare(str):
+    """A cell that was not in quotes."""
+
+
+def format_lines(table: pd.DataFrame, delimiter: str) -> Iterator[str]:
+    names = [_escape(str(name)) for name in table.columns]
+    yield delimiter.join(n if re.fullmatch(r"\w+", n) else _quote(n) for n in names) + "\n"
+    for start in range(0, len(table), _CHUNK):
+        chunk = table.iloc[start : start + _CHUNK]
+        columns = [map(_format, column.tolist()) for _, column in chunk.items()]
+        yield "".join(delimiter.join(row) + "\n" for row in zip(*columns, strict=True))
+
+
+def parse_rows(text: str, delimiter: str, source: str) -> Iterator[list[str]]:
+    """The standard reader cannot tell quoted cells from bare ones before Python 3.12."""
+    cell = re.compile(rf'(?:"([^"]*(?:""[^"]*)*)"|([^"{delimiter}\r\n]*))({delimiter}|\r?\n|\Z)')
+    row: list[str] = []
+    at = 0
+    while at < len(text) or row:
+        match = cell.match(text, at)
+        if match is None:
+            line = text.count("\n", 0, at) + 1
+            raise InputError(f"{source}, line {line}: a quotation mark is unclosed or misplaced.")
+        row.append(Bare(match[2]) if match[1] is None else match[1].replace('""', '"'))
+        at = match.end()
+        if match[3] != delimiter:
+            yield row
+            row = []
+
+
+def parse_column(cells: list[str], is_text: bool) -> list[Any]:
+    """A column in which a spreadsheet has dropped the quotes is text if any cell is."""
+    values = [_parse(cell) if isinstance(cell, Bare) else unescape(cell) for cell in cells]
+    if is_text or any(isinstance(value, Bare) for value in values):
+        return [None if v is None else unescape(c) for c, v in zip(cells, values, strict=True)]
+    return values
+
+
+def unescape(text: str) -> str:
+    return text[1:] if text.startswith("'") and _RISKY.match(text, 1) else str(text)
+
+
+def _escape(text: str) -> str:
+    return "'" + text if _RISKY.match(text) else text
+
+
+def _quote(text: str) -> str:
+    return '"' + text.replace('"', '""') + '"'
+
+
+def _format(value: Any) -> str:
+    if (
+        value is None
+        or value is pd.NA
+        or value is pd.NaT
+        or (isinstance(value, float) and value != value)
+    ):
+        return ""
+    if isinstance(value, numbers.Real | np.bool_):
+        return str(value)
+    return _quote(_escape(str(value)))
+
+
+def _parse(cell: Bare) -> Any:
+    if not cell:
+        return None
+    if _INTEGER.fullmatch(cell):
+        return int(cell)
+    return float(cell) if _FLOAT.fullmatch(cell) else _BOOLEANS.get(cell, cell)

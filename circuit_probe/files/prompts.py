@@ -1,0 +1,237 @@
+"""Prompt files: `.txt`, `.csv`, `.tsv`, `.jsonl` and `.json`."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from circuit_probe.errors import InputError, warn
+from circuit_probe.files.atomic import PathLike
+from circuit_probe.files.text import json_lines, read_text, split_lines
+
+MAX_BYTES = 2**28
+
+_NAMES = ("prompt", "text")
+_DELIMITERS = ",;\t|"
+_TITLE_ROWS = 10
+
+Row = tuple[int, list[str]]
+"""The line on which a row starts, and its cells."""
+
+
+@dataclass
+class PromptFile:
+    prompts: list[str]
+    groups: list[Any] | None
+
+
+@dataclass
+class _Wanted:
+    path: PathLike
+    column: str | None
+    group_column: str | None
+
+    @property
+    def names(self) -> Sequence[str]:
+        return _NAMES if self.column is None else [self.column]
+
+
+def read_prompt_file(
+    path: PathLike, column: str | None = None, group_column: str | None = None
+) -> PromptFile:
+    """Empty rows are skipped. Spaces in and around a prompt are kept: they change its tokens."""
+    file, wanted = Path(path).expanduser(), _Wanted(path, column, group_column)
+    readers = {".txt": _lines, ".csv": _table, ".tsv": _table, ".jsonl": _json, ".json": _json}
+    if file.suffix.lower() not in readers:
+        raise InputError(f"The prompt file {path} must end in one of {', '.join(readers)}.")
+    if file.is_file() and file.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_BYTES:,} bytes. Split it.")
+    text = read_text(path).removesuffix("\x1a")
+    if "\0" in text or text.startswith("PK\x03\x04"):
+        raise InputError(f"{path} is not a text file. Save it as CSV or plain text.")
+    rows = [row for row in readers[file.suffix.lower()](text, wanted) if row[0].strip()]
+    if not rows:
+        raise InputError(f"{path} holds no prompts.")
+    return PromptFile([row[0] for row in rows], [row[1] for row in rows] if group_column else None)
+
+
+def _lines(text: str, wanted: _Wanted) -> list[tuple[str, Any]]:
+    if wanted.column or wanted.group_column:
+        raise InputError(f"{wanted.path} has one prompt a line, and no columns to choose from.")
+    return [(line, None) for line in split_lines(text)]
+
+
+def _json(text: str, wanted: _Wanted) -> list[tuple[str, Any]]:
+    path = wanted.path
+    try:
+        whole = json.loads(text)
+    except json.JSONDecodeError as error:
+        if text.lstrip().startswith("[") and Path(path).suffix.lower() == ".json":
+            raise InputError(f"{path} is not valid JSON: {error}.") from error
+        items = [(f"line {number}", item) for number, item in json_lines(text, path)]
+    else:
+        if (
+            isinstance(whole, dict)
+            and len(whole) == 1
+            and isinstance(next(iter(whole.values())), list)
+        ):
+            (whole,) = whole.values()  # {"prompts": [...]}
+        listed = whole if isinstance(whole, list) else [whole]
+        items = [(f"item {number}", item) for number, item in enumerate(listed, start=1)]
+
+    rows = []
+    for place, item in items:
+        where = f"{path}, {place}"
+        prompt, group = item, None
+        if isinstance(item, dict):
+            prompt = list(item.values())[_require(list(item), wanted.names, where, "--column")]
+        if not isinstance(prompt, str):
+            raise InputError(f"{where}: the prompt is {json.dumps(prompt):.60}, but must be text.")
+        if wanted.group_column and prompt.strip():
+            fields = item if isinstance(item, dict) else {}
+            index = _require(list(fields), [wanted.group_column], where, "--group-column")
+            group = _group(list(fields.values())[index], where)
+        rows.append((prompt, group))
+    return rows
+
+
+def _table(text: str, wanted: _Wanted) -> list[tuple[str, Any]]:
+    usual = "\t" if Path(wanted.path).suffix.lower() == ".tsv" else ","
+    delimiters = usual + _DELIMITERS.replace(usual, "")
+    if declared := re.match(r'"?sep=(.)"?[,;]*(?=[\r\n])', text, re.IGNORECASE):
+        text, delimiters = text[declared.end() :], declared[1]
+    # Line ends inside a quoted prompt follow the system that saved the file, not its author.
+    text = "\n".join(split_lines(text))
+
+    for delimiter in delimiters:
+        rows = _rows(text, delimiter, wanted.path, strict=False)
+        for index, (_, header) in enumerate(rows[: _TITLE_ROWS + 1]):
+            if _matches(header, wanted.names):
+                return _under_header(text, delimiter, index, wanted)
+    return _headless(text, delimiters, wanted)
+
+
+def _under_header(text: str, delimiter: str, index: int, wanted: _Wanted) -> list[tuple[str, Any]]:
+    path = wanted.path
+    rows = _rows(text, delimiter, path, strict=False)
+    (header_line, header), where = rows[index], f"{path}, line {rows[index][0]}"
+    column = _require(header, wanted.names, where, "--column")
+    group = None
+    if wanted.group_column:
+        group = _require(header, [wanted.group_column], where, "--group-column")
+    if index:
+        warn(f"{path}: the {index} row(s) above the header on line {header_line} were skipped.")
+    if len(header) == 1:
+        return [(p, None) for line, p in _one_column(text, delimiter, path) if line > header_line]
+
+    body = [row for row in _rows(text, delimiter, path, strict=True) if row[0] > header_line]
+    found = []
+    for line, cells in body:
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise InputError(
+                f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}. Put "
+                f"double quotes around a prompt that contains {delimiter!r}."
+            )
+        cells = cells + [""] * (len(header) - len(cells))
+        if cells[column].strip() and cells != header:
+            name = None if group is None else _group(cells[group], f"{path}, line {line}")
+            found.append((cells[column], name))
+    return found
+
+
+def _headless(text: str, delimiters: str, wanted: _Wanted) -> list[tuple[str, Any]]:
+    path = wanted.path
+    for delimiter in delimiters:
+        rows = _rows(text, delimiter, path, strict=False)
+        # In prose a comma or semicolon is followed by a space; between columns it is not.
+        columns = [len(cells) > 1 and not cells[1].startswith(" ") for _, cells in rows]
+        even = len(rows) > 1 and len({len(cells) for _, cells in rows}) == 1 < len(rows[0][1])
+        if rows and (even or sum(columns) > len(rows) / 2):
+            _require(rows[0][1], wanted.names, str(path), "--column", ", or use a .txt file")
+    prompts = _one_column(text, delimiters[0], path)
+    if prompts and (wanted.column or wanted.group_column):
+        raise InputError(f"{path} has no column {wanted.column or wanted.group_column!r}.")
+    if prompts:
+        warn(
+            f"{path} has no header named prompt or text, so every row is a prompt, the first "
+            f"({prompts[0][1]!r:.40}) too."
+        )
+    return [(prompt, None) for _, prompt in prompts]
+
+
+def _one_column(text: str, delimiter: str, path: PathLike) -> list[tuple[int, str]]:
+    """With one column, a line that is not one quoted cell is a prompt as it stands."""
+    cell = re.compile(rf'"([^"]*(?:""[^"]*)*)"{re.escape(delimiter)}*(?:\n|\Z)|([^\n]*)\n?')
+    found, line = [], 1
+    for match in cell.finditer(text):
+        quoted, bare = match.groups()
+        if quoted is None and bare.startswith('"') and bare.count('"') % 2:
+            raise InputError(f"{path}, line {line}: a quotation mark is never closed.")
+        prompt = bare if quoted is None else quoted.replace('""', '"')
+        if quoted is not None or prompt.strip(delimiter):
+            found.append((line, prompt))
+        line += match[0].count("\n")
+    return found
+
+
+def _rows(text: str, delimiter: str, path: PathLike, *, strict: bool) -> list[Row]:
+    # Tab-separated files are as often written with no quoting at all as with CSV's.
+    unquoted = delimiter == "\t" and re.search(r'(?m)(^|\t)"([^"\t\n]|"")*"[^"\t\n]', text)
+    reader = csv.reader(
+        io.StringIO(text, newline=""),
+        delimiter=delimiter,
+        strict=strict,
+        quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
+        skipinitialspace=bool(
+            re.search(rf'(?i){re.escape(delimiter)} +"?(prompt|text)\b', text[: text.find("\n")])
+        ),
+    )
+    rows, line = [], 1
+    limit = csv.field_size_limit(MAX_BYTES)
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                rows.append((line, cells))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {line}: a quotation mark is unclosed or misplaced ({error})."
+        ) from error
+    finally:
+        csv.field_size_limit(limit)
+    return rows
+
+
+def _matches(header: Sequence[str], names: Sequence[str]) -> list[int]:
+    """The columns with the first of these names that occurs, in any letter case."""
+    for name in names:
+        if exact := [index for index, cell in enumerate(header) if cell == name]:
+            return exact
+        folded = name.strip().casefold()
+        if loose := [i for i, cell in enumerate(header) if cell.strip().casefold() == folded]:
+            return loose
+    return []
+
+
+def _require(
+    header: Sequence[str], names: Sequence[str], where: str, flag: str, other_fix: str = ""
+) -> int:
+    found = _matches(header, names)
+    if len(found) != 1:
+        raise InputError(
+            f"{where}: {len(found) or 'no'} columns are named {' or '.join(map(repr, names))} "
+            f"among {list(header)!r:.200}. Choose one with {flag}{other_fix}."
+        )
+    return found[0]
+
+
+def _group(value: Any, where: str) -> str:
+    if value is None or not str(value).strip():
+        raise InputError(f"{where}: the prompt has no group. Give it one.")
+    return str(value).strip()

@@ -1,0 +1,123 @@
+"""Between text and ids, for a model that may or may not have a tokenizer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from circuit_probe.errors import InputError, is_integer
+
+# Decoding a whole vocabulary takes longer than scoring a toy, so it is done once per tokenizer.
+_decoded: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
+_readable: WeakKeyDictionary[Any, tuple[int, list[int]]] = WeakKeyDictionary()
+
+
+@dataclass
+class Vocabulary:
+    size: int
+    """Rows of the embedding, which may be more than the tokenizer has tokens."""
+    tokenizer: Any = None
+    config_bos_id: int | None = None
+    config_special_ids: Sequence[int] = ()
+
+    @cached_property
+    def bos_id(self) -> int | None:
+        named = (getattr(self.tokenizer, "bos_token_id", None), self.config_bos_id)
+        return next((i for i in named if i is not None and 0 <= i < self.size), None)
+
+    @property
+    def pad_id(self) -> int | None:
+        pad = getattr(self.tokenizer, "pad_token_id", None)
+        return getattr(self.tokenizer, "eos_token_id", None) if pad is None else pad
+
+    @property
+    def n_tokens(self) -> int:
+        """How many rows of the embedding stand for a token."""
+        return self.size if self.tokenizer is None else min(self.size, len(self.tokenizer))
+
+    def encode(self, texts: Sequence[str], *, prepend_bos: bool) -> list[list[int]]:
+        """With `prepend_bos`, each text gets exactly one leading BOS, if the model has one."""
+        if self.tokenizer is None:
+            raise InputError(
+                "This model has no tokenizer, so it cannot read text. Pass tokenizer=, or ids."
+            )
+        start = [self.bos_id] if prepend_bos and self.bos_id is not None else []
+        if start and (marker := self.text(start)):
+            texts = [_without_prefix(text, marker) for text in texts]
+        encoded = self.tokenizer(
+            list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
+        )
+        return [start + ids for ids in encoded["input_ids"]]
+
+    def single_id(self, token: Any) -> int:
+        """The id of a token that is given as an id, or as a string that is one token."""
+        token = token.item() if getattr(token, "ndim", None) == 0 else token
+        if isinstance(token, str):
+            ids = self.encode([token], prepend_bos=False)[0]
+            if len(ids) != 1:
+                raise InputError(
+                    f"{token!r} is not one token but {len(ids)}: {self.strings(ids)}. "
+                    "Pass one of the pieces, or its id."
+                )
+            token = ids[0]
+        if not is_integer(token) or not 0 <= token < self.size:
+            raise InputError(
+                f"{token!r} is not a token. Pass a string, or an id from 0 to {self.size - 1}."
+            )
+        return int(token)
+
+    def single_ids(self, tokens: Any) -> list[int]:
+        tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+        several = isinstance(tokens, Iterable) and not isinstance(tokens, str)
+        ids = [self.single_id(token) for token in (tokens if several else [tokens])]
+        if not ids:
+            raise InputError("The list of tokens is empty. Name at least one.")
+        return ids
+
+    def strings(self, ids: Iterable[int]) -> list[str]:
+        """Each id's text; `<id>` for one that has none."""
+        known = self._all_strings()
+        return [known[i] if i < len(known) else f"<{i}>" for i in ids]
+
+    def text(self, ids: Sequence[int]) -> str:
+        if self.tokenizer is None:
+            return " ".join(map(str, ids))
+        return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+    def ordinary_ids(self) -> list[int]:
+        """Ids fit for random sequences. Some of the others cost a model hundreds of nats."""
+        ids = range(self.size) if self.tokenizer is None else self._readable_ids()
+        special = {self.bos_id, *self.config_special_ids}
+        return [i for i in ids if i < self.size and i not in special]
+
+    def _readable_ids(self) -> list[int]:
+        strings = self._all_strings()
+        if _readable.get(self.tokenizer, (0, []))[0] != len(strings):
+            added = self.tokenizer.added_tokens_decoder
+            special = {*self.tokenizer.all_special_ids, *(i for i in added if added[i].special)}
+            ids = [
+                i
+                for i, text in enumerate(strings)
+                if text.strip() and text.isprintable() and "\ufffd" not in text and i not in special
+            ]
+            _readable[self.tokenizer] = (len(strings), ids)
+        return _readable[self.tokenizer][1]
+
+    def _all_strings(self) -> list[str]:
+        if self.tokenizer is None:
+            return []
+        if len(_decoded.get(self.tokenizer, ())) != len(self.tokenizer):
+            singles = [[i] for i in range(len(self.tokenizer))]
+            _decoded[self.tokenizer] = self.tokenizer.batch_decode(
+                singles, clean_up_tokenization_spaces=False
+            )
+        return _decoded[self.tokenizer]
+
+
+def _without_prefix(text: str, prefix: str) -> str:
+    while text.startswith(prefix):
+        text = text[len(prefix) :]
+    return text
