@@ -1,0 +1,160 @@
+"""Hugging Face models and tokenizers, by name or folder. Code in a repository is never run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import huggingface_hub
+import torch
+import transformers
+
+from circuit_probe.errors import InputError, first_line, warn
+
+MAX_LAYERS = 2048
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
+
+# Kept beside the model and not on it, so that a user's model gains no attribute.
+_tokenizers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_revisions: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+
+
+@contextmanager
+def explained(what: str) -> Iterator[None]:
+    """The libraries raise many unrelated types for a name or file that is wrong."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"Cannot load {what}: {first_line(error)}") from error
+
+
+def download(repository: str, filename: str, revision: str | None) -> Path:
+    return Path(huggingface_hub.hf_hub_download(repository, filename, revision=revision))
+
+
+def list_files(repository: str, revision: str | None, snapshot: Path) -> list[str]:
+    """A repository's files; without the hub, those of its cached snapshot."""
+    try:
+        return list(huggingface_hub.list_repo_files(repository, revision=revision))
+    except Exception:  # Offline mode, and each HTTP client's own errors.
+        return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.*")]
+
+
+def load_config(source: str, revision: str | None) -> Any:
+    with explained(f"the config of {source}"):
+        return transformers.AutoConfig.from_pretrained(
+            source, revision=revision, trust_remote_code=False
+        )
+
+
+def check_size(config: Any, source: str) -> None:
+    """Refuse a config that asks for far more than its files hold, before anything is built."""
+    config = config.get_text_config()
+    layers, width = getattr(config, "num_hidden_layers", 0), getattr(config, "hidden_size", 0)
+    at_least = layers * width**2 + width * getattr(config, "vocab_size", 0)
+    files = [path for path in Path(source).glob("*") if path.suffix in (".safetensors", ".bin")]
+    # Even at four bits each, the files hold at most two parameters a byte.
+    if layers > MAX_LAYERS or (files and at_least > 2 * sum(p.stat().st_size for p in files)):
+        raise InputError(
+            f"The config.json of {source} asks for num_hidden_layers={layers}, hidden_size={width} "
+            f"and {at_least:,} parameters or more, which its weights ("
+            f"{', '.join(path.name for path in files)}) do not hold. Are they cut short?"
+        )
+
+
+def load_model(
+    source: str, config: Any, commit: str | None, revision: str | None, dtype: torch.dtype
+) -> Any:
+    old = int(transformers.__version__.split(".")[0]) < 5
+    with explained(f"the weights of {source}"), torch.random.fork_rng(devices=[]), _quietly():
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            source,
+            config=config,
+            revision=revision,
+            trust_remote_code=False,
+            weights_only=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            # The fused kernel has no soft cap, and would drop it or fail.
+            attn_implementation="eager" if getattr(config, "attn_logit_softcapping", 0) else None,
+            **{"torch_dtype" if old else "dtype": dtype},
+        )
+    # transformers fills these with random numbers and carries on.
+    misshapen = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
+    for fault, keys in (("the wrong shape for", misshapen), ("no", report["missing_keys"])):
+        if keys:
+            raise InputError(
+                f"The checkpoint {source} has {fault} tensor {min(keys)} ({len(keys)} in all). "
+                "Its weights do not match its config.json."
+            )
+    if commit is not None:
+        _revisions[model] = commit
+    return model
+
+
+def revision_of(network: Any) -> str | None:
+    return _revisions.get(network) or getattr(network.config, "_commit_hash", None)
+
+
+def as_tokenizer(given: Any, revision: str | None = None) -> Any:
+    """A tokenizer object, from one, or from a name or folder."""
+    if isinstance(given, str | os.PathLike):
+        if Path(given).is_dir() and not has_tokenizer(Path(given)):
+            raise InputError(f"The folder {given} holds no tokenizer.")
+        with explained(f"the tokenizer {given}"):
+            return transformers.AutoTokenizer.from_pretrained(
+                os.fspath(given), revision=revision, trust_remote_code=False
+            )
+    if type(given).__module__ == "tokenizers":
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=given)
+    if given is not None and not hasattr(given, "all_special_ids"):
+        raise InputError(
+            f"tokenizer is a {type(given).__name__}, but must be a transformers tokenizer, or its "
+            "name or folder."
+        )
+    return given
+
+
+def has_tokenizer(folder: Path) -> bool:
+    # Given a folder without one, transformers makes up an empty tokenizer.
+    return any((folder / name).exists() for name in _TOKENIZER_FILES)
+
+
+def optional_tokenizer(source: str, revision: str | None = None) -> Any:
+    if not source or (Path(source).is_dir() and not has_tokenizer(Path(source))):
+        return None
+    try:
+        tokenizer = as_tokenizer(source, revision)
+    except InputError as error:
+        warn(f"{error} Going on without: only ids can be scored, and any id may be drawn.")
+        return None
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
+
+
+def remember_tokenizer(network: Any, tokenizer: Any) -> None:
+    _tokenizers[network] = tokenizer
+
+
+def tokenizer_of(network: Any) -> Any:
+    if network not in _tokenizers:
+        _tokenizers[network] = optional_tokenizer(network.config.name_or_path)
+    return _tokenizers[network]
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Without transformers' bar for reading weights, which fills logs with carriage returns."""
+    logging = transformers.utils.logging
+    previous = getattr(logging, "_tqdm_active", None)
+    logging._tqdm_active = False
+    try:
+        yield
+    finally:
+        logging._tqdm_active = previous
