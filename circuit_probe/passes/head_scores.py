@@ -1,0 +1,150 @@
+"""The pass that scores previous-token, duplicate-token and induction heads."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from circuit_probe.errors import InputError, warn
+from circuit_probe.heads import parse_layers
+from circuit_probe.passes.base import AttentionView
+from circuit_probe.passes.recorder import Recorder
+from circuit_probe.passes.scoring import BatchScorer
+from circuit_probe.tables import head_columns, make_table, mean_and_sem
+from circuit_probe.targets import SCORES, Detector, detector_targets
+
+_KEYS = ("layer", "head", "label", "prompt", "prompt_index", "group")
+_SUFFIXES = ("", "_sem", "_chance", "_n", "_queries")
+
+Scores = Float[np.ndarray, "prompt score layer head"]
+
+
+class HeadScores(Recorder):
+    """Scores every head on all the prompts that it has seen since `reset()`.
+
+    `detectors` adds scores: each function maps one sequence's ids `[pos]` to a boolean mask
+    `[query, key]` of targets.
+    """
+
+    def __init__(
+        self,
+        *,
+        layers: Iterable[int] | None = None,
+        detectors: Mapping[str, Detector] | None = None,
+    ) -> None:
+        self.layers = parse_layers(layers)
+        self._detectors = _checked(detectors)
+        self._names = [*SCORES, *self._detectors]
+        self.reset()
+
+    def reset(self) -> None:
+        super().reset()
+        self._scores: list[tuple[np.ndarray, int, Float[np.ndarray, "batch score head"]]] = []
+        self._baselines: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        self._batch: weakref.ref[Any] | None = None
+
+    def on_attention(self, view: AttentionView) -> None:
+        if self._batch is None or self._batch() is not view._batch:
+            targets = [find(view.tokens, view.mask) for find in SCORES.values()]
+            for name, detector in self._detectors.items():
+                targets.append(detector_targets(name, detector, view.tokens, view.mask))
+            self._scorer = BatchScorer(targets, view.mask)
+            self._batch, self._rows = weakref.ref(view._batch), self._admit(view._batch)
+            self._baselines.append((self._rows, self._scorer.chance, self._scorer.queries))
+        self._scores.append((self._rows, view.layer, self._scorer.scores(view._attention)))
+
+    def table(self, by_prompt: bool = False) -> pd.DataFrame:
+        """One row for each head, or for each prompt and head."""
+        return self._table(by_prompt, None)
+
+    def _table(self, by_prompt: bool, groups: Sequence[Any] | None) -> pd.DataFrame:
+        # A model with no layers has no heads, and so a table with no rows.
+        headless = getattr(self, "_layers", None) == []
+        numbers = [] if headless else self._numbers()
+        scores, chance, queries = self._gather(numbers)
+        heads = [(layer, head) for layer in self._layers for head in range(self._n_heads)]
+        if by_prompt:
+            columns: dict[str, Any] = {
+                "prompt_index": np.repeat(np.array(numbers, dtype=np.int64), len(heads)),
+                "prompt": np.repeat(np.array(self._prompt_texts(numbers), object), len(heads)),
+            }
+            if groups is not None:
+                columns["group"] = pd.Series(groups).repeat(len(heads)).to_numpy()
+            columns |= {k: np.tile(v, len(numbers)) for k, v in head_columns(heads).items()}
+            for index, name in enumerate(self._names):
+                columns[name] = scores[:, index].ravel()
+                columns[f"{name}_chance"] = chance[:, index].repeat(len(heads))
+                columns[f"{name}_queries"] = queries[:, index].repeat(len(heads))
+        elif groups is None or headless:
+            columns = head_columns(heads) | self._summary(scores, chance)
+        else:
+            codes, names = pd.factorize(pd.Series(groups))
+            parts = []
+            for code, name in enumerate(names):
+                summary = self._summary(scores[codes == code], chance[codes == code])
+                keys = {"group": [name] * len(heads), **head_columns(heads)}
+                parts.append(pd.DataFrame(keys | summary))
+            columns = dict(pd.concat(parts, ignore_index=True).items())
+        settings = self._attrs["settings"] | {"layers": self.layers, "scores": self._names}
+        return make_table(columns, self._attrs | {"settings": settings})
+
+    def _summary(self, scores: Scores, chance: Float[np.ndarray, "prompt score"]) -> dict[str, Any]:
+        columns = {}
+        for index, name in enumerate(self._names):
+            values = scores[:, index]
+            mean, sem, count = mean_and_sem(values)
+            baseline = np.where(np.isnan(values), np.nan, chance[:, index, None, None])
+            columns[name], columns[f"{name}_sem"] = mean.ravel(), sem.ravel()
+            columns[f"{name}_chance"] = mean_and_sem(baseline)[0].ravel()
+            columns[f"{name}_n"] = count.ravel()
+        return columns
+
+    def _gather(self, numbers: list[int]) -> tuple[Scores, np.ndarray, np.ndarray]:
+        shape = (len(numbers), len(self._names))
+        scores = np.full((*shape, len(self._layers), self._n_heads), np.nan)
+        chance, queries = np.full(shape, np.nan), np.zeros(shape, dtype=np.int64)
+        reached = np.zeros((len(numbers), len(self._layers)), dtype=bool)
+        order = np.array(numbers)
+        for rows, batch_chance, batch_queries in self._baselines:
+            at = order.searchsorted(rows)
+            chance[at], queries[at] = batch_chance, batch_queries
+        for rows, layer, values in self._scores:
+            at, column = order.searchsorted(rows), self._layers.index(layer)
+            scores[at, :, column], reached[at, column] = values, True
+        if not reached.all():
+            missed = [self._layers[column] for column in np.flatnonzero(~reached.all(0))]
+            warn(
+                f"Some forward passes stopped before layers {missed}. Those layers' scores cover "
+                "fewer prompts (see the _n columns), and are NaN if there were none."
+            )
+        self._warn_of_missing_scores(queries)
+        return scores, chance, queries
+
+    def _warn_of_missing_scores(self, queries: np.ndarray) -> None:
+        lacking = dict(zip(self._names, (queries == 0).sum(0), strict=True))
+        counts = [f"{name} in {count}" for name, count in lacking.items() if count]
+        if counts:
+            warn(
+                f"Of {len(queries)} prompt(s), no query has a target for {', '.join(counts)}. Such "
+                "a prompt's score is NaN, and is left out of the mean. The induction and "
+                "duplicate_token scores need a token that repeats."
+            )
+
+
+def _checked(detectors: Any) -> dict[str, Detector]:
+    if detectors is not None and not isinstance(detectors, Mapping):
+        raise InputError('detectors must map names to functions, as in {"first": function}.')
+    taken = {*_KEYS, *(name + suffix for name in SCORES for suffix in _SUFFIXES)}
+    for name, detector in (detectors or {}).items():
+        if not isinstance(name, str) or not name or not callable(detector):
+            raise InputError(f"The detector {name!r} must have a name and be a function.")
+        columns = {name + suffix for suffix in _SUFFIXES}
+        if columns & taken:
+            raise InputError(f"The detector's name {name!r} clashes with a column. Rename it.")
+        taken |= columns
+    return dict(detectors or {})

@@ -1,0 +1,151 @@
+"""The pass that records attention patterns."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuit_probe.adapters.base import Adapter
+from circuit_probe.errors import InputError, check_integer, check_number
+from circuit_probe.heads import Head, by_layer, parse_head, parse_heads
+from circuit_probe.passes.base import AttentionView
+from circuit_probe.passes.recorder import Recorder
+from circuit_probe.sequences import Prompts
+from circuit_probe.tables import head_columns, make_table
+
+_BYTES_PER_ROW = 96
+_NOTEBOOK_WEIGHTS = 2_000_000
+
+
+class Patterns(Recorder):
+    """Records the patterns of `heads` (by default all), on the CPU and without padding.
+
+    With `value_weighted`, each weight is multiplied by the norm of its key's value vector.
+    """
+
+    def __init__(
+        self, heads: Any = None, *, value_weighted: bool = False, max_bytes: float = 2**31
+    ) -> None:
+        self._chosen = None if heads is None else parse_heads(heads)
+        self.layers = None if self._chosen is None else list(by_layer(self._chosen))
+        self._value_weighted = value_weighted
+        self._max_bytes = check_number("max_bytes", max_bytes, 1, float("inf"))
+        self.reset()
+
+    def reset(self) -> None:
+        super().reset()
+        self._patterns: dict[tuple[int, Head], Float[Tensor, "query key"]] = {}
+        self._value_norms: dict[tuple[int, Head], Float[Tensor, "key"]] = {}
+        self._bytes = 0
+
+    def _start(self, adapter: Adapter, dtype: Any, prompts: Prompts | None) -> None:
+        self._heads = sorted(adapter.heads(self._chosen))
+        super()._start(adapter, dtype, prompts)
+        if prompts is not None:
+            self._check_room([len(ids) for ids in prompts.ids])
+
+    def on_attention(self, view: AttentionView) -> None:
+        lengths = view.mask.sum(1).tolist()
+        if view.layer == self._heads[0].layer:
+            self._check_room(lengths)
+        heads = by_layer(self._heads)[view.layer]
+        attention = view._attention.of_heads(heads)
+        patterns, norms = attention.pattern().cpu(), attention.values().norm(dim=-1).cpu()
+        for row, number in enumerate(self._admit(view._batch).tolist()):
+            real = view.mask[row].cpu()
+            for index, head in enumerate(heads):
+                key = (number, Head(view.layer, head))
+                self._patterns[key] = patterns[row, index][real][:, real]
+                self._value_norms[key] = norms[row, index][real]
+        self._bytes += 4 * len(heads) * sum(length**2 for length in lengths)
+
+    def matrix(self, head: Any, prompt: int = 0) -> Float[Tensor, "query key"]:
+        """One head's pattern on one prompt."""
+        key = (check_integer("prompt", prompt, 0, self._numbers()[-1]), parse_head(head))
+        if key not in self._patterns:
+            raise InputError(
+                f"{key[1].label} was not recorded on prompt {prompt}. Name it in Patterns(heads=)."
+            )
+        return self._patterns[key] * (self._value_norms[key] if self._value_weighted else 1)
+
+    def tokens(self, prompt: int = 0) -> list[str]:
+        """The prompt's tokens, which label both axes of `matrix`."""
+        check_integer("prompt", prompt, 0, self._numbers()[-1])
+        return self._vocabulary.strings(self._seen[prompt].ids.tolist())
+
+    def table(self, top_k: int | None = None) -> pd.DataFrame:
+        """A row for each query and earlier key; with `top_k`, each query's strongest, in order."""
+        numbers = self._numbers()
+        most = np.inf if top_k is None else check_integer("top_k", top_k)
+        keys = sorted(self._patterns)
+        lengths = [len(self._seen[number].ids) for number, _ in keys]
+        sizes = [int(np.minimum(np.arange(1, length + 1), most).sum()) for length in lengths]
+        self._refuse_above_cap(sum(sizes) * _BYTES_PER_ROW, "This table", "Pass top_k=")
+
+        cells = [_cells(self.matrix(head, number), top_k) for number, head in keys]
+        query, key, attention = (np.concatenate(part) for part in zip(*cells, strict=True))
+        owner = np.repeat([number for number, _ in keys], sizes)
+        columns: dict[str, Any] = {"prompt_index": owner}
+        for name, values in head_columns(head for _, head in keys).items():
+            columns[name] = values.repeat(sizes)
+        columns |= {"query_pos": query, "key_pos": key}
+
+        ids = np.concatenate([self._seen[number].ids for number in numbers]).astype(np.int64)
+        strings = np.array(self._vocabulary.strings(ids.tolist()), dtype=object)
+        starts = np.cumsum([0, *(len(self._seen[number].ids) for number in numbers)])
+        start = starts[np.searchsorted(numbers, owner)]
+        for name, at in (("query_token", start + query), ("key_token", start + key)):
+            columns |= {name: strings[at], f"{name}_id": ids[at]}
+        settings = self._attrs["settings"] | {"value_weighted": self._value_weighted}
+        return make_table(columns | {"attention": attention}, self._attrs | {"settings": settings})
+
+    def _repr_html_(self) -> str | None:
+        from circuit_probe.viz.pages import patterns_frame
+
+        if not self._seen:
+            return None
+        shown, room = [], _NOTEBOOK_WEIGHTS
+        for number in self._numbers():
+            room -= len(self._heads) * len(self._seen[number].ids) ** 2 // 2
+            if room < 0:
+                break
+            shown.append(self._recording(number))
+        return patterns_frame(shown, len(self._seen), self._value_weighted)
+
+    def _recording(self, number: int) -> Any:
+        from circuit_probe.viz.pages import Recording
+
+        heads = [head for head in self._heads if (number, head) in self._patterns]
+        return Recording(
+            self.tokens(number),
+            {head.label: self._patterns[number, head].numpy() for head in heads},
+            {head.label: self._value_norms[number, head].numpy() for head in heads},
+        )
+
+    def _check_room(self, lengths: list[int]) -> None:
+        needed = self._bytes + 4 * len(self._heads) * sum(length**2 for length in lengths)
+        self._refuse_above_cap(needed, "These patterns", "Use fewer or shorter prompts")
+
+    def _refuse_above_cap(self, needed: int, what: str, remedy: str) -> None:
+        if needed > self._max_bytes:
+            raise InputError(
+                f"{what} would take {needed / 2**30:.3g} GiB ({needed:,} bytes), and max_bytes is "
+                f"{self._max_bytes:,.0f}. {remedy}, narrow heads=, or raise max_bytes."
+            )
+
+
+def _cells(matrix: Float[Tensor, "query key"], top_k: int | None) -> list[np.ndarray]:
+    n = len(matrix)
+    if top_k is None:
+        query, key = torch.tril_indices(n, n)
+    else:
+        future = torch.ones(n, n, dtype=torch.bool).triu(1)
+        best = matrix.masked_fill(future, -torch.inf).topk(min(top_k, n)).indices
+        query, rank = (best <= torch.arange(n)[:, None]).nonzero(as_tuple=True)
+        key = best[query, rank]
+    return [query.numpy(), key.numpy(), matrix[query, key].numpy()]

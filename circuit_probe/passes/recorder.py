@@ -1,0 +1,82 @@
+"""What the built-in passes share: a record of the model and the prompts that they have seen."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from circuit_probe.adapters.base import Adapter
+from circuit_probe.errors import InputError
+from circuit_probe.passes.base import Pass
+from circuit_probe.sequences import Batch, Ids, Prompts
+from circuit_probe.vocabulary import Vocabulary
+
+
+@dataclass
+class Seen:
+    ids: Ids
+    text: str | None
+
+
+class Recorder(Pass):
+    """Prompts are numbered in the order given, on from one `run` or `attach` to the next."""
+
+    _vocabulary: Vocabulary
+    _attrs: dict[str, Any]
+    _n_heads: int
+
+    def reset(self) -> None:
+        """Forget everything seen so far."""
+        self._seen: dict[int, Seen] = {}
+        self._offset: int | None = None
+
+    def _start(self, adapter: Adapter, dtype: Any, prompts: Prompts | None) -> None:
+        """Called before a run, with its prompts, or before the user's own runs, without."""
+        if self._seen and self._model() is not adapter.model:
+            raise InputError(
+                f"This {type(self).__name__} holds results of another model "
+                f"({self._attrs['model']}). Call .reset(), or make a new one."
+            )
+        self._model: weakref.ref[Any] = weakref.ref(adapter.model)
+        self._vocabulary, self._n_heads = adapter.vocabulary, adapter.n_heads
+        self._layers = adapter.layers(self.layers)
+        self._texts = None if prompts is None else prompts.texts
+        self._offset = None
+        # One run's settings do not describe a record of several.
+        settings = {} if prompts is None or self._seen else prompts.settings
+        self._attrs = adapter.attrs(dtype, settings)
+        self._attached = prompts is None
+
+    def _admit(self, batch: Batch) -> Int[np.ndarray, "batch"]:
+        """Record a batch's prompts, and return their numbers in this record."""
+        given = batch.prompt_index.cpu().numpy()
+        if self._offset is None:
+            # After a reset in the middle of an `attach`, its count is already past zero.
+            first = int(given[0]) if self._attached else 0
+            self._offset = max(self._seen, default=-1) + 1 - first
+        numbers = given + self._offset
+        if numbers[0] not in self._seen:
+            for index, number, ids in zip(given, numbers.tolist(), batch.rows(), strict=True):
+                self._seen[number] = Seen(ids, self._texts[index] if self._texts else None)
+        return numbers
+
+    def _numbers(self) -> list[int]:
+        if not self._seen:
+            raise InputError(
+                f"This {type(self).__name__} has not seen a forward pass through an attention "
+                "layer. Run the model inside `with cp.attach(model, ...)`, or use cp.run."
+            )
+        return sorted(self._seen)
+
+    def _prompt_texts(self, numbers: Sequence[int]) -> list[str]:
+        """As typed; for ids, their decoding without the leading BOS."""
+        texts = []
+        for seen in (self._seen[number] for number in numbers):
+            ids = seen.ids[1:] if seen.ids[0] == self._vocabulary.bos_id else seen.ids
+            texts.append(self._vocabulary.text(ids.tolist()) if seen.text is None else seen.text)
+        return texts

@@ -1,0 +1,127 @@
+"""Watching, or editing, the forward passes that a user's own script makes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from circuit_probe.adapters.attention import Attention, FusedAttention
+from circuit_probe.adapters.base import Adapter, Call
+from circuit_probe.adapters.taps import Listener, listening
+from circuit_probe.errors import InputError, warn
+from circuit_probe.loading import adapt_live
+from circuit_probe.passes.base import Pass
+from circuit_probe.runner.session import OWN_RUN
+from circuit_probe.runner.views import Audience, check_passes
+from circuit_probe.sequences import Batch, looks_padded
+
+_attached: dict[int, Any] = {}
+"""The model that each attached pass is watching."""
+
+
+@contextmanager
+def attach(model: Any, *passes: Pass, tokenizer: Any = None) -> Iterator[None]:
+    """Show every forward pass inside the block to the passes, after the user's own hooks.
+
+    Outputs and gradients are unchanged.
+    """
+    check_passes(passes)
+    adapter = adapt_live(model, "cp.attach", tokenizer)
+    if any(_attached.get(id(each), model) is not model for each in passes):
+        raise InputError("That pass is attached to another model. Give each model its own.")
+    # A pass that an enclosing block has attached already must not count twice.
+    fresh = {id(each): each for each in passes if id(each) not in _attached}
+    dtype = next(adapter.embed.parameters()).dtype
+    audience = Audience(adapter, list(fresh.values()), dtype, None)
+    _attached.update(dict.fromkeys(fresh, model))
+    try:
+        with listening(adapter, Listener(audience.layers, _Observer(adapter, audience).read)):
+            yield
+    finally:
+        for key in fresh:
+            del _attached[key]
+
+
+def editing(adapter: Adapter, listener: Listener) -> Any:
+    """A context in which the listener edits every forward pass, ours and the user's."""
+    return listening(adapter, listener)
+
+
+class _Observer:
+    """Makes a batch of each forward pass, or says once why it cannot."""
+
+    def __init__(self, adapter: Adapter, audience: Audience) -> None:
+        self._adapter, self._audience = adapter, audience
+        self._call: Call | None = None
+        self._batch: Batch | None = None
+        self._n_prompts = 0
+        self._warned: set[str] = set()
+
+    def read(self, layer: int, attention: Attention, call: Call) -> None:
+        if OWN_RUN.get():
+            return
+        if call is not self._call:
+            self._call, self._batch = call, self._make_batch(call, attention)
+        if self._batch is not None:
+            values = attention.q if isinstance(attention, FusedAttention) else attention.v
+            if values.dtype.itemsize < 4:
+                self._warn_once(
+                    f"This forward pass ran in {values.dtype}, and is scored as it ran. Half "
+                    "precision can distort attention; cp.score_heads computes in float32."
+                )
+            self._audience.show(layer, attention, self._batch)
+
+    def _make_batch(self, call: Call, attention: Attention) -> Batch | None:
+        rows, _, queries, keys = attention.shape
+        tokens, mask = call.tokens, call.mask
+        if mask is not None and isinstance(mask, torch.Tensor):
+            mask = torch.atleast_2d(mask)
+        usable_mask = mask is None or getattr(mask, "shape", None) == (rows, keys)
+        if tokens is None or tokens.shape != (rows, queries) or queries != keys or not usable_mask:
+            self._warn_once(
+                "Some forward passes were skipped: those that continue from a key-value cache (as "
+                "generate does), start from embeddings, or have a mask that is not [batch, pos]. "
+                "To measure generated text, run the model once on the finished tokens."
+            )
+            return None
+        tokens = tokens.detach().clone()
+        real = torch.ones_like(tokens).bool() if mask is None else mask.to(tokens.device) != 0
+        if not real.any(1).all():
+            raise InputError("A row of attention_mask has no real token. Remove that prompt.")
+        if _is_packed(call, real):
+            self._warn_once(
+                "Forward passes whose position_ids start again within a row were skipped. Give "
+                "each prompt a row of its own."
+            )
+            return None
+        index = torch.arange(rows, device=tokens.device) + self._n_prompts
+        self._n_prompts += rows
+        batch = Batch(tokens, real, index)
+
+        shifted = bool((real[:, 1:] & ~real[:, :-1]).any())
+        if shifted and call.position_ids is None and self._adapter.needs_position_ids:
+            self._warn_once(
+                "This batch has left padding but no position_ids, which can shift its positions. "
+                "It is scored as it ran. Pass position_ids, or pad on the right."
+            )
+        if mask is None and looks_padded(batch.rows(), self._adapter.vocabulary.pad_id):
+            self._warn_once(
+                "This batch looks padded but has no attention_mask, so its padding is scored like "
+                "any token. Pass the mask."
+            )
+        return batch
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)
+
+
+def _is_packed(call: Call, real: torch.Tensor) -> bool:
+    if call.position_ids is None or call.position_ids.ndim != 2:
+        return False
+    steps = call.position_ids.to(real.device).diff(dim=1)
+    return bool(((steps < 0) & real[:, 1:] & real[:, :-1]).any())

@@ -1,0 +1,53 @@
+"""Showing one layer's attention to the passes that want it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from circuit_probe.adapters.attention import Attention
+from circuit_probe.adapters.base import Adapter
+from circuit_probe.errors import InputError
+from circuit_probe.passes.base import AttentionView, Pass
+from circuit_probe.passes.recorder import Recorder
+from circuit_probe.sequences import Batch, Prompts
+
+
+class Audience:
+    def __init__(
+        self, adapter: Adapter, passes: Sequence[Pass], dtype: Any, prompts: Prompts | None
+    ) -> None:
+        unique = {id(each): each for each in passes}.values()
+        self._passes = [(each, set(adapter.layers(each.layers))) for each in unique]
+        self.layers = {layer for _, layers in self._passes for layer in layers}
+        for each in unique:
+            if isinstance(each, Recorder):
+                each._start(adapter, dtype, prompts)
+
+    def show(self, layer: int, attention: Attention, batch: Batch) -> None:
+        check_finite(layer, attention, batch)
+        view = AttentionView(layer, batch, attention)
+        for each, layers in self._passes:
+            if layer in layers:
+                each.on_attention(view)
+
+
+def check_passes(passes: Sequence[Any]) -> None:
+    if not passes:
+        raise InputError("No pass was given. Add one, such as cp.HeadScores().")
+    for each in passes:
+        if not isinstance(each, Pass):
+            raise InputError(
+                f"{each!r:.80} is not a pass. Give instances of cp.Pass, such as cp.HeadScores(), "
+                "as separate arguments."
+            )
+
+
+def check_finite(layer: int, attention: Attention, batch: Batch) -> None:
+    broken = (~attention.finite().to(batch.mask.device) & batch.mask).any(1)
+    if broken.any():
+        raise InputError(
+            f"The attention of layer {layer} is not finite on prompt "
+            f"{int(batch.prompt_index[broken][0])}. Half precision can overflow, so compute in "
+            "float32; if it already does, check the weights and your hooks for NaN."
+        )
