@@ -1,0 +1,1 @@
+"""What is read from weights: functions from folded weights to tables."""

@@ -1,0 +1,37 @@
+"""Linear algebra on low-rank products, which are never multiplied out."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+
+def eigenvalue_positivity(matrices: Float[Tensor, "*batch n n"]) -> Float[Tensor, "*batch"]:
+    """`Σλ / Σ|λ|`: 1 if every eigenvalue is positive, −1 if negative, NaN if all are zero."""
+    flat = matrices.flatten(0, -3).cpu()
+    # LAPACK takes small matrices one at a time, on one core.
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        eigenvalues = torch.cat(list(pool.map(torch.linalg.eigvals, flat.split(16))))
+    return (eigenvalues.real.sum(-1) / eigenvalues.abs().sum(-1)).view(matrices.shape[:-2])
+
+
+def reduced(
+    inner: Float[Tensor, "head d_model d_head"], outer: Float[Tensor, "head d_model d_head"]
+) -> Float[Tensor, "head d_model rank"]:
+    """A thin stand-in for `inner outerᵀ`: `X` times either has the same norm, for every `X`."""
+    return inner @ torch.linalg.qr(outer, mode="r").R.mT
+
+
+def frobenius(matrices: Float[Tensor, "*batch m n"]) -> Float[Tensor, "*batch"]:
+    return matrices.pow(2).sum((-2, -1)).sqrt()
+
+
+def all_products(
+    left: Float[Tensor, "source d_model m"], right: Float[Tensor, "head d_model n"]
+) -> Float[Tensor, "source head m n"]:
+    """`leftᵀ right` for every pair, as one matrix product."""
+    product = left.mT.flatten(0, 1) @ right.transpose(0, 1).flatten(1)
+    return product.view(len(left), left.shape[2], len(right), -1).transpose(1, 2)
