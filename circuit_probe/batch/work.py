@@ -1,0 +1,82 @@
+"""One task, as a worker does it: load the model once, do its jobs, and free it."""
+
+from __future__ import annotations
+
+import gc
+import threading
+from typing import Any
+
+import pandas as pd
+import torch
+
+from circuit_probe.adapters.base import Adapter
+from circuit_probe.batch.plan import Job, Task, describe, identify
+from circuit_probe.batch.store import Store
+from circuit_probe.errors import InputError
+from circuit_probe.experiments.losses import sequence_losses
+from circuit_probe.loading import adapt, load
+from circuit_probe.passes.head_scores import HeadScores
+from circuit_probe.runner.prompts import prompts_for
+from circuit_probe.runner.session import open_session
+
+Outcomes = dict[str, Any]
+"""By job key: the cause of a failure as a string, or a result that is not stored yet."""
+
+# transformers patches torch while it loads, so two threads of a Dask worker must take turns.
+_loading = threading.Lock()
+
+
+def run_task(task: Task, store: Store | None) -> Outcomes:
+    """With a store, each result is written as soon as it exists; without, it is returned."""
+    try:
+        return _run_jobs(task, store)
+    finally:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def fail(task: Task, cause: str) -> Outcomes:
+    return {job.key: cause for job in task.jobs}
+
+
+def _run_jobs(task: Task, store: Store | None) -> Outcomes:
+    try:
+        with _loading:
+            model = load(task.source, step=task.step, **task.loading)
+        if identify(task) != task.identity:
+            raise InputError(
+                "The model's files are not those that were there when the sweep began."
+            )
+        adapter = adapt(model, task.loading["tokenizer"] if task.in_memory else None)
+    except Exception as error:  # Whatever one model does, the others must still be scored.
+        return fail(task, describe(error))
+    outcomes: Outcomes = {}
+    for job in task.jobs:
+        try:
+            result = _run_job(adapter, task, job)
+        except Exception as error:
+            outcomes[job.key] = describe(error)
+            continue
+        if store is None:
+            outcomes[job.key] = result
+        else:
+            store.put(job.key, result)
+    return outcomes
+
+
+def _run_job(adapter: Adapter, task: Task, job: Job) -> pd.DataFrame:
+    options, scores = dict(task.scoring), HeadScores()
+    prompts, batch_size = options.pop("prompts"), options.pop("batch_size")
+    repeats = prompts_for(adapter, None, seed=job.seed or 0, seq_len=job.seq_len, **options)
+    with open_session(adapter, task.loading["dtype"], batch_size) as session:
+        if prompts is not None:
+            session.run_passes(prompts_for(adapter, prompts, **options), [scores])
+        losses = sequence_losses(session, repeats, [scores] if prompts is None else [])
+    result = scores.table()
+    # A tokenizer that could not be fetched today changes which tokens are drawn.
+    named = getattr(getattr(adapter.model, "cfg", None), "tokenizer_name", None) or adapter.revision
+    from_hub = bool(named) and not named.startswith("step")
+    complete = adapter.vocabulary.tokenizer is not None or not from_hub
+    result.attrs["loss_on_repeats"] = float(losses.mean())
+    result.attrs["reusable"] = complete and not task.in_memory
+    return result

@@ -1,0 +1,126 @@
+"""`cp.train`: a tokenizer and an attention-only model, from text."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from circuit_probe.errors import check_integer
+from circuit_probe.experiments.losses import in_context_score
+from circuit_probe.experiments.scoring import score_heads
+from circuit_probe.files.atomic import PathLike
+from circuit_probe.loading import load, parse_device
+from circuit_probe.model.byte_pairs import train_tokenizer
+from circuit_probe.model.transformer import AttentionOnlyTransformer
+from circuit_probe.progress import Bar
+from circuit_probe.training.corpus import read_corpus
+from circuit_probe.training.data import TrainingData
+from circuit_probe.training.folder import RunFolder
+from circuit_probe.training.recipe import initialize, make_optimizer, take_step
+from circuit_probe.training.settings import Settings
+
+
+def train(
+    out: PathLike,
+    *,
+    n_layers: int = 2,
+    corpus: PathLike | None = None,
+    steps: int = 6000,
+    seed: int = 0,
+    d_model: int = 128,
+    n_heads: int = 8,
+    d_head: int = 32,
+    n_ctx: int = 128,
+    vocab_size: int = 2048,
+    normalization_type: str | None = "LNPre",
+    positional_embedding_type: str = "shortformer",
+    repeat_share: float = 0.5,
+    batch_size: int = 16,
+    learning_rate: float = 4e-3,
+    checkpoint_every: int | None = None,
+    device: Any = None,
+) -> AttentionOnlyTransformer:
+    """Train a toy and save it in `out`, with checkpoints and `log.csv`. Call again to resume.
+
+    `corpus` is a text file or folder; by default, the source of Python's standard library.
+    `repeat_share` of the sequences repeat a passage, which makes induction heads form early.
+    """
+    if checkpoint_every is None:
+        checkpoint_every = min(250, max(1, check_integer("steps", steps) // 10))
+    settings = Settings(
+        n_layers=n_layers,
+        steps=steps,
+        seed=seed,
+        d_model=d_model,
+        n_heads=n_heads,
+        d_head=d_head,
+        n_ctx=n_ctx,
+        vocab_size=vocab_size,
+        normalization_type=normalization_type,
+        positional_embedding_type=positional_embedding_type,
+        repeat_share=repeat_share,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        checkpoint_every=checkpoint_every,
+    )
+    device = parse_device(device or _best_device())
+    folder = RunFolder(Path(out).expanduser())
+    text = read_corpus(corpus, folder.path)
+    folder.check_free(settings, text)
+    if not folder.finished:
+        tokenizer = train_tokenizer(text.training, vocab_size)
+        data = TrainingData(text, tokenizer, settings)
+        model = AttentionOnlyTransformer(settings.model_config(len(tokenizer)), tokenizer)
+        model.token_frequencies = data.frequencies
+        initialize(model, seed)
+        with folder.claimed(settings, text), torch.enable_grad():
+            _fit(model.to(device), data, settings, folder)
+    return load(folder.path, device=device)
+
+
+def _fit(
+    model: AttentionOnlyTransformer, data: TrainingData, settings: Settings, folder: RunFolder
+) -> None:
+    optimizer, held_out = make_optimizer(model), data.held_out()
+    log = folder.resume(model, optimizer)
+
+    def checkpoint(step: int) -> None:
+        log.append({"step": step, **_measure(model, held_out)})
+        folder.checkpoint(step, model, optimizer, log)
+
+    if not log:
+        folder.start(model, data.held_out_sample())
+        checkpoint(0)
+    done = log[-1]["step"]
+    with Bar("Training", settings.steps) as bar:
+        bar.advance(done)
+        for step in range(done + 1, settings.steps + 1):
+            take_step(model, optimizer, data.batch(step), step, settings)
+            if step % settings.checkpoint_every == 0 or step == settings.steps:
+                checkpoint(step)
+            bar.advance()
+    folder.finish(model)
+
+
+@torch.no_grad()
+def _measure(
+    model: AttentionOnlyTransformer, held_out: Int[Tensor, "window pos"]
+) -> dict[str, Any]:
+    scores = score_heads(model)
+    losses = [model(part, "loss", loss_per_token=True).mean(1) for part in held_out.split(8)]
+    return {
+        "loss": torch.cat(losses).mean().item(),
+        "previous_token": scores["previous_token"].max(),
+        "induction": scores["induction"].max(),
+        "in_context_score": in_context_score(model, held_out)["score"].item(),
+    }
+
+
+def _best_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
