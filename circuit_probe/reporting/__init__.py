@@ -1,0 +1,1 @@
+"""Assembling the HTML report."""

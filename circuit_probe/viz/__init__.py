@@ -1,0 +1,1 @@
+"""Figures and HTML views. They know tables, and nothing of models."""
