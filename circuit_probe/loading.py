@@ -88,7 +88,9 @@ def adapt(model: Any, tokenizer: Any = None, dtype: Any = "float32") -> Adapter:
     """The adapter for whatever a public function was given as `model`."""
     if isinstance(model, nn.Module):
         return adapter_for(model, tokenizer)
-    return adapter_for(load(model, tokenizer=tokenizer, dtype=dtype))
+    adapter = adapter_for(load(model, tokenizer=tokenizer, dtype=dtype))
+    adapter.loaded_by_name = not isinstance(model, Mapping)
+    return adapter
 
 
 def adapt_live(model: Any, caller: str, tokenizer: Any = None) -> Adapter:
@@ -128,9 +130,10 @@ def _refuse_options(what: str, options: dict[str, Any]) -> None:
 
 
 def _transformers_model(source: Source, tokenizer: Any, dtype: torch.dtype) -> Any:
+    assert source.config is not None
+    hub.check_size(source.config, local=source.commit is None)
     config = hub.load_config(source.name, source.revision)
     check_causal(config, source.name)
-    hub.check_size(config, source.name)
     model = hub.load_model(source.name, config, source.commit, source.revision, dtype)
     if tokenizer is None:
         tokenizer = hub.optional_tokenizer(source.name, source.revision)
@@ -146,12 +149,12 @@ def _attention_only(state: Any, source: Source, config: Any, tokenizer: Any) -> 
             "fields, normalization_type and positional_embedding_type among them."
         )
     fields = checkpoints.read_fields(source.config if config is None else config)
-    ours = "format_version" in fields
-    if ours:
+    if "format_version" in fields:
         check_format_version(source.config or where, fields["format_version"], saved.FORMAT_VERSION)
     elif (config is None and source.whole_folder) or "normalization" in fields:
         # In the classic folders, a config that says nothing means standard positions.
-        fields.setdefault("shortformer_pos", False)
+        if "shortformer_pos" not in fields:
+            fields.setdefault("positional_embedding_type", "standard")
     try:
         cfg = ModelConfig.from_fields(fields)
     except InputError as error:
@@ -164,9 +167,7 @@ def _attention_only(state: Any, source: Source, config: Any, tokenizer: Any) -> 
     if folder is not None:
         model.token_frequencies = saved.read_frequencies(folder, cfg.d_vocab)
     if tokenizer is None and folder is not None:
-        tokenizer = (
-            saved.read_tokenizer(folder, fields) if ours else hub.optional_tokenizer(str(folder))
-        )
+        tokenizer = saved.read_tokenizer(folder)
     if tokenizer is None and cfg.tokenizer_name:
         tokenizer = hub.optional_tokenizer(cfg.tokenizer_name)
     model.tokenizer = tokenizer

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import sys
 import threading
 import time
@@ -19,7 +20,7 @@ _display = threading.Lock()
 
 
 class Bar:
-    """Only the outermost bar is drawn. In a log file it is a line now and then."""
+    """One bar is drawn at a time, and none by a pool's worker. A log gets a line now and then."""
 
     def __init__(self, description: str, total: int) -> None:
         self._description, self._total, self._done = description, total, 0
@@ -27,32 +28,32 @@ class Bar:
         self._live: Progress | None = None
 
     def __enter__(self) -> Bar:
-        self._shown = _display.acquire(blocking=False)
         return self
 
     def __exit__(self, *error: object) -> None:
         if self._live is not None:
             self._live.stop()
-        if self._shown:
             _display.release()
 
     def advance(self, amount: int = 1) -> None:
         self._done += amount
         if self._live is not None:
             self._live.update(self._live.task_ids[0], completed=self._done)
-        elif self._shown and self._done < self._total and time.monotonic() >= self._due:
+        elif self._done < self._total and time.monotonic() >= self._due:
             self._show()
 
     def _show(self) -> None:
+        if multiprocessing.current_process().name != "MainProcess":
+            return
         console = Console(stderr=True)
-        if console.is_terminal or console.is_jupyter:
+        if not (console.is_terminal or console.is_jupyter):
+            print(f"{self._description}: {self._done}/{self._total}", file=sys.stderr, flush=True)
+            self._due = time.monotonic() + _LOG_SECONDS
+        elif _display.acquire(blocking=False):
             columns = (*Progress.get_default_columns(), MofNCompleteColumn())
             self._live = Progress(*columns, console=console, transient=True, redirect_stdout=False)
             self._live.add_task(self._description, total=self._total, completed=self._done)
             self._live.start()
-        else:
-            print(f"{self._description}: {self._done}/{self._total}", file=sys.stderr, flush=True)
-            self._due = time.monotonic() + _LOG_SECONDS
 
 
 def track(items: Sequence[T], description: str) -> Iterator[T]:

@@ -27,6 +27,9 @@ class Pairs(NamedTuple):
     def where(self, chosen: Tensor | slice) -> Pairs:
         return Pairs(*(part[chosen] for part in self))
 
+    def to(self, device: torch.device) -> Pairs:
+        return Pairs(*(part.to(device) for part in self))
+
     @staticmethod
     def join(many: Sequence[Pairs]) -> Pairs:
         return Pairs(*(torch.cat(parts) for parts in zip(*many, strict=True)))

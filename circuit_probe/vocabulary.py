@@ -14,6 +14,8 @@ from circuit_probe.errors import InputError, is_integer
 _decoded: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
 _readable: WeakKeyDictionary[Any, tuple[int, list[int]]] = WeakKeyDictionary()
 
+_LONGEST_RUN = 8
+
 
 @dataclass
 class Vocabulary:
@@ -57,11 +59,14 @@ class Vocabulary:
         token = token.item() if getattr(token, "ndim", None) == 0 else token
         if isinstance(token, str):
             ids = self.encode([token], prepend_bos=False)[0]
-            if len(ids) != 1:
-                raise InputError(
-                    f"{token!r} is not one token but {len(ids)}: {self.strings(ids)}. "
-                    "Pass one of the pieces, or its id."
-                )
+            # Some tokenizers put a space before any text, which makes it another token.
+            if self.strings(ids) != [token]:
+                if token not in self._all_strings() or not token or "\ufffd" in token:
+                    raise InputError(
+                        f"{token!r} is not one token: its pieces are {self.strings(ids)}. Pass "
+                        "one of them, or its id."
+                    )
+                ids = [self._all_strings().index(token)]
             token = ids[0]
         if not is_integer(token) or not 0 <= token < self.size:
             raise InputError(
@@ -81,6 +86,19 @@ class Vocabulary:
         """Each id's text; `<id>` for one that has none."""
         known = self._all_strings()
         return [known[i] if i < len(known) else f"<{i}>" for i in ids]
+
+    def strings_in_context(self, ids: Sequence[int]) -> list[str]:
+        """As `strings`, but each piece of a character that spans tokens shows that character."""
+        strings, start = self.strings(ids), 0
+        while start < len(ids):
+            stop = start + 1
+            if "\ufffd" in strings[start]:
+                stops = range(start + 2, min(len(ids), start + _LONGEST_RUN) + 1)
+                whole = (end for end in stops if "\ufffd" not in self.text(ids[start:end]))
+                stop = next(whole, stop)
+                strings[start:stop] = [self.text(ids[start:stop])] * (stop - start)
+            start = stop
+        return strings
 
     def text(self, ids: Sequence[int]) -> str:
         if self.tokenizer is None:
@@ -110,10 +128,12 @@ class Vocabulary:
         if self.tokenizer is None:
             return []
         if len(_decoded.get(self.tokenizer, ())) != len(self.tokenizer):
-            singles = [[i] for i in range(len(self.tokenizer))]
-            _decoded[self.tokenizer] = self.tokenizer.batch_decode(
-                singles, clean_up_tokenization_spaces=False
-            )
+            # After an anchor, since some tokenizers drop the space at the start of a text.
+            anchor = self.tokenizer("a", add_special_tokens=False)["input_ids"][-1:]
+            pairs = [[*anchor, i] for i in range(len(self.tokenizer))]
+            texts = self.tokenizer.batch_decode(pairs, clean_up_tokenization_spaces=False)
+            start = self.text(anchor)
+            _decoded[self.tokenizer] = [text.removeprefix(start) for text in texts]
         return _decoded[self.tokenizer]
 
 

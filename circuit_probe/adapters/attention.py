@@ -25,6 +25,9 @@ _TAME_SCORE = 512
 class Attention(ABC):
     """Results are detached and float32."""
 
+    v: HeadVectors
+    """The values, in the type that the model computed in."""
+
     @property
     @abstractmethod
     def shape(self) -> tuple[int, int, int, int]:
@@ -71,6 +74,7 @@ class FusedAttention(Attention):
         return self._softmax(self.q.float() @ self._per_head(self.k).mT, 0)
 
     def on(self, pairs: Pairs) -> Float[Tensor, "pair head"]:
+        pairs = pairs.to(self.q.device)
         if self.logsumexp is None or self.logsumexp.abs().max() > _TAME_SCORE:
             return self._blockwise(pairs, self._softmax)
         batch, _, queries, keys = self.shape
@@ -171,7 +175,8 @@ class ExplicitAttention(Attention):
         return self.weights.to(torch.float32, copy=True)
 
     def on(self, pairs: Pairs) -> Float[Tensor, "pair head"]:
-        return self.weights[pairs.row, :, pairs.query, pairs.key].float()
+        row, query, key = pairs.to(self.weights.device)
+        return self.weights[row, :, query, key].float()
 
     def values(self) -> HeadVectors:
         return self.v.float().expand(-1, self.shape[1], -1, -1)

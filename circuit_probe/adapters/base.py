@@ -20,7 +20,7 @@ from circuit_probe.tables import provenance
 from circuit_probe.vocabulary import Vocabulary
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
     """What is known of the forward pass in progress."""
 
@@ -53,6 +53,7 @@ class Adapter(ABC):
     resumable: bool = True
     """Whether blocks pass on nothing but the stream, so that a run can start midway."""
     needs_position_ids: bool = False
+    loaded_by_name: bool = False
     token_frequencies: Float[Tensor, "d_vocab"] | None = None
 
     def __init__(self, model: Any, tokenizer: Any) -> None:

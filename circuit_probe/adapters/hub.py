@@ -13,7 +13,8 @@ import huggingface_hub
 import torch
 import transformers
 
-from circuit_probe.errors import InputError, first_line, warn
+from circuit_probe.errors import InputError, first_line, is_integer, warn
+from circuit_probe.files.text import read_json_object
 
 MAX_LAYERS = 2048
 
@@ -54,18 +55,28 @@ def load_config(source: str, revision: str | None) -> Any:
         )
 
 
-def check_size(config: Any, source: str) -> None:
+def check_size(config: Path, *, local: bool) -> None:
     """Refuse a config that asks for far more than its files hold, before anything is built."""
-    config = config.get_text_config()
-    layers, width = getattr(config, "num_hidden_layers", 0), getattr(config, "hidden_size", 0)
-    at_least = layers * width**2 + width * getattr(config, "vocab_size", 0)
-    files = [path for path in Path(source).glob("*") if path.suffix in (".safetensors", ".bin")]
+    fields = read_json_object(config)
+    fields |= fields.get("text_config") or {}
+
+    def size(*names: str) -> tuple[str, int]:
+        found = [(name, fields[name]) for name in names if is_integer(fields.get(name))]
+        return found[0] if found else (names[0], 0)
+
+    layers_name, layers = size("num_hidden_layers", "n_layer", "num_layers", "n_layers")
+    width_name, width = size("hidden_size", "n_embd", "n_embed", "d_model")
+    if layers > MAX_LAYERS:
+        raise InputError(f"{config} has {layers_name}={layers}, and the limit is {MAX_LAYERS}.")
+    mlp_name, mlp = size("intermediate_size", "n_inner", "ffn_dim")
+    at_least = width * (layers * max(width, mlp) + size("vocab_size")[1])
+    files = [path for path in config.parent.iterdir() if path.suffix in (".safetensors", ".bin")]
     # Even at four bits each, the files hold at most two parameters a byte.
-    if layers > MAX_LAYERS or (files and at_least > 2 * sum(p.stat().st_size for p in files)):
+    if local and files and at_least > 2 * sum(path.stat().st_size for path in files):
         raise InputError(
-            f"The config.json of {source} asks for num_hidden_layers={layers}, hidden_size={width} "
-            f"and {at_least:,} parameters or more, which its weights ("
-            f"{', '.join(path.name for path in files)}) do not hold. Are they cut short?"
+            f"{config} ({layers_name}={layers}, {width_name}={width}, {mlp_name}, vocab_size) asks "
+            f"for over {at_least:,} parameters, which {', '.join(path.name for path in files)} "
+            "cannot hold. Is the config wrong, or a file cut short?"
         )
 
 
@@ -144,7 +155,13 @@ def remember_tokenizer(network: Any, tokenizer: Any) -> None:
 
 def tokenizer_of(network: Any) -> Any:
     if network not in _tokenizers:
-        _tokenizers[network] = optional_tokenizer(network.config.name_or_path)
+        name = network.config.name_or_path
+        found, rows = optional_tokenizer(name), len(network.get_input_embeddings().weight)
+        if found is not None and found.vocab_size > rows:
+            # A model built from another's config keeps that one's name.
+            warn(f"The tokenizer of {name} has more than this model's {rows} ids. Pass tokenizer=.")
+            found = None
+        _tokenizers[network] = found
     return _tokenizers[network]
 
 

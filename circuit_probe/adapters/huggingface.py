@@ -49,6 +49,11 @@ class TransformersAdapter(Adapter):
         self.name = network.config.name_or_path or type(network).__name__
         check_causal(network.config, self.name)
         self._config = config = network.config.get_text_config()
+        if getattr(config, "attn_logit_softcapping", 0) and config._attn_implementation == "sdpa":
+            raise UnsupportedModelError(
+                f"{self.name} has soft-capped attention scores, and sdpa leaves the cap out. Load "
+                'it with attn_implementation="eager".'
+            )
         self.revision = hub.revision_of(network)
         self.blocks, self.attentions = _find_layers(network, config, self.name)
         self.n_heads = config.num_attention_heads

@@ -80,8 +80,8 @@ class _Watcher(TorchFunctionMode):
         self.call, self.deliver, self.swap = call, deliver, swap
         self.paused, self.delivered = 0, False
         self.keys: list[Tensor] = []
-        self.softmax: Tensor | None = None
-        self.dropout: tuple[Tensor, Tensor] | None = None
+        self.softmax: tuple[Tensor, Tensor] | None = None
+        self.dropout: tuple[Tensor, Tensor, int] | None = None
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -101,9 +101,9 @@ class _Watcher(TorchFunctionMode):
             args = (*args[:2], self._keys(args[2]), *args[3:])
         result = func(*args, **kwargs)
         if func in _SOFTMAXES and result.ndim >= 3:
-            self.softmax = result
-        elif func is F.dropout and args:
-            self.dropout = (args[0], result)
+            self.softmax = (args[0] if args else kwargs["input"], result)
+        elif func is F.dropout and args and result is not args[0] and not result.is_inference():
+            self.dropout = (args[0], result, result._version)
         return result
 
     def _keys(self, operand: Tensor) -> Tensor:
@@ -136,7 +136,8 @@ class _Watcher(TorchFunctionMode):
             raise self.call.unreadable(f"has queries of shape {tuple(query.shape)}")
         mask = None if attn_mask is None else attn_mask.detach()[(None,) * (4 - attn_mask.ndim)]
         scale = query.shape[-1] ** -0.5 if scale is None else scale
-        q, k, v = query.detach(), key.detach(), value.detach()
+        # Under autocast, the kernel rounds its inputs to the type of its result.
+        q, k, v = (x.detach().to(z.dtype) for x in (query, key, value))
         if q.shape[1] != self.call.n_heads == q.shape[1] * q.shape[2]:
             # For one cached step, transformers may lay grouped queries along the position axis.
             shape = (len(q), self.call.n_heads, 1, -1)
@@ -146,17 +147,24 @@ class _Watcher(TorchFunctionMode):
 
     def _explicit(self, pattern: Tensor, values: Tensor, z: Tensor) -> Tensor:
         assert self.softmax is not None
-        softmax, self.softmax = self.softmax, None
+        (scores, softmax), self.softmax = self.softmax, None
         if self.dropout is not None and self.dropout[1] is pattern:
-            pattern = self.dropout[0]
-        if not self.keys or pattern.ndim > 4 or pattern.shape[:-1] != softmax.shape[:-1]:
+            # Passes see the pattern before dropout, unless a hook has since edited it in place.
+            pattern = self.dropout[0] if pattern._version == self.dropout[2] else pattern
+        if not self.keys or pattern.ndim > 4 or pattern.shape[-2] != softmax.shape[-2]:
             raise self.call.unreadable("has a layout of its own")
 
         def by_head(x: Tensor) -> Tensor:
             return x if x.ndim == 4 else x.unflatten(0, (-1, self.call.n_heads))
 
-        # Judged before TransformerLens replaces a row of NaN by zeros. Such a row is all NaN.
-        finite = by_head(softmax.detach())[..., 0].isfinite().all(1)
+        # TransformerLens replaces a row of NaN by zeros, which is right only if all its keys were
+        # masked. A NaN that a hook writes later shows in the heads' outputs.
+        finite = softmax.detach()[..., 0].isfinite()
+        if not finite.all():
+            finite |= scores.isneginf().all(-1)
+        finite = (by_head(finite[..., None]) & by_head(z.detach()[..., :1].isfinite())).all(1)[
+            ..., 0
+        ]
         call, product = self.call, len(self.keys) - 1
         attention = ExplicitAttention(
             by_head(pattern.detach()),

@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerFast
 from circuit_probe.adapters import hub
 from circuit_probe.errors import InputError
 from circuit_probe.files.atomic import make_folder, replacing
-from circuit_probe.files.text import read_json_object, read_text
+from circuit_probe.files.text import read_json, read_json_object
 from circuit_probe.model.transformer import AttentionOnlyTransformer
 
 FORMAT_VERSION = 1
@@ -60,7 +60,11 @@ def is_ours(folder: Path) -> bool:
     return (folder / CONFIG).is_file() and "format_version" in read_json_object(folder / CONFIG)
 
 
-def read_tokenizer(folder: Path, fields: dict[str, Any]) -> Any:
+def read_tokenizer(folder: Path) -> Any:
+    """From a folder of ours, or a classic one."""
+    if not is_ours(folder):
+        return hub.optional_tokenizer(str(folder))
+    fields = read_json_object(folder / CONFIG)
     if "special_tokens" not in fields:
         return None
     with hub.explained(str(folder / TOKENIZER)):
@@ -73,4 +77,4 @@ def read_frequencies(folder: Path, d_vocab: int) -> Float[Tensor, "d_vocab"] | N
     if not (folder / FREQUENCIES).exists():
         return None
     with hub.explained(str(folder / FREQUENCIES)):
-        return Tensor(json.loads(read_text(folder / FREQUENCIES))).view(d_vocab)
+        return Tensor(read_json(folder / FREQUENCIES)).view(d_vocab)

@@ -51,27 +51,37 @@ def listening(adapter: Adapter, *listeners: Listener) -> Iterator[None]:
 class _Taps:
     def __init__(self, adapter: Adapter) -> None:
         self.listeners: list[Listener] = []
-        self.users, self._depth, self._n_heads = 0, 0, adapter.n_heads
+        self.users, self._n_heads = 0, adapter.n_heads
+        self._inside: list[torch.nn.Module] = []
         self._call = Call()
         with ExitStack() as wrappers:
             for module, reader in adapter.entries():
-                wrappers.enter_context(wrapped(module, partial(self._enter, reader)))
+                wrappers.enter_context(wrapped(module, partial(self._enter, module, reader)))
             for layer, module in enumerate(adapter.attentions):
                 wrappers.enter_context(wrapped(module, partial(self._attend, layer, module)))
             self.wrappers = wrappers.pop_all()
 
     def _enter(
-        self, reader: CallReader, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        module: torch.nn.Module,
+        reader: CallReader,
+        forward: Forward,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Any:
         """The outermost entry starts a forward pass; inner ones add what they know of it."""
-        if not self._depth and not _in_backward():
+        outer_call, outer_entries = self._call, self._inside
+        nested = module in outer_entries  # A user's hook is running the model again.
+        if nested or not (outer_entries or _in_backward()):
             self._call = Call()
         self._call.learn(reader(args, kwargs))
-        self._depth += 1
+        self._inside = [module] if nested else [*outer_entries, module]
         try:
             return forward(*args, **kwargs)
         finally:
-            self._depth -= 1
+            self._inside = outer_entries
+            if nested:
+                self._call = outer_call
 
     def _attend(
         self,
@@ -87,7 +97,7 @@ class _Taps:
         repeated = _in_backward()
         if not listeners:
             return forward(*args, **kwargs)
-        call = self._call if self._depth or repeated else Call()
+        call = self._call if self._inside or repeated else Call()
 
         def deliver(attention: Attention, z: HeadVectors) -> HeadVectors:
             call.n_keys = attention.shape[3]

@@ -6,7 +6,6 @@ clean up after an exception, and survives the user's `reset_hooks()`.
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,9 +29,9 @@ class _Wrapper:
             return self.inner(*args, **kwargs)
         return self.around(self.inner, args, kwargs)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
-        """A copy of the model must run its own weights, not call back into the original."""
-        return copy.deepcopy(self.inner, memo)
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copied or pickled model must run its own weights, not call back into this one."""
+        return self.inner.__reduce_ex__(protocol)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,8 +19,8 @@ from circuit_probe.errors import InputError
 from circuit_probe.loading import find_source
 from circuit_probe.version import __version__
 
-_DESCRIPTIONS = (".json", ".model", ".txt")
-_TRANSFORMERS_WEIGHTS = (".safetensors", ".bin")
+_DESCRIPTIONS = r"config\.json|.*token.*\.(json|model)|vocab\..*|merges\.txt|spiece\.model"
+_TRANSFORMERS_WEIGHTS = r"|.*\.safetensors|pytorch_model.*|.*\.index\.json|adapter_.*"
 
 
 @dataclass
@@ -90,8 +91,8 @@ def identify(task: Task) -> str | None:
     if source.commit is not None:
         return _digest([*parts, source.name, source.commit, source.step])
     if source.config is not None:
-        suffixes = _DESCRIPTIONS + (_TRANSFORMERS_WEIGHTS if source.weights is None else ())
-        parts.append(_folder_digest(source.config.parent, suffixes))
+        names = _DESCRIPTIONS + (_TRANSFORMERS_WEIGHTS if source.weights is None else "")
+        parts.append(_folder_digest(source.config.parent, names))
     return _digest([*parts, source.weights and _file_digest(source.weights)])
 
 
@@ -104,16 +105,18 @@ def _named(models: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(models, Mapping):
         pairs = [(str(name), model) for name, model in models.items()]
     else:
-        pairs = [(None, model) for model in (models if several else [models])]  # type: ignore[misc]
+        pairs = [("", model) for model in (models if several else [models])]
     if not pairs:
         raise InputError("There are no models to sweep. Name at least one.")
     seen: Counter[str] = Counter()
+    paths = set()
     for name, model in pairs:
         if isinstance(model, str | os.PathLike):
-            model = os.fspath(model)
-            name = name or model
-            if seen[name]:
+            name = name or os.fspath(model)
+            model = model if isinstance(model, str) else os.path.abspath(os.path.expanduser(model))
+            if name in paths:
                 continue
+            paths.add(name)
         else:
             name = name or adapter_for(model).name
         seen[name] += 1
@@ -125,13 +128,15 @@ def _tokenizer_identity(tokenizer: Any) -> Any:
         local = Path(tokenizer).is_dir()
         return _folder_digest(Path(tokenizer), _DESCRIPTIONS) if local else tokenizer
     if hasattr(tokenizer, "backend_tokenizer"):
-        return [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map]
+        # Padding and truncation are left over from its last call.
+        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": 0, "truncation": 0}
+        return [rules, tokenizer.special_tokens_map]
     return None if tokenizer is None else sorted(tokenizer.get_vocab().items())
 
 
-def _folder_digest(folder: Path, suffixes: Sequence[str]) -> dict[str, str]:
-    files = [path for path in folder.iterdir() if path.suffix in suffixes and path.is_file()]
-    return {path.name: _file_digest(path) for path in files if path.name != "sweep.json"}
+def _folder_digest(folder: Path, names: str) -> dict[str, str]:
+    files = [path for path in folder.iterdir() if re.fullmatch(names, path.name) and path.is_file()]
+    return {path.name: _file_digest(path) for path in files}
 
 
 def _file_digest(path: Path) -> str:

@@ -59,9 +59,9 @@ def sweep(
         )
     steps, seeds = _integers("steps", steps, 0), _integers("seeds", seeds, 0) or [0]
     seq_lens = _integers("seq_lens", seq_lens, 4)
-    settings: list[Any] = list(product(seeds, seq_lens or [None]))
+    settings: list[Any] = list(product(seeds, seq_lens)) if seq_lens else [(s, None) for s in seeds]
     if prompts is not None:
-        if len(seeds) > 1 or seq_lens or n_sequences or period:
+        if seeds != [0] or seq_lens or n_sequences or period:
             raise InputError(
                 "seeds, seq_lens, n_sequences and period describe repeated random tokens, so they "
                 "have no effect on your own prompts. Leave out one or the other."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import threading
 from typing import Any
 
@@ -13,7 +14,7 @@ from circuit_probe.adapters.base import Adapter
 from circuit_probe.batch.plan import Job, Task, describe, identify
 from circuit_probe.batch.store import Store
 from circuit_probe.errors import InputError
-from circuit_probe.experiments.losses import sequence_losses
+from circuit_probe.experiments.losses import lacking_loss, sequence_losses
 from circuit_probe.loading import adapt, load
 from circuit_probe.passes.head_scores import HeadScores
 from circuit_probe.runner.prompts import prompts_for
@@ -68,15 +69,19 @@ def _run_job(adapter: Adapter, task: Task, job: Job) -> pd.DataFrame:
     options, scores = dict(task.scoring), HeadScores()
     prompts, batch_size = options.pop("prompts"), options.pop("batch_size")
     repeats = prompts_for(adapter, None, seed=job.seed or 0, seq_len=job.seq_len, **options)
+    read = repeats if prompts is None else prompts_for(adapter, prompts, **options)
+    has_loss = adapter.unembed is not None and lacking_loss(repeats) is None
+    together, loss = has_loss and read is repeats, math.nan
     with open_session(adapter, task.loading["dtype"], batch_size) as session:
-        if prompts is not None:
-            session.run_passes(prompts_for(adapter, prompts, **options), [scores])
-        losses = sequence_losses(session, repeats, [scores] if prompts is None else [])
+        if not together:
+            session.run_passes(read, [scores])
+        if has_loss:
+            loss = float(sequence_losses(session, repeats, [scores] if together else []).mean())
     result = scores.table()
-    # A tokenizer that could not be fetched today changes which tokens are drawn.
-    named = getattr(getattr(adapter.model, "cfg", None), "tokenizer_name", None) or adapter.revision
-    from_hub = bool(named) and not named.startswith("step")
-    complete = adapter.vocabulary.tokenizer is not None or not from_hub
-    result.attrs["loss_on_repeats"] = float(losses.mean())
+    # Without the tokenizer that it names, which may download next time, other tokens are drawn.
+    cfg = getattr(adapter.model, "cfg", None)
+    names_tokenizer = adapter.revision if cfg is None else getattr(cfg, "tokenizer_name", None)
+    complete = adapter.vocabulary.tokenizer is not None or not names_tokenizer
+    result.attrs["loss_on_repeats"] = loss
     result.attrs["reusable"] = complete and not task.in_memory
     return result

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuit_probe.circuits.folding import FoldedWeights, fold
-from circuit_probe.errors import InputError, check_integer
+from circuit_probe.errors import InputError, check_integer, warn
 from circuit_probe.heads import by_layer
 from circuit_probe.progress import Bar, track
 from circuit_probe.tables import head_columns, make_table
@@ -86,13 +86,16 @@ def skip_trigrams(
     frequencies = adapter.token_frequencies if frequencies is None else frequencies
     prior = _prior(frequencies, vocabulary).to(adapter.device, weights.dtype)
 
+    if given is not None:
+        _check_sources(given, prior.cpu(), vocabulary)
+
     owners, found = [], [[torch.zeros(0).long()] * 3 + [torch.zeros(0)] * 3]
     with Bar("Reading skip-trigrams", len(chosen)) as bar:
         for layer, indices in by_layer(chosen).items():
             for head, factors in zip(
                 indices, _factors(weights, layer, indices, offset), strict=True
             ):
-                circuit = _Circuit(*factors, prior)
+                circuit = _Circuit(prior, *factors)
                 if given is None:
                     triples = circuit.triples(circuit.best_sources(k), 1)
                 else:
@@ -109,6 +112,8 @@ def skip_trigrams(
         **{"qk": qk, "ov": ov, "score": score},
     }
     rotary = weights.layout.W_pos is None
+    if rotary:
+        columns["offset"] = np.full(len(score), offset)
     attrs = weights.attrs(
         top_k=k, offset=offset if rotary else None, frequencies=frequencies is not None
     )
@@ -119,7 +124,9 @@ def token_columns(name: str, ids: Int[Tensor, "row"], vocabulary: Vocabulary) ->
     return {name: np.array(vocabulary.strings(ids.tolist()), dtype=object), f"{name}_id": ids}
 
 
-def _factors(weights: FoldedWeights, index: int, heads: list[int], offset: int) -> Any:
+def _factors(
+    weights: FoldedWeights, index: int, heads: list[int], offset: int
+) -> Iterator[tuple[Factor, Factor, Factor, Factor]]:
     """For each head, `qk = queries keysᵀ` and `ov = values outputsᵀ`, over the real tokens."""
     vocabulary, layer = weights.adapter.vocabulary, weights.layer(index)
     n, bos = vocabulary.n_tokens, vocabulary.bos_id
@@ -134,7 +141,7 @@ def _factors(weights: FoldedWeights, index: int, heads: list[int], offset: int) 
 
 class _Circuit:
     def __init__(
-        self, queries: Factor, keys: Factor, values: Factor, outputs: Factor, prior: Tensor
+        self, prior: Tensor, queries: Factor, keys: Factor, values: Factor, outputs: Factor
     ) -> None:
         self.queries, self.keys, self.values, self.outputs = queries, keys, values, outputs
         self.prior, self.weighted_queries = prior, queries * prior[:, None]
@@ -204,6 +211,13 @@ def _prior(frequencies: Any, vocabulary: Vocabulary) -> Float[Tensor, "token"]:
             f"of the {n} ids, or map tokens to counts."
         )
     return (counts / counts.sum())[:n] ** FREQUENCY_POWER
+
+
+def _check_sources(ids: Int[Tensor, "source"], prior: Tensor, vocabulary: Vocabulary) -> None:
+    if ids.max() >= len(prior):
+        raise InputError(f"The id {int(ids.max())} is no token: they end at {len(prior) - 1}.")
+    if unseen := vocabulary.strings(ids[prior[ids] == 0].tolist()):
+        warn(f"The sources {unseen} have frequency 0, and so no rows. Pass other frequencies.")
 
 
 def _check_rows(rows: int) -> None:

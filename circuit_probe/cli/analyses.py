@@ -10,6 +10,7 @@ import circuit_probe as cp
 from circuit_probe.cli import options as o
 from circuit_probe.cli.output import check_out, emit, name_best_heads
 from circuit_probe.errors import InputError
+from circuit_probe.files.text import read_json
 
 
 def score(
@@ -62,7 +63,11 @@ class WeightTable(str, Enum):
 # Each table's function, the flags that it takes, and what a terminal sorts it by.
 _TABLES = {
     "bigrams": ("bigrams", ("tokens", "top_k"), None),
-    "skip-trigrams": ("skip_trigrams", ("heads", "sources", "top_k", "offset"), "score"),
+    "skip-trigrams": (
+        "skip_trigrams",
+        ("heads", "sources", "top_k", "offset", "frequencies"),
+        "score",
+    ),
     "copying": ("copying_scores", ("embedding",), "copying"),
     "composition": ("composition_scores", ("induction_term",), "score"),
     "subspaces": ("subspaces", (), None),
@@ -85,6 +90,9 @@ def weights(
     ] = None,
     top_k: Annotated[int | None, Option(help="Rows for each token or head; 10 by default.")] = None,
     offset: Annotated[int | None, Option(help="skip-trigrams: the rotary distance.")] = None,
+    frequencies: Annotated[
+        Path | None, Option(help="skip-trigrams: a JSON list of counts, or counts by token.")
+    ] = None,
     embedding: Annotated[str | None, Option(help="copying: raw or effective.")] = None,
     induction_term: Annotated[bool | None, Option(help="composition: on by default.")] = None,
     seq_len: Annotated[int | None, Option(help="positional-profile: its length.")] = None,
@@ -104,6 +112,8 @@ def weights(
     options = o.pick(given, *(flag for _, others, _ in _TABLES.values() for flag in others))
     if stray := sorted(options.keys() - set(flags)):
         raise InputError(f"--{stray[0].replace('_', '-')} does not apply to {table.value}.")
+    if frequencies is not None:
+        options["frequencies"] = read_json(frequencies)
     emit(getattr(cp, function)(o.load_model(given), **options, dtype=dtype), out, best_by=best_by)
 
 

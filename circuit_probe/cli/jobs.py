@@ -65,7 +65,7 @@ def train(
     corpus: Annotated[
         Path | None, Option(help="A text file or folder; Python's standard library by default.")
     ] = None,
-    steps: int = 6000,
+    steps: int = 4000,
     seed: int = 0,
     d_model: int = 128,
     n_heads: int = 8,

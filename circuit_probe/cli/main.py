@@ -1,5 +1,6 @@
 """The `circuit-probe` command."""
 
+import io
 import sys
 import warnings
 from typing import Annotated, Any
@@ -43,6 +44,8 @@ def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Tokens can be in any script.
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:

@@ -36,12 +36,18 @@ def counted_positions(batch: Batch, prompts: Prompts) -> Bool[Tensor, "batch pos
     return counted
 
 
-def require_loss(prompts: Prompts) -> None:
-    """Every prompt needs a position that counts."""
+def lacking_loss(prompts: Prompts) -> int | None:
+    """The first prompt with no position that counts."""
     for index, ids in enumerate(prompts.ids):
         if len(ids) < 2 or (prompts.random and len(set(ids[:-1])) == len(ids) - 1):
-            fix = "Lower period." if prompts.random else "Lengthen it."
-            raise InputError(f"Prompt {index} has no token to predict, and so no loss. {fix}")
+            return index
+    return None
+
+
+def require_loss(prompts: Prompts) -> None:
+    if (index := lacking_loss(prompts)) is not None:
+        fix = "Lower period." if prompts.random else "Lengthen it."
+        raise InputError(f"Prompt {index} has no token to predict, and so no loss. {fix}")
 
 
 def per_sequence(losses: Float[Tensor, "batch pos"]) -> Float[np.ndarray, "batch"]:

@@ -98,6 +98,7 @@ class Samples:
         index_of = {_fingerprint(ids): index for index, ids in enumerate(reference.ids)}
         self._donors = [index_of[name] for name in sorted(index_of)]
         self._rank = {name: rank for rank, name in enumerate(sorted(index_of))}
+        self._chosen: list[int] = []
         self._outputs: dict[tuple[int, int], Float[Tensor, "head pos d_head"]] = {}
 
     def listener(self, batch: Batch) -> Listener:
@@ -118,9 +119,13 @@ class Samples:
         positions, real = real_positions(mask)[:, -z.shape[2] :], mask[:, -z.shape[2] :]
         tokens = torch.arange(rows)[:, None].expand_as(real) if call.tokens is None else call.tokens
         kept = [self._heads[layer].index(head) for head in heads]
+        if n_keys == z.shape[2] or len(self._chosen) != rows:  # Cached steps keep their donors.
+            self._chosen = [
+                self._donor(tokens[row].cpu()[real[row]].numpy()) for row in range(rows)
+            ]
         found = []
-        for row in range(rows):
-            outputs = self._outputs[layer, self._donor(tokens[row].cpu()[real[row]].numpy())]
+        for row, donor in enumerate(self._chosen):
+            outputs = self._outputs[layer, donor]
             found.append(outputs[kept][:, _wrapped(positions[row], outputs.shape[1])])
         return torch.stack(found)
 

@@ -47,11 +47,12 @@ class Trace:
     ) -> dict[str, Float[Tensor, "chosen"]]:
         """The two terms of a logit that belong to no path."""
         unembed, norm = self.weights.unembed, self.weights.layout.final_norm
-        final = self.streams[-1][at].double()
+        final = self.streams[-1][at].cpu().double()
         if norm is not None and norm.centres:
             final = final - final.mean(-1, keepdim=True)
-        mean = (final / self.final_scale[at]) @ unembed.mean_W_U.double() + unembed.mean_b_U
-        return {"unembed.bias": unembed.b_U[tokens].double(), "logit_mean": mean}
+        normalized = final / self.final_scale[at].cpu()
+        mean = normalized @ unembed.mean_W_U.cpu().double() + unembed.mean_b_U.cpu()
+        return {"unembed.bias": unembed.b_U[tokens].cpu().double(), "logit_mean": mean}
 
     def check(self, what: str, ours: Tensor, real: Tensor) -> None:
         """Refuse a decomposition that does not add up to what the model really computed."""
@@ -81,7 +82,7 @@ def record_trace(
         return outputs
 
     readers = dict(enumerate([*adapter.blocks, layout.final]))
-    mlps: dict[int, Any] = {i: mlp for i in layers if (mlp := layout.layer(i).mlp) is not None}
+    mlps: dict[int, Any] = {i: m for i in layers if (m := layout.layer(i).mlp) is not None}
     with (
         session.recording(mlps, inputs=False) as mlp,
         session.logits_at(at) as run,

@@ -30,7 +30,7 @@ class Bare(str):
 
 
 def format_lines(table: pd.DataFrame, delimiter: str) -> Iterator[str]:
-    names = [_escape(str(name)) for name in table.columns]
+    names = [escape(str(name)) for name in table.columns]
     yield delimiter.join(n if re.fullmatch(r"\w+", n) else _quote(n) for n in names) + "\n"
     for start in range(0, len(table), _CHUNK):
         chunk = table.iloc[start : start + _CHUNK]
@@ -67,7 +67,7 @@ def unescape(text: str) -> str:
     return text[1:] if text.startswith("'") and _RISKY.match(text, 1) else str(text)
 
 
-def _escape(text: str) -> str:
+def escape(text: str) -> str:
     return "'" + text if _RISKY.match(text) else text
 
 
@@ -85,7 +85,7 @@ def _format(value: Any) -> str:
         return ""
     if isinstance(value, numbers.Real | np.bool_):
         return str(value)
-    return _quote(_escape(str(value)))
+    return _quote(escape(str(value)))
 
 
 def _parse(cell: Bare) -> Any:

@@ -7,12 +7,14 @@ import io
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from circuit_probe.errors import InputError, warn
 from circuit_probe.files.atomic import PathLike
+from circuit_probe.files.delimited import escape, unescape
 from circuit_probe.files.text import json_lines, read_text, split_lines
 
 MAX_BYTES = 2**28
@@ -20,6 +22,8 @@ MAX_BYTES = 2**28
 _NAMES = ("prompt", "text")
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 10
+_FENCED = re.compile(r"```\w*(\r?\n.*\n)```\s*", re.DOTALL)
+"""A table pasted from Markdown, with its code fence."""
 
 Row = tuple[int, list[str]]
 """The line on which a row starts, and its cells."""
@@ -54,7 +58,9 @@ def read_prompt_file(
         raise InputError(f"{path} is over the limit of {MAX_BYTES:,} bytes. Split it.")
     text = read_text(path).removesuffix("\x1a")
     if "\0" in text or text.startswith("PK\x03\x04"):
-        raise InputError(f"{path} is not a text file. Save it as CSV or plain text.")
+        raise InputError(f"{path} holds NUL or binary bytes. Save it as plain text or CSV.")
+    if file.suffix.lower() != ".txt" and (fenced := _FENCED.fullmatch(text)):
+        text = fenced[1]
     rows = [row for row in readers[file.suffix.lower()](text, wanted) if row[0].strip()]
     if not rows:
         raise InputError(f"{path} holds no prompts.")
@@ -110,11 +116,31 @@ def _table(text: str, wanted: _Wanted) -> list[tuple[str, Any]]:
     text = "\n".join(split_lines(text))
 
     for delimiter in delimiters:
-        rows = _rows(text, delimiter, wanted.path, strict=False)
-        for index, (_, header) in enumerate(rows[: _TITLE_ROWS + 1]):
-            if _matches(header, wanted.names):
-                return _under_header(text, delimiter, index, wanted)
+        rows = _rows(text, delimiter, wanted.path, strict=False)[: _TITLE_ROWS + 1]
+        if (index := _header_index(rows, wanted.names)) is not None:
+            return _unescaped(_under_header(text, delimiter, index, wanted))
     return _headless(text, delimiters, wanted)
+
+
+def _header_index(rows: list[Row], names: Sequence[str]) -> int | None:
+    """A title may itself say "Prompt", and a cell of data may say "text"."""
+    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]
+    prose = [any(cell.startswith(" ") for cell in cells[1:]) for _, cells in rows]
+
+    def under_titles(index: int) -> bool:
+        after_blank = index and rows[index][0] - rows[index - 1][0] > 1
+        shorter = all(filled[i] < filled[index] or prose[i] for i in range(index))
+        return bool(shorter or after_blank or len(rows[index][1]) == 1)
+
+    found = [i for i, (_, cells) in enumerate(rows) if _matches(cells, names) and under_titles(i)]
+    return max(found, key=lambda index: (not prose[index], filled[index]), default=None)
+
+
+def _unescaped(rows: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Take off the escape against formulas, if every prompt is as `export` would write it."""
+    if all(escape(unescape(prompt)) == prompt for prompt, _ in rows):
+        return [(unescape(prompt), group) for prompt, group in rows]
+    return rows
 
 
 def _under_header(text: str, delimiter: str, index: int, wanted: _Wanted) -> list[tuple[str, Any]]:
@@ -130,7 +156,11 @@ def _under_header(text: str, delimiter: str, index: int, wanted: _Wanted) -> lis
     if len(header) == 1:
         return [(p, None) for line, p in _one_column(text, delimiter, path) if line > header_line]
 
-    body = [row for row in _rows(text, delimiter, path, strict=True) if row[0] > header_line]
+    # A header with a space after each delimiter shows that such spaces belong to no cell.
+    spaced = all(cell.startswith(" ") for cell in header[1:])
+    body = _rows(
+        "\n" * header_line + _after_line(text, header_line), delimiter, path, spaced=spaced
+    )
     found = []
     for line, cells in body:
         if any(cell.strip() for cell in cells[len(header) :]):
@@ -145,14 +175,20 @@ def _under_header(text: str, delimiter: str, index: int, wanted: _Wanted) -> lis
     return found
 
 
+def _after_line(text: str, line: int) -> str:
+    return "".join(text.split("\n", line)[line:])
+
+
 def _headless(text: str, delimiters: str, wanted: _Wanted) -> list[tuple[str, Any]]:
     path = wanted.path
     for delimiter in delimiters:
         rows = _rows(text, delimiter, path, strict=False)
-        # In prose a comma or semicolon is followed by a space; between columns it is not.
+        # In prose a comma or semicolon is followed by a space. Between columns it is not, unless
+        # the first row is a list of short names.
         columns = [len(cells) > 1 and not cells[1].startswith(" ") for _, cells in rows]
         even = len(rows) > 1 and len({len(cells) for _, cells in rows}) == 1 < len(rows[0][1])
-        if rows and (even or sum(columns) > len(rows) / 2):
+        named = even and all(re.fullmatch(r" ?[a-z_\d]+", cell) for cell in rows[0][1])
+        if named or sum(columns) > len(rows) / 2:
             _require(rows[0][1], wanted.names, str(path), "--column", ", or use a .txt file")
     prompts = _one_column(text, delimiters[0], path)
     if prompts and (wanted.column or wanted.group_column):
@@ -180,32 +216,28 @@ def _one_column(text: str, delimiter: str, path: PathLike) -> list[tuple[int, st
     return found
 
 
-def _rows(text: str, delimiter: str, path: PathLike, *, strict: bool) -> list[Row]:
+def _rows(
+    text: str, delimiter: str, path: PathLike, *, strict: bool = True, spaced: bool = False
+) -> list[Row]:
+    """The rows that are not empty."""
     # Tab-separated files are as often written with no quoting at all as with CSV's.
-    unquoted = delimiter == "\t" and re.search(r'(?m)(^|\t)"([^"\t\n]|"")*"[^"\t\n]', text)
-    reader = csv.reader(
-        io.StringIO(text, newline=""),
-        delimiter=delimiter,
-        strict=strict,
-        quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
-        skipinitialspace=bool(
-            re.search(rf'(?i){re.escape(delimiter)} +"?(prompt|text)\b', text[: text.find("\n")])
-        ),
-    )
-    rows, line = [], 1
+    attempts: list[dict[str, Any]] = [{"strict": strict, "skipinitialspace": spaced}]
+    if delimiter == "\t":
+        attempts = [{"strict": True}, {"quoting": csv.QUOTE_NONE}]
     limit = csv.field_size_limit(MAX_BYTES)
     try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                rows.append((line, cells))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, line {line}: a quotation mark is unclosed or misplaced ({error})."
-        ) from error
+        for options in attempts:
+            reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, **options)
+            rows, line = [], 1
+            with suppress(csv.Error):
+                for cells in reader:
+                    if any(cell.strip() for cell in cells):
+                        rows.append((line, cells))
+                    line = reader.line_num + 1
+                return rows
     finally:
         csv.field_size_limit(limit)
-    return rows
+    raise InputError(f"{path}, line {line}: a quotation mark is unclosed or misplaced.")
 
 
 def _matches(header: Sequence[str], names: Sequence[str]) -> list[int]:

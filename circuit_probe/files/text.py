@@ -45,11 +45,15 @@ def read_text(path: PathLike) -> str:
         ) from error
 
 
-def read_json_object(path: PathLike) -> dict[str, Any]:
+def read_json(path: PathLike) -> Any:
     try:
-        value = json.loads(read_text(path))
+        return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from error
+
+
+def read_json_object(path: PathLike) -> dict[str, Any]:
+    value = read_json(path)
     if not isinstance(value, dict):
         raise InputError(f"{path} must hold a JSON object, not a {type(value).__name__}.")
     return value

@@ -34,6 +34,12 @@ _REQUIRED = (
     "positional_embedding_type",
 )
 
+_OLD_NAMES = {
+    "normalization": "normalization_type",
+    "ln_eps": "eps",
+    "shortformer_pos": "positional_embedding_type",
+}
+
 # Fields that this model does not implement, with the values at which they change nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "attn_only": (True,),
@@ -41,6 +47,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "use_qk_norm": (False, None),
     "post_embedding_ln": (False, None),
     "use_normalization_before_and_after": (False, None),
+    "rotary_scaling_factor": (1, None),
     "load_in_4bit": (False, None),
     "attn_scores_soft_cap": (-1, 0, None),
     "output_logits_soft_cap": (-1, 0, None),
@@ -49,11 +56,9 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 # Configs also carry training settings, so an unknown field is ignored, unless it is set and its
 # name speaks of the computation. `_PARAMETERS` only matter under a switch that is itself refused.
 _COMPUTATION = re.compile(
-    r"rope|rotary|alibi|soft_?cap|window|sink|qk|logn|attn|attention|embed|logit|_bias"
+    r"rope|rotary|alibi|soft_?cap|window|qk|logit|multiplier|quantiz|^use_.*(attn|attention)"
 )
-_PARAMETERS = re.compile(
-    r"NTK_|yarn_|init|lr_|relative_attention_|ungroup_|tie_word_|parallel_attn_mlp|factored_attn"
-)
+_PARAMETERS = re.compile(r"NTK_|yarn_")
 
 
 @dataclass
@@ -179,10 +184,11 @@ def attention_window(cfg: Any, layer: int) -> int | None:
 
 def _with_current_names(given: Mapping[str, Any]) -> dict[str, Any]:
     values = {str(name): value for name, value in given.items()}
-    for old, new in (("normalization", "normalization_type"), ("ln_eps", "eps")):
-        if old in values:
-            values[new] = values.pop(old)
     if "shortformer_pos" in values:
-        kind = "shortformer" if values.pop("shortformer_pos") else "standard"
-        values.setdefault("positional_embedding_type", kind)
+        others = values.get("positional_embedding_type") == "rotary"
+        otherwise = "rotary" if others else "standard"
+        values["shortformer_pos"] = "shortformer" if values["shortformer_pos"] else otherwise
+    for old, new in _OLD_NAMES.items():
+        if old in values and values.setdefault(new, values[old]) != values.pop(old):
+            raise InputError(f"The config's {old} and {new} disagree. Remove one of them.")
     return values

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import einops
 import torch
 import torch.nn.functional as F
@@ -61,8 +63,8 @@ class Norm(nn.Module):
     def __init__(self, kind: str, cfg: ModelConfig) -> None:
         super().__init__()
         self.kind, self.eps = kind, cfg.eps
-        self.w = nn.Parameter(torch.ones(cfg.d_model)) if kind in ("LN", "RMS") else None
-        self.b = _zeros(cfg.d_model) if kind == "LN" else None
+        self.w: Any = nn.Parameter(torch.ones(cfg.d_model)) if kind in ("LN", "RMS") else None
+        self.b: Any = _zeros(cfg.d_model) if kind == "LN" else None
         self.hook_scale = HookPoint()
         self.hook_normalized = HookPoint()
 

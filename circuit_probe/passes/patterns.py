@@ -75,7 +75,8 @@ class Patterns(Recorder):
 
     def tokens(self, prompt: int = 0) -> list[str]:
         """The prompt's tokens, which label both axes of `matrix`."""
-        check_integer("prompt", prompt, 0, self._numbers()[-1])
+        if check_integer("prompt", prompt, 0, self._numbers()[-1]) not in self._seen:
+            raise InputError(f"Prompt {prompt} was not recorded: its forward pass stopped early.")
         return self._vocabulary.strings(self._seen[prompt].ids.tolist())
 
     def table(self, top_k: int | None = None) -> pd.DataFrame:
@@ -122,6 +123,8 @@ class Patterns(Recorder):
 
         heads = [head for head in self._heads if (number, head) in self._patterns]
         return Recording(
+            self._prompt_texts([number])[0],
+            self._vocabulary.strings_in_context(self._seen[number].ids.tolist()),
             self.tokens(number),
             {head.label: self._patterns[number, head].numpy() for head in heads},
             {head.label: self._value_norms[number, head].numpy() for head in heads},

@@ -37,28 +37,28 @@ class Recorder(Pass):
 
     def _start(self, adapter: Adapter, dtype: Any, prompts: Prompts | None) -> None:
         """Called before a run, with its prompts, or before the user's own runs, without."""
-        if self._seen and self._model() is not adapter.model:
+        name = (adapter.name, adapter.revision) if adapter.loaded_by_name else None
+        if self._seen and self._model() is not adapter.model and not (name and name == self._name):
             raise InputError(
                 f"This {type(self).__name__} holds results of another model "
                 f"({self._attrs['model']}). Call .reset(), or make a new one."
             )
         self._model: weakref.ref[Any] = weakref.ref(adapter.model)
+        self._name: Any = name
         self._vocabulary, self._n_heads = adapter.vocabulary, adapter.n_heads
         self._layers = adapter.layers(self.layers)
         self._texts = None if prompts is None else prompts.texts
-        self._offset = None
+        self._offset = max(self._seen, default=-1) + 1
         # One run's settings do not describe a record of several.
         settings = {} if prompts is None or self._seen else prompts.settings
         self._attrs = adapter.attrs(dtype, settings)
-        self._attached = prompts is None
 
     def _admit(self, batch: Batch) -> Int[np.ndarray, "batch"]:
         """Record a batch's prompts, and return their numbers in this record."""
         given = batch.prompt_index.cpu().numpy()
         if self._offset is None:
             # After a reset in the middle of an `attach`, its count is already past zero.
-            first = int(given[0]) if self._attached else 0
-            self._offset = max(self._seen, default=-1) + 1 - first
+            self._offset = -int(given.min())
         numbers = given + self._offset
         if numbers[0] not in self._seen:
             for index, number, ids in zip(given, numbers.tolist(), batch.rows(), strict=True):

@@ -149,6 +149,8 @@ def _weights_section(adapter: Adapter, shown: Prompts, options: Any) -> Section:
         table = skip_trigrams(adapter.model, sources=tokens or [0], top_k=1, **options)
         table = table.sort_values(["layer", "head", "score"], ascending=[True, True, False])
         table = table.groupby("label").head(_TRIGRAMS_A_HEAD)
+    if "offset" in table:
+        about += " Positions are rotary, and the source is taken to be one position back."
     if adapter.n_layers > 1:
         about += " This leaves out all that earlier layers write, so it describes layer 0 best."
     return Section("skip_trigrams", "Skip-trigrams", about, table)

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
-from circuit_probe.adapters.attention import Attention, FusedAttention
+from circuit_probe.adapters.attention import Attention
 from circuit_probe.adapters.base import Adapter, Call
 from circuit_probe.adapters.taps import Listener, listening
 from circuit_probe.errors import InputError, warn
 from circuit_probe.loading import adapt_live
 from circuit_probe.passes.base import Pass
 from circuit_probe.runner.session import OWN_RUN
-from circuit_probe.runner.views import Audience, check_passes
+from circuit_probe.runner.views import ATTACHED, Audience, check_passes
 from circuit_probe.sequences import Batch, looks_padded
-
-_attached: dict[int, Any] = {}
-"""The model that each attached pass is watching."""
 
 
 @contextmanager
@@ -30,19 +29,22 @@ def attach(model: Any, *passes: Pass, tokenizer: Any = None) -> Iterator[None]:
     """
     check_passes(passes)
     adapter = adapt_live(model, "cp.attach", tokenizer)
-    if any(_attached.get(id(each), model) is not model for each in passes):
+    if any(ATTACHED.get(id(each), model) is not model for each in passes):
         raise InputError("That pass is attached to another model. Give each model its own.")
     # A pass that an enclosing block has attached already must not count twice.
-    fresh = {id(each): each for each in passes if id(each) not in _attached}
+    fresh = {id(each): each for each in passes if id(each) not in ATTACHED}
     dtype = next(adapter.embed.parameters()).dtype
     audience = Audience(adapter, list(fresh.values()), dtype, None)
-    _attached.update(dict.fromkeys(fresh, model))
+    ATTACHED.update(dict.fromkeys(fresh, model))
+    observer = _Observer(adapter, audience)
     try:
-        with listening(adapter, Listener(audience.layers, _Observer(adapter, audience).read)):
+        # Layer 0 counts the prompts, even of a forward pass that reaches no other.
+        with listening(adapter, Listener({0, *audience.layers}, observer.read)):
             yield
+        observer.finish()
     finally:
         for key in fresh:
-            del _attached[key]
+            del ATTACHED[key]
 
 
 def editing(adapter: Adapter, listener: Listener) -> Any:
@@ -55,24 +57,28 @@ class _Observer:
 
     def __init__(self, adapter: Adapter, audience: Audience) -> None:
         self._adapter, self._audience = adapter, audience
-        self._call: Call | None = None
-        self._batch: Batch | None = None
+        self._batches: WeakKeyDictionary[Call, Batch | None] = WeakKeyDictionary()
+        self._shown: Counter[int] = Counter()
         self._n_prompts = 0
         self._warned: set[str] = set()
 
     def read(self, layer: int, attention: Attention, call: Call) -> None:
         if OWN_RUN.get():
             return
-        if call is not self._call:
-            self._call, self._batch = call, self._make_batch(call, attention)
-        if self._batch is not None:
-            values = attention.q if isinstance(attention, FusedAttention) else attention.v
-            if values.dtype.itemsize < 4:
+        if call not in self._batches:
+            self._batches[call] = self._make_batch(call, attention)
+        if (batch := self._batches[call]) is not None and layer in self._audience.layers:
+            self._shown[layer] += len(batch.tokens)
+            if attention.v.dtype.itemsize < 4:
                 self._warn_once(
-                    f"This forward pass ran in {values.dtype}, and is scored as it ran. Half "
+                    f"This forward pass ran in {attention.v.dtype}, and is scored as it ran. Half "
                     "precision can distort attention; cp.score_heads computes in float32."
                 )
-            self._audience.show(layer, attention, self._batch)
+            self._audience.show(layer, attention, batch)
+
+    def finish(self) -> None:
+        if missed := sorted(i for i in self._audience.layers if self._shown[i] < self._n_prompts):
+            warn(f"Some forward passes stopped before layers {missed}, which did not see them.")
 
     def _make_batch(self, call: Call, attention: Attention) -> Batch | None:
         rows, _, queries, keys = attention.shape

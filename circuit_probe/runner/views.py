@@ -12,11 +12,16 @@ from circuit_probe.passes.base import AttentionView, Pass
 from circuit_probe.passes.recorder import Recorder
 from circuit_probe.sequences import Batch, Prompts
 
+ATTACHED: dict[int, Any] = {}
+"""By a pass's id, the model that it is attached to."""
+
 
 class Audience:
     def __init__(
         self, adapter: Adapter, passes: Sequence[Pass], dtype: Any, prompts: Prompts | None
     ) -> None:
+        if any(id(each) in ATTACHED for each in passes):
+            raise InputError("That pass is attached to a model just now. Give cp.run another.")
         unique = {id(each): each for each in passes}.values()
         self._passes = [(each, set(adapter.layers(each.layers))) for each in unique]
         self.layers = {layer for _, layers in self._passes for layer in layers}

@@ -56,27 +56,27 @@ def read_corpus(source: PathLike | None, out: Path) -> Corpus:
     texts = list(dict.fromkeys(text for text in _read_all(paths) if text.strip()))
     if not texts:
         raise InputError(f"The corpus {name} is empty: it holds no text.")
-    if len(texts) == 1:
-        cut = int(len(texts[0]) * (1 - HELD_OUT_SHARE))
-        return Corpus(name, [texts[0][:cut]], [texts[0][cut:]])
-    return Corpus(name, *_hold_out_files(texts))
+    return Corpus(name, *_hold_out(texts))
 
 
-def _hold_out_files(texts: list[str]) -> tuple[list[str], list[str]]:
+def _hold_out(texts: list[str]) -> tuple[list[str], list[str]]:
     """Choose by content, not by seed, so that runs on one corpus share a validation set."""
-    wanted = HELD_OUT_SHARE * sum(map(len, texts))
+    total = sum(map(len, texts))
+    wanted, size = HELD_OUT_SHARE * total, 0
     held: list[str] = []
-    size = 0
     for text in sorted(texts, key=lambda text: hashlib.sha256(text.encode()).digest()):
         if size < wanted and len(text) <= 2 * wanted:
             held.append(text)
             size += len(text)
-    if size < wanted / 2:
-        chosen = set(held)
-        if len(rest := [text for text in texts if text not in chosen]) > 1:
-            held.append(min(rest, key=len))
     chosen = set(held)
-    return [text for text in texts if text not in chosen], held
+    training = [text for text in texts if text not in chosen]
+    if size < wanted / 2:
+        smallest = min(training, key=len)
+        # Where one file is most of the corpus, only its end can be spared.
+        cut = 0 if len(smallest) <= total / 2 else int(len(smallest) * (1 - HELD_OUT_SHARE))
+        training[training.index(smallest)] = smallest[:cut]
+        held.append(smallest[cut:])
+    return [text for text in training if text], held
 
 
 def _read_all(paths: list[Path]) -> list[str]:

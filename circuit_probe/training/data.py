@@ -16,6 +16,10 @@ from circuit_probe.training.settings import Settings
 MIN_TRAINING_CONTEXTS = 8
 N_HELD_OUT_WINDOWS = 128
 SHORTEST_PASSAGE = 6
+FILLED_SHARE = 0.5
+"""Of the sequences with repeats, this share is one passage over and over; the rest hold names."""
+NAMED_SHARE = 0.5
+NAME_LENGTHS = (3, 8)
 KEPT_SHARE = 0.1
 """The share of the vocabulary, commonest first, that keeps its names in a repeated passage."""
 
@@ -52,8 +56,10 @@ class TrainingData:
         rows = []
         for start in random.randint(len(self._stream) - length + 1, size=settings.batch_size):
             window = self._stream[start : start + length]
-            repeats = random.random_sample() < settings.repeat_share
-            rows.append(self._repeat_passage(window, random) if repeats else window)
+            if random.random_sample() < settings.repeat_share:
+                fills = random.random_sample() < FILLED_SHARE
+                window = (self._repeat_passage if fills else self._plant_names)(window, random)
+            rows.append(window)
         return self._after_bos(rows)
 
     def held_out(self) -> Int[Tensor, "window pos"]:
@@ -85,6 +91,29 @@ class TrainingData:
         names[self._renamed] = random.permutation(self._renamed)
         period = random.randint(SHORTEST_PASSAGE, len(window) // 2 + 1)
         return np.resize(names[window[:period]], len(window))
+
+    def _plant_names(
+        self, window: Int[np.ndarray, "pos"], random: np.random.RandomState
+    ) -> Int[np.ndarray, "pos"]:
+        """Write a few made-up names into plain text, each several times.
+
+        On filled windows alone, a model learns to copy only once a long stretch has matched.
+        """
+        pieces, room = [], int(NAMED_SHARE * len(window))
+        while room > 0:
+            name = random.choice(
+                self._renamed, random.randint(NAME_LENGTHS[0], NAME_LENGTHS[1] + 1)
+            )
+            copies = random.randint(2, 5)
+            pieces += [name] * copies
+            room -= copies * len(name)
+        text = window[: max(0, len(window) - sum(map(len, pieces)))]
+        gaps = np.split(text, np.sort(random.randint(len(text) + 1, size=len(pieces))))
+        order = random.permutation(len(pieces))
+        parts = [
+            part for gap, index in zip(gaps, order, strict=False) for part in (gap, pieces[index])
+        ]
+        return np.concatenate([*parts, gaps[-1]])[: len(window)]
 
     def _after_bos(self, rows: list[Int[np.ndarray, "pos"]]) -> Int[Tensor, "batch pos"]:
         padded = np.pad(np.stack(rows), ((0, 0), (1, 0)), constant_values=self._bos)

@@ -29,7 +29,7 @@ def train(
     *,
     n_layers: int = 2,
     corpus: PathLike | None = None,
-    steps: int = 6000,
+    steps: int = 4000,
     seed: int = 0,
     d_model: int = 128,
     n_heads: int = 8,

@@ -40,7 +40,7 @@ def plot_sweep(table: pd.DataFrame, *, score: str | None = None, ax: Any = None)
         axis.spines[["top", "right"]].set_visible(False)
     if over_time:
         # Given outright, since matplotlib leaves out a label that starts with an underscore.
-        lines = axes[0].get_lines()
+        lines = axes[0].get_lines()[-len(best) - 1 :]
         labels = [*map(shortened, best), "chance"]
         place: dict[str, Any] = {"loc": "outside lower center", "ncols": min(3, len(labels))}
         owner, place = (figure, place) if ax is None else (ax, {})

@@ -33,6 +33,9 @@ _templates = jinja2.Environment(
 class Recording:
     """One prompt's tokens, with patterns and value norms by head label."""
 
+    text: str
+    shown: list[str]
+    """Like `tokens`, but the pieces of one character each show the whole of it."""
     tokens: list[str]
     patterns: Mapping[str, Float[np.ndarray, "query key"]]
     value_norms: Mapping[str, Float[np.ndarray, "key"]]
@@ -110,4 +113,5 @@ def _packed(recording: Recording) -> dict[str, Any]:
                 recording.value_norms[label].astype("<f4").tobytes()
             ).decode(),
         }
-    return {"tokens": recording.tokens, "heads": heads}
+    pieces = [a != b for a, b in zip(recording.shown, recording.tokens, strict=True)]
+    return {"text": recording.text, "tokens": recording.shown, "pieces": pieces, "heads": heads}

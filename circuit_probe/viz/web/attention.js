@@ -51,8 +51,14 @@ function attentionView(prompts) {
   }
 
   function layOutTokens() {
+    const { text, pieces } = prompts[picker.selectedIndex];
+    byId("prompt-text").textContent = text;
     buttons = tokens().map((token, index) => {
       const button = element("button", { type: "button", "data-position": index }, visible(token));
+      if (pieces[index]) {
+        button.classList.add("piece");
+        button.title = "This token is only some of the bytes of the text shown.";
+      }
       button.addEventListener("mouseenter", () => look(index));
       return button;
     });
@@ -68,7 +74,7 @@ function attentionView(prompts) {
   }
 
   prompts.forEach((prompt, index) =>
-    picker.append(element("option", {}, `${index}: ${[...prompt.tokens.join("")].slice(0, 44).join("")}`)),
+    picker.append(element("option", {}, `${index}: ${[...prompt.text].slice(0, 44).join("")}`)),
   );
   picker.addEventListener("change", () => {
     layOutTokens();

@@ -1,7 +1,7 @@
 // Tables that sort and download.
 
 const TOKEN_COLUMNS = new Set(["source", "destination", "output", "token", "next_token"]);
-const WHOLE_NUMBERS = /(_n|_id)$/;
+const WHOLE_NUMBERS = /(_n|_id|^offset)$/;
 const REPEATS_LABEL = /^(source_)?(layer|head)$/;
 
 function records(name) {

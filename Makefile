@@ -1,0 +1,47 @@
+# Each target works alone on a fresh clone: it makes its environment and installs into it.
+
+PYTHON ?= python3
+MAIN := .venv
+# A second environment holds transformer-lens 2, which still has HookedTransformer.
+CLASSIC := .venv-classic
+
+.PHONY: demo test lint bench browser
+
+demo: $(MAIN)/.installed
+	@$(MAIN)/bin/python examples/demo.py
+
+test: $(MAIN)/.installed-dev $(CLASSIC)/.installed browser
+	OMP_NUM_THREADS=1 $(MAIN)/bin/python -m pytest -q -n 2 --dist loadfile
+	$(CLASSIC)/bin/python -m pytest -q tests/classic tests/test_formats.py tests/test_files.py
+
+lint: $(MAIN)/.installed-dev
+	$(MAIN)/bin/ruff check .
+	$(MAIN)/bin/ruff format --check .
+	$(MAIN)/bin/mypy
+	$(MAIN)/bin/lint-imports
+
+bench: $(MAIN)/.installed $(CLASSIC)/.installed
+	$(CLASSIC)/bin/python -m benchmarks toy
+	$(MAIN)/bin/python -m benchmarks
+
+browser: $(MAIN)/.installed-dev
+	@$(MAIN)/bin/python tests/browser.py
+
+# $(1) is the environment, $(2) its constraints, and $(3) the project with its extras. Torch goes
+# first, so that nothing else chooses its build.
+define install
+	test -x $(1)/bin/pip || $(PYTHON) -m venv $(1)
+	$(1)/bin/pip install -q --no-compile -c $(2) torch
+	$(1)/bin/pip install -q --no-compile -c $(2) -e "$(3)"
+	@touch $@
+endef
+
+$(MAIN)/.installed: pyproject.toml constraints.txt
+	$(call install,$(MAIN),constraints.txt,.)
+
+$(MAIN)/.installed-dev: pyproject.toml constraints.txt
+	$(call install,$(MAIN),constraints.txt,.[dev])
+	@touch $(MAIN)/.installed
+
+$(CLASSIC)/.installed: pyproject.toml constraints-classic.txt
+	$(call install,$(CLASSIC),constraints-classic.txt,.[test])

@@ -1,0 +1,23 @@
+"""`python -m benchmarks [NAME]...` runs the named benchmarks, or all that this environment can."""
+
+import sys
+
+import torch
+
+from benchmarks import circuits, peers, scoring
+
+BENCHMARKS = {
+    function.__name__: function
+    for function in (
+        *([scoring.toy] if peers.CLASSIC else []),
+        *(scoring.short, scoring.long, scoring.attached, scoring.scaling),
+        *(circuits.trigrams, circuits.discovery, circuits.composition),
+    )
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
+        sys.exit(f"No benchmark {min(unknown)} here. Choose from {', '.join(BENCHMARKS)}.")
+    torch.set_grad_enabled(False)
+    for name in sys.argv[1:] or BENCHMARKS:
+        BENCHMARKS[name]()

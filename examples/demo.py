@@ -1,0 +1,12 @@
+"""`make demo`: the bundled two-layer model's heads, its induction circuit, and a report."""
+
+import circuit_probe as cp
+
+model = cp.load("toy-2l")
+circuit = cp.find_induction_circuit(model)
+
+print("The share of each head's attention on its targets, on repeated random tokens:\n")
+columns = ["label", "previous_token", "duplicate_token", "induction", "role"]
+print(circuit.heads[columns].round(2).to_string(index=False))
+print(f"\n{circuit}\n")
+print(f"Report: {cp.report(model, 'report.html').resolve()}")

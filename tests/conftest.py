@@ -1,0 +1,37 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+import circuit_probe as cp
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def wired():
+    return cp.load("wired-2l")
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return cp.load("gpt2")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command in this process, and give its exit status, output and errors."""
+    from circuit_probe.cli.main import main
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        return (stopped.value.code or 0, *capsys.readouterr())
+
+    return run
