@@ -17,7 +17,7 @@ NAMES = ["toy-0l", "toy-1l", "toy-2l"]
 HELD_OUT = cp.read_table(DATA / "held_out.jsonl")["prompt"].tolist()
 
 # Released weights never change.
-DIGESTS = {}
+DIGESTS = {'toy-0l': '94e169fcfc5cdd20', 'toy-1l': '66f415ae910f5fca', 'toy-2l': '04941f97ca77a8ce'}
 
 
 @pytest.fixture(scope="module")
