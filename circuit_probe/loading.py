@@ -153,8 +153,8 @@ def _attention_only(state: Any, source: Source, config: Any, tokenizer: Any) -> 
         check_format_version(source.config or where, fields["format_version"], saved.FORMAT_VERSION)
     elif (config is None and source.whole_folder) or "normalization" in fields:
         # In the classic folders, a config that says nothing means standard positions.
-        if "shortformer_pos" not in fields:
-            fields.setdefault("positional_embedding_type", "standard")
+        kind = "shortformer" if fields.get("shortformer_pos") else "standard"
+        fields.setdefault("positional_embedding_type", kind)
     try:
         cfg = ModelConfig.from_fields(fields)
     except InputError as error:

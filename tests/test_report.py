@@ -64,7 +64,7 @@ def test_clicking_and_hovering_show_the_tables_numbers(browser, tmp_path):
                 page.hover("[data-position='10']")
                 expected = patterns.matrix(label)[10].max(0)
                 assert strongest_key(page) == pytest.approx(
-                    (expected.indices, expected.values), abs=1e-3
+                    (expected.indices.item(), expected.values.item()), abs=1e-3
                 )
 
 

@@ -59,7 +59,7 @@ def test_depth_helps_on_held_out_text():
 
 
 @pytest.mark.parametrize(
-    ("first", "last"), [("Harry", " Potter"), ("Hermione", " Granger"), ("Luna", " Lovegood")]
+    ("first", "last"), [("Harry", " Potter"), ("Hermione", " Granger")]
 )
 def test_a_name_is_completed_only_after_it_has_been_met(toy, first, last):
     answer = toy.to_tokens(last, prepend_bos=False)

@@ -1,9 +1,7 @@
 """Tables as CSV or TSV, in which text stays text.
 
 Text is always quoted and numbers never are, so `"007"` and `"NA"` read back as text, and an empty
-cell is a missing value. One escape keeps a spreadsheet from running text as a formula: text that
-starts with `=`, `+`, `-`, `@`, a tab, a line break or an apostrophe, even after spaces, gets an
-apostrophe in front.
+cell is a missing value.
 """
 
 from __future__ import annotations
@@ -17,8 +15,8 @@ import numpy as np
 import pandas as pd
 
 from circuit_probe.errors import InputError
+from circuit_probe.files.formulas import escape, unescape
 
-_RISKY = re.compile(r"\s*[=+\-@'\t\r\n]")
 _INTEGER = re.compile(r"-?(0|[1-9]\d*)")
 _FLOAT = re.compile(r"-?((0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?|inf)")
 _BOOLEANS = {"True": True, "False": False, "TRUE": True, "FALSE": False}
@@ -61,14 +59,6 @@ def parse_column(cells: list[str], is_text: bool) -> list[Any]:
     if is_text or any(isinstance(value, Bare) for value in values):
         return [None if v is None else unescape(c) for c, v in zip(cells, values, strict=True)]
     return values
-
-
-def unescape(text: str) -> str:
-    return text[1:] if text.startswith("'") and _RISKY.match(text, 1) else str(text)
-
-
-def escape(text: str) -> str:
-    return "'" + text if _RISKY.match(text) else text
 
 
 def _quote(text: str) -> str:

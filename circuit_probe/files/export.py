@@ -12,6 +12,7 @@ import pandas as pd
 from circuit_probe.errors import InputError, first_line
 from circuit_probe.files import delimited
 from circuit_probe.files.atomic import PathLike, replacing
+from circuit_probe.files.formulas import unescape
 from circuit_probe.files.text import check_format_version, json_lines, read_text
 
 FORMAT_VERSION = 1
@@ -151,7 +152,7 @@ def _text_columns(text: str, suffix: str, path: PathLike) -> dict[str, list[Any]
                 f"{path}, row {number}: {len(row)} cells, but the first row has {len(header)}."
             )
     return {
-        delimited.unescape(name): delimited.parse_column(
+        unescape(name): delimited.parse_column(
             [row[index] for row in body], name in _TEXT_COLUMNS
         )
         for index, name in enumerate(header)

@@ -14,7 +14,7 @@ from typing import Any
 
 from circuit_probe.errors import InputError, warn
 from circuit_probe.files.atomic import PathLike
-from circuit_probe.files.delimited import escape, unescape
+from circuit_probe.files.formulas import escape, unescape
 from circuit_probe.files.text import json_lines, read_text, split_lines
 
 MAX_BYTES = 2**28
