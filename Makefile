@@ -21,7 +21,7 @@ lint: $(MAIN)/.installed-dev
 	$(MAIN)/bin/lint-imports
 
 bench: $(MAIN)/.installed $(CLASSIC)/.installed
-	$(CLASSIC)/bin/python -m benchmarks toy
+	$(CLASSIC)/bin/python -m benchmarks toy short long
 	$(MAIN)/bin/python -m benchmarks
 
 browser: $(MAIN)/.installed-dev

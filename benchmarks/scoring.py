@@ -16,15 +16,15 @@ SCORES = ["previous_token", "duplicate_token", "induction"]
 
 
 def toy() -> None:
-    _compare("toy", 32, 101, rounds=7, cache=12, expert=1.5)
+    _compare("toy", 32, 101, rounds=21, cache=12, expert=1.5)
 
 
 def short() -> None:
-    _compare("gpt2", 16, 101, rounds=5, cache=2.5, expert=1.3, limit=0.8)
+    _compare("gpt2", 16, 101, rounds=7, cache=2.5, expert=1.3, limit=0.8)
 
 
 def long() -> None:
-    tokens = _compare("gpt2", 2, 1023, rounds=3, cache=3.5, expert=1.5)
+    tokens = _compare("gpt2", 2, 1023, rounds=5, cache=3.5, expert=1.5)
     ours, theirs = (memory(side, name, "gpt2", tokens) for name in ("ours", "run_with_cache"))
     print(f"  ours: {ours}\n  run_with_cache: {theirs}")
     judge("share of run_with_cache's peak memory", ours.peak / theirs.peak, at_most=0.2)
@@ -44,7 +44,7 @@ def attached() -> None:
         print(f"HeadScores attached to a GPT-2 forward pass, {shape[0]} × {shape[1]}")
         tokens = cp.repeated_tokens(model, n_sequences=shape[0], seq_len=shape[1])
         seconds, _ = race(
-            {"plain": partial(model, tokens), "attached": partial(watched, tokens)}, 5
+            {"plain": partial(model, tokens), "attached": partial(watched, tokens)}, 11
         )
         show(seconds)
         judge("time against the plain pass", seconds["attached"] / seconds["plain"], at_most=1.1)
@@ -87,12 +87,14 @@ def _compare(
         "speed against run_with_cache", seconds["run_with_cache"] / seconds["ours"], at_least=cache
     )
     judge("speed against expert hooks", seconds["expert_hooks"] / seconds["ours"], at_least=expert)
-    share = _operations(peers.lens_model(model).cfg, batch, n) / matmul_rate() / seconds["ours"]
+    least = _operations(peers.lens_model(model).cfg, batch, n) / matmul_rate()
+    share = least / seconds["ours"]
     what = f"share of the limit at {matmul_rate() / 1e9:.0f} GFLOP/s"
     if limit:
         judge(what, share, at_least=limit)
     else:
         print(f"  {what}: {share:.3g}")
+    print(f"  expert hooks' share of the limit: {least / seconds['expert_hooks']:.3g}")
     return tokens
 
 

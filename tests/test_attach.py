@@ -194,6 +194,21 @@ def test_a_users_pass_sees_the_pattern_on_every_kind_of_model(family):
     torch.testing.assert_close(keep.on, (keep.pattern * keep.targets[:, None]).sum(-1))
 
 
+def test_a_run_that_stops_at_a_layer_still_has_its_values_for_whoever_reads_them():
+    model = cp.load("toy-2l")
+    tokens = cp.repeated_tokens(model, n_sequences=1)
+    _, cache = model.run_with_cache(tokens)
+    patterns = cp.Patterns("L1H2", value_weighted=True)
+    cp.run(model, tokens, cp.HeadScores(), patterns)
+    expected = cache["pattern", 1][0, 2] * cache["v", 1][0, :, 2].norm(dim=-1)
+    torch.testing.assert_close(patterns.matrix("L1H2"), expected, atol=1e-3, rtol=1e-4)
+
+    seen = []
+    with model.hooks([("blocks.1.attn.hook_v", lambda v, hook: seen.append(v))]):
+        cp.score_heads(model, tokens)
+    torch.testing.assert_close(seen[0], cache["v", 1], atol=1e-4, rtol=1e-4)
+
+
 def test_value_weighted_patterns_use_each_heads_shared_values():
     model, values = tiny("llama"), []
     model.model.layers[1].self_attn.v_proj.register_forward_hook(lambda m, i, o: values.append(o))

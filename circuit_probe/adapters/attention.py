@@ -16,7 +16,7 @@ Pattern = Float[Tensor, "batch head query key"]
 HeadVectors = Float[Tensor, "batch head pos d_head"]
 
 _BLOCK_ELEMENTS = 2**22
-_GATHER_COST = 48
+_GATHER_COST = 16
 """One gathered dot product costs about as much as this many inside a matrix product."""
 _TAME_SCORE = 512
 """Past this size, float32 rounding in `q·k − logsumexp` would show in the result."""
@@ -144,13 +144,16 @@ class FusedAttention(Attention):
         return result
 
     def _gathered(self, pairs: Pairs) -> Float[Tensor, "pair head"]:
-        q, k = self.q.transpose(1, 2), self.k.transpose(1, 2)  # [batch, pos, head, d_head]
-        result = q.new_empty(len(pairs.row), q.shape[2])
-        size = max(1, 2**18 // q[0, 0].numel())  # Stays in the processor's cache.
+        _, heads, queries, keys = self.shape
+        q, k = (x.transpose(1, 2).flatten(0, 1) for x in (self.q, self.k))  # [token, head, d_head]
+        q = q.unflatten(1, (k.shape[1], -1))  # The heads that share a key, side by side.
+        result = q.new_empty(len(pairs.row), heads)
+        size = max(1, 2**18 // q[0].numel())  # Stays in the processor's cache.
         for start in range(0, len(result), size):
             row, query, key = pairs.where(slice(start, start + size))
-            grouped = q[row, query].unflatten(1, (k.shape[2], -1))
-            result[start : start + size] = grouped.mul_(k[row, key][:, :, None]).sum(-1).flatten(1)
+            products = q.index_select(0, row * queries + query)
+            products *= k.index_select(0, row * keys + key)[:, :, None]
+            result[start : start + size] = products.sum(-1).flatten(1)
         return result
 
 

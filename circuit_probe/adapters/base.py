@@ -78,6 +78,10 @@ class Adapter(ABC):
         """Whatever the model needs, beside cast weights, to compute in this type."""
         return nullcontext()
 
+    def without_values(self, layer: int) -> AbstractContextManager[Any]:
+        """A run that ends at this layer's pattern may be spared the layer's values."""
+        return nullcontext()
+
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return self._make_vocabulary(self._tokenizer)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from circuit_probe.adapters.base import Adapter, Call, CallReader, read_tokens
 from circuit_probe.adapters.layout import LayerWeights, Layout, NormWeights, Reader, Rotary
+from circuit_probe.adapters.wrapping import wrapped
 from circuit_probe.errors import UnsupportedModelError
 from circuit_probe.model.config import POSITIONS, attention_window, score_scale
+from circuit_probe.model.layers import watched
 from circuit_probe.model.positions import rotary_turn
 from circuit_probe.model.transformer import AttentionOnlyTransformer
 from circuit_probe.vocabulary import Vocabulary
@@ -76,6 +78,13 @@ class HookedAdapter(Adapter):
             yield
         finally:
             self.model.cfg.dtype = before
+
+    def without_values(self, layer: int) -> AbstractContextManager[Any]:
+        if not self._ours or watched(*self.model.modules()):
+            return nullcontext()
+        return wrapped(
+            self.attentions[layer], lambda forward, args, _: forward(*args[:2], None, *args[3:])
+        )
 
     def layout(self) -> Layout:
         model, cfg = self.model, self.model.cfg

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -38,7 +39,13 @@ def faster_kernels(adapter: Adapter) -> Iterator[None]:
 
 def _fused_gelu(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """transformers spells GPT-2's activation out in eight passes over memory."""
-    return F.gelu(args[0], approximate="tanh")
+    x = args[0]
+    if not _plain(x):
+        return F.gelu(x, approximate="tanh")
+    # (1 + tanh u) / 2 = sigmoid 2u, and on a CPU torch's sigmoid is much faster than its tanh.
+    slope = 2 * math.sqrt(2 / math.pi)
+    cubic = torch.addcmul(x.new_tensor(slope), x, x, value=slope * 0.044715).mul_(x)
+    return cubic.sigmoid_().mul_(x)
 
 
 def _onednn_linear(

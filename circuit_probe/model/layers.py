@@ -24,7 +24,7 @@ def _zeros(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.zeros(shape))
 
 
-def _watched(*points: nn.Module) -> bool:
+def watched(*points: nn.Module) -> bool:
     """Whether any hook needs these activations. If none does, a fused kernel skips them."""
     return any(p._forward_hooks or p._forward_pre_hooks or p._backward_hooks for p in points)
 
@@ -70,7 +70,7 @@ class Norm(nn.Module):
 
     def forward(self, x: HeadInput) -> HeadInput:
         centres = self.kind.startswith("LN")
-        if centres and not _watched(self.hook_scale, self.hook_normalized):
+        if centres and not watched(self.hook_scale, self.hook_normalized):
             return F.layer_norm(x, x.shape[-1:], self.w, self.b, self.eps)
         dtype = x.dtype
         x = x.to(torch.promote_types(dtype, torch.float32))
@@ -120,14 +120,15 @@ class Attention(nn.Module):
         self,
         query_input: HeadInput,
         key_input: HeadInput,
-        value_input: HeadInput,
+        value_input: HeadInput | None,
         positions: Int[Tensor, "batch pos"],
         attention_mask: Bool[Tensor, "batch pos"] | None,
     ) -> Stream:
         cfg = self.cfg
         q = self.hook_q(_project(query_input, self.W_Q, self.b_Q))
         k = self.hook_k(_project(key_input, self.W_K, self.b_K))
-        v = self.hook_v(_project(value_input, self.W_V, self.b_V))
+        # A run that ends at this pattern has no value input, but the fused kernel needs something.
+        v = k if value_input is None else self.hook_v(_project(value_input, self.W_V, self.b_V))
         if cfg.positional_embedding_type == "rotary" and cfg.rotary_dim:
             adjacent = cfg.rotary_adjacent_pairs
             turn = rotary_turn(positions[..., None], cfg.rotary_dim, cfg.rotary_base, adjacent)
@@ -144,7 +145,7 @@ class Attention(nn.Module):
     ) -> PerHead:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         scale, window = score_scale(self.cfg, self.layer), attention_window(self.cfg, self.layer)
-        fused = not _watched(self.hook_attn_scores, self.hook_pattern)
+        fused = not watched(self.hook_attn_scores, self.hook_pattern)
         if fused and mask is None and window is None:
             z = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
             return z.transpose(1, 2)

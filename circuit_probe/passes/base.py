@@ -53,6 +53,7 @@ class Pass:
 
     layers: Iterable[int] | None = None
     """The layers to see, or `None` for all. `cp.run` stops the model after the last."""
+    _reads_values = False
 
     def on_attention(self, view: AttentionView) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define on_attention(self, view).")

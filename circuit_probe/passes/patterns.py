@@ -28,6 +28,8 @@ class Patterns(Recorder):
     With `value_weighted`, each weight is multiplied by the norm of its key's value vector.
     """
 
+    _reads_values = True
+
     def __init__(
         self, heads: Any = None, *, value_weighted: bool = False, max_bytes: float = 2**31
     ) -> None:

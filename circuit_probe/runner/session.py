@@ -31,6 +31,8 @@ OWN_RUN: ContextVar[bool] = ContextVar("own_run", default=False)
 """True during our own forward passes, which a user's `attach` must not count as theirs."""
 
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 8192
+_NARROW_STREAM = 512
+"""A model this narrow does so little with a batch that it needs larger ones to hide our set-up."""
 _MAX_PATTERN_ELEMENTS = 2**26
 _MAX_LOGITS = 2**28
 
@@ -64,7 +66,10 @@ class Session:
     def batches(self, prompts: Prompts, label: str) -> Iterator[Batch]:
         """Batches whose size does not depend on how many prompts there are."""
         adapter = self.adapter
-        tokens = _CPU_TOKENS if adapter.device.type == "cpu" else _ACCELERATOR_TOKENS
+        tokens = _ACCELERATOR_TOKENS
+        if adapter.device.type == "cpu":
+            narrow = next(adapter.embed.parameters()).shape[-1] <= _NARROW_STREAM
+            tokens = _CPU_TOKENS * (2 if narrow else 1)
         longest = max(map(len, prompts.ids))
         tokens = min(tokens, _MAX_PATTERN_ELEMENTS // (adapter.n_heads * longest))
         tokens = min(tokens, _MAX_LOGITS // adapter.vocabulary.size)
@@ -81,12 +86,15 @@ class Session:
     ) -> None:
         """`forward` runs one batch for a caller who wants more of it than the passes do."""
         audience = Audience(self.adapter, passes, self.dtype, prompts)
-        for batch in self.batches(prompts, "Reading attention"):
+        with ExitStack() as stack:
+            if audience.layers and not (forward or any(each._reads_values for each in passes)):
+                stack.enter_context(self.adapter.without_values(max(audience.layers)))
+            for batch in self.batches(prompts, "Reading attention"):
 
-            def read(layer: int, attention: Attention, call: Call, batch: Batch = batch) -> None:
-                audience.show(layer, attention, batch)
+                def read(layer: int, attention: Attention, _: Call, batch: Batch = batch) -> None:
+                    audience.show(layer, attention, batch)
 
-            (forward or self.attend)(batch, Listener(audience.layers, read))
+                (forward or self.attend)(batch, Listener(audience.layers, read))
 
     def attend(self, batch: Batch, *listeners: Listener, resume: Resume | None = None) -> None:
         """Run as far as the attention of the last layer that anyone listens to."""
