@@ -14,7 +14,7 @@ from benchmarks.harness import Work, judge, memory, race, show
 def composition() -> None:
     print("All Q-, K- and V-composition scores of GPT-2")
     names = ("ours", "ours with induction terms", "all_composition_scores")
-    seconds, results = race({name: composition_side(name) for name in names}, 1)
+    seconds, results = race({name: composition_side(name) for name in names}, 3)
     for kind, theirs in zip("QKV", results[names[2]], strict=True):
         rows = results["ours"][results["ours"]["kind"] == kind]
         index = tuple(rows[c].tolist() for c in ("source_layer", "source_head", "layer", "head"))

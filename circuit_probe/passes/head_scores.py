@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 
 from circuit_probe.errors import InputError, warn
 from circuit_probe.heads import parse_layers
@@ -44,8 +44,7 @@ class HeadScores(Recorder):
 
     def reset(self) -> None:
         super().reset()
-        self._scores: list[tuple[np.ndarray, int, Float[np.ndarray, "batch score head"]]] = []
-        self._baselines: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        self._records: Shaped[np.ndarray, "prompt"] | None = None
         self._batch: weakref.ref[Any] | None = None
 
     def on_attention(self, view: AttentionView) -> None:
@@ -55,8 +54,29 @@ class HeadScores(Recorder):
                 targets.append(detector_targets(name, detector, view.tokens, view.mask))
             self._scorer = BatchScorer(targets, view.mask)
             self._batch, self._rows = weakref.ref(view._batch), self._admit(view._batch)
-            self._baselines.append((self._rows, self._scorer.chance, self._scorer.queries))
-        self._scores.append((self._rows, view.layer, self._scorer.scores(view._attention)))
+            records = self._room_for(int(self._rows.max()) + 1)
+            records["chance"][self._rows] = self._scorer.chance
+            records["queries"][self._rows] = self._scorer.queries
+        records, column = self._room_for(0), self._layers.index(view.layer)
+        records["scores"][self._rows, :, column] = self._scorer.scores(view._attention)
+        records["reached"][self._rows, column] = True
+
+    def _room_for(self, count: int) -> Shaped[np.ndarray, "prompt"]:
+        """One growing array: small results kept among a model's large buffers split the heap."""
+        if self._records is None:
+            scores, layers = len(self._names), len(self._layers)
+            fields: list[Any] = [
+                ("scores", float, (scores, layers, self._n_heads)),
+                ("reached", bool, (layers,)),
+                ("chance", float, (scores,)),
+                ("queries", np.int64, (scores,)),
+            ]
+            self._records = np.zeros(0, np.dtype(fields, align=True))
+        if count > len(self._records):
+            more = np.zeros(max(count - len(self._records), len(self._records)), self._records.dtype)
+            more["scores"] = np.nan
+            self._records = np.concatenate([self._records, more])
+        return self._records
 
     def table(self, by_prompt: bool = False) -> pd.DataFrame:
         """One row for each head, or for each prompt and head."""
@@ -105,25 +125,16 @@ class HeadScores(Recorder):
         return columns
 
     def _gather(self, numbers: list[int]) -> tuple[Scores, np.ndarray, np.ndarray]:
-        shape = (len(numbers), len(self._names))
-        scores = np.full((*shape, len(self._layers), self._n_heads), np.nan)
-        chance, queries = np.full(shape, np.nan), np.zeros(shape, dtype=np.int64)
-        reached = np.zeros((len(numbers), len(self._layers)), dtype=bool)
-        order = np.array(numbers)
-        for rows, batch_chance, batch_queries in self._baselines:
-            at = order.searchsorted(rows)
-            chance[at], queries[at] = batch_chance, batch_queries
-        for rows, layer, values in self._scores:
-            at, column = order.searchsorted(rows), self._layers.index(layer)
-            scores[at, :, column], reached[at, column] = values, True
+        records = self._room_for(0)[numbers]
+        reached = records["reached"]
         if not reached.all():
             missed = [self._layers[column] for column in np.flatnonzero(~reached.all(0))]
             warn(
                 f"Some forward passes stopped before layers {missed}. Those layers' scores cover "
                 "fewer prompts (see the _n columns), and are NaN if there were none."
             )
-        self._warn_of_missing_scores(queries)
-        return scores, chance, queries
+        self._warn_of_missing_scores(records["queries"])
+        return records["scores"], records["chance"], records["queries"]
 
     def _warn_of_missing_scores(self, queries: np.ndarray) -> None:
         lacking = dict(zip(self._names, (queries == 0).sum(0), strict=True))

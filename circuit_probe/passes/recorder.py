@@ -47,7 +47,7 @@ class Recorder(Pass):
         self._name: Any = name
         self._vocabulary, self._n_heads = adapter.vocabulary, adapter.n_heads
         self._layers = adapter.layers(self.layers)
-        self._texts = None if prompts is None else prompts.texts
+        self._prompts = prompts
         self._offset = max(self._seen, default=-1) + 1
         # One run's settings do not describe a record of several.
         settings = {} if prompts is None or self._seen else prompts.settings
@@ -61,8 +61,11 @@ class Recorder(Pass):
             self._offset = -int(given.min())
         numbers = given + self._offset
         if numbers[0] not in self._seen:
-            for index, number, ids in zip(given, numbers.tolist(), batch.rows(), strict=True):
-                self._seen[number] = Seen(ids, self._texts[index] if self._texts else None)
+            prompts = self._prompts
+            rows = batch.rows() if prompts is None else [prompts.ids[index] for index in given]
+            for index, number, ids in zip(given, numbers.tolist(), rows, strict=True):
+                text = prompts.texts[index] if prompts and prompts.texts else None
+                self._seen[number] = Seen(ids, text)
         return numbers
 
     def _numbers(self) -> list[int]:
