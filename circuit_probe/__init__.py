@@ -14,9 +14,10 @@ if TYPE_CHECKING:
     from circuit_probe.batch.sweeping import sweep
     from circuit_probe.circuits.composition import composition_scores
     from circuit_probe.circuits.copying import copying_scores
+    from circuit_probe.circuits.direct_path import bigrams
     from circuit_probe.circuits.matrices import ov_circuit, qk_circuit, virtual_weights
-    from circuit_probe.circuits.ngrams import bigrams, skip_trigrams
     from circuit_probe.circuits.stream import positional_profile, subspaces
+    from circuit_probe.circuits.trigrams import skip_trigrams
     from circuit_probe.errors import InputError, UnsupportedModelError
     from circuit_probe.experiments.ablation import ablate_heads, ablated
     from circuit_probe.experiments.attribution import attribute_logits, logit_lens
@@ -43,7 +44,8 @@ _MODULES = {
     "circuits.composition": ["composition_scores"],
     "circuits.copying": ["copying_scores"],
     "circuits.matrices": ["ov_circuit", "qk_circuit", "virtual_weights"],
-    "circuits.ngrams": ["bigrams", "skip_trigrams"],
+    "circuits.direct_path": ["bigrams"],
+    "circuits.trigrams": ["skip_trigrams"],
     "circuits.stream": ["positional_profile", "subspaces"],
     "errors": ["InputError", "UnsupportedModelError"],
     "experiments.ablation": ["ablate_heads", "ablated"],

@@ -69,7 +69,9 @@ def test_plain_bridged_and_direct_scores_agree(pair):
         scores = cp.HeadScores()
         with cp.attach(bridge, scores), torch.no_grad():
             bridge.reset_hooks()
-            bridge.run_with_cache(TEXTS, prepend_bos=True, padding_side=side, names_filter="hook_embed")
+            bridge.run_with_cache(
+                TEXTS, prepend_bos=True, padding_side=side, names_filter="hook_embed"
+            )
         assert_scores(scores.table(), on_text, tolerance)
 
 

@@ -17,7 +17,7 @@ NAMES = ["toy-0l", "toy-1l", "toy-2l"]
 HELD_OUT = cp.read_table(DATA / "held_out.jsonl")["prompt"].tolist()
 
 # Released weights never change.
-DIGESTS = {'toy-0l': '94e169fcfc5cdd20', 'toy-1l': '66f415ae910f5fca', 'toy-2l': '04941f97ca77a8ce'}
+DIGESTS = {"toy-0l": "94e169fcfc5cdd20", "toy-1l": "66f415ae910f5fca", "toy-2l": "04941f97ca77a8ce"}
 
 
 @pytest.fixture(scope="module")
@@ -58,9 +58,7 @@ def test_depth_helps_on_held_out_text():
     )
 
 
-@pytest.mark.parametrize(
-    ("first", "last"), [("Harry", " Potter"), ("Hermione", " Granger")]
-)
+@pytest.mark.parametrize(("first", "last"), [("Harry", " Potter"), ("Hermione", " Granger")])
 def test_a_name_is_completed_only_after_it_has_been_met(toy, first, last):
     answer = toy.to_tokens(last, prepend_bos=False)
 

@@ -22,7 +22,8 @@ from circuit_probe.batch.work import Outcomes, run_task
 from circuit_probe.errors import InputError, check_integer, warn
 from circuit_probe.files.atomic import PathLike
 from circuit_probe.progress import Bar
-from circuit_probe.sequences import Period, list_prompts
+from circuit_probe.prompts.given import list_prompts
+from circuit_probe.prompts.repeats import Period
 from circuit_probe.tables import provenance
 
 

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from circuit_probe.adapters.taps import listening
 from circuit_probe.errors import InputError
 from circuit_probe.experiments.losses import counted_positions, per_sequence, require_loss
 from circuit_probe.experiments.replacements import ablation, check_method, prepare, zeros
 from circuit_probe.loading import adapt, adapt_live
-from circuit_probe.runner.attaching import editing
+from circuit_probe.prompts.repeats import Period
 from circuit_probe.runner.prompts import prompts_for
 from circuit_probe.runner.session import Resume, open_session
-from circuit_probe.sequences import Period
 from circuit_probe.tables import head_columns, make_table, mean_and_sem
 
 
@@ -110,5 +110,5 @@ def ablated(
         )
         with open_session(adapter, dtype) as session:
             replacement = prepare(session, method, chosen, read, seed)
-    with editing(adapter, ablation(chosen, replacement)):
+    with listening(adapter, ablation(chosen, replacement)):
         yield

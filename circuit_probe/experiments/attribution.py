@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuit_probe.circuits.folding import fold, norm_scale
-from circuit_probe.circuits.ngrams import token_columns
+from circuit_probe.circuits.token_tables import token_columns
 from circuit_probe.errors import InputError, check_integer
 from circuit_probe.experiments.trace import Trace, record_trace
 from circuit_probe.heads import Head

@@ -21,9 +21,9 @@ from circuit_probe.experiments.verification import Trial, run_trials
 from circuit_probe.heads import Head, by_layer
 from circuit_probe.loading import adapt
 from circuit_probe.passes.head_scores import HeadScores
+from circuit_probe.prompts.repeats import Period
 from circuit_probe.runner.prompts import prompts_for
 from circuit_probe.runner.session import open_session
-from circuit_probe.sequences import Period
 from circuit_probe.tables import head_columns, make_table, mean_and_sem
 
 STANDARD_ERRORS = 3

@@ -12,9 +12,9 @@ import torch
 from circuit_probe.circuits.folding import fold, norm_scale
 from circuit_probe.experiments.losses import counted_positions, per_sequence, require_loss
 from circuit_probe.experiments.trace import Stream, Trace, record_trace
+from circuit_probe.prompts.repeats import Period
 from circuit_probe.runner.prompts import prompts_for
 from circuit_probe.runner.session import next_token_losses, open_session
-from circuit_probe.sequences import Period
 from circuit_probe.tables import make_table, mean_and_sem
 
 

@@ -15,9 +15,9 @@ from circuit_probe.adapters.taps import Listener
 from circuit_probe.errors import InputError, is_integer
 from circuit_probe.loading import adapt
 from circuit_probe.passes.base import Pass
+from circuit_probe.prompts.batches import Batch, Prompts
 from circuit_probe.runner.prompts import prompts_for
 from circuit_probe.runner.session import Session, open_session
-from circuit_probe.sequences import Batch, Prompts
 from circuit_probe.tables import make_table, mean_and_sem
 from circuit_probe.targets import has_target, induction_targets
 

@@ -15,8 +15,8 @@ from circuit_probe.adapters.base import Call
 from circuit_probe.adapters.taps import Listener
 from circuit_probe.errors import InputError, check_choice, check_integer
 from circuit_probe.heads import Head, by_layer
+from circuit_probe.prompts.batches import Batch, Ids, Prompts
 from circuit_probe.runner.session import Session
-from circuit_probe.sequences import Batch, Ids, Prompts
 from circuit_probe.targets import real_positions
 
 METHODS = ("mean", "zero", "resample")

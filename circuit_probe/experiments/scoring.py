@@ -14,9 +14,9 @@ from torch import Tensor
 from circuit_probe.errors import InputError
 from circuit_probe.loading import adapt
 from circuit_probe.passes.head_scores import HeadScores
+from circuit_probe.prompts.repeats import Period
 from circuit_probe.runner.prompts import prompts_for
 from circuit_probe.runner.session import open_session
-from circuit_probe.sequences import Period
 from circuit_probe.targets import Detector
 
 

@@ -14,9 +14,9 @@ from circuit_probe.adapters.base import Call
 from circuit_probe.adapters.taps import Listener
 from circuit_probe.circuits.folding import FoldedWeights, norm_scale
 from circuit_probe.errors import UnsupportedModelError
+from circuit_probe.prompts.batches import Batch
 from circuit_probe.runner.session import Session
 from circuit_probe.runner.views import check_finite
-from circuit_probe.sequences import Batch
 
 Stream = Float[Tensor, "batch pos d_model"]
 

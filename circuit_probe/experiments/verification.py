@@ -15,9 +15,9 @@ from circuit_probe.experiments.losses import counted_positions, per_sequence
 from circuit_probe.experiments.replacements import Replacement, ablation
 from circuit_probe.heads import Head, by_layer
 from circuit_probe.passes.scoring import BatchScorer
+from circuit_probe.prompts.batches import Batch, Prompts
 from circuit_probe.runner.session import Resume, Session
 from circuit_probe.runner.views import check_finite
-from circuit_probe.sequences import Batch, Prompts
 from circuit_probe.targets import induction_targets
 
 

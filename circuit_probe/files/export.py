@@ -152,9 +152,7 @@ def _text_columns(text: str, suffix: str, path: PathLike) -> dict[str, list[Any]
                 f"{path}, row {number}: {len(row)} cells, but the first row has {len(header)}."
             )
     return {
-        unescape(name): delimited.parse_column(
-            [row[index] for row in body], name in _TEXT_COLUMNS
-        )
+        unescape(name): delimited.parse_column([row[index] for row in body], name in _TEXT_COLUMNS)
         for index, name in enumerate(header)
     }
 

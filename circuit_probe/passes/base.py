@@ -10,7 +10,7 @@ from torch import Tensor
 
 from circuit_probe.adapters.attention import Attention
 from circuit_probe.errors import InputError
-from circuit_probe.sequences import Batch
+from circuit_probe.prompts.batches import Batch
 from circuit_probe.targets import Pairs
 
 

@@ -73,7 +73,9 @@ class HeadScores(Recorder):
             ]
             self._records = np.zeros(0, np.dtype(fields, align=True))
         if count > len(self._records):
-            more = np.zeros(max(count - len(self._records), len(self._records)), self._records.dtype)
+            more = np.zeros(
+                max(count - len(self._records), len(self._records)), self._records.dtype
+            )
             more["scores"] = np.nan
             self._records = np.concatenate([self._records, more])
         return self._records

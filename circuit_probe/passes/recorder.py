@@ -13,7 +13,7 @@ from jaxtyping import Int
 from circuit_probe.adapters.base import Adapter
 from circuit_probe.errors import InputError
 from circuit_probe.passes.base import Pass
-from circuit_probe.sequences import Batch, Ids, Prompts
+from circuit_probe.prompts.batches import Batch, Ids, Prompts
 from circuit_probe.vocabulary import Vocabulary
 
 

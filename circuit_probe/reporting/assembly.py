@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 
 from circuit_probe.adapters.base import Adapter
-from circuit_probe.circuits.ngrams import bigrams, skip_trigrams
+from circuit_probe.circuits.direct_path import bigrams
+from circuit_probe.circuits.trigrams import skip_trigrams
 from circuit_probe.errors import InputError, UnsupportedModelError
 from circuit_probe.experiments.discovery import find_induction_circuit
 from circuit_probe.files.atomic import PathLike, write_text
 from circuit_probe.loading import adapt
 from circuit_probe.passes.head_scores import HeadScores
 from circuit_probe.passes.patterns import Patterns
+from circuit_probe.prompts.batches import Prompts
 from circuit_probe.runner.prompts import prompts_for
 from circuit_probe.runner.session import open_session
-from circuit_probe.sequences import Prompts
 from circuit_probe.viz.pages import Section, report_page
 
 MAX_SHOWN_PROMPTS = 12

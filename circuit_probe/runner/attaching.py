@@ -1,4 +1,4 @@
-"""Watching, or editing, the forward passes that a user's own script makes."""
+"""Watching the forward passes that a user's own script makes."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ from circuit_probe.adapters.taps import Listener, listening
 from circuit_probe.errors import InputError, warn
 from circuit_probe.loading import adapt_live
 from circuit_probe.passes.base import Pass
+from circuit_probe.prompts.batches import Batch
+from circuit_probe.prompts.given import looks_padded
 from circuit_probe.runner.session import OWN_RUN
 from circuit_probe.runner.views import ATTACHED, Audience, check_passes
-from circuit_probe.sequences import Batch, looks_padded
 
 
 @contextmanager
@@ -45,11 +46,6 @@ def attach(model: Any, *passes: Pass, tokenizer: Any = None) -> Iterator[None]:
     finally:
         for key in fresh:
             del ATTACHED[key]
-
-
-def editing(adapter: Adapter, listener: Listener) -> Any:
-    """A context in which the listener edits every forward pass, ours and the user's."""
-    return listening(adapter, listener)
 
 
 class _Observer:

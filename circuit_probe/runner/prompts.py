@@ -6,7 +6,9 @@ from typing import Any
 
 from circuit_probe.adapters.base import Adapter
 from circuit_probe.errors import InputError
-from circuit_probe.sequences import Period, Prompts, random_repeats, read_prompts
+from circuit_probe.prompts.batches import Prompts
+from circuit_probe.prompts.given import read_prompts
+from circuit_probe.prompts.repeats import Period, random_repeats
 
 
 def prompts_for(

@@ -6,10 +6,10 @@ from typing import Any
 
 from circuit_probe.loading import adapt
 from circuit_probe.passes.base import Pass
+from circuit_probe.prompts.repeats import Period
 from circuit_probe.runner.prompts import prompts_for
 from circuit_probe.runner.session import open_session
 from circuit_probe.runner.views import check_passes
-from circuit_probe.sequences import Period
 
 
 def run(

@@ -22,8 +22,8 @@ from circuit_probe.adapters.wrapping import Forward, first_tensor, wrapped
 from circuit_probe.errors import InputError, check_integer
 from circuit_probe.passes.base import Pass
 from circuit_probe.progress import Bar
+from circuit_probe.prompts.batches import Batch, Prompts
 from circuit_probe.runner.views import Audience
-from circuit_probe.sequences import Batch, Prompts
 
 Logits = Float[Tensor, "chosen d_vocab"]
 

@@ -10,7 +10,7 @@ from circuit_probe.adapters.base import Adapter
 from circuit_probe.errors import InputError
 from circuit_probe.passes.base import AttentionView, Pass
 from circuit_probe.passes.recorder import Recorder
-from circuit_probe.sequences import Batch, Prompts
+from circuit_probe.prompts.batches import Batch, Prompts
 
 ATTACHED: dict[int, Any] = {}
 """By a pass's id, the model that it is attached to."""

@@ -10,8 +10,8 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 
 # From Okabe and Ito's palette.
-BLUE, ORANGE, GREEN, GREY = "#0072B2", "#E69F00", "#009E73", "#8A8A8A"
-SERIES = (BLUE, "#D55E00", GREEN, "#CC79A7", ORANGE, "#56B4E9", "#000000")
+BLUE, GREY = "#0072B2", "#8A8A8A"
+SERIES = (BLUE, "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 """Text options under which `$` and `\\` are characters, not mathematics."""

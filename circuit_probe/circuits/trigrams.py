@@ -1,4 +1,4 @@
-"""Bigrams and skip-trigrams over the whole vocabulary, a block of rows at a time."""
+"""Skip-trigrams over the whole vocabulary, a block of rows at a time."""
 
 from __future__ import annotations
 
@@ -12,51 +12,19 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuit_probe.circuits.folding import FoldedWeights, fold
+from circuit_probe.circuits.token_tables import BLOCK_ELEMENTS, check_rows, token_columns
 from circuit_probe.errors import InputError, check_integer, warn
 from circuit_probe.heads import by_layer
-from circuit_probe.progress import Bar, track
+from circuit_probe.progress import Bar
 from circuit_probe.tables import head_columns, make_table
 from circuit_probe.vocabulary import Vocabulary
 
-MAX_ROWS = 20_000_000
 FREQUENCY_POWER = 0.1
 """Without some weight on frequency, rare tokens fill the table."""
 
-_BLOCK_ELEMENTS = 2**23
 _TILE = 512
 
 Factor = Float[Tensor, "token d_head"]
-
-
-def bigrams(
-    model: Any,
-    tokens: Any = None,
-    *,
-    top_k: int = 10,
-    tokenizer: Any = None,
-    dtype: Any = "float32",
-) -> pd.DataFrame:
-    """The direct path's `top_k` next tokens for each of `tokens` (by default all), best first."""
-    weights = fold(model, tokenizer, dtype)
-    vocabulary, unembed = weights.adapter.vocabulary, weights.unembed
-    n = vocabulary.n_tokens
-    ids = torch.tensor(range(n) if tokens is None else vocabulary.single_ids(tokens))
-    k = min(check_integer("top_k", top_k), n)
-    _check_rows(len(ids) * k)
-    embedded = weights.normalized_tokens(weights.layout.final_norm)
-    found = []
-    for block in track(ids.split(max(1, _BLOCK_ELEMENTS // vocabulary.size)), "Reading bigrams"):
-        logits = torch.addmm(unembed.b_U, embedded[block], unembed.W_U)
-        best = logits[:, :n].topk(k)
-        found.append((best.indices, best.values, logits.softmax(1).gather(1, best.indices)))
-    following, logit, probability = (torch.cat(part).flatten() for part in zip(*found, strict=True))
-    columns = {
-        **token_columns("token", ids.repeat_interleave(k), vocabulary),
-        **token_columns("next_token", following, vocabulary),
-        "logit": logit,
-        "probability": probability,
-    }
-    return make_table(columns, weights.attrs(top_k=k))
 
 
 def skip_trigrams(
@@ -70,7 +38,7 @@ def skip_trigrams(
     tokenizer: Any = None,
     dtype: Any = "float32",
 ) -> pd.DataFrame:
-    """ "source … destination → output": the destination attends to the source, raising the output.
+    """Triples in which the destination attends to the source, which raises the output.
 
     Each head's `top_k` sources with their best destination and output, or the `top_k` triples of
     each of `sources`. `frequencies` has a count for each id, and defaults to the model's own.
@@ -81,7 +49,7 @@ def skip_trigrams(
     vocabulary, chosen = adapter.vocabulary, adapter.heads(heads)
     k = min(check_integer("top_k", top_k), vocabulary.n_tokens)
     given = None if sources is None else torch.tensor(vocabulary.single_ids(sources))
-    _check_rows(len(chosen) * k * (1 if given is None else len(given)))
+    check_rows(len(chosen) * k * (1 if given is None else len(given)))
     offset = weights.check_offset(offset)
     frequencies = adapter.token_frequencies if frequencies is None else frequencies
     prior = _prior(frequencies, vocabulary).to(adapter.device, weights.dtype)
@@ -118,10 +86,6 @@ def skip_trigrams(
         top_k=k, offset=offset if rotary else None, frequencies=frequencies is not None
     )
     return make_table(columns, attrs)
-
-
-def token_columns(name: str, ids: Int[Tensor, "row"], vocabulary: Vocabulary) -> dict[str, Any]:
-    return {name: np.array(vocabulary.strings(ids.tolist()), dtype=object), f"{name}_id": ids}
 
 
 def _factors(
@@ -161,7 +125,7 @@ class _Circuit:
         i = torch.repeat_interleave(per_rank)
         j = torch.arange(len(i), device=i.device) - (per_rank.cumsum(0) - per_rank)[i]
         found = []
-        for block in sources.split(max(1, _BLOCK_ELEMENTS // max(len(i), len(self.keys)))):
+        for block in sources.split(max(1, BLOCK_ELEMENTS // max(len(i), len(self.keys)))):
             weighted, destinations = (self.keys[block] @ self.weighted_queries.T).topk(k)
             ov, outputs = (self.values[block] @ self.outputs.T).topk(k)
             scores = weighted.clamp(min=0)[:, i] * ov.clamp(min=0)[:, j] * self.prior[block, None]
@@ -218,11 +182,3 @@ def _check_sources(ids: Int[Tensor, "source"], prior: Tensor, vocabulary: Vocabu
         raise InputError(f"The id {int(ids.max())} is no token: they end at {len(prior) - 1}.")
     if unseen := vocabulary.strings(ids[prior[ids] == 0].tolist()):
         warn(f"The sources {unseen} have frequency 0, and so no rows. Pass other frequencies.")
-
-
-def _check_rows(rows: int) -> None:
-    if rows > MAX_ROWS:
-        raise InputError(
-            f"This table would have {rows:,} rows, and the limit is {MAX_ROWS:,}. Lower top_k, or "
-            "name fewer tokens or heads."
-        )

@@ -1,0 +1,1 @@
+"""Prompts: reading what the user gave, drawing random repeats, and cutting batches."""
