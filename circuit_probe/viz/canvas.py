@@ -75,5 +75,7 @@ def token_fonts() -> list[str]:
 
 @cache
 def _drawable() -> set[int]:
-    paths = [font_manager.findfont(font_manager.FontProperties([name])) for name in token_fonts()]
+    paths = [
+        font_manager.findfont(font_manager.FontProperties(family=[name])) for name in token_fonts()
+    ]
     return {code for path in paths for code in font_manager.get_font(path).get_charmap()}

@@ -73,9 +73,10 @@ function attentionView(prompts) {
     look(query);
   }
 
-  prompts.forEach((prompt, index) =>
-    picker.append(element("option", {}, `${index}: ${[...prompt.text].slice(0, 44).join("")}`)),
-  );
+  prompts.forEach((prompt, index) => {
+    const start = [...prompt.text].slice(0, 44).join("");
+    picker.append(element("option", {}, `${index}: ${start}${start === prompt.text ? "" : "…"}`));
+  });
   picker.addEventListener("change", () => {
     layOutTokens();
     redraw();
