@@ -26,7 +26,7 @@ def reduced(
 
 
 def frobenius(matrices: Float[Tensor, "*batch m n"]) -> Float[Tensor, "*batch"]:
-    return matrices.pow(2).sum((-2, -1)).sqrt()
+    return torch.linalg.vector_norm(matrices, dim=-1).square().sum(-1).sqrt()
 
 
 def all_products(

@@ -75,6 +75,7 @@ class Composer:
             "V": (layer.W_V, layer.W_O.mT),
         }
         reads = _unit(reduced(*(factor[heads] for factor in factors[kind])))
+        reads = reads.transpose(0, 1).contiguous().transpose(0, 1)  # Or each product would copy it.
         found = [frobenius(all_products(self._written(source), reads)) for source in range(index)]
         return torch.cat(found).cpu()
 
