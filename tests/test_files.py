@@ -157,3 +157,27 @@ def test_an_unclear_prompt_file_names_the_cause(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(cp.InputError, match=message):
         read_prompt_file(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "prompt,induction\r7,0.5\rNA,\r",
+        "prompt,induction\n7,0.5\n  \nNA,NaN\n",
+        '"prompt","induction"\n"7",0.5\n"NA",NA\n',
+        '"prompt","induction"\n"7","0.5"\n"NA",""\n',
+    ],
+)
+def test_a_table_saved_again_by_another_program_keeps_its_numbers_and_text(text, tmp_path):
+    (tmp_path / "t.csv").write_bytes(text.encode())
+    expected = pd.DataFrame({"prompt": ["7", "NA"], "induction": [0.5, float("nan")]})
+    pd.testing.assert_frame_equal(cp.read_table(tmp_path / "t.csv"), expected)
+
+
+def test_numbers_never_turn_into_text_in_silence(tmp_path):
+    (tmp_path / "t.csv").write_text("layer,induction\n0,0.5\n1,#DIV/0!\n")
+    with pytest.warns(UserWarning, match="'induction', has '#DIV/0!' among numbers"):
+        cp.read_table(tmp_path / "t.csv")
+    (tmp_path / "t.csv").write_text("layer, induction\n0, 0.5\n")
+    with pytest.raises(cp.InputError, match="spaces beside its separators"):
+        cp.read_table(tmp_path / "t.csv")

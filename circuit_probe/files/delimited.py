@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from circuit_probe.errors import InputError
+from circuit_probe.errors import InputError, warn
 from circuit_probe.files.formulas import escape, unescape
 
 _INTEGER = re.compile(r"-?(0|[1-9]\d*)")
 _FLOAT = re.compile(r"-?((0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?|inf)")
 _BOOLEANS = {"True": True, "False": False, "TRUE": True, "FALSE": False}
+_MISSING = {"NA", "NaN", "nan"}
 _CHUNK = 50_000
 
 
@@ -38,7 +39,7 @@ def format_lines(table: pd.DataFrame, delimiter: str) -> Iterator[str]:
 
 def parse_rows(text: str, delimiter: str, source: str) -> Iterator[list[str]]:
     """The standard reader cannot tell quoted cells from bare ones before Python 3.12."""
-    cell = re.compile(rf'(?:"([^"]*(?:""[^"]*)*)"|([^"{delimiter}\r\n]*))({delimiter}|\r?\n|\Z)')
+    cell = re.compile(rf'(?:"([^"]*(?:""[^"]*)*)"|([^"{delimiter}\r\n]*))({delimiter}|\r\n?|\n|\Z)')
     row: list[str] = []
     at = 0
     while at < len(text) or row:
@@ -53,10 +54,22 @@ def parse_rows(text: str, delimiter: str, source: str) -> Iterator[list[str]]:
             row = []
 
 
-def parse_column(cells: list[str], is_text: bool) -> list[Any]:
+def is_all_quoted(rows: list[list[str]]) -> bool:
+    """Whether another program has quoted every cell. We never quote a plain column name."""
+    plain_name = any(re.fullmatch(r"\w+", name) for name in rows[0])
+    return plain_name and not any(isinstance(cell, Bare) and cell for row in rows for cell in row)
+
+
+def parse_column(cells: list[str], is_text: bool, where: str) -> list[Any]:
     """A column in which a spreadsheet has dropped the quotes is text if any cell is."""
     values = [_parse(cell) if isinstance(cell, Bare) else unescape(cell) for cell in cells]
-    if is_text or any(isinstance(value, Bare) for value in values):
+    words = [value for value in values if isinstance(value, Bare)]
+    if words and not is_text and any(type(value) in (int, float) for value in values):
+        if set(words) <= _MISSING:
+            return [None if isinstance(value, Bare) else value for value in values]
+        odd = next(word for word in words if word not in _MISSING)
+        warn(f"{where} has {odd!r:.40} among numbers, so the whole column was read as text.")
+    if is_text or words:
         return [None if v is None else unescape(c) for c, v in zip(cells, values, strict=True)]
     return values
 

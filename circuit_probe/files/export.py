@@ -135,7 +135,11 @@ def _text_columns(text: str, suffix: str, path: PathLike) -> dict[str, list[Any]
     rows = list(delimited.parse_rows(text, delimiter, str(path)))
     if not rows:
         raise InputError(f"{path} is empty.")
+    if delimited.is_all_quoted(rows):
+        rows = [rows[0], *([delimited.Bare(cell) for cell in row] for row in rows[1:])]
     header, *body = rows
+    if any(isinstance(name, delimited.Bare) and name != name.strip() for name in header):
+        raise InputError(f"{path} has spaces beside its separators, as in {header}. Remove them.")
     if len(header) == 1 and isinstance(header[0], delimited.Bare) and set(header[0]) & set(";,\t|"):
         raise InputError(
             f"{path} is not separated by {delimiter!r}. Save it so, or export it again."
@@ -144,7 +148,7 @@ def _text_columns(text: str, suffix: str, path: PathLike) -> dict[str, list[Any]
         raise InputError(f"{path}: the first row must name each column once, but is {header}.")
     if len(header) > 1:
         body = [
-            row for row in body if any(row) or not all(isinstance(c, delimited.Bare) for c in row)
+            row for row in body if any(c.strip() or not isinstance(c, delimited.Bare) for c in row)
         ]
     for number, row in enumerate(body, start=2):
         if len(row) != len(header):
@@ -152,7 +156,9 @@ def _text_columns(text: str, suffix: str, path: PathLike) -> dict[str, list[Any]
                 f"{path}, row {number}: {len(row)} cells, but the first row has {len(header)}."
             )
     return {
-        unescape(name): delimited.parse_column([row[index] for row in body], name in _TEXT_COLUMNS)
+        unescape(name): delimited.parse_column(
+            [row[index] for row in body], name in _TEXT_COLUMNS, f"{path}, column {name!r},"
+        )
         for index, name in enumerate(header)
     }
 
