@@ -30,7 +30,9 @@ def assert_same_activations(ours, theirs, **options):
     close = {"atol": 1e-4, "rtol": 1e-5}
     torch.testing.assert_close(logits, expected_logits, **close)
     torch.testing.assert_close(ours(TOKENS, **options), expected_logits, **close)
-    torch.testing.assert_close(dict(cache.items()), dict(expected.items()), **close)
+    # Version 3 adds hooks on the unembedding, which the classic model never had.
+    expected = {name: x for name, x in expected.items() if not name.startswith("unembed.")}
+    torch.testing.assert_close(dict(cache.items()), expected, **close)
 
 
 @pytest.mark.parametrize("norm", NORMS)
