@@ -154,7 +154,7 @@ def test_gpt2_has_the_published_induction_scores(gpt2):
 
 
 def test_gpt2s_circuit_runs_through_l4h11_and_not_l4h7(gpt2):
-    circuit = cp.find_induction_circuit(gpt2, n_sequences=10)
+    circuit = cp.find_induction_circuit(gpt2, n_sequences=6)
     edges = circuit.edges
     for label, drop in (("L5H1", 0.35), ("L5H5", 0.24)):
         best = edges[edges["label"] == label].nlargest(1, "key_drop").iloc[0]

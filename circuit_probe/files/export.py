@@ -136,7 +136,7 @@ def _text_columns(text: str, suffix: str, path: PathLike) -> dict[str, list[Any]
     if not rows:
         raise InputError(f"{path} is empty.")
     if delimited.is_all_quoted(rows):
-        rows = [rows[0], *([delimited.Bare(cell) for cell in row] for row in rows[1:])]
+        rows[1:] = [list(map(delimited.Bare, row)) for row in rows[1:]]
     header, *body = rows
     if any(isinstance(name, delimited.Bare) and name != name.strip() for name in header):
         raise InputError(f"{path} has spaces beside its separators, as in {header}. Remove them.")

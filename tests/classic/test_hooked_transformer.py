@@ -1,5 +1,7 @@
 """Against a real `HookedTransformer`, which needs transformer-lens 2 or 3."""
 
+from importlib.metadata import version
+
 import pandas as pd
 import pytest
 import reference
@@ -10,6 +12,10 @@ from transformer_lens import HookedTransformer, HookedTransformerConfig
 
 import circuit_probe as cp
 
+# Ours are version 2's hooks. Version 3 adds two, and moves one to before LayerNorm's gain.
+CHANGED_HOOKS = ("unembed.hook_in", "unembed.hook_out", "hook_normalized")
+if version("transformer-lens").startswith("2."):
+    CHANGED_HOOKS = ()
 TOKENS = random_ids(3, 20)
 TEXTS = ["Mr Dursley saw Mr Dursley", "When Mary and John went to the store, John gave a drink to"]
 
@@ -30,9 +36,11 @@ def assert_same_activations(ours, theirs, **options):
     close = {"atol": 1e-4, "rtol": 1e-5}
     torch.testing.assert_close(logits, expected_logits, **close)
     torch.testing.assert_close(ours(TOKENS, **options), expected_logits, **close)
-    # Version 3 adds hooks on the unembedding, which the classic model never had.
-    expected = {name: x for name, x in expected.items() if not name.startswith("unembed.")}
-    torch.testing.assert_close(dict(cache.items()), expected, **close)
+    found, wanted = (
+        {name: x for name, x in each.items() if not name.endswith(CHANGED_HOOKS)}
+        for each in (cache, expected)
+    )
+    torch.testing.assert_close(found, wanted, **close)
 
 
 @pytest.mark.parametrize("norm", NORMS)
