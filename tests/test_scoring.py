@@ -253,7 +253,7 @@ def test_other_kinds_of_model_are_refused(kind):
 def test_a_table_says_where_it_came_from(wired):
     attrs = cp.score_heads(wired, seed=3).attrs
     assert (attrs["model"], attrs["seed"], attrs["dtype"]) == ("wired-2l", 3, "float32")
-    assert attrs["versions"]["torch"] == torch.__version__
+    assert attrs["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
     assert attrs["settings"]["period"] == [25, 50]
 
 

@@ -1,6 +1,7 @@
 """What the shipped weights must show."""
 
 import hashlib
+import sys
 from collections import Counter
 from importlib.resources import files
 from itertools import pairwise
@@ -85,7 +86,9 @@ def test_the_zero_layer_models_bigrams_are_its_output_and_its_corpus(tmp_path):
         pairs[a, b] / singles[a]
         for a, b in zip(common["token_id"], common["next_token_id"], strict=True)
     ]
-    assert np.corrcoef(counted, common["probability"])[0, 1] > 0.95
+    # The toy learned from Python 3.11's library. Another Python's is only similar text.
+    floor = 0.95 if sys.version_info[:2] == (3, 11) else 0.9
+    assert np.corrcoef(counted, common["probability"])[0, 1] > floor
 
 
 def test_the_induction_heads_carry_the_gain_on_repeats(toy):
