@@ -162,9 +162,8 @@ class _Watcher(TorchFunctionMode):
         finite = softmax.detach()[..., 0].isfinite()
         if not finite.all():
             finite |= scores.isneginf().all(-1)
-        finite = (by_head(finite[..., None]) & by_head(z.detach()[..., :1].isfinite())).all(1)[
-            ..., 0
-        ]
+        finite_outputs = by_head(z.detach())[..., 0].isfinite()  # [batch, head, query]
+        finite = (by_head(finite[..., None])[..., 0] & finite_outputs).all(1)
         call, product = self.call, len(self.keys) - 1
         attention = ExplicitAttention(
             by_head(pattern.detach()),

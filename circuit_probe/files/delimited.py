@@ -17,6 +17,7 @@ import pandas as pd
 from circuit_probe.errors import InputError, warn
 from circuit_probe.files.formulas import escape, unescape
 
+_PLAIN_NAME = re.compile(r"\w+")
 _INTEGER = re.compile(r"-?(0|[1-9]\d*)")
 _FLOAT = re.compile(r"-?((0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?|inf)")
 _BOOLEANS = {"True": True, "False": False, "TRUE": True, "FALSE": False}
@@ -30,7 +31,7 @@ class Bare(str):
 
 def format_lines(table: pd.DataFrame, delimiter: str) -> Iterator[str]:
     names = [escape(str(name)) for name in table.columns]
-    yield delimiter.join(n if re.fullmatch(r"\w+", n) else _quote(n) for n in names) + "\n"
+    yield delimiter.join(n if _PLAIN_NAME.fullmatch(n) else _quote(n) for n in names) + "\n"
     for start in range(0, len(table), _CHUNK):
         chunk = table.iloc[start : start + _CHUNK]
         columns = [map(_format, column.tolist()) for _, column in chunk.items()]
@@ -56,7 +57,7 @@ def parse_rows(text: str, delimiter: str, source: str) -> Iterator[list[str]]:
 
 def is_all_quoted(rows: list[list[str]]) -> bool:
     """Whether another program has quoted every cell. We never quote a plain column name."""
-    plain_name = any(re.fullmatch(r"\w+", name) for name in rows[0])
+    plain_name = any(map(_PLAIN_NAME.fullmatch, rows[0]))
     return plain_name and not any(isinstance(cell, Bare) and cell for row in rows for cell in row)
 
 

@@ -34,7 +34,7 @@ def table_prompts(text: str, wanted: Wanted) -> list[tuple[str, Any]]:
     for delimiter in delimiters:
         rows = _rows(text, delimiter, wanted.path, strict=False)[: _TITLE_ROWS + 1]
         if (index := _header_index(rows, wanted.names)) is not None:
-            return _unescaped(_under_header(text, delimiter, index, wanted))
+            return _unescaped(_under_header(text, delimiter, rows[: index + 1], wanted))
     return _headless(text, delimiters, wanted)
 
 
@@ -59,16 +59,18 @@ def _unescaped(rows: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
     return rows
 
 
-def _under_header(text: str, delimiter: str, index: int, wanted: Wanted) -> list[tuple[str, Any]]:
-    path = wanted.path
-    rows = _rows(text, delimiter, path, strict=False)
-    (header_line, header), where = rows[index], f"{path}, line {rows[index][0]}"
+def _under_header(
+    text: str, delimiter: str, top: list[Row], wanted: Wanted
+) -> list[tuple[str, Any]]:
+    """`top` is the header, after any titles."""
+    *titles, (header_line, header) = top
+    path, where = wanted.path, f"{wanted.path}, line {header_line}"
     column = require(header, wanted.names, where, "--column")
     group = None
     if wanted.group_column:
         group = require(header, [wanted.group_column], where, "--group-column")
-    if index:
-        warn(f"{path}: the {index} row(s) above the header on line {header_line} were skipped.")
+    if count := len(titles):
+        warn(f"{path}: the {count} row(s) above the header on line {header_line} were skipped.")
     if len(header) == 1:
         return [(p, None) for line, p in _one_column(text, delimiter, path) if line > header_line]
 

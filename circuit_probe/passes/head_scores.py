@@ -10,11 +10,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Shaped
 
+from circuit_probe.adapters.base import Adapter
 from circuit_probe.errors import InputError, warn
 from circuit_probe.heads import parse_layers
 from circuit_probe.passes.base import AttentionView
 from circuit_probe.passes.recorder import Recorder
 from circuit_probe.passes.scoring import BatchScorer
+from circuit_probe.prompts.batches import Prompts
 from circuit_probe.tables import head_columns, make_table, mean_and_sem
 from circuit_probe.targets import SCORES, Detector, detector_targets
 
@@ -40,30 +42,18 @@ class HeadScores(Recorder):
         self.layers = parse_layers(layers)
         self._detectors = _checked(detectors)
         self._names = [*SCORES, *self._detectors]
+        # One growing array: small results kept among a model's large buffers split the heap.
+        self._records: Shaped[np.ndarray, "prompt"] = np.zeros(0)
         self.reset()
 
     def reset(self) -> None:
         super().reset()
-        self._records: Shaped[np.ndarray, "prompt"] | None = None
+        self._records = np.zeros(0, self._records.dtype)
         self._batch: weakref.ref[Any] | None = None
 
-    def on_attention(self, view: AttentionView) -> None:
-        if self._batch is None or self._batch() is not view._batch:
-            targets = [find(view.tokens, view.mask) for find in SCORES.values()]
-            for name, detector in self._detectors.items():
-                targets.append(detector_targets(name, detector, view.tokens, view.mask))
-            self._scorer = BatchScorer(targets, view.mask)
-            self._batch, self._rows = weakref.ref(view._batch), self._admit(view._batch)
-            records = self._room_for(int(self._rows.max()) + 1)
-            records["chance"][self._rows] = self._scorer.chance
-            records["queries"][self._rows] = self._scorer.queries
-        records, column = self._room_for(0), self._layers.index(view.layer)
-        records["scores"][self._rows, :, column] = self._scorer.scores(view._attention)
-        records["reached"][self._rows, column] = True
-
-    def _room_for(self, count: int) -> Shaped[np.ndarray, "prompt"]:
-        """One growing array: small results kept among a model's large buffers split the heap."""
-        if self._records is None:
+    def _start(self, adapter: Adapter, dtype: Any, prompts: Prompts | None) -> None:
+        super()._start(adapter, dtype, prompts)
+        if not self._seen:
             scores, layers = len(self._names), len(self._layers)
             fields: list[Any] = [
                 ("scores", float, (scores, layers, self._n_heads)),
@@ -72,13 +62,27 @@ class HeadScores(Recorder):
                 ("queries", np.int64, (scores,)),
             ]
             self._records = np.zeros(0, np.dtype(fields, align=True))
-        if count > len(self._records):
-            more = np.zeros(
-                max(count - len(self._records), len(self._records)), self._records.dtype
-            )
+
+    def on_attention(self, view: AttentionView) -> None:
+        if self._batch is None or self._batch() is not view._batch:
+            targets = [find(view.tokens, view.mask) for find in SCORES.values()]
+            for name, detector in self._detectors.items():
+                targets.append(detector_targets(name, detector, view.tokens, view.mask))
+            self._scorer = BatchScorer(targets, view.mask)
+            self._batch, self._rows = weakref.ref(view._batch), self._admit(view._batch)
+            self._make_room(int(self._rows.max()) + 1)
+            self._records["chance"][self._rows] = self._scorer.chance
+            self._records["queries"][self._rows] = self._scorer.queries
+        column = self._layers.index(view.layer)
+        self._records["scores"][self._rows, :, column] = self._scorer.scores(view._attention)
+        self._records["reached"][self._rows, column] = True
+
+    def _make_room(self, count: int) -> None:
+        held = len(self._records)
+        if count > held:
+            more = np.zeros(max(count - held, held), self._records.dtype)
             more["scores"] = np.nan
             self._records = np.concatenate([self._records, more])
-        return self._records
 
     def table(self, by_prompt: bool = False) -> pd.DataFrame:
         """One row for each head, or for each prompt and head."""
@@ -127,7 +131,7 @@ class HeadScores(Recorder):
         return columns
 
     def _gather(self, numbers: list[int]) -> tuple[Scores, np.ndarray, np.ndarray]:
-        records = self._room_for(0)[numbers]
+        records = self._records[numbers]
         reached = records["reached"]
         if not reached.all():
             missed = [self._layers[column] for column in np.flatnonzero(~reached.all(0))]
