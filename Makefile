@@ -12,7 +12,7 @@ demo: $(MAIN)/.installed
 
 test: $(MAIN)/.installed-dev $(CLASSIC)/.installed browser
 	OMP_NUM_THREADS=1 $(MAIN)/bin/python -m pytest -q -n 2 --dist loadfile
-	$(CLASSIC)/bin/python -m pytest -q tests/classic tests/test_formats.py tests/test_files.py
+	$(CLASSIC)/bin/python -m pytest -q tests/classic tests/released/test_formats.py tests/files
 
 lint: $(MAIN)/.installed-dev
 	$(MAIN)/bin/ruff check .

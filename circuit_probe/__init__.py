@@ -11,58 +11,58 @@ from typing import TYPE_CHECKING, Any
 from circuit_probe.version import __version__
 
 if TYPE_CHECKING:
-    from circuit_probe.batch.sweeping import sweep
-    from circuit_probe.circuits.composition import composition_scores
-    from circuit_probe.circuits.copying import copying_scores
-    from circuit_probe.circuits.direct_path import bigrams
-    from circuit_probe.circuits.matrices import ov_circuit, qk_circuit, virtual_weights
-    from circuit_probe.circuits.stream import positional_profile, subspaces
-    from circuit_probe.circuits.trigrams import skip_trigrams
+    from circuit_probe.causal.ablation import ablate_heads, ablated
     from circuit_probe.errors import InputError, UnsupportedModelError
-    from circuit_probe.experiments.ablation import ablate_heads, ablated
-    from circuit_probe.experiments.attribution import attribute_logits, logit_lens
-    from circuit_probe.experiments.discovery import find_induction_circuit
-    from circuit_probe.experiments.importance import term_importance
-    from circuit_probe.experiments.losses import in_context_score
-    from circuit_probe.experiments.paths import expand_paths
-    from circuit_probe.experiments.scoring import repeated_tokens, score_heads
+    from circuit_probe.explain.attribution import attribute_logits, logit_lens
+    from circuit_probe.explain.expansion import expand_paths
+    from circuit_probe.explain.importance import term_importance
+    from circuit_probe.explain.losses import in_context_score
     from circuit_probe.files.export import export, read_table
-    from circuit_probe.loading import load, save
+    from circuit_probe.induction.discovery import find_induction_circuit
+    from circuit_probe.loading.opening import load, save
     from circuit_probe.passes.base import Pass
     from circuit_probe.passes.head_scores import HeadScores
     from circuit_probe.passes.patterns import Patterns
+    from circuit_probe.passes.scoring import repeated_tokens, score_heads
     from circuit_probe.reporting.assembly import report
-    from circuit_probe.runner.attaching import attach
-    from circuit_probe.runner.running import run
+    from circuit_probe.runtime.attaching import attach
+    from circuit_probe.runtime.running import run
+    from circuit_probe.sweeps.sweeping import sweep
     from circuit_probe.training.loop import train
     from circuit_probe.viz.curves import plot_sweep
     from circuit_probe.viz.diagram import plot_circuit
     from circuit_probe.viz.heatmaps import plot_composition, plot_pattern, plot_scores
+    from circuit_probe.weights.composition import composition_scores
+    from circuit_probe.weights.copying import copying_scores
+    from circuit_probe.weights.direct_path import bigrams
+    from circuit_probe.weights.matrices import ov_circuit, qk_circuit, virtual_weights
+    from circuit_probe.weights.stream import positional_profile, subspaces
+    from circuit_probe.weights.trigrams import skip_trigrams
 
 _MODULES = {
-    "batch.sweeping": ["sweep"],
-    "circuits.composition": ["composition_scores"],
-    "circuits.copying": ["copying_scores"],
-    "circuits.matrices": ["ov_circuit", "qk_circuit", "virtual_weights"],
-    "circuits.direct_path": ["bigrams"],
-    "circuits.trigrams": ["skip_trigrams"],
-    "circuits.stream": ["positional_profile", "subspaces"],
+    "sweeps.sweeping": ["sweep"],
+    "weights.composition": ["composition_scores"],
+    "weights.copying": ["copying_scores"],
+    "weights.matrices": ["ov_circuit", "qk_circuit", "virtual_weights"],
+    "weights.direct_path": ["bigrams"],
+    "weights.trigrams": ["skip_trigrams"],
+    "weights.stream": ["positional_profile", "subspaces"],
     "errors": ["InputError", "UnsupportedModelError"],
-    "experiments.ablation": ["ablate_heads", "ablated"],
-    "experiments.attribution": ["attribute_logits", "logit_lens"],
-    "experiments.discovery": ["find_induction_circuit"],
-    "experiments.importance": ["term_importance"],
-    "experiments.losses": ["in_context_score"],
-    "experiments.paths": ["expand_paths"],
-    "experiments.scoring": ["repeated_tokens", "score_heads"],
+    "causal.ablation": ["ablate_heads", "ablated"],
+    "explain.attribution": ["attribute_logits", "logit_lens"],
+    "induction.discovery": ["find_induction_circuit"],
+    "explain.importance": ["term_importance"],
+    "explain.losses": ["in_context_score"],
+    "explain.expansion": ["expand_paths"],
+    "passes.scoring": ["repeated_tokens", "score_heads"],
     "files.export": ["export", "read_table"],
-    "loading": ["load", "save"],
+    "loading.opening": ["load", "save"],
     "passes.base": ["Pass"],
     "passes.head_scores": ["HeadScores"],
     "passes.patterns": ["Patterns"],
     "reporting.assembly": ["report"],
-    "runner.attaching": ["attach"],
-    "runner.running": ["run"],
+    "runtime.attaching": ["attach"],
+    "runtime.running": ["run"],
     "training.loop": ["train"],
     "viz.curves": ["plot_sweep"],
     "viz.diagram": ["plot_circuit"],

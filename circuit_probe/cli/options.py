@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 import circuit_probe as cp
 from circuit_probe.errors import InputError
-from circuit_probe.files.prompts import PromptFile, read_prompt_file
+from circuit_probe.files.prompt_files import PromptFile, read_prompt_file
 
 DEFAULT_MODEL = "toy-2l"
 

@@ -8,10 +8,10 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from circuit_probe.adapters.attention import Attention
+from circuit_probe.data.batches import Batch
+from circuit_probe.data.targets import Pairs
 from circuit_probe.errors import InputError
-from circuit_probe.prompts.batches import Batch
-from circuit_probe.targets import Pairs
+from circuit_probe.models.attention import Attention
 
 
 class AttentionView:

@@ -10,15 +10,15 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Shaped
 
-from circuit_probe.adapters.base import Adapter
+from circuit_probe.data.batches import Prompts
+from circuit_probe.data.heads import parse_layers
+from circuit_probe.data.targets import SCORES, Detector, detector_targets
 from circuit_probe.errors import InputError, warn
-from circuit_probe.heads import parse_layers
+from circuit_probe.models.base import Adapter
 from circuit_probe.passes.base import AttentionView
 from circuit_probe.passes.recorder import Recorder
-from circuit_probe.passes.scoring import BatchScorer
-from circuit_probe.prompts.batches import Prompts
+from circuit_probe.passes.scorer import BatchScorer
 from circuit_probe.tables import head_columns, make_table, mean_and_sem
-from circuit_probe.targets import SCORES, Detector, detector_targets
 
 _KEYS = ("layer", "head", "label", "prompt", "prompt_index", "group")
 _SUFFIXES = ("", "_sem", "_chance", "_n", "_queries")

@@ -10,12 +10,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_probe.adapters.base import Adapter
+from circuit_probe.data.batches import Prompts
+from circuit_probe.data.heads import Head, by_layer, parse_head, parse_heads
 from circuit_probe.errors import InputError, check_integer, check_number
-from circuit_probe.heads import Head, by_layer, parse_head, parse_heads
+from circuit_probe.models.base import Adapter
 from circuit_probe.passes.base import AttentionView
 from circuit_probe.passes.recorder import Recorder
-from circuit_probe.prompts.batches import Prompts
 from circuit_probe.tables import head_columns, make_table
 
 _BYTES_PER_ROW = 96

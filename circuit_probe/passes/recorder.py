@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from circuit_probe.adapters.base import Adapter
+from circuit_probe.data.batches import Batch, Ids, Prompts
+from circuit_probe.data.vocabulary import Vocabulary
 from circuit_probe.errors import InputError
+from circuit_probe.models.base import Adapter
 from circuit_probe.passes.base import Pass
-from circuit_probe.prompts.batches import Batch, Ids, Prompts
-from circuit_probe.vocabulary import Vocabulary
 
 
 @dataclass

@@ -1,37 +1,84 @@
-"""From a batch's targets and one layer's attention to each sequence's scores."""
+"""Scoring a model's heads on repeated random tokens, or on the user's prompts."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Int
 from torch import Tensor
 
-from circuit_probe.adapters.attention import Attention
-from circuit_probe.targets import Pairs, has_target, real_positions
+from circuit_probe.data.repeats import Period
+from circuit_probe.data.targets import Detector
+from circuit_probe.errors import InputError
+from circuit_probe.loading.opening import adapt
+from circuit_probe.passes.head_scores import HeadScores
+from circuit_probe.runtime.inputs import prompts_for
+from circuit_probe.runtime.session import open_session
 
 
-class BatchScorer:
-    """Made once for a batch, and used for each of its layers."""
+def repeated_tokens(
+    model: Any,
+    *,
+    n_sequences: int = 32,
+    seq_len: int | None = None,
+    period: Period = None,
+    seed: int = 0,
+    prepend_bos: bool = True,
+    tokenizer: Any = None,
+) -> Int[Tensor, "n_sequences seq_len"]:
+    """After BOS, a block of distinct ordinary tokens repeated to fill each sequence.
 
-    def __init__(self, targets: Sequence[Pairs], mask: Bool[Tensor, "batch pos"]) -> None:
-        self._pairs = pairs = Pairs.join(targets)
-        self._shape = (len(mask), len(targets))
-        slots = [each.row * len(targets) + score for score, each in enumerate(targets)]
-        self._slot = torch.cat(slots).cpu()
-        queries = torch.stack([has_target(each, mask).sum(1) for each in targets], dim=1)
-        self.queries: Int[np.ndarray, "batch score"] = queries.cpu().numpy()
-        uniform = (pairs.key <= pairs.query) / (real_positions(mask)[pairs.row, pairs.query] + 1)
-        self.chance: Float[np.ndarray, "batch score"] = self._average(uniform[:, None])[..., 0]
+    `period`, the block's length, is an integer or an inclusive range that is drawn from for each
+    sequence. The ids are on the model's device.
+    """
+    adapter = adapt(model, tokenizer)
+    repeats: Any = {"n_sequences": n_sequences, "seq_len": seq_len, "period": period, "seed": seed}
+    drawn = prompts_for(adapter, None, prepend_bos=prepend_bos, **repeats)
+    return torch.from_numpy(np.stack(drawn.ids)).to(adapter.device, torch.long)
 
-    def scores(self, attention: Attention) -> Float[np.ndarray, "batch score head"]:
-        return self._average(attention.on(self._pairs))
 
-    def _average(self, values: Float[Tensor, "pair head"]) -> Float[np.ndarray, "batch score head"]:
-        """The sum over each query's targets, averaged over the queries that have one."""
-        total = torch.zeros(self.queries.size, values.shape[1], dtype=torch.float64)
-        total.index_add_(0, self._slot, values.cpu().double())
-        with np.errstate(invalid="ignore"):
-            return total.numpy().reshape(*self._shape, -1) / self.queries[..., None]
+def score_heads(
+    model: Any,
+    prompts: Any = None,
+    *,
+    by_prompt: bool = False,
+    groups: Iterable[Any] | None = None,
+    layers: Iterable[int] | None = None,
+    detectors: Mapping[str, Detector] | None = None,
+    batch_size: int | None = None,
+    n_sequences: int | None = None,
+    seq_len: int | None = None,
+    period: Period = None,
+    seed: int = 0,
+    prepend_bos: bool = True,
+    truncate: bool = False,
+    tokenizer: Any = None,
+    dtype: Any = "float32",
+) -> pd.DataFrame:
+    """Each head's previous-token, duplicate-token and induction score.
+
+    Without prompts, heads are scored on `repeated_tokens`. `by_prompt` gives rows for each prompt,
+    and `groups`, one name for each prompt, gives rows for each group.
+    """
+    scores = HeadScores(layers=layers, detectors=detectors)
+    adapter = adapt(model, tokenizer, dtype)
+    repeats: Any = {"n_sequences": n_sequences, "seq_len": seq_len, "period": period, "seed": seed}
+    read = prompts_for(adapter, prompts, prepend_bos=prepend_bos, truncate=truncate, **repeats)
+    names = None if groups is None else _checked_groups(groups, len(read))
+    with open_session(adapter, dtype, batch_size) as session:
+        session.run_passes(read, [scores])
+    return scores._table(by_prompt, names if adapter.n_layers else None)
+
+
+def _checked_groups(groups: Any, n_prompts: int) -> list[Any]:
+    listed = isinstance(groups, Iterable) and not isinstance(groups, str)
+    names = list(groups.tolist() if hasattr(groups, "tolist") else groups) if listed else [groups]
+    if len(names) != n_prompts:
+        raise InputError(f"groups has {len(names)} names for {n_prompts} prompts. Give one each.")
+    if (missing := np.flatnonzero(pd.Series(names).isna())).size:
+        raise InputError(f"The group of prompt {missing[0]} is a missing value. Give it a name.")
+    return names

@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from circuit_probe.adapters.base import Adapter
-from circuit_probe.circuits.direct_path import bigrams
-from circuit_probe.circuits.trigrams import skip_trigrams
+from circuit_probe.data.batches import Prompts
 from circuit_probe.errors import InputError, UnsupportedModelError
-from circuit_probe.experiments.discovery import find_induction_circuit
 from circuit_probe.files.atomic import PathLike, write_text
-from circuit_probe.loading import adapt
+from circuit_probe.induction.discovery import find_induction_circuit
+from circuit_probe.loading.opening import adapt
+from circuit_probe.models.base import Adapter
 from circuit_probe.passes.head_scores import HeadScores
 from circuit_probe.passes.patterns import Patterns
-from circuit_probe.prompts.batches import Prompts
-from circuit_probe.runner.prompts import prompts_for
-from circuit_probe.runner.session import open_session
+from circuit_probe.runtime.inputs import prompts_for
+from circuit_probe.runtime.session import open_session
 from circuit_probe.viz.pages import Section, report_page
+from circuit_probe.weights.direct_path import bigrams
+from circuit_probe.weights.trigrams import skip_trigrams
 
 MAX_SHOWN_PROMPTS = 12
 MAX_SHOWN_TOKENS = 256

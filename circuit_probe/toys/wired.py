@@ -20,9 +20,9 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_probe.model.byte_pairs import N_BYTE_TOKENS, train_tokenizer
-from circuit_probe.model.config import ModelConfig
-from circuit_probe.model.transformer import AttentionOnlyTransformer
+from circuit_probe.models.toy.byte_pairs import N_BYTE_TOKENS, train_tokenizer
+from circuit_probe.models.toy.config import ModelConfig
+from circuit_probe.models.toy.transformer import AttentionOnlyTransformer
 from circuit_probe.toys import WIRED
 
 DECOY_DISTANCE = 39

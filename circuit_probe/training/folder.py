@@ -13,13 +13,13 @@ import pandas as pd
 import safetensors.torch
 import torch
 
-from circuit_probe.adapters import saved
-from circuit_probe.adapters.checkpoints import read_tensors
 from circuit_probe.errors import InputError
 from circuit_probe.files.atomic import locked, visible_files, write_bytes, write_text
 from circuit_probe.files.export import export, read_table
 from circuit_probe.files.text import check_format_version, read_json_object
-from circuit_probe.model.transformer import AttentionOnlyTransformer
+from circuit_probe.loading import saved
+from circuit_probe.loading.checkpoints import read_tensors
+from circuit_probe.models.toy.transformer import AttentionOnlyTransformer
 from circuit_probe.training.corpus import Corpus
 from circuit_probe.training.settings import Settings
 

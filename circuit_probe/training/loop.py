@@ -10,12 +10,12 @@ from jaxtyping import Int
 from torch import Tensor
 
 from circuit_probe.errors import check_integer
-from circuit_probe.experiments.losses import in_context_score
-from circuit_probe.experiments.scoring import score_heads
+from circuit_probe.explain.losses import in_context_score
 from circuit_probe.files.atomic import PathLike
-from circuit_probe.loading import load, parse_device
-from circuit_probe.model.byte_pairs import train_tokenizer
-from circuit_probe.model.transformer import AttentionOnlyTransformer
+from circuit_probe.loading.opening import load, parse_device
+from circuit_probe.models.toy.byte_pairs import train_tokenizer
+from circuit_probe.models.toy.transformer import AttentionOnlyTransformer
+from circuit_probe.passes.scoring import score_heads
 from circuit_probe.progress import Bar
 from circuit_probe.training.corpus import read_corpus
 from circuit_probe.training.data import TrainingData

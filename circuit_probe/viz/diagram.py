@@ -9,8 +9,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from circuit_probe.data.heads import parse_head
 from circuit_probe.errors import InputError
-from circuit_probe.heads import parse_head
 from circuit_probe.viz.canvas import BLUE, GREY, LITERAL, panels, shortened
 
 _FILLS = {"previous_token": "#FBE3B0", "induction": "#C9E5F6", "": "#EEEEEE"}

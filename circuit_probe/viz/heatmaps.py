@@ -10,8 +10,8 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from circuit_probe.data.heads import parse_head
 from circuit_probe.errors import InputError, check_choice
-from circuit_probe.heads import parse_head
 from circuit_probe.tables import require_columns
 from circuit_probe.viz.canvas import LITERAL, panels, shortened, titled, token_fonts, visible
 

@@ -1,0 +1,1 @@
+"""Interventions: ablation, patching, paths, edges and the circuit search."""

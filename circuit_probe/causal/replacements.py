@@ -1,0 +1,150 @@
+"""What an ablated head's output is replaced by: zeros, its mean, or another prompt's."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from circuit_probe.data.batches import Batch, Ids, Prompts
+from circuit_probe.data.heads import Head, by_layer
+from circuit_probe.data.targets import real_positions
+from circuit_probe.errors import InputError, check_choice, check_integer
+from circuit_probe.models.attention import HeadVectors
+from circuit_probe.models.base import Call
+from circuit_probe.models.taps import Listener
+from circuit_probe.runtime.session import Session
+
+METHODS = ("mean", "zero", "resample")
+
+Replacement = Callable[[int, list[int], HeadVectors, Call], Tensor]
+"""From a layer, some of its heads and the layer's outputs, to those heads' new outputs."""
+
+
+def ablation(heads: Sequence[Head], replacement: Replacement) -> Listener:
+    chosen = by_layer(heads)
+
+    def edit(layer: int, z: HeadVectors, call: Call) -> HeadVectors:
+        z = z.clone()
+        z[:, chosen[layer]] = replacement(layer, chosen[layer], z, call).to(z)
+        return z
+
+    return Listener(chosen, edit=edit)
+
+
+def check_method(method: str, seed: int) -> None:
+    check_choice("method", method, METHODS)
+    check_integer("seed", seed, low=0)
+
+
+def prepare(
+    session: Session, method: str, heads: Sequence[Head], reference: Prompts, seed: int
+) -> Replacement:
+    if method == "zero":
+        return zeros
+    collector: Means | Samples
+    if method == "mean":
+        collector = Means(by_layer(heads), session.adapter.vocabulary.bos_id)
+    else:
+        collector = Samples(heads, reference, seed)
+    for batch in session.batches(reference, "Running the reference"):
+        session.attend(batch, collector.listener(batch))
+    return collector.replace
+
+
+def zeros(layer: int, heads: list[int], z: HeadVectors, call: Call) -> Tensor:
+    return z.new_zeros(())
+
+
+class Means:
+    """Each head's mean output over the reference's positions after BOS."""
+
+    def __init__(self, layers: Collection[int], bos_id: int | None) -> None:
+        self._layers, self._bos_id, self._count = layers, bos_id, 0
+        self._sums: dict[int, Float[Tensor, "head d_head"]] = {}
+
+    def listener(self, batch: Batch) -> Listener:
+        counted = batch.mask.clone()
+        if self._bos_id is not None:
+            counted[:, 0] &= batch.tokens[:, 0] != self._bos_id
+        self._count += int(counted.sum())
+
+        def add(layer: int, z: HeadVectors, call: Call) -> HeadVectors:
+            total = z.transpose(1, 2)[counted.to(z.device)].float().sum(0).cpu().double()
+            self._sums[layer] = self._sums.get(layer, 0) + total
+            return z
+
+        return Listener(self._layers, edit=add)
+
+    def replace(self, layer: int, heads: list[int], z: HeadVectors, call: Call) -> Tensor:
+        if not self._count:
+            raise InputError("The reference has no token after BOS, so there is no mean.")
+        return self._sums[layer][heads, None] / self._count
+
+
+class Samples:
+    """Another prompt's output at the same position; a shorter prompt's outputs repeat.
+
+    The donor is drawn from the seed and the prompt's own tokens, so batching and order do not
+    change it, and it is never the prompt itself.
+    """
+
+    def __init__(self, heads: Sequence[Head], reference: Prompts, seed: int) -> None:
+        self._heads, self._seed = by_layer(heads), seed
+        index_of = {_fingerprint(ids): index for index, ids in enumerate(reference.ids)}
+        self._donors = [index_of[name] for name in sorted(index_of)]
+        self._rank = {name: rank for rank, name in enumerate(sorted(index_of))}
+        self._chosen: list[int] = []
+        self._outputs: dict[tuple[int, int], Float[Tensor, "head pos d_head"]] = {}
+
+    def listener(self, batch: Batch) -> Listener:
+        def keep(layer: int, z: HeadVectors, call: Call) -> HeadVectors:
+            chosen, lengths = z[:, self._heads[layer]].cpu(), batch.mask.sum(1).tolist()
+            for row, index in enumerate(batch.prompt_index.tolist()):
+                self._outputs[layer, index] = chosen[row, :, : lengths[row]]
+            return z
+
+        return Listener(self._heads, edit=keep)
+
+    def replace(self, layer: int, heads: list[int], z: HeadVectors, call: Call) -> Tensor:
+        rows, n_keys = len(z), call.n_keys or z.shape[2]
+        mask = torch.ones(rows, n_keys, dtype=torch.bool)
+        if call.mask is not None and getattr(call.mask, "shape", None) == mask.shape:
+            mask = call.mask.cpu() != 0
+        # With a key-value cache, the queries are the last of the keys.
+        positions, real = real_positions(mask)[:, -z.shape[2] :], mask[:, -z.shape[2] :]
+        tokens = torch.arange(rows)[:, None].expand_as(real) if call.tokens is None else call.tokens
+        kept = [self._heads[layer].index(head) for head in heads]
+        if n_keys == z.shape[2] or len(self._chosen) != rows:  # Cached steps keep their donors.
+            self._chosen = [
+                self._donor(tokens[row].cpu()[real[row]].numpy()) for row in range(rows)
+            ]
+        found = []
+        for row, donor in enumerate(self._chosen):
+            outputs = self._outputs[layer, donor]
+            found.append(outputs[kept][:, _wrapped(positions[row], outputs.shape[1])])
+        return torch.stack(found)
+
+    def _donor(self, ids: Ids) -> int:
+        name = _fingerprint(ids)
+        own = self._rank.get(name)
+        choices = len(self._donors) - (own is not None)
+        if not choices:
+            raise InputError("Resampling needs a prompt other than the one being run. Add some.")
+        rank = np.random.RandomState([self._seed % 2**32, zlib.crc32(name)]).randint(choices)
+        return self._donors[rank + (own is not None and rank >= own)]
+
+
+def _fingerprint(ids: Ids) -> bytes:
+    # Our own batches pad with zeros, and give the model no mask to say so.
+    return np.trim_zeros(ids.astype("<i8"), "b").tobytes()
+
+
+def _wrapped(positions: Int[Tensor, "pos"], length: int) -> Int[Tensor, "pos"]:
+    """Positions past the donor's end go round again, leaving out its first."""
+    again = (positions - 1) % (length - 1) + 1 if length > 1 else positions * 0
+    return torch.where(positions < length, positions, again)

@@ -1,0 +1,1 @@
+"""Prompts, repeats, tasks, tokens and heads: what analyses are given."""

@@ -1,0 +1,1 @@
+"""What makes a prediction: attribution, the lens and path expansion."""

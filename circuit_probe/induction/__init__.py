@@ -1,0 +1,1 @@
+"""The induction circuit, its tests and its account."""

@@ -1,0 +1,1 @@
+"""From a name, a file or a live model to something that can be analysed."""

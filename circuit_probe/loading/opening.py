@@ -1,0 +1,177 @@
+"""From a name or path to a model, and back to a folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from circuit_probe import toys
+from circuit_probe.errors import InputError, UnsupportedModelError, check_integer, first_line
+from circuit_probe.files.atomic import PathLike, visible_files
+from circuit_probe.files.text import check_format_version
+from circuit_probe.loading import checkpoints, hub, saved
+from circuit_probe.loading.sources import Source, locate
+from circuit_probe.models.base import Adapter
+from circuit_probe.models.huggingface import check_causal
+from circuit_probe.models.kinds import adapter_for
+from circuit_probe.models.precision import parse_dtype
+from circuit_probe.models.toy.config import ModelConfig
+from circuit_probe.models.toy.transformer import AttentionOnlyTransformer
+from circuit_probe.toys.wired import build_wired
+
+
+def load(
+    source: Any,
+    *,
+    config: Any = None,
+    tokenizer: Any = None,
+    step: int | None = None,
+    revision: str | None = None,
+    device: Any = None,
+    dtype: Any = "float32",
+) -> Any:
+    """Load a model in eval mode. Code in a file is never run.
+
+    `source` is a bundled name, a TransformerLens toy name, a checkpoint folder or file, a state
+    dict, or a Hugging Face name or folder. `config` describes a bare state dict, and `step` picks
+    a checkpoint. A live model comes back untouched.
+    """
+    options = {"config": config, "step": step, "revision": revision}
+    if isinstance(source, nn.Module):
+        _refuse_options("a live model, which comes back untouched", options)
+        adapter_for(source)
+        return source
+    dtype, device = parse_dtype(dtype), parse_device(device)
+    tokenizer = hub.as_tokenizer(tokenizer)
+    if isinstance(source, Mapping):
+        _refuse_options("a state dict", {"step": step, "revision": revision})
+        model = _attention_only(source, Source("the state dict"), config, tokenizer)
+    elif source == toys.WIRED:
+        _refuse_options(toys.WIRED, options)
+        model = build_wired()
+        model.tokenizer = model.tokenizer if tokenizer is None else tokenizer
+    else:
+        found = find_source(source, step, revision)
+        if found.weights is None:
+            _refuse_options("a transformers model", {"config": config})
+            return _transformers_model(found, tokenizer, dtype).to(device).eval()
+        model = _attention_only(checkpoints.read_tensors(found.weights), found, config, tokenizer)
+    return model.to(device, dtype).eval()
+
+
+def save(model: Any, folder: PathLike) -> None:
+    """Save an attention-only model, with its tokenizer and token frequencies if it has them."""
+    model = load(model)
+    if not isinstance(model, AttentionOnlyTransformer):
+        if not getattr(getattr(model, "cfg", None), "attn_only", False):
+            raise UnsupportedModelError(
+                f"Only attention-only models can be saved here, not a {type(model).__name__}. Use "
+                "its own library's way, such as save_pretrained."
+            )
+        model = load(model.state_dict(), config=model.cfg, tokenizer=model.tokenizer)
+    path = Path(folder).expanduser()
+    if path.is_dir() and not saved.is_ours(path):
+        ours = {saved.CONFIG, saved.WEIGHTS, saved.TOKENIZER, saved.FREQUENCIES}
+        if clashes := [file.name for file in visible_files(path) if file.name in ours]:
+            raise InputError(f"{folder} holds another model's {clashes[0]}. Choose another folder.")
+    if (path / "checkpoints").is_dir():
+        raise InputError(f"{folder} holds a training run. Choose another folder.")
+    saved.write_folder(model, path)
+
+
+def adapt(model: Any, tokenizer: Any = None, dtype: Any = "float32") -> Adapter:
+    """The adapter for whatever a public function was given as `model`."""
+    if isinstance(model, nn.Module):
+        return adapter_for(model, tokenizer)
+    adapter = adapter_for(load(model, tokenizer=tokenizer, dtype=dtype))
+    adapter.loaded_by_name = not isinstance(model, Mapping)
+    return adapter
+
+
+def adapt_live(model: Any, caller: str, tokenizer: Any = None) -> Adapter:
+    """For calls that act on the user's own forward passes, where a name would be of no use."""
+    if isinstance(model, str | os.PathLike):
+        raise InputError(
+            f"{caller} acts on your own forward passes, so it needs the model itself. Call "
+            f"model = cp.load({os.fspath(model)!r}) first."
+        )
+    return adapter_for(model, tokenizer)
+
+
+def find_source(source: Any, step: int | None, revision: str | None) -> Source:
+    if not isinstance(source, str | os.PathLike):
+        raise UnsupportedModelError(
+            f"A {type(source).__name__} is not a model. Pass a live model, a name or a path."
+        )
+    if step is not None:
+        step = check_integer("step", step, low=0)
+    if source in toys.TRAINED:
+        _refuse_options(source, {"step": step, "revision": revision})
+        return locate(str(toys.DATA / source), None, None, name=source)
+    return locate(source, step, revision, bundled=(toys.WIRED, *toys.TRAINED))
+
+
+def parse_device(device: Any) -> torch.device:
+    try:
+        return torch.empty(0, device=device or "cpu").device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise InputError(f"Cannot use the device {device!r}: {first_line(error)}") from error
+
+
+def _refuse_options(what: str, options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise InputError(f"{name}= does not apply to {what}. Leave it out.")
+
+
+def _transformers_model(source: Source, tokenizer: Any, dtype: torch.dtype) -> Any:
+    assert source.config is not None
+    hub.check_size(source.config, local=source.commit is None)
+    config = hub.load_config(source.name, source.revision)
+    check_causal(config, source.name)
+    model = hub.load_model(source.name, config, source.commit, source.revision, dtype)
+    if tokenizer is None:
+        tokenizer = hub.optional_tokenizer(source.name, source.revision)
+    hub.remember_tokenizer(model, tokenizer)
+    return model
+
+
+def _attention_only(state: Any, source: Source, config: Any, tokenizer: Any) -> Any:
+    where = str(source.weights or source.name)
+    if config is None and source.config is None:
+        raise InputError(
+            f"No config describes {where}. Pass config= (--config) with HookedTransformerConfig's "
+            "fields, normalization_type and positional_embedding_type among them."
+        )
+    fields = checkpoints.read_fields(source.config if config is None else config)
+    if "format_version" in fields:
+        check_format_version(source.config or where, fields["format_version"], saved.FORMAT_VERSION)
+    elif (config is None and source.whole_folder) or "normalization" in fields:
+        # In the classic folders, a config that says nothing means standard positions.
+        kind = "shortformer" if fields.get("shortformer_pos") else "standard"
+        fields.setdefault("positional_embedding_type", kind)
+    try:
+        cfg = ModelConfig.from_fields(fields)
+    except InputError as error:
+        origin = source.config if config is None else config
+        named = origin if isinstance(origin, str | Path) else f"The config of {where}"
+        raise type(error)(f"{named}: {error}") from error
+
+    model = checkpoints.build_model(state, cfg, where)
+    folder = source.config.parent if source.config else None
+    if folder is not None:
+        model.token_frequencies = saved.read_frequencies(folder, cfg.d_vocab)
+    if tokenizer is None and folder is not None:
+        tokenizer = saved.read_tokenizer(folder)
+    if tokenizer is None and cfg.tokenizer_name:
+        tokenizer = hub.optional_tokenizer(cfg.tokenizer_name)
+    model.tokenizer = tokenizer
+    if source.weights is not None:
+        cfg.model_name = source.name
+        model.revision = source.label
+    return model

@@ -1,0 +1,80 @@
+"""Our own model folders: `config.json`, `model.safetensors`, and optional extras."""
+
+from __future__ import annotations
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from jaxtyping import Float
+from torch import Tensor
+from transformers import PreTrainedTokenizerFast
+
+from circuit_probe.errors import InputError
+from circuit_probe.files.atomic import make_folder, replacing
+from circuit_probe.files.text import read_json, read_json_object
+from circuit_probe.loading import hub
+from circuit_probe.models.toy.transformer import AttentionOnlyTransformer
+
+FORMAT_VERSION = 1
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+TOKENIZER, FREQUENCIES = "tokenizer.json", "token_frequencies.json"
+
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+
+def weight_bytes(model: AttentionOnlyTransformer) -> bytes:
+    state = {name: value.cpu().contiguous().clone() for name, value in model.state_dict().items()}
+    return safetensors.torch.save(state)
+
+
+def write_folder(model: AttentionOnlyTransformer, folder: Path, *, weights: bool = True) -> None:
+    """Every file is written in full before any takes the place of an earlier one."""
+    config = {"format_version": FORMAT_VERSION, **model.cfg.to_dict()}
+    config["bos_token_id"] = model._vocabulary.bos_id
+    files: dict[str, bytes] = {}
+    if model.tokenizer is not None:
+        if not hasattr(model.tokenizer, "backend_tokenizer"):
+            raise InputError("Only a fast tokenizer can be saved. Load it with use_fast=True.")
+        # Not `save_pretrained`, whose files name classes that other versions do not have.
+        files[TOKENIZER] = model.tokenizer.backend_tokenizer.to_str().encode()
+        named = model.tokenizer.special_tokens_map
+        config["special_tokens"] = {k: str(named[k]) for k in _SPECIAL_TOKENS if k in named}
+    if model.token_frequencies is not None:
+        files[FREQUENCIES] = json.dumps(model.token_frequencies.tolist()).encode()
+    if weights:
+        files[WEIGHTS] = weight_bytes(model)
+    files[CONFIG] = json.dumps(config, indent=2).encode() + b"\n"
+
+    make_folder(folder)
+    with ExitStack() as drafts:
+        for name, data in reversed(files.items()):
+            drafts.enter_context(replacing(folder / name)).write_bytes(data)
+    for name in {TOKENIZER, FREQUENCIES} - files.keys():
+        (folder / name).unlink(missing_ok=True)
+
+
+def is_ours(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() and "format_version" in read_json_object(folder / CONFIG)
+
+
+def read_tokenizer(folder: Path) -> Any:
+    """From a folder of ours, or a classic one."""
+    if not is_ours(folder):
+        return hub.optional_tokenizer(str(folder))
+    fields = read_json_object(folder / CONFIG)
+    if "special_tokens" not in fields:
+        return None
+    with hub.explained(str(folder / TOKENIZER)):
+        return PreTrainedTokenizerFast(
+            tokenizer_file=str(folder / TOKENIZER), **fields["special_tokens"]
+        )
+
+
+def read_frequencies(folder: Path, d_vocab: int) -> Float[Tensor, "d_vocab"] | None:
+    if not (folder / FREQUENCIES).exists():
+        return None
+    with hub.explained(str(folder / FREQUENCIES)):
+        return Tensor(read_json(folder / FREQUENCIES)).view(d_vocab)

@@ -1,1 +1,0 @@
-"""Prompts: reading what the user gave, drawing random repeats, and cutting batches."""

@@ -1,0 +1,154 @@
+"""What a sweep has to do: one task for each model and step, and one job for each setting."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from circuit_probe import toys
+from circuit_probe.errors import InputError
+from circuit_probe.loading.opening import find_source
+from circuit_probe.loading.sources import local_steps
+from circuit_probe.models.kinds import adapter_for
+from circuit_probe.version import __version__
+
+_DESCRIPTIONS = r"config\.json|.*token.*\.(json|model)|vocab\..*|merges\.txt|spiece\.model"
+_TRANSFORMERS_WEIGHTS = r"|.*\.safetensors|pytorch_model.*|.*\.index\.json|adapter_.*"
+
+
+@dataclass
+class Job:
+    seed: int | None
+    seq_len: int | None
+    key: str = ""
+    error: str | None = None
+
+
+@dataclass
+class Task:
+    """All the jobs that share one loading of a model."""
+
+    name: str
+    source: Any
+    step: int | None
+    loading: dict[str, Any]
+    scoring: dict[str, Any]
+    jobs: list[Job] = field(default_factory=list)
+    identity: str | None = None
+    """`None` for a model in memory, which may carry hooks that no key could cover."""
+
+    @property
+    def in_memory(self) -> bool:
+        return not isinstance(self.source, str)
+
+
+def make_tasks(
+    models: Any,
+    steps: Sequence[int] | None,
+    settings: Sequence[tuple[int | None, int | None]],
+    loading: dict[str, Any],
+    scoring: dict[str, Any],
+) -> list[Task]:
+    """A task whose model cannot be found has the cause on each of its jobs."""
+    shared = _digest([__version__, scoring, loading["config"], loading["dtype"], loading["device"]])
+    tasks = []
+    for name, source in _named(models):
+        local = isinstance(source, str) and source not in (toys.WIRED, *toys.TRAINED)
+        if local and Path(source).expanduser().exists():
+            source = str(Path(source).expanduser().resolve())  # Workers start in other folders.
+        try:
+            found: Sequence[int | None] = steps or (local and local_steps(source)) or [None]
+        except InputError:
+            found = [None]  # `identify` meets the same fault, and it is recorded there.
+        for step in found:
+            task, error = Task(name, source, step, loading, scoring), None
+            try:
+                task.identity = identify(task)
+            except (InputError, OSError) as fault:
+                error = describe(fault)
+            for seed, seq_len in settings:
+                key = _digest([shared, task.identity or [name, step], seed, seq_len])[:32]
+                task.jobs.append(Job(seed, seq_len, key, error))
+            tasks.append(task)
+    return tasks
+
+
+def identify(task: Task) -> str | None:
+    """A digest of the weights, the config and the tokenizer, whatever they are called."""
+    if task.in_memory:
+        return None
+    parts: list[Any] = [_tokenizer_identity(task.loading["tokenizer"])]
+    if task.source == toys.WIRED:
+        return _digest([*parts, task.source, task.step, task.loading["revision"]])
+    source = find_source(task.source, task.step, task.loading["revision"])
+    if source.commit is not None:
+        return _digest([*parts, source.name, source.commit, source.step])
+    if source.config is not None:
+        names = _DESCRIPTIONS + (_TRANSFORMERS_WEIGHTS if source.weights is None else "")
+        parts.append(_folder_digest(source.config.parent, names))
+    return _digest([*parts, source.weights and _file_digest(source.weights)])
+
+
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+
+
+def _named(models: Any) -> Iterator[tuple[str, Any]]:
+    several = isinstance(models, list | tuple | Iterator) or hasattr(models, "tolist")
+    if isinstance(models, Mapping):
+        pairs = [(str(name), model) for name, model in models.items()]
+    else:
+        pairs = [("", model) for model in (models if several else [models])]
+    if not pairs:
+        raise InputError("There are no models to sweep. Name at least one.")
+    seen: Counter[str] = Counter()
+    paths = set()
+    for name, model in pairs:
+        if isinstance(model, str | os.PathLike):
+            name = name or os.fspath(model)
+            model = model if isinstance(model, str) else os.path.abspath(os.path.expanduser(model))
+            if name in paths:
+                continue
+            paths.add(name)
+        else:
+            name = name or adapter_for(model).name
+        seen[name] += 1
+        yield name if seen[name] == 1 else f"{name} ({seen[name]})", model
+
+
+def _tokenizer_identity(tokenizer: Any) -> Any:
+    if isinstance(tokenizer, str):
+        local = Path(tokenizer).is_dir()
+        return _folder_digest(Path(tokenizer), _DESCRIPTIONS) if local else tokenizer
+    if hasattr(tokenizer, "backend_tokenizer"):
+        # Padding and truncation are left over from its last call.
+        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": 0, "truncation": 0}
+        return [rules, tokenizer.special_tokens_map]
+    return None if tokenizer is None else sorted(tokenizer.get_vocab().items())
+
+
+def _folder_digest(folder: Path, names: str) -> dict[str, str]:
+    files = [path for path in folder.iterdir() if re.fullmatch(names, path.name) and path.is_file()]
+    return {path.name: _file_digest(path) for path in files}
+
+
+def _file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(2**22):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _digest(value: Any) -> str:
+    def plain(item: Any) -> Any:
+        return item.tolist() if hasattr(item, "tolist") else str(item)
+
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=plain).encode()).hexdigest()

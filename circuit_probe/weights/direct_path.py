@@ -1,0 +1,45 @@
+"""Bigrams: what the embedding says of the next token, with no attention."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pandas as pd
+import torch
+
+from circuit_probe.errors import check_integer
+from circuit_probe.progress import track
+from circuit_probe.tables import make_table
+from circuit_probe.weights.folding import fold
+from circuit_probe.weights.token_tables import BLOCK_ELEMENTS, check_rows, token_columns
+
+
+def bigrams(
+    model: Any,
+    tokens: Any = None,
+    *,
+    top_k: int = 10,
+    tokenizer: Any = None,
+    dtype: Any = "float32",
+) -> pd.DataFrame:
+    """The direct path's `top_k` next tokens for each of `tokens` (by default all), best first."""
+    weights = fold(model, tokenizer, dtype)
+    vocabulary, unembed = weights.adapter.vocabulary, weights.unembed
+    n = vocabulary.n_tokens
+    ids = torch.tensor(range(n) if tokens is None else vocabulary.single_ids(tokens))
+    k = min(check_integer("top_k", top_k), n)
+    check_rows(len(ids) * k)
+    embedded = weights.normalized_tokens(weights.layout.final_norm)
+    found = []
+    for block in track(ids.split(max(1, BLOCK_ELEMENTS // vocabulary.size)), "Reading bigrams"):
+        logits = torch.addmm(unembed.b_U, embedded[block], unembed.W_U)
+        best = logits[:, :n].topk(k)
+        found.append((best.indices, best.values, logits.softmax(1).gather(1, best.indices)))
+    following, logit, probability = (torch.cat(part).flatten() for part in zip(*found, strict=True))
+    columns = {
+        **token_columns("token", ids.repeat_interleave(k), vocabulary),
+        **token_columns("next_token", following, vocabulary),
+        "logit": logit,
+        "probability": probability,
+    }
+    return make_table(columns, weights.attrs(top_k=k))

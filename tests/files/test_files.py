@@ -1,0 +1,183 @@
+import csv
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import circuit_probe as cp
+from circuit_probe.files.prompt_files import read_prompt_file
+
+FORMATS = ["parquet", "csv", "tsv", "jsonl"]
+TRICKY = [
+    "NA",
+    "null",
+    "007",
+    "=1+1",
+    "\n",
+    "",
+    " ",
+    "'",
+    "'=x",
+    "-1",
+    "@a",
+    ' "q",\t\r',
+    "\0",
+    " =1",
+]
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+@given(texts=st.lists(st.text(), max_size=5))
+def test_a_table_reads_back_as_it_was(tmp_path, suffix, texts):
+    texts = TRICKY + texts
+    n = len(texts)
+    table = pd.DataFrame(
+        {
+            "=any name": texts,
+            "digits": ["007", "1"] + ["2"] * (n - 2),
+            "layer": np.arange(n),
+            "head": pd.array([None, *range(n - 1)], dtype="Int64"),
+            "score": [np.nan, 1.0, -1e-300, np.inf, *np.linspace(0, 1, n - 4)],
+            "nothing": np.nan,
+            "verified": np.arange(n) > 2,
+        }
+    )
+    cp.export(table, tmp_path / f"t.{suffix}")
+    pd.testing.assert_frame_equal(cp.read_table(tmp_path / f"t.{suffix}"), table, check_exact=True)
+
+
+@pytest.mark.parametrize(("suffix", "delimiter"), [("csv", ","), ("tsv", "\t")])
+def test_no_text_cell_is_a_formula(tmp_path, suffix, delimiter):
+    table = pd.DataFrame({"token": ["=1+1", "+a", "-b", "@c", "\t=d", "plain"], "x": -1.5})
+    cp.export(table, tmp_path / f"t.{suffix}")
+    with (tmp_path / f"t.{suffix}").open(newline="") as file:
+        header, *rows = csv.reader(file, delimiter=delimiter)
+    assert header == ["token", "x"] and {row[1] for row in rows} == {"-1.5"}
+    assert [row[0] for row in rows] == ["'=1+1", "'+a", "'-b", "'@c", "'\t=d", "plain"]
+
+
+def test_parquet_keeps_attrs(tmp_path, wired):
+    table = cp.score_heads(wired)
+    cp.export(table, tmp_path / "new" / "t.parquet")
+    assert cp.read_table(tmp_path / "new" / "t.parquet").attrs == table.attrs
+
+
+def test_a_write_that_fails_halfway_leaves_the_earlier_file(tmp_path):
+    class Unwritable:
+        def __str__(self):
+            raise OSError("No space left on device")
+
+    (tmp_path / "t.csv").write_text("earlier")
+    with pytest.raises(OSError):
+        cp.export(pd.DataFrame({"x": [1] * 60_000 + [Unwritable()]}), tmp_path / "t.csv")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_a_grouped_table_keeps_its_keys(tmp_path):
+    cp.export(pd.DataFrame({"k": [4, 4], "v": [1, 2]}).groupby("k").sum(), tmp_path / "t.csv")
+    assert cp.read_table(tmp_path / "t.csv").to_dict("records") == [{"k": 4, "v": 3}]
+
+
+PROMPTS = ["café, café", ' "NA" ', "007"]
+CSV = 'id,prompt\n1,"café, café"\n2," ""NA"" "\n3,007\n'
+SEMICOLONS = 'id;Prompt\n1;café, café\n;\n2;" ""NA"" "\n3;007\n'
+
+
+@pytest.mark.filterwarnings("ignore:.*(Windows-1252|above the header)")
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.txt", "\n\n".join(PROMPTS)),
+        ("p.csv", CSV),
+        ("p.CSV", "My prompts,\n\n" + CSV),
+        ("p.csv", "Prompt\n" + CSV),
+        ("p.csv", "Prompt,\n" + CSV),
+        ("p.csv", "Prompt, version 2\n" + CSV),
+        ("p.csv", 'Mine\nid, prompt\n1, "café, café"\n2, " ""NA"" "\n3, 007\n'),
+        ("p.csv", SEMICOLONS),
+        ("p.csv", "sep=;\n" + SEMICOLONS),
+        ("p.csv", 'TEXT\ncafé, café\n" ""NA"" "\n007'),
+        ("p.tsv", 'prompt\tid\ncafé, café\t1\n "NA" \t2\n007\t3\n'),
+        ("p.json", json.dumps(PROMPTS, indent=1, ensure_ascii=False)),
+        ("p.jsonl", "\n".join(json.dumps({"Text": p, "id": 1}) for p in PROMPTS) + "\n\n"),
+    ],
+    ids=range(13),
+)
+def test_a_prompt_file_reads_the_same_however_it_was_saved(tmp_path, name, text, encoding, newline):
+    (tmp_path / name).write_bytes(text.replace("\n", newline).encode(encoding))
+    assert read_prompt_file(tmp_path / name).prompts == PROMPTS
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [["Hello, world", "again", "a; b"], ["Hello, world, hello", "Yes, no, yes"], ["one, two"]],
+)
+def test_in_one_column_with_no_header_every_row_is_a_prompt(tmp_path, prompts):
+    (tmp_path / "p.csv").write_text("\n".join(prompts))
+    with pytest.warns(UserWarning, match="every row is a prompt"):
+        assert read_prompt_file(tmp_path / "p.csv").prompts == prompts
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl"])
+def test_an_exported_table_is_a_prompt_file(tmp_path, suffix):
+    prompts = ["- item", "=1+1", "'Tis", 'He said:\n"Hi" there']
+    cp.export(pd.DataFrame({"n": range(4), "prompt": prompts}), tmp_path / f"p.{suffix}")
+    assert read_prompt_file(tmp_path / f"p.{suffix}").prompts == prompts
+
+
+def test_columns_can_be_chosen(tmp_path):
+    (tmp_path / "p.csv").write_text('Kind,sentence,text\n01,"a\nb",x\nNA,c,y\n')
+    found = read_prompt_file(tmp_path / "p.csv", "sentence", "kind")
+    assert (found.prompts, found.groups) == (["a\nb", "c"], ["01", "NA"])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("p.csv", "id,sentence\n1,a\n", "--column"),
+        ("p.csv", "id, sentence\n1, a\n2, b\n", "--column"),
+        ("p.csv", "sentence,type\nThe cat,text\nf(x),code\n", "--column"),
+        ("p.csv", "id,prompt\n1,a, b\n", "line 2: 3 cells"),
+        ("p.csv", 'id,prompt\n1,"a\n2,b\n', "line 2: a quotation mark"),
+        ("p.csv", "prompt,prompt\na,b\n", "2 columns"),
+        ("p.csv", "prompt\n", "no prompts"),
+        ("p.txt", "", "no prompts"),
+        ("p.jsonl", '"a"\n{"prompt": null}\n', "line 2: the prompt is null"),
+        ("p.jsonl", '"a"\n{"prompt"\n', "line 2: not valid JSON"),
+        ("p.json", '["a", 7]', "item 2"),
+        ("p.xlsx", "PK", "must end in"),
+    ],
+)
+def test_an_unclear_prompt_file_names_the_cause(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(cp.InputError, match=message):
+        read_prompt_file(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "prompt,induction\r7,0.5\rNA,\r",
+        "prompt,induction\n7,0.5\n  \nNA,NaN\n",
+        '"prompt","induction"\n"7",0.5\n"NA",NA\n',
+        '"prompt","induction"\n"7","0.5"\n"NA",""\n',
+    ],
+)
+def test_a_table_saved_again_by_another_program_keeps_its_numbers_and_text(text, tmp_path):
+    (tmp_path / "t.csv").write_bytes(text.encode())
+    expected = pd.DataFrame({"prompt": ["7", "NA"], "induction": [0.5, float("nan")]})
+    pd.testing.assert_frame_equal(cp.read_table(tmp_path / "t.csv"), expected)
+
+
+def test_numbers_never_turn_into_text_in_silence(tmp_path):
+    (tmp_path / "t.csv").write_text("layer,induction\n0,0.5\n1,#DIV/0!\n")
+    with pytest.warns(UserWarning, match="'induction', has '#DIV/0!' among numbers"):
+        cp.read_table(tmp_path / "t.csv")
+    (tmp_path / "t.csv").write_text("layer, induction\n0, 0.5\n")
+    with pytest.raises(cp.InputError, match="spaces beside its separators"):
+        cp.read_table(tmp_path / "t.csv")

@@ -1,0 +1,199 @@
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import numpy as np
+import pandas as pd
+import pytest
+import reference
+import torch
+from builders import random_toy, tiny, toy_parts
+from processes import running, wait_for
+
+import circuit_probe as cp
+from circuit_probe.sweeps import work
+
+GRID = {"seeds": [0, 1], "seq_lens": [21, 40]}
+
+
+@pytest.fixture
+def run(tmp_path):
+    """A training folder with three checkpoints."""
+    folder = tmp_path / "run"
+    (folder / "checkpoints").mkdir(parents=True)
+    for step in (0, 5, 10):
+        state, config = toy_parts(seed=step)
+        torch.save(state, folder / "checkpoints" / f"model_{step}.pth")
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def assert_rows_are_those_of_score_heads(table, n_jobs):
+    jobs = table.groupby(["model", "step", "seed", "seq_len"], dropna=False)
+    assert len(jobs.size()) == n_jobs
+    for (name, step, seed, seq_len), rows in jobs:
+        model = cp.load(name, step=None if pd.isna(step) else step)
+        expected = cp.score_heads(model, seed=seed, seq_len=seq_len)
+        pd.testing.assert_frame_equal(rows.iloc[:, 4:].reset_index(drop=True), expected, atol=1e-6)
+
+
+def job_files(out):
+    return {path.name: path.stat().st_mtime_ns for path in out.glob("jobs/*.parquet")}
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_rows_equal_those_of_score_heads(tmp_path, run, jobs):
+    table = cp.sweep([run, "wired-2l"], tmp_path / "out", jobs=jobs, **GRID)
+    assert_rows_are_those_of_score_heads(table, 16)
+    pd.testing.assert_frame_equal(cp.read_table(tmp_path / "out" / "scores.parquet"), table)
+
+
+def test_the_summary_has_the_best_heads_and_the_loss_on_repeats(tmp_path):
+    cp.sweep(["wired-2l", "toy-0l"], tmp_path, seeds=[0, 1])
+    wired, bigrams = cp.read_table(tmp_path / "summary.csv").itertuples()
+    assert (wired.best_previous_token, wired.best_induction) == ("L0H0", "L1H0")
+    model = cp.load("toy-0l")
+    tokens = torch.cat([cp.repeated_tokens(model, seed=seed) for seed in (0, 1)])
+    expected = reference.repeat_losses(model(tokens), tokens).mean()
+    assert bigrams.loss_on_repeats == pytest.approx(expected, abs=1e-4) and np.isnan(
+        bigrams.induction
+    )
+
+
+def test_a_model_is_loaded_once_and_only_for_missing_jobs(tmp_path, run, monkeypatch):
+    loaded = []
+
+    def load(source, *, step, **options):
+        loaded.append(step)
+        return cp.load(source, step=step, **options)
+
+    monkeypatch.setattr(work, "load", load)
+    cp.sweep(run, tmp_path / "out", steps=[0, 5], **GRID)
+    table = cp.sweep(run, tmp_path / "out", **GRID)
+    assert loaded == [0, 5, 10]
+    assert table.attrs["jobs"] == {"computed": 4, "reused": 8, "failed": 0}
+
+
+def test_nothing_stale_is_reused(tmp_path, run):
+    out, checkpoint = tmp_path / "out", run / "checkpoints" / "model_5.pth"
+
+    def computed(**options):
+        return cp.sweep(run, out, **options).attrs["jobs"]["computed"]
+
+    assert computed() == 3
+    (run / "notes.txt").write_text("This is no part of the model.")
+    assert computed() == 0
+    before = checkpoint.stat()
+    torch.save(toy_parts(seed=99)[0], checkpoint)
+    os.utime(checkpoint, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert computed() == 1
+    assert_rows_are_those_of_score_heads(cp.read_table(out / "scores.parquet"), 3)
+    assert computed(n_sequences=4) == computed(prompts=[[1, 2, 1, 2, 2]]) == 3
+    assert computed(prompts=[[1, 2, 1, 2, 1]]) == 3
+    (run / "config.json").write_text(json.dumps(toy_parts(eps=0.1)[1]))
+    assert computed() == 3
+    for name in job_files(out):
+        (out / "jobs" / name).write_bytes(b"damaged")
+    assert computed() == 3
+
+
+def test_a_replaced_transformers_folder_and_a_live_model_are_scored_anew(tmp_path):
+    live, scores = random_toy(), []
+    for model in (tiny("gpt2"), tiny("gpt2", scale_attn_weights=False)):
+        model.save_pretrained(tmp_path / "model")
+        table = cp.sweep([tmp_path / "model", live], tmp_path / "out")
+        scores.append(table.groupby("model")["induction"].sum())
+        live.blocks[0].attn.W_Q.data *= 2
+    assert (scores[0] != scores[1]).tolist() == [True, True]
+
+
+def test_a_prompt_file_is_swept(cli, tmp_path):
+    (tmp_path / "p.txt").write_text("abab\nthe cat the cat\n")
+    assert cli("sweep", "toy-2l", "--prompts", tmp_path / "p.txt", "--out", tmp_path)[0] == 0
+    expected = cp.score_heads("toy-2l", ["abab", "the cat the cat"])
+    pd.testing.assert_frame_equal(cp.read_table(tmp_path / "scores.parquet").iloc[:, 4:], expected)
+
+
+def test_a_corrupt_checkpoint_is_recorded_and_the_rest_are_scored(cli, tmp_path, run):
+    out, checkpoint = tmp_path / "out", run / "checkpoints" / "model_5.pth"
+    whole = checkpoint.read_bytes()
+    checkpoint.write_bytes(whole[:500])
+    assert cli("sweep", run, "--out", out)[0] == 1
+    failure = cp.read_table(out / "failures.csv").squeeze()
+    assert failure["step"] == 5 and "model_5.pth is damaged" in failure["error"]
+    assert set(cp.read_table(out / "scores.parquet")["step"]) == {0, 10}
+    checkpoint.write_bytes(whole)
+    assert cli("sweep", run, "--out", out)[0] == 0 and not (out / "failures.csv").exists()
+
+
+def test_a_killed_sweep_finishes_without_redoing_jobs(tmp_path, run):
+    out, seeds = tmp_path / "out", list(range(25))
+    with running("circuit_probe", "sweep", run, "--out", out, "--seeds", ",".join(map(str, seeds))):
+        wait_for(lambda: len(job_files(out)) >= 3)
+    finished = job_files(out)
+    assert len(finished) < 75
+    table = cp.sweep(run, out, seeds=seeds)
+    pd.testing.assert_frame_equal(table, cp.sweep(run, tmp_path / "unbroken", seeds=seeds))
+    assert finished.items() <= job_files(out).items()
+
+
+def test_a_model_that_kills_its_worker_is_recorded_and_the_rest_finish(tmp_path, run, monkeypatch):
+    from circuit_probe.sweeps import sweeping
+
+    class Fatal:
+        def __reduce__(self):
+            return (os._exit, (9,))
+
+    def with_one_fatal(*arguments, make=sweeping.make_tasks):
+        tasks = make(*arguments)
+        tasks[0].scoring = {"prompts": Fatal()}
+        return tasks
+
+    monkeypatch.setattr(sweeping, "make_tasks", with_one_fatal)
+    with pytest.warns(UserWarning, match="worker process died"):
+        table = cp.sweep(run, tmp_path / "out", jobs=2)
+    assert set(table["step"]) == {5, 10}
+    assert cp.read_table(tmp_path / "out" / "failures.csv")["step"].tolist() == [0]
+
+
+def test_a_dask_cluster_gives_the_same_rows_even_when_a_worker_is_killed(tmp_path, run):
+    from distributed import Client
+
+    local = ("--host", "127.0.0.1", "--no-dashboard")
+    file, elsewhere = tmp_path / "scheduler.json", tmp_path / "elsewhere"
+    elsewhere.mkdir()
+    with ExitStack() as stack:
+        options = ("--port", 0, "--dashboard-address", "127.0.0.1:0", "--scheduler-file", file)
+        stack.enter_context(running("dask", "scheduler", *local, *options))
+        wait_for(lambda: file.exists() and file.read_text().strip().endswith("}"))
+        address = json.loads(file.read_text())["address"]
+        for _ in range(2):
+            worker = ("dask", "worker", address, *local, "--nthreads", 1, "--no-nanny")
+            stack.enter_context(running(*worker, cwd=elsewhere))
+        client = stack.enter_context(Client(address, set_as_default=False))
+        client.wait_for_workers(2, timeout=120)
+        table = cp.sweep([run, "wired-2l"], tmp_path / "out", scheduler=address, **GRID)
+        assert_rows_are_those_of_score_heads(table, 16)
+
+        pids, seeds = client.run(os.getpid), range(25)
+        with ThreadPoolExecutor(1) as thread:
+            result = thread.submit(cp.sweep, run, tmp_path / "hit", seeds=seeds, scheduler=address)
+            busy = wait_for(lambda: [name for name, held in client.processing().items() if held])
+            os.kill(pids[busy[0]], signal.SIGKILL)
+            table = result.result(timeout=180)
+        assert len(client.nthreads()) == 1
+    pd.testing.assert_frame_equal(table, cp.sweep(run, tmp_path / "calm", seeds=seeds), atol=1e-6)
+
+
+def test_another_programs_results_are_not_overwritten(tmp_path):
+    (tmp_path / "summary.csv").write_text("mine")
+    with pytest.raises(cp.InputError, match="of its own"):
+        cp.sweep("wired-2l", tmp_path)
+
+
+def test_a_live_model_does_not_hide_the_one_it_was_loaded_from(tmp_path, wired):
+    wired.blocks[1].attn.W_K.data.zero_()
+    best = cp.sweep([wired, "wired-2l"], tmp_path).groupby("model", sort=False)["induction"].max()
+    assert (best > 0.9).to_dict() == {"wired-2l": False, "wired-2l (2)": True}
