@@ -5,6 +5,9 @@ MAIN := .venv
 # A second environment holds transformer-lens 2, which still has HookedTransformer.
 CLASSIC := .venv-classic
 
+# Packages are installed uncompiled, so each new process would otherwise compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench browser
 
 demo: $(MAIN)/.installed

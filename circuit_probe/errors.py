@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import difflib
 import inspect
 import numbers
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -55,4 +56,13 @@ def check_number(name: str, value: Any, low: float, high: float) -> float:
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in list(choices):
         listed = ", ".join(map(repr, choices))
-        raise InputError(f"{name} is {value!r}, but must be one of {listed}.")
+        raise InputError(
+            f"{name} is {value!r}, but must be one of {listed}.{nearest(value, choices)}"
+        )
+
+
+def nearest(typed: Any, names: Iterable[Any]) -> str:
+    """A sentence to end a message with, if one of the names is close to what was typed."""
+    folded = {str(name).casefold(): name for name in names}
+    close = difflib.get_close_matches(str(typed).casefold(), list(folded), n=1)
+    return f" Did you mean {folded[close[0]]!r}?" if close else ""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import einops
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
@@ -166,7 +165,7 @@ def _project(
 ) -> PerHead:
     if x.ndim == 4:
         return torch.einsum("bphd,hde->bphe", x, weight) + bias
-    flat = einops.rearrange(weight, "head d_model d_head -> d_model (head d_head)")
+    flat = weight.transpose(0, 1).flatten(1)
     return F.linear(x, flat.T, bias.flatten()).unflatten(-1, bias.shape)
 
 
