@@ -1,123 +1,135 @@
-"""Checking the text or token ids that a user gave."""
+"""From the prompts that a user gave to checked ids for one model."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
 
 from circuit_probe.data.batches import Ids, Prompts
+from circuit_probe.data.containers import Unpadded, as_array, is_chat, is_scalar
+from circuit_probe.data.containers import list_prompts as list_prompts
+from circuit_probe.data.packed import pack
 from circuit_probe.data.vocabulary import Vocabulary
 from circuit_probe.errors import InputError, warn
 
+_CHUNK_CHARACTERS = 2**16
+_MARGIN = 256
+"""Tokens. Cutting a text changes only the last few before the cut."""
+
 
 def read_prompts(
-    given: Any, vocabulary: Vocabulary, n_ctx: int | None, *, prepend_bos: bool, truncate: bool
+    given: Any,
+    vocabulary: Vocabulary,
+    n_ctx: int | None,
+    *,
+    prepend_bos: bool | None,
+    truncate: bool,
 ) -> Prompts:
     items = list_prompts(given)
+    if is_chat(items[0]):
+        items = [vocabulary.chat_text(chat) for chat in items]
+        prepend_bos = bool(prepend_bos)  # The template has a BOS if the model wants one.
     texts = items if isinstance(items[0], str) else None
-    if texts is not None:
-        items = vocabulary.encode(texts, prepend_bos=prepend_bos)
-    ids = [_checked_ids(item, index, vocabulary.size) for index, item in enumerate(items)]
+    rows = items if texts is None else encode_texts(texts, vocabulary, n_ctx, prepend_bos)
+    cut = []
 
-    too_long = [index for index, row in enumerate(ids) if n_ctx is not None and len(row) > n_ctx]
-    if too_long and not truncate:
-        raise InputError(
-            f"Prompt {too_long[0]} has {len(ids[too_long[0]])} tokens, but the model's context is "
-            f"{n_ctx}. Shorten it, or pass truncate=True (--truncate)."
-        )
-    if too_long:
-        warn(f"{len(too_long)} prompt(s), first prompt {too_long[0]}, were cut to {n_ctx} tokens.")
-        ids = [row[:n_ctx] for row in ids]
-    if texts is None and looks_padded(ids, vocabulary.pad_id):
-        warn(
-            "These ids look padded, and padding is scored like any token. Pass the text, or each "
-            "prompt's ids without padding."
-        )
-    settings = {"n_prompts": len(ids), "prepend_bos": prepend_bos, "truncate": truncate}
+    def fitted(index: int, row: Any) -> Ids:
+        ids = checked_ids(row, f"Prompt {index}", vocabulary.size)
+        if n_ctx is not None and len(ids) > n_ctx:
+            if not truncate:
+                raise InputError(
+                    f"Prompt {index} has {token_count(ids, n_ctx, texts is not None)} tokens, but "
+                    f"the model's context is {n_ctx}. Shorten it, or pass truncate=True "
+                    "(--truncate)."
+                )
+            cut.append(index)
+        return ids[:n_ctx]
+
+    ids = pack(fitted(index, row) for index, row in enumerate(rows))
+    if cut:
+        warn(f"{len(cut)} prompt(s), first prompt {cut[0]}, were cut to {n_ctx} tokens.")
+    if not isinstance(items[0], str | Unpadded) and looks_padded(ids, vocabulary.pad_id):
+        warn(PADDED)
+    settings = {"n_prompts": len(ids), **vocabulary.bos_settings(prepend_bos), "truncate": truncate}
     return Prompts(ids, texts, settings=settings)
 
 
-def list_prompts(given: Any) -> list[Any]:
-    """All strings or all sequences of ids: as much as can be checked without a model."""
-    items = _as_list(given)
-    if any(isinstance(item, str) for item in items):
-        return [_checked_text(item, index) for index, item in enumerate(items)]
-    return items
+PADDED = (
+    "These ids look padded, and padding is scored like any token. Pass the text, the tokenizer's "
+    "whole output with its mask, or each prompt's ids without padding."
+)
+
+
+def encode_texts(
+    texts: Sequence[str], vocabulary: Vocabulary, n_ctx: int | None, prepend_bos: bool | None
+) -> Iterator[list[int]]:
+    """Each text's ids. One that is far past the context is read only far enough to show that.
+
+    A tokenizer needs about 200 bytes for each character, so it gets a few texts at a time.
+    """
+    enough = 2**40 if n_ctx is None else n_ctx + _MARGIN
+    for chunk in _chunks(texts):
+        rows = vocabulary.encode([text[: 4 * enough] for text in chunk], prepend_bos=prepend_bos)
+        for text, row in zip(chunk, rows, strict=True):
+            read = 4 * enough
+            while read < len(text) and len(row) < enough:
+                read *= 2
+                (row,) = vocabulary.encode([text[:read]], prepend_bos=prepend_bos)
+            yield row
+
+
+def token_count(ids: Ids, n_ctx: int, from_text: bool) -> str:
+    """For a message. `encode_texts` may not have read to the end."""
+    return f"more than {n_ctx}" if from_text and len(ids) >= n_ctx + _MARGIN else str(len(ids))
 
 
 def looks_padded(rows: Sequence[Ids], pad_id: int | None) -> bool:
-    """Whether rows are of one length, and one starts or ends with two padding tokens."""
-    if pad_id is None or len(rows) < 2 or {len(row) for row in rows} != {len(rows[0])}:
+    """Whether rows of one length have two padding tokens at an end, or only some have one.
+
+    The same token often serves as BOS or EOS, and then every row has it once.
+    """
+    if pad_id is None or len({len(row) for row in rows}) != 1 or len(rows[0]) < 2:
         return False
-    return len(rows[0]) > 2 and any(
-        row[0] == row[1] == pad_id or row[-1] == row[-2] == pad_id for row in rows
+    padding = np.array([row[[0, 1, -2, -1]] for row in rows]) == pad_id
+    return any(
+        (padding[:, end] & padding[:, inner]).any() or 0 < padding[:, end].sum() < len(rows)
+        for end, inner in ((0, 1), (3, 2))
     )
 
 
-def _as_list(given: Any) -> list[Any]:
-    if isinstance(given, str):
-        return [given]
-    unordered = isinstance(given, Mapping | Set | pd.DataFrame | bytes)
-    if unordered or not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
-        raise InputError(
-            f"prompts is a {type(given).__name__}, but must be a string, a sequence of strings, "
-            "or token ids. From a table or a tokenizer's output, pass the one column."
-        )
-    if isinstance(given, Tensor):
-        given = _as_array(given)
-    items = list(given)
-    if not items:
-        raise InputError("There are no prompts. Pass at least one.")
-    one_sequence = all(not isinstance(item, str) and _is_scalar(item) for item in items)
-    return [items] if one_sequence and not pd.isna(items[0]) else items
-
-
-def _is_scalar(item: Any) -> bool:
-    return not isinstance(item, Iterable) or getattr(item, "ndim", 1) == 0
-
-
-def _as_array(item: Any) -> np.ndarray:
-    if isinstance(item, Tensor):
-        return (item.detach().float() if item.is_floating_point() else item).cpu().numpy()
-    return np.asarray(item)
-
-
-def _checked_text(item: Any, index: int) -> str:
-    if not isinstance(item, str):
-        missing = _is_scalar(item) and pd.isna(item)
-        cause = "a missing value" if missing else f"a {type(item).__name__} among strings"
-        raise InputError(f"Prompt {index} is {cause} ({item!r:.60}). Remove it, or make it text.")
-    if not item:
-        raise InputError(f"Prompt {index} is empty. Remove it.")
-    try:
-        item.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"Prompt {index} is not valid Unicode: {error.reason}.") from error
-    return str(item)
-
-
-def _checked_ids(item: Any, index: int, d_vocab: int) -> Ids:
-    if _is_scalar(item):
+def checked_ids(item: Any, name: str, d_vocab: int) -> Ids:
+    if is_scalar(item):
         cause = "a missing value" if pd.isna(item) else "not a sequence"
-        raise InputError(f"Prompt {index} is {cause} ({item!r:.60}). Pass text or token ids.")
+        raise InputError(f"{name} is {cause} ({item!r:.60}). Pass text or token ids.")
     try:
-        ids = _as_array(item)
+        ids = as_array(item)
     except ValueError as error:
-        raise InputError(f"Prompt {index} is not a flat sequence of token ids.") from error
+        raise InputError(f"{name} is not a flat sequence of token ids.") from error
     if ids.size == 0:
-        raise InputError(f"Prompt {index} is empty. Remove it.")
+        raise InputError(f"{name} is empty. Remove it.")
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
         raise InputError(
-            f"Prompt {index} holds {ids.dtype} values of shape {ids.shape}, but token ids must be "
-            "a flat sequence of integers."
+            f"{name} holds {ids.dtype} values of shape {ids.shape}, but token ids must be a flat "
+            "sequence of integers."
         )
     if (outside := ids[(ids < 0) | (ids >= d_vocab)]).size:
         raise InputError(
-            f"Prompt {index} has the id {outside[0]}, but the model's ids run from 0 to "
-            f"{d_vocab - 1}. Use the model's own tokenizer."
+            f"{name} has the id {outside[0]}, but the model's ids run from 0 to {d_vocab - 1}. "
+            "Use the model's own tokenizer."
         )
     return ids.astype(np.int32)
+
+
+def _chunks(texts: Sequence[str]) -> Iterator[list[str]]:
+    chunk, size = [], 0
+    for text in texts:
+        chunk.append(text)
+        size += len(text) + 16
+        if size >= _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk

@@ -25,7 +25,7 @@ def random_repeats(
     seq_len: int | None = None,
     period: Period = None,
     seed: int = 0,
-    prepend_bos: bool = True,
+    prepend_bos: bool | None = None,
 ) -> Prompts:
     """After BOS, a block of distinct ordinary tokens, repeated to fill each sequence."""
     n_sequences, seed = check_integer("n_sequences", n_sequences), check_integer("seed", seed, 0)
@@ -37,7 +37,7 @@ def random_repeats(
             f"n_sequences × seq_len is {n_sequences * seq_len:,} tokens, and the limit is "
             f"{MAX_RANDOM_TOKENS:,}. Lower one of them."
         )
-    start = [vocabulary.bos_id] if prepend_bos and vocabulary.bos_id is not None else []
+    start = vocabulary.start(prepend_bos)
     ordinary = vocabulary.ordinary_ids()
     low, high = _period_range(period, seq_len, seq_len - len(start), len(ordinary))
 
@@ -56,7 +56,7 @@ def random_repeats(
         "seq_len": seq_len,
         "period": [low, high],
         "seed": seed,
-        "prepend_bos": prepend_bos,
+        **vocabulary.bos_settings(prepend_bos),
     }
     return Prompts(rows, random=True, settings=settings)
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from circuit_probe.errors import InputError, is_integer
+from jinja2 import TemplateError
+
+from circuit_probe.data.conventions import is_outgrown, usual_start
+from circuit_probe.errors import InputError, first_line, is_integer, warn
 
 # Decoding a whole vocabulary takes longer than scoring a toy, so it is done once per tokenizer.
 _decoded: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
@@ -24,6 +27,11 @@ class Vocabulary:
     tokenizer: Any = None
     config_bos_id: int | None = None
     config_special_ids: Sequence[int] = ()
+    default_prepend_bos: bool | None = None
+    """What a TransformerLens config says."""
+    guessed: bool = False
+    """Whether the tokenizer was fetched by the model's name, rather than given."""
+    _checked: bool = field(default=False, init=False, repr=False, compare=False)
 
     @cached_property
     def bos_id(self) -> int | None:
@@ -40,19 +48,46 @@ class Vocabulary:
         """How many rows of the embedding stand for a token."""
         return self.size if self.tokenizer is None else min(self.size, len(self.tokenizer))
 
-    def encode(self, texts: Sequence[str], *, prepend_bos: bool) -> list[list[int]]:
-        """With `prepend_bos`, each text gets exactly one leading BOS, if the model has one."""
-        if self.tokenizer is None:
-            raise InputError(
-                "This model has no tokenizer, so it cannot read text. Pass tokenizer=, or ids."
-            )
-        start = [self.bos_id] if prepend_bos and self.bos_id is not None else []
-        if start and (marker := self.text(start)):
-            texts = [_without_prefix(text, marker) for text in texts]
-        encoded = self.tokenizer(
+    def start(self, prepend_bos: bool | None) -> list[int]:
+        """The ids that go before a prompt. `None` follows the model and its tokenizer."""
+        if prepend_bos is None:
+            return [] if self.default_prepend_bos is False else list(self._usual_start)
+        return [self.bos_id] if prepend_bos and self.bos_id is not None else []
+
+    def bos_settings(self, prepend_bos: bool | None) -> dict[str, Any]:
+        """What `start` chose, for a table's `attrs`."""
+        start = self.start(prepend_bos)
+        return {"prepend_bos": bool(start), "bos_token_id": start[0] if start else None}
+
+    def encode(self, texts: Sequence[str], *, prepend_bos: bool | None) -> list[list[int]]:
+        """Each text's ids, which begin with `start` exactly once."""
+        tokenizer, start = self._reader(), self.start(prepend_bos)
+        try:
+            "".join(texts).encode()
+        except UnicodeEncodeError as error:
+            near = error.object[max(0, error.start - 20) : error.end]
+            raise InputError(f"{near!r} is not valid Unicode: {error.reason}.") from error
+        encoded = tokenizer(
             list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
         )
-        return [start + ids for ids in encoded["input_ids"]]
+        return [start + _without_prefix(ids, start) for ids in encoded["input_ids"]]
+
+    def chat_text(self, messages: list[dict[str, Any]]) -> str:
+        """A chat as the model sees it, ready for the reply unless it ends with one."""
+        tokenizer, waiting = self._reader(), messages[-1]["role"] != "assistant"
+        if not getattr(tokenizer, "chat_template", None):
+            raise InputError(
+                "These prompts are chat messages, but the tokenizer has no chat template. Pass "
+                "text, or a tokenizer= that has one."
+            )
+        try:
+            return tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=waiting
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise InputError(
+                f"The chat template refused {messages!r:.100}: {first_line(error)}"
+            ) from error
 
     def single_id(self, token: Any) -> int:
         """The id of a token that is given as an id, or as a string that is one token."""
@@ -77,7 +112,7 @@ class Vocabulary:
     def single_ids(self, tokens: Any) -> list[int]:
         tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
         several = isinstance(tokens, Iterable) and not isinstance(tokens, str)
-        ids = [self.single_id(token) for token in (tokens if several else [tokens])]
+        ids = [self.single_id(_unwrapped(token)) for token in (tokens if several else [tokens])]
         if not ids:
             raise InputError("The list of tokens is empty. Name at least one.")
         return ids
@@ -111,6 +146,27 @@ class Vocabulary:
         special = {self.bos_id, *self.config_special_ids}
         return [i for i in ids if i < self.size and i not in special]
 
+    @cached_property
+    def _usual_start(self) -> list[int]:
+        if self.tokenizer is None:
+            return self.start(True)
+        return [i for i in usual_start(self.tokenizer) if i < self.size]
+
+    def _reader(self) -> Any:
+        """The tokenizer, for reading a user's text."""
+        if self.tokenizer is None:
+            raise InputError(
+                "This model has no tokenizer, so it cannot read text. Pass tokenizer=, or ids."
+            )
+        unchecked, self._checked = not self._checked, True
+        if unchecked and self.guessed and is_outgrown(self.tokenizer, self.size):
+            warn(
+                f"The embedding has {self.size} rows, but the tokenizer found under the model's "
+                f"name has {len(self.tokenizer)} tokens, and splits any that were added. Pass "
+                "your own as tokenizer=."
+            )
+        return self.tokenizer
+
     def _readable_ids(self) -> list[int]:
         strings = self._all_strings()
         if _readable.get(self.tokenizer, (0, []))[0] != len(strings):
@@ -137,7 +193,13 @@ class Vocabulary:
         return _decoded[self.tokenizer]
 
 
-def _without_prefix(text: str, prefix: str) -> str:
-    while text.startswith(prefix):
-        text = text[len(prefix) :]
-    return text
+def _without_prefix(ids: list[int], prefix: list[int]) -> list[int]:
+    while prefix and ids[: len(prefix)] == prefix:
+        ids = ids[len(prefix) :]
+    return ids
+
+
+def _unwrapped(token: Any) -> Any:
+    """A tokenizer gives each one-token answer as a row of its own."""
+    token = token.tolist() if hasattr(token, "tolist") else token
+    return token[0] if isinstance(token, list | tuple) and len(token) == 1 else token

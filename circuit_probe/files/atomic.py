@@ -3,27 +3,68 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
+import socket
+import tempfile
+import time
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
+import psutil
 
 from circuit_probe.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
+_HOST = f"{zlib.crc32(socket.gethostname().encode()):08x}"
+_DRAFT = re.compile(r"\.(?:(\w{8})-(\d{1,9})-)?[0-9a-f]{32}\.partial")
+_ABANDONED_SECONDS = 24 * 3600
+
+
+def user_path(path: PathLike) -> Path:
+    """A path as a user typed it, with `~` expanded."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"{path!r:.60} is a {type(path).__name__}, but must be a path.")
+    try:
+        expanded = Path(path).expanduser()
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            expanded.stat()
+    except RuntimeError as error:
+        raise InputError(
+            f"{path} starts in the home folder of an unknown user. Write the path in full."
+        ) from error
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise InputError(f"{os.fspath(path)!r:.200} cannot be a path: {cause}.") from error
+    return expanded
+
+
+def check_writable(path: PathLike) -> None:
+    """Refuse a file that could not be written, before the work. This leaves nothing behind."""
+    target = _target(path)
+    folder = next(parent for parent in target.parents if os.path.exists(parent))
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"Cannot write {path} in {folder}: {error.strerror}.") from error
+
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a temporary path, which takes the place of `path` if the block succeeds."""
-    target = Path(path).expanduser().resolve()
-    if target.is_dir():
-        raise InputError(f"{path} is a folder. Give the name of a file.")
+    target = _target(path)
     make_folder(target.parent)
-    draft = target.with_name(f".{uuid.uuid4().hex}.partial")
+    _clear_drafts(target.parent)
+    draft = target.with_name(f".{_HOST}-{os.getpid()}-{uuid.uuid4().hex}.partial")
+    try:
+        draft.touch()
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
     try:
         yield draft
         with draft.open("rb+") as written:
@@ -31,6 +72,10 @@ def replacing(path: PathLike) -> Iterator[Path]:
         if target.exists():
             shutil.copymode(target, draft)
         os.replace(draft, target)
+    except OSError as error:
+        if error.filename is not None and Path(error.filename) == draft:
+            error.filename = os.fspath(path)
+        raise
     finally:
         with suppress(OSError):
             draft.unlink()
@@ -46,7 +91,7 @@ def write_text(path: PathLike, text: str) -> None:
 
 
 def make_folder(path: PathLike) -> Path:
-    folder = Path(path).expanduser()
+    folder = user_path(path)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -71,3 +116,22 @@ def locked(folder: Path) -> Iterator[None]:
 def visible_files(folder: Path) -> list[Path]:
     """What a folder holds, apart from locks, drafts and other hidden files."""
     return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+
+
+def _target(path: PathLike) -> Path:
+    target = user_path(path).resolve()
+    if os.path.isdir(target):
+        raise InputError(f"{path} is a folder. Give the name of a file.")
+    if os.path.exists(target) and not target.is_file():
+        raise InputError(f"{path} is a device or a pipe. Give the name of a file.")
+    return target
+
+
+def _clear_drafts(folder: Path) -> None:
+    """Remove what killed writers left. Only its age can tell of another machine's draft."""
+    for draft in folder.glob(".*.partial"):
+        if named := _DRAFT.fullmatch(draft.name):
+            with suppress(OSError):
+                old = time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS
+                if old or (named[1] == _HOST and not psutil.pid_exists(int(named[2]))):
+                    draft.unlink()

@@ -15,6 +15,7 @@ from circuit_probe.files.prompt_tables import table_prompts
 from circuit_probe.files.text import json_lines, read_text, split_lines
 
 MAX_BYTES = 2**28
+SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".json")
 
 _FENCED = re.compile(r"```\w*(\r?\n.*\n)```\s*", re.DOTALL)
 """A table pasted from Markdown, with its code fence."""

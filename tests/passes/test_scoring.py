@@ -178,7 +178,7 @@ def test_a_long_prompt_is_refused_or_cut(wired):
         (torch.ones(2, 3), {}, "Prompt 0 holds float"),
         ([1.0, 2.0], {}, "Prompt 0 holds float"),
         (["a", "\ud800"], {}, "Prompt 1 is not valid Unicode"),
-        ({"input_ids": [1]}, {}, "prompts is a dict"),
+        ({"words": [1]}, {}, "prompts is a dict"),
         ("a", {"seq_len": 10}, "no effect on your own prompts"),
         ("a", {"groups": ["x", "y"]}, "2 names for 1 prompts"),
         (None, {"seq_len": 513}, "context is 512"),

@@ -1,0 +1,44 @@
+"""What a tokenizer shows about the text that its model expects."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jinja2 import TemplateError
+
+_TURNS = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+_CHATML_MARKER = "<|im_start|>"
+
+
+def usual_start(tokenizer: Any) -> list[int]:
+    """What the tokenizer itself puts before a text. Failing that its BOS, as with GPT-2's."""
+    bare, whole = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
+    if bare and bare[0] in whole and (added := whole[: whole.index(bare[0])]):
+        return added
+    bos = getattr(tokenizer, "bos_token_id", None)
+    return [] if bos is None or _opens_turns(tokenizer) else [bos]
+
+
+def is_outgrown(tokenizer: Any, size: int) -> bool:
+    """Whether an embedding's spare rows were added for new tokens, rather than as padding.
+
+    Padding comes to a round number, and is already in the config stored beside the tokenizer.
+    """
+    from transformers import PretrainedConfig
+
+    if size <= len(tokenizer):
+        return False
+    try:
+        stored, _ = PretrainedConfig.get_config_dict(tokenizer.name_or_path, local_files_only=True)
+    except (OSError, ValueError):
+        stored = {}
+    return size % 8 != 0 or size != stored.get("vocab_size", size)
+
+
+def _opens_turns(tokenizer: Any) -> bool:
+    """Whether the token that is called BOS stands before every turn of a chat."""
+    try:
+        chat = tokenizer.apply_chat_template(_TURNS, tokenize=False)
+    except (ValueError, TypeError, TemplateError):
+        return tokenizer.bos_token == _CHATML_MARKER
+    return chat.count(tokenizer.bos_token) >= len(_TURNS)
