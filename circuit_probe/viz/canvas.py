@@ -1,30 +1,45 @@
-"""What all figures share: a canvas, colour-blind-safe colours, and text that is drawn as typed."""
+"""What all figures share: a paper's sizes, and colours that colour-blind readers can tell apart."""
 
 from __future__ import annotations
 
 import io
-from functools import cache
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from matplotlib import font_manager
+import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from circuit_probe.viz.lettering import LITERAL, titled
+
+COLUMN, PAGE = 3.4, 6.9
+"""The widths of a two-column paper, in inches. A figure of this width needs no scaling."""
+TEXT, SMALL = 8, 7
+"""Sizes of type, in points."""
 
 # From Okabe and Ito's palette.
-BLUE, GREY = "#0072B2", "#8A8A8A"
-SERIES = (BLUE, "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+BLUE, RED, GREEN, PINK, GREY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#8A8A8A"
+SERIES = (BLUE, RED, GREEN, PINK, "#E69F00", "#56B4E9", "#000000")
 
-LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
-"""Text options under which `$` and `\\` are characters, not mathematics."""
+INPUTS = {"q": ("query", GREEN), "k": ("key", BLUE), "v": ("value", RED)}
+"""The name and colour of an edge into each input of a head."""
+ROLES = {
+    "previous_token": "#FBE3B0",
+    "duplicate_token": "#E5D8F2",
+    "induction": "#C9E5F6",
+    "mover": "#C5EBD5",
+    "suppressor": "#F6C3BB",
+    "": "#F2F2F2",
+}
 
-_MARKS = {" ": "␣", "\n": "↵", "\t": "⇥"}
-_FONTS = (
-    *("DejaVu Sans Mono", "DejaVu Sans", "Noto Sans CJK JP", "Noto Sans CJK SC"),
-    *("PingFang SC", "Microsoft YaHei", "Arial Unicode MS"),
-)
 
-
-class NotebookFigure(Figure):
+class PaperFigure(Figure):
     """Made without pyplot, which would keep every figure alive, yet shown in a notebook."""
+
+    def savefig(self, *args: Any, **options: Any) -> None:
+        # Publishers refuse the Type 3 fonts that matplotlib embeds by default.
+        with matplotlib.rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):
+            super().savefig(*args, **options)
 
     def _repr_png_(self) -> bytes:
         image = io.BytesIO()
@@ -32,50 +47,63 @@ class NotebookFigure(Figure):
         return image.getvalue()
 
 
-def panels(ax: Any, count: int, size: tuple[float, float]) -> tuple[Figure, list[Any]]:
-    """The caller's axes, or a new row of them, each of `size` inches."""
+def panels(
+    ax: Any, size: tuple[float, float], rows: int = 1, columns: int = 1, **grid: Any
+) -> tuple[Figure, list[Any]]:
+    """The caller's axes, or a new figure of `size` inches with its axes, row after row."""
     if ax is not None:
         figure = ax.figure
         while figure.figure is not figure:  # Out of any subfigure.
             figure = figure.figure
         return figure, [ax]
-    figure = NotebookFigure(figsize=(size[0] * count, size[1]), dpi=130, layout="constrained")
-    return figure, list(figure.subplots(1, count, squeeze=False)[0])
+    figure = PaperFigure(figsize=size, dpi=170, layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False, **grid).flat)
+    for axis in axes:
+        restyle(axis)
+    return figure, axes
 
 
-def titled(name: str) -> str:
-    return name.replace("_token", "-token").replace("_", " ").capitalize()
+def restyle(axis: Any) -> None:
+    axis.tick_params(labelsize=SMALL, length=2, pad=2, width=0.6)
+    for side in (axis.xaxis, axis.yaxis):
+        side.label.set(size=TEXT, **LITERAL)
+        side.get_offset_text().set_size(SMALL)
+    axis.spines[:].set_linewidth(0.6)
+    axis.spines[["top", "right"]].set_visible(False)
 
 
-def shortened(name: str, length: int = 44) -> str:
-    return name if len(name) <= length else "…" + name[1 - length :]
+def entitle(axis: Any, title: str) -> None:
+    axis.set_title(title, size=TEXT, pad=4, **LITERAL)
 
 
-def visible(token: str) -> str:
-    """Whitespace as marks, and as an escape any character that no installed font can draw."""
-    drawable = _drawable()
-
-    def shown(character: str) -> str:
-        if character in _MARKS:
-            return _MARKS[character]
-        plain = character.isprintable() and ord(character) in drawable
-        return character if plain else character.encode("unicode_escape").decode()
-
-    spaces = len(token) - len(token.rstrip(" "))
-    if spaces > 4:
-        return visible(token.rstrip(" ")) + f"␣×{spaces}"
-    return "".join(map(shown, token))
-
-
-@cache
-def token_fonts() -> list[str]:
-    installed = {font.name for font in font_manager.fontManager.ttflist}
-    return [name for name in _FONTS if name in installed]
+def legend(figure: Figure, ax: Any, entries: Sequence[tuple[Any, str]], columns: int) -> None:
+    """Under a figure of ours, or inside the caller's axes."""
+    if not entries:
+        return
+    below: dict[str, Any] = {"loc": "outside lower center", "ncols": columns}
+    owner, place = (figure, below) if ax is None else (ax, {})
+    tight = {"columnspacing": 1.1, "handlelength": 1.6, "handletextpad": 0.5, "labelspacing": 0.3}
+    # Labels are given outright, since matplotlib leaves out one that starts with an underscore.
+    made = owner.legend(
+        *zip(*entries, strict=True), frameon=False, fontsize=SMALL, **tight, **place
+    )
+    for text in made.get_texts():
+        text.set(**LITERAL)
 
 
-@cache
-def _drawable() -> set[int]:
-    paths = [
-        font_manager.findfont(font_manager.FontProperties(family=[name])) for name in token_fonts()
+def message(ax: Any, text: str) -> Figure:
+    """In place of a figure that has nothing to show."""
+    figure, (axis,) = panels(ax, (COLUMN, 0.8))
+    axis.set_axis_off()
+    axis.text(0.5, 0.5, text, ha="center", va="center", wrap=True, size=TEXT, **LITERAL)
+    return figure
+
+
+def role_entries(roles: Iterable[str]) -> list[tuple[Any, str]]:
+    """For a legend."""
+    used = set(roles)
+    return [
+        (Patch(facecolor=fill, edgecolor="#555555", linewidth=0.5), titled(role).lower())
+        for role, fill in ROLES.items()
+        if role and role in used
     ]
-    return {code for path in paths for code in font_manager.get_font(path).get_charmap()}

@@ -80,7 +80,8 @@ def test_tables_sort_and_download(browser, tmp_path):
         with page.expect_download() as download:
             section.locator(".download").click()
         download.value.save_as(tmp_path / "heads.csv")
-    pd.testing.assert_frame_equal(cp.read_table(tmp_path / "heads.csv"), heads)
+    in_order = heads.sort_values("copying", ignore_index=True)
+    pd.testing.assert_frame_equal(cp.read_table(tmp_path / "heads.csv"), in_order)
 
 
 def test_the_keyboard_reaches_heads_and_tokens(browser, tmp_path):

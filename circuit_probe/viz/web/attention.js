@@ -1,95 +1,82 @@
 // One head's attention on one prompt: shaded tokens, the strongest keys, and the whole pattern.
 
-function attentionView(prompts) {
-  const [picker, weighted, canvas] = ["prompt", "weighted", "matrix"].map(byId);
-  let head, rows, buttons, query;
+function attentionFields(weighted) {
+  field("token", "", (value) => /^\d+$/.test(value));
+  checkbox("weighted", weighted);
+}
 
-  const bytes = (text) => new DataView(Uint8Array.from(atob(text), (c) => c.charCodeAt(0)).buffer);
-  const tokens = () => prompts[picker.selectedIndex].tokens;
+// Only the lower triangles are stored, row after row and head after head.
+function unpack(recording, head) {
+  const [weights, norms, n] = [bytes(recording.weights), bytes(recording.norms), recording.tokens.length];
+  return recording.tokens.map((_, q) =>
+    Array.from({ length: q + 1 }, (_, k) => {
+      const weight = weights.getUint16(head * n * (n + 1) + q * (q + 1) + 2 * k, true) * recording.step;
+      return state.weighted === "1" ? weight * norms.getFloat32(4 * (head * n + k), true) : weight;
+    }),
+  );
+}
 
-  // Only the lower triangle is stored, row after row.
-  function unpack() {
-    const packed = prompts[picker.selectedIndex].heads[head];
-    const [weights, norms] = [bytes(packed.weights), bytes(packed.norms)];
-    rows = tokens().map((_, q) =>
-      Array.from({ length: q + 1 }, (_, k) => {
-        const weight = weights.getUint16(q * (q + 1) + 2 * k, true) * packed.step;
-        return weighted.checked ? weight * norms.getFloat32(4 * k, true) : weight;
-      }),
-    );
+// `source()` gives { recording, head, text, absent } from the fields in `follows`. It may add
+// `query`, the token to start at, and `marked`, the positions to underline.
+function attentionPanel(prefix, follows, source) {
+  const part = (name) => byId(prefix + name);
+  let rows, buttons, scale, current;
+  const kept = () => Math.min(state.token === "" ? (current.query ?? Infinity) : Number(state.token), rows.length - 1);
+  const measure = () => (state.weighted === "1" ? "attention × value norm" : "attention");
+
+  function tokenButton(token, index) {
+    const button = element("button", { type: "button", "data-position": index }, visible(token));
+    button.classList.toggle("marked", current.marked?.includes(index) ?? false);
+    if (current.recording.pieces.includes(index)) {
+      button.classList.add("piece");
+      button.title = "This token is only some of the bytes of the text shown.";
+    }
+    return button;
   }
 
-  const fullScale = () => (weighted.checked ? Math.max(1e-9, ...rows.map((r) => Math.max(...r))) : 1);
-
   function drawMatrix() {
-    const [n, top] = [rows.length, fullScale()];
+    const [n, canvas] = [rows.length, part("matrix")];
     canvas.width = canvas.height = n;
     const image = new ImageData(n, n);
-    rows.forEach((row, q) =>
-      row.forEach((value, k) => image.data.set([...viridis(value / top), 255], 4 * (q * n + k))),
-    );
+    rows.forEach((row, q) => row.forEach((value, k) => image.data.set([...scale.rgb(value), 255], 4 * (q * n + k))));
     canvas.getContext("2d").putImageData(image, 0, 0);
   }
 
-  function look(from) {
-    query = from;
-    markChosen(buttons, query);
-    const [row, top] = [rows[query], fullScale()];
+  view([...follows, "weighted"], () => {
+    current = source();
+    const head = current.recording?.heads.indexOf(current.head) ?? -1;
+    part("prompt-text").textContent = readable(current.text);
+    part("absent").textContent = head < 0 ? current.absent : "";
+    part("pattern").hidden = head < 0;
+    rows = head < 0 ? null : unpack(current.recording, head);
+    if (!rows) return;
+    scale = colourScale(ORANGES, 0, state.weighted === "1" ? largest(rows.flat()) : 1);
+    buttons = current.recording.tokens.map(tokenButton);
+    roving(buttons, 1, (index) => update({ token: String(index), hover: "" }));
+    part("tokens").replaceChildren(...buttons);
+    part("legend").replaceChildren(scale.legend(measure()));
+    drawMatrix();
+  });
+
+  view([...follows, "weighted", "token", "hover"], () => {
+    if (!rows) return;
+    const query = state.hover === "" ? kept() : Math.min(Number(state.hover), rows.length - 1);
+    const [row, { tokens }] = [rows[query], current.recording];
+    markChosen(buttons, kept());
     buttons.forEach((button, key) => {
-      const share = key <= query ? row[key] / top : 0;
-      button.style.background = `rgba(230, 159, 0, ${share})`;
-      button.classList.toggle("future", key > query);
+      if (key <= query) scale.paint(button, row[key]);
+      else button.removeAttribute("style");
     });
     const strongest = [...row.keys()].sort((a, b) => row[b] - row[a]).slice(0, 5);
-    byId("readout").replaceChildren(
-      element("p", {}, tokenChip(tokens()[query]), ` at position ${query} looks at`),
-      simpleTable(
-        ["position", "token", weighted.checked ? "attention × value norm" : "attention"],
-        strongest.map((key) => [String(key), tokenChip(tokens()[key]), fixed(row[key])]),
-      ),
+    part("readout").replaceChildren(
+      element("p", {}, tokenChip(tokens[query]), ` at position ${query} looks at`),
+      simpleTable(["position", "token", measure()], strongest.map((key) => [String(key), tokenChip(tokens[key]), fixed(row[key])])),
     );
-  }
-
-  function layOutTokens() {
-    const { text, pieces } = prompts[picker.selectedIndex];
-    byId("prompt-text").textContent = text;
-    buttons = tokens().map((token, index) => {
-      const button = element("button", { type: "button", "data-position": index }, visible(token));
-      if (pieces[index]) {
-        button.classList.add("piece");
-        button.title = "This token is only some of the bytes of the text shown.";
-      }
-      button.addEventListener("mouseenter", () => look(index));
-      return button;
-    });
-    roving(buttons, 1, look);
-    byId("tokens").replaceChildren(...buttons);
-    query = buttons.length - 1;
-  }
-
-  function redraw() {
-    unpack();
-    drawMatrix();
-    look(query);
-  }
-
-  prompts.forEach((prompt, index) => {
-    const start = [...prompt.text].slice(0, 44).join("");
-    picker.append(element("option", {}, `${index}: ${start}${start === prompt.text ? "" : "…"}`));
   });
-  picker.addEventListener("change", () => {
-    layOutTokens();
-    redraw();
-  });
-  weighted.addEventListener("change", redraw);
-  canvas.addEventListener("mousemove", (event) => {
-    const row = Math.floor((event.offsetY / canvas.clientHeight) * rows.length);
-    look(Math.min(Math.max(row, 0), rows.length - 1));
-  });
-  layOutTokens();
 
-  return (label) => {
-    head = label;
-    redraw();
-  };
+  const rowAt = (event) => String(Math.max(0, Math.floor((event.offsetY / event.target.clientHeight) * rows.length)));
+  part("tokens").addEventListener("mousemove", (event) => update({ hover: event.target.dataset.position ?? state.hover }));
+  part("matrix").addEventListener("mousemove", (event) => update({ hover: rowAt(event) }));
+  part("matrix").addEventListener("click", (event) => update({ token: rowAt(event) }));
+  for (const name of ["tokens", "matrix"]) part(name).addEventListener("mouseleave", () => update({ hover: "" }));
 }

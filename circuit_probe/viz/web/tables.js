@@ -1,60 +1,88 @@
-// Tables that sort and download.
+// Tables that open, sort and download.
 
-const TOKEN_COLUMNS = new Set(["source", "destination", "output", "token", "next_token"]);
-const WHOLE_NUMBERS = /(_n|_id|^offset)$/;
-const REPEATS_LABEL = /^(source_)?(layer|head)$/;
+const MOST_ROWS = 1000;
+const REPEATS_ANOTHER = /^(source_)?(layer|head)$|_id$/;
+
+const kindsOf = (name) => Object.fromEntries(data.tables[name].columns);
 
 function records(name) {
-  const table = data.tables[name];
-  if (!table) return [];
-  return table.rows.map((row) => Object.fromEntries(table.columns.map((column, i) => [column, row[i]])));
+  const { columns, rows } = data.tables[name] ?? { rows: [] };
+  return rows.map((row) => Object.fromEntries(columns.map(([column], i) => [column, row[i]])));
 }
 
-function cell(column, value) {
-  if (TOKEN_COLUMNS.has(column)) return tokenChip(value);
+function cell(value, kind) {
+  if (isMissing(value)) return kind === "float" ? "n/a" : "";
+  if (kind === "token") return tokenChip(value);
+  if (typeof value === "string") return element("span", { class: value.length > 30 ? "prose" : "" }, excerpt(value, 300));
   if (typeof value === "boolean") return value ? "yes" : "no";
-  if (typeof value === "string" || WHOLE_NUMBERS.test(column)) return String(value);
-  return fixed(value);
+  return kind === "float" ? fixed(value) : String(value);
 }
 
-// Missing values go last in either direction.
-function comparing(column, direction) {
-  return ({ [column]: a }, { [column]: b }) => {
-    if (a === null || b === null) return (a === null) - (b === null);
-    return direction * (typeof a === "string" ? a.localeCompare(b, "en", { numeric: true }) : a - b);
-  };
+// An order is a column's name, after a minus if descending. Missing values go last either way.
+function sorted(rows, order) {
+  const [column, direction] = order.startsWith("-") ? [order.slice(1), -1] : [order, 1];
+  const words = new Intl.Collator("en", { numeric: true });
+  return [...rows].sort(({ [column]: a }, { [column]: b }) => {
+    if (isMissing(a) || isMissing(b)) return isMissing(a) - isMissing(b);
+    return direction * (typeof a === "string" ? words.compare(a, b) : a - b);
+  });
 }
 
-function sortableTable(name) {
-  const columns = data.tables[name].columns.filter((c) => !REPEATS_LABEL.test(c) && !c.endsWith("_id"));
-  const rows = records(name);
-  const body = element("tbody");
-  const fill = () =>
-    body.replaceChildren(
-      ...rows.map((row) => element("tr", {}, ...columns.map((c) => element("td", {}, cell(c, row[c]))))),
-    );
+// `rows()` may depend on the fields in `follows`. `chooses` is a field that the first column sets.
+function dataTable(name, kinds, rows, { follows = [], chooses } = {}) {
+  const section = document.querySelector(`[data-table="${name}"]`);
+  const [sort, open] = [`sort.${name}`, `open.${name}`];
+  const labelled = "label" in kinds;
+  const columns = Object.keys(kinds).filter((column) => !(labelled ? REPEATS_ANOTHER : /_id$/).test(column));
+  field(sort, "", columns.flatMap((column) => [column, `-${column}`]));
+  field(open, section.dataset.open, ["0", "1"]);
+
   const headers = columns.map((column) => {
     const header = element("th", { scope: "col" }, element("button", { type: "button" }, column));
-    header.addEventListener("click", () => {
-      const ascending = header.getAttribute("aria-sort") === "descending";
-      headers.forEach((other) => other.removeAttribute("aria-sort"));
-      header.setAttribute("aria-sort", ascending ? "ascending" : "descending");
-      rows.sort(comparing(column, ascending ? 1 : -1));
-      fill();
-    });
+    header.addEventListener("click", () => update({ [sort]: state[sort] === `-${column}` ? column : `-${column}` }));
     return header;
   });
-  fill();
-  return element("table", {}, element("thead", {}, element("tr", {}, ...headers)), body);
+  const body = element("tbody");
+  section.querySelector(".scroll").replaceChildren(element("table", {}, element("thead", {}, element("tr", {}, ...headers)), body));
+  section.querySelector("summary").addEventListener("click", (event) => {
+    event.preventDefault();
+    update({ [open]: section.open ? "0" : "1" });
+  });
+  section.querySelector(".download").addEventListener("click", () => download(name, kinds, sorted(rows(), state[sort])));
+
+  function line(row) {
+    const cells = columns.map((column) => cell(row[column], kinds[column]));
+    if (!chooses) return element("tr", {}, ...cells.map((content) => element("td", {}, content)));
+    cells[0] = element("button", { type: "button", class: "link" }, cells[0]);
+    const key = String(row[columns[0]]);
+    const node = element("tr", { "data-key": key }, ...cells.map((content) => element("td", {}, content)));
+    node.addEventListener("click", () => update({ [chooses]: key, token: "" }));
+    return node;
+  }
+
+  view([sort, open, ...follows], () => {
+    section.open = state[open] === "1";
+    const all = section.open ? sorted(rows(), state[sort]) : [];
+    headers.forEach((header, i) => {
+      header.ariaSort = { [columns[i]]: "ascending", [`-${columns[i]}`]: "descending" }[state[sort]] ?? null;
+    });
+    body.replaceChildren(...all.slice(0, MOST_ROWS).map(line));
+    const escapes = all.some((row) => Object.values(row).some(needsApostrophe));
+    section.querySelector(".remarks").textContent =
+      (all.length > MOST_ROWS ? `The first ${MOST_ROWS} rows are shown; the file has all. ` : "") +
+      (escapes ? "In the file, text that a spreadsheet would run as a formula follows an apostrophe, which cp.read_table removes." : "");
+  });
+  if (chooses) {
+    view([sort, open, chooses, ...follows], () => {
+      for (const row of body.rows) row.classList.toggle("chosen", row.dataset.key === state[chooses]);
+    });
+  }
 }
 
-function download(name) {
-  const url = URL.createObjectURL(new Blob([data.tables[name].csv], { type: "text/csv" }));
-  element("a", { href: url, download: `${name}.csv` }).click();
-  setTimeout(() => URL.revokeObjectURL(url), 10000);
-}
-
-for (const section of document.querySelectorAll("[data-table]")) {
-  section.querySelector(".scroll").append(sortableTable(section.dataset.table));
-  section.querySelector(".download").addEventListener("click", () => download(section.dataset.table));
+// `choosers` names, for some tables, the field that a click on a row sets.
+function storedTables(choosers = {}) {
+  for (const name of Object.keys(data.tables)) {
+    const rows = records(name);
+    dataTable(name, kindsOf(name), () => rows, { chooses: choosers[name] });
+  }
 }

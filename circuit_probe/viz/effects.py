@@ -1,0 +1,160 @@
+"""The effects of patching, in whichever shape the table has."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from circuit_probe.errors import InputError
+from circuit_probe.viz.canvas import COLUMN, PAGE, TEXT, entitle, panels
+from circuit_probe.viz.facets import RUNS, facets, flat, require_numbers
+from circuit_probe.viz.lettering import LITERAL, plain, token_style, visible
+from circuit_probe.viz.marks import (
+    colour_bar,
+    colour_scale,
+    draw_bars,
+    draw_grid,
+    head_grid,
+    numbers,
+    strongest,
+)
+
+_ORIGIN = "cp.patch or cp.patch_paths"
+_LABEL = "Share of the gap"
+_MOST_ROWS, _MOST_BARS, _BARS_UNDER_A_GRID, _MOST_POSITIONS = 36, 24, 8, 56
+
+
+def plot_effects(table: pd.DataFrame, *, ax: Any = None) -> Figure:
+    """Any table of `cp.patch`, `cp.patch_paths` or `cp.score_edges`, on a scale centred on zero.
+
+    Heads are a grid of layers by heads, with the strongest as bars under it. A table by position
+    or by prompt is a grid of nodes by those, and one by both is averaged over prompts. The rest
+    are bars. Where there are too many nodes, the strongest are drawn, and the figure says so.
+    """
+    table = flat(table, ["effect"], _ORIGIN)
+    require_numbers(table, "effect")
+    table = table.assign(node=_node_names(table))
+    title, runs = facets(table, RUNS | {"site": "{}"}, ax)
+    direction = table.attrs.get("settings", {}).get("direction")
+    title += f", {direction[:-1]}ing" if title and direction else ""
+    keys = [key for key in ("node", "position", "prompt_index", "seed") if key in table]
+    if any(rows.duplicated(keys).any() for rows in runs.values()):
+        raise InputError("The table has a node twice. Draw each call's table on its own.")
+
+    grids = {run: grid for run, rows in runs.items() if (grid := _grid(rows)) is not None}
+    ranked = ax is None and len(runs) == 1 and [g.columns.name for g in grids.values()] == ["Head"]
+    figure, axes = _canvas(ax, runs, grids, ranked)
+    values = [value for grid in grids.values() for value in numbers(grid).ravel()]
+    scale, images = colour_scale(values, centred=True), {}
+    for axis, (run, rows) in zip(axes, runs.items(), strict=False):
+        if run in grids:
+            images[axis] = _draw_grid(axis, grids[run], scale)
+        else:
+            _draw_nodes(axis, rows, _MOST_BARS)
+        entitle(axis, plain(run) if run else title)
+    if ranked:
+        _draw_nodes(axes[1], table, _BARS_UNDER_A_GRID)
+    for axis in axes[len(runs) + ranked :]:
+        axis.set_axis_off()
+    if images:
+        colour_bar(next(iter(images.values())), list(images), _LABEL)
+    if len(runs) > 1:
+        figure.suptitle(title, size=TEXT + 1, **LITERAL)
+    return figure
+
+
+def _node_names(table: pd.DataFrame) -> pd.Series:
+    if "source" in table and "target" in table:
+        return table["source"] + " → " + table["target"]
+    if "label" in table:
+        names = table["label"].astype(str)
+    else:
+        names = "L" + flat(table, ["layer"], _ORIGIN)["layer"].astype(str)
+        names += _numbered(table, "head", "H")
+    return names + _numbered(table, "neuron", " #")
+
+
+def _numbered(table: pd.DataFrame, column: str, mark: str) -> Any:
+    if column not in table:
+        return ""
+    return table[column].astype(object).map(lambda n: "" if pd.isna(n) else f"{mark}{int(n)}")
+
+
+def _grid(rows: pd.DataFrame) -> pd.DataFrame | None:
+    """Its axes are named as the figure labels them. `None` where bars suit the rows better."""
+    across = next((key for key in ("position", "prompt_index") if key in rows), None)
+    if across is None or rows[across].isna().all():
+        if not {"layer", "head"} <= set(rows) or rows["head"].isna().any() or "source" in rows:
+            return None
+        heads = rows.astype({"layer": int, "head": int})
+        return head_grid(heads, "effect").rename_axis(index="Layer", columns="Head")
+
+    rows = rows.sort_values([key for key in ("layer", "head") if key in rows], kind="stable")
+    grid = rows.groupby(["node", across], sort=False)["effect"].mean().unstack()
+    grid = grid.reindex(index=rows["node"].unique(), columns=_in_order(rows[across].dropna()))
+    side = ""
+    if len(grid) > _MOST_ROWS:
+        side = f"The strongest {_MOST_ROWS} of {len(grid):,}"
+        grid = grid[grid.index.isin(grid.abs().max(axis=1).nlargest(_MOST_ROWS).index)]
+    if across == "prompt_index":
+        return grid.rename_axis(index=side, columns="Pair")
+    if "token" in rows and len(grid.columns) <= _MOST_POSITIONS:
+        tokens = rows.groupby("position")["token"].first().dropna()
+        grid = grid.rename(columns=lambda at: _position_name(at, tokens.get(at)))
+    mean = ", mean over pairs" if "prompt_index" in rows else ""
+    return grid.rename_axis(index=side, columns=f"Position{mean}")
+
+
+def _in_order(positions: pd.Series) -> list[Any]:
+    """Indices in the order of the prompt, and names in the order of the table."""
+    found = list(positions.sort_index().unique())
+    if any(isinstance(position, str) for position in found):
+        return found
+    return sorted(found, key=lambda index: (index < 0, index))
+
+
+def _position_name(position: Any, token: str | None) -> str:
+    if isinstance(position, str):
+        return plain(position)
+    return f"{visible(token)} {position:>2}" if token is not None else str(position)
+
+
+def _canvas(
+    ax: Any, runs: dict[str, pd.DataFrame], grids: dict[str, pd.DataFrame], ranked: bool
+) -> tuple[Figure, list[Any]]:
+    lines = max(
+        len(grids[run]) if run in grids else min(rows["node"].nunique(), _MOST_BARS)
+        for run, rows in runs.items()
+    )
+    upright = any(grid.columns.name.startswith("Position") for grid in grids.values())
+    height = min(0.125 * max(lines, 4), 4.5) + (1.3 if upright else 0.7)
+    if ranked:
+        return panels(ax, (COLUMN, height + 1.4), 2, 1, height_ratios=[height - 0.7, 1])
+    wide = upright and max(len(grid.columns) for grid in grids.values()) > 22
+    columns = 1 if wide else min(len(runs), 2)
+    rows = -(-len(runs) // columns)
+    return panels(ax, (PAGE if wide or columns > 1 else COLUMN, rows * height), rows, columns)
+
+
+def _draw_grid(axis: Any, grid: pd.DataFrame, scale: dict[str, Any]) -> Any:
+    upright = grid.columns.name.startswith("Position")
+    image = draw_grid(axis, grid, scale, (_MOST_ROWS, _MOST_POSITIONS if upright else 12))
+    axis.set(xlabel=grid.columns.name, ylabel=grid.index.name)
+    if upright:
+        for text in axis.get_xticklabels():
+            text.set(rotation=90, **token_style())
+    return image
+
+
+def _draw_nodes(axis: Any, rows: pd.DataFrame, most: int) -> None:
+    if rows["node"].duplicated().any():  # Seeds, whose errors do not describe their mean.
+        rows = rows.groupby("node", sort=False, as_index=False)["effect"].mean()
+    if len(rows) > most:
+        axis.set_ylabel(f"Strongest {most} of {len(rows):,}")
+        rows = strongest(rows, "effect", most)
+    draw_bars(axis, rows["node"], rows, "effect", _LABEL)
+    reach = np.abs(axis.get_xlim()).max()
+    axis.set_xlim(-reach, reach)

@@ -1,0 +1,66 @@
+"""Figures of single tokens: the loss on each, and those where a head attends most."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from circuit_probe.errors import InputError, check_integer
+from circuit_probe.viz.canvas import BLUE, COLUMN, GREY, PAGE, RED, entitle, legend, panels
+from circuit_probe.viz.facets import flat, subject
+from circuit_probe.viz.lettering import plain, token_style, visible
+from circuit_probe.viz.marks import draw_bars, numbers
+
+_MOST_TOKEN_LABELS = 64
+_KINDS = {True: ("induction predicts it", BLUE), False: ("other tokens", GREY)}
+
+
+def plot_token_losses(table: pd.DataFrame, *, prompt: int | None = None, ax: Any = None) -> Figure:
+    """The loss on each token of one prompt, by default the table's first, from `cp.token_losses`.
+
+    With an ablation, a line from each bar leads to the ablated loss.
+    """
+    columns = ["prompt_index", "position", "next_token", "loss", "induction_predicts"]
+    table = flat(table, columns, "cp.token_losses")
+    prompt = table["prompt_index"].iloc[0] if prompt is None else check_integer("prompt", prompt, 0)
+    rows = table[table["prompt_index"] == prompt]
+    if rows.empty:
+        raise InputError(f"The table has no rows for prompt {prompt}.")
+    figure, (axis,) = panels(ax, (COLUMN if len(rows) <= 26 else PAGE, 2.5))
+    at, predicted = rows["position"] + 1, rows["induction_predicts"].astype(bool)
+    axis.bar(at, numbers(rows["loss"]), color=[_KINDS[kind][1] for kind in predicted])
+    entries: list[tuple[Any, str]] = [(Patch(color=c), name) for name, c in _KINDS.values()]
+    if "loss_ablated" in rows:
+        axis.vlines(at, rows["loss"], rows["loss_ablated"], RED, linewidth=0.6)
+        entries.append((axis.scatter(at, rows["loss_ablated"], s=6, color=RED, lw=0), "ablated"))
+    labelled = len(rows) <= _MOST_TOKEN_LABELS
+    if labelled:
+        axis.set_xticks(at, list(map(visible, rows["next_token"])), rotation=90, **token_style())
+    axis.set(xlabel="Token predicted" if labelled else "Position", ylabel="Loss, nats")
+    axis.margins(x=0.01)
+    entitle(axis, f"{subject(table)}, prompt {prompt}".removeprefix(", "))
+    legend(figure, ax, entries, 3)
+    return figure
+
+
+def plot_examples(table: pd.DataFrame, *, top_k: int = 12, ax: Any = None) -> Figure:
+    """The first `top_k` rows of `cp.top_examples`: the text, and the token that it attends to."""
+    columns = ["token", "attended_token", "attention", "context"]
+    table = flat(table, columns, "cp.top_examples")
+    rows = table.head(check_integer("top_k", top_k))
+    figure, (axis,) = panels(ax, (PAGE, 0.16 * len(rows) + 0.7))
+    pairs = [f"{visible(row.token)} → {visible(row.attended_token)}" for row in rows.itertuples()]
+    width = max(map(len, pairs))
+    names = [
+        f"{plain(context, 48)}  │ {pair:<{width}}"
+        for context, pair in zip(rows["context"], pairs, strict=True)
+    ]
+    draw_bars(axis, names, rows, "attention", "Attention")
+    for text in axis.get_yticklabels():
+        text.set(**token_style())
+    axis.set(xlim=(0, 1), ylabel="Text │ token → attended")
+    entitle(axis, subject(table))
+    return figure

@@ -1,0 +1,43 @@
+// All that the reader has chosen, as strings. It is mirrored in the URL, and views draw from it.
+
+const state = { hover: "" }; // The token under the pointer, which is not worth a link.
+const fields = new Map();
+const views = [];
+
+// `allowed` is a list or a test. A URL with any other value gets the initial one.
+function field(name, initial, allowed) {
+  fields.set(name, { initial, allows: Array.isArray(allowed) ? (value) => allowed.includes(value) : allowed });
+}
+
+// `draw` runs at the start, and whenever one of the named fields changes.
+const view = (names, draw) => views.push({ names, draw });
+
+function update(changes) {
+  const changed = Object.keys(changes).filter((name) => state[name] !== changes[name]);
+  Object.assign(state, changes);
+  for (const { names, draw } of views) if (names.some((name) => changed.includes(name))) draw();
+  // Browsers limit how often a URL may change, so a key that is held down waits for its release.
+  if (changed.some((name) => fields.has(name)) && !window.event?.repeat) mirror();
+}
+
+function mirror() {
+  const chosen = [...fields].filter(([name, { initial }]) => state[name] !== initial);
+  const query = String(new URLSearchParams(chosen.map(([name]) => [name, state[name]])));
+  document.body.dataset.view = query; // A saved page has lost its URL.
+  if (location.protocol !== "about:" && location.hash.slice(1) !== query) history.replaceState(null, "", `#${query}`);
+}
+
+function restore(query) {
+  const given = new URLSearchParams(query);
+  for (const [name, { initial, allows }] of fields) {
+    state[name] = given.has(name) && allows(given.get(name)) ? given.get(name) : initial;
+  }
+  for (const { draw } of views) draw();
+  mirror();
+}
+
+function start() {
+  restore(location.hash.slice(1) || document.body.dataset.view);
+  addEventListener("hashchange", () => restore(location.hash.slice(1)));
+  addEventListener("keyup", mirror);
+}
