@@ -2,6 +2,8 @@
 
 from .causal.ablation import ablate_heads as ablate_heads
 from .causal.ablation import ablated as ablated
+from .data.task import Task as Task
+from .data.task import read_task as read_task
 from .errors import InputError as InputError
 from .errors import UnsupportedModelError as UnsupportedModelError
 from .explain.attribution import attribute_logits as attribute_logits

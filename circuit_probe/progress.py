@@ -5,55 +5,47 @@ from __future__ import annotations
 import multiprocessing
 import sys
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from tqdm import tqdm
 
 T = TypeVar("T")
 
 _DELAY_SECONDS = 2.0
 _LOG_SECONDS = 30.0
-_display = threading.Lock()
+_LOG_LINE = "{desc}: {n}/{total}, {remaining} left"
 
 
-class Bar:
-    """One bar is drawn at a time, and none by a pool's worker. A log gets a line now and then."""
+class Bar(tqdm):
+    """A pool's worker draws none. A log gets a plain line now and then."""
+
+    monitor_interval = 0  # No thread of its own.
+    _lock = threading.RLock()  # The default is a semaphore, which a killed worker would leak.
 
     def __init__(self, description: str, total: int) -> None:
-        self._description, self._total, self._done = description, total, 0
-        self._due = time.monotonic() + _DELAY_SECONDS
-        self._live: Progress | None = None
-
-    def __enter__(self) -> Bar:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        if self._live is not None:
-            self._live.stop()
-            _display.release()
+        self._in_log = not (sys.stderr and sys.stderr.isatty()) and "ipykernel" not in sys.modules
+        super().__init__(
+            desc=description,
+            total=total,
+            delay=_DELAY_SECONDS,
+            miniters=1,
+            leave=False,
+            dynamic_ncols=True,
+            disable=not sys.stderr or multiprocessing.current_process().name != "MainProcess",
+        )
 
     def advance(self, amount: int = 1) -> None:
-        self._done += amount
-        if self._live is not None:
-            self._live.update(self._live.task_ids[0], completed=self._done)
-        elif self._done < self._total and time.monotonic() >= self._due:
-            self._show()
+        self.update(amount)
 
-    def _show(self) -> None:
-        if multiprocessing.current_process().name != "MainProcess":
-            return
-        console = Console(stderr=True)
-        if not (console.is_terminal or console.is_jupyter):
-            print(f"{self._description}: {self._done}/{self._total}", file=sys.stderr, flush=True)
-            self._due = time.monotonic() + _LOG_SECONDS
-        elif _display.acquire(blocking=False):
-            columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-            self._live = Progress(*columns, console=console, transient=True, redirect_stdout=False)
-            self._live.add_task(self._description, total=self._total, completed=self._done)
-            self._live.start()
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if not self._in_log:
+            return super().display(msg, pos)
+        if msg is None and self.n < self.total:
+            line = self.format_meter(**self.format_dict | {"bar_format": _LOG_LINE})
+            print(line, file=sys.stderr, flush=True)
+            self.mininterval = _LOG_SECONDS
+        return False
 
 
 def track(items: Sequence[T], description: str) -> Iterator[T]:

@@ -11,7 +11,7 @@ import pandas as pd
 from torch import Tensor
 
 from circuit_probe.errors import InputError, warn
-from circuit_probe.files.prompt_columns import matches
+from circuit_probe.files.columns import matches
 from circuit_probe.files.prompt_files import SUFFIXES, read_prompt_file
 
 _FIELDS = ("input_ids", "prompt", "text", "messages")

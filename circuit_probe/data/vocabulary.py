@@ -89,20 +89,26 @@ class Vocabulary:
                 f"The chat template refused {messages!r:.100}: {first_line(error)}"
             ) from error
 
+    def find(self, text: str) -> int | None:
+        """The id of the one token with this text, if there is one."""
+        ids = self.encode([text], prepend_bos=False)[0]
+        if self.strings(ids) == [text]:
+            return ids[0]
+        # Some tokenizers put a space before any text, which makes it another token.
+        known = text and "\ufffd" not in text and text in self._all_strings()
+        return self._all_strings().index(text) if known else None
+
     def single_id(self, token: Any) -> int:
         """The id of a token that is given as an id, or as a string that is one token."""
         token = token.item() if getattr(token, "ndim", None) == 0 else token
         if isinstance(token, str):
-            ids = self.encode([token], prepend_bos=False)[0]
-            # Some tokenizers put a space before any text, which makes it another token.
-            if self.strings(ids) != [token]:
-                if token not in self._all_strings() or not token or "\ufffd" in token:
-                    raise InputError(
-                        f"{token!r} is not one token: its pieces are {self.strings(ids)}. Pass "
-                        "one of them, or its id."
-                    )
-                ids = [self._all_strings().index(token)]
-            token = ids[0]
+            text, token = token, self.find(token)
+            if token is None:
+                pieces = self.strings(self.encode([text], prepend_bos=False)[0])
+                raise InputError(
+                    f"{text!r:.200} is not one token: its pieces are {pieces!r:.400}. Pass one of "
+                    "them, or its id."
+                )
         if not is_integer(token) or not 0 <= token < self.size:
             raise InputError(
                 f"{token!r} is not a token. Pass a string, or an id from 0 to {self.size - 1}."

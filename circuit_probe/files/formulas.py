@@ -15,3 +15,8 @@ def escape(text: str) -> str:
 
 def unescape(text: str) -> str:
     return text[1:] if text.startswith("'") and _RISKY.match(text, 1) else str(text)
+
+
+def is_escaped(text: str) -> bool:
+    """Whether `escape` could have written this."""
+    return escape(unescape(text)) == text

@@ -1,55 +1,65 @@
-"""Decoding text files as editors and spreadsheets save them."""
+"""Text and JSON files, as editors and spreadsheets save them."""
 
 from __future__ import annotations
 
 import codecs
+import io
 import json
-import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from circuit_probe.errors import InputError, warn
-from circuit_probe.files.atomic import PathLike
+from circuit_probe.files.atomic import PathLike, user_path
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-]
+MAX_DEPTH = 100
 
 
 def read_text(path: PathLike) -> str:
     """UTF-8, UTF-16 or UTF-32; failing those, Windows-1252 with a warning."""
+    return read_utf8(path).decode()
+
+
+def read_utf8(path: PathLike) -> bytes:
+    """A file's text in UTF-8. As one `str`, a single emoji would make it four times the size."""
     try:
-        data = Path(path).expanduser().read_bytes()
+        data = user_path(path).read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    encoding = _declared_encoding(data)
     try:
-        return data.decode(encoding or "utf-8")
+        return _recoded(data, _unicode_form(data))
     except UnicodeDecodeError as error:
         # Valid multi-byte characters beside the bad byte mean a damaged or mixed UTF-8 file.
-        if encoding is None and data.decode("utf-8", "ignore").isascii() and b"\0" not in data:
-            try:
-                text = data.decode("cp1252")
-            except UnicodeDecodeError:
-                pass
-            else:
-                warn(f"{path} is not UTF-8, so it was read as Windows-1252.")
-                return text
-        raise InputError(
-            f"{path} is not text in one known encoding (see byte {error.start}). Save it as UTF-8."
-        ) from error
+        legacy = b"\0" not in data and data.decode("utf-8", "ignore").isascii()
+        if not legacy or "\ufffd" in (text := data.decode("cp1252", "replace")):
+            near = error.object[error.start : error.start + 20]
+            raise InputError(
+                f"{path} is not text in one known encoding (see {near!r}). Save it as UTF-8."
+            ) from error
+    warn(f"{path} is not UTF-8, so it was read as Windows-1252.")
+    return text.encode()
+
+
+def lines_of(data: bytes, keep_ends: bool = False) -> Iterator[str]:
+    """Each line with its end, which becomes `\\n` unless it is kept."""
+    return io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="" if keep_ends else None)
+
+
+def parse_json(text: str, where: Any) -> Any:
+    try:
+        value = json.loads(text)
+        # What is too deep for `repr` or `copy` would fail later, and far from its cause.
+        if text.count("[") + text.count("{") <= MAX_DEPTH or not _is_deep(value):
+            return value
+    except RecursionError:
+        pass
+    except ValueError as error:
+        cause = error if "\n" in text.rstrip() else getattr(error, "msg", error)
+        raise InputError(f"{where}: not valid JSON ({cause}).") from error
+    raise InputError(f"{where}: the JSON is nested more than {MAX_DEPTH} deep.")
 
 
 def read_json(path: PathLike) -> Any:
-    try:
-        return json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path} is not valid JSON: {error}.") from error
+    return parse_json(read_text(path), path)
 
 
 def read_json_object(path: PathLike) -> dict[str, Any]:
@@ -59,18 +69,12 @@ def read_json_object(path: PathLike) -> dict[str, Any]:
     return value
 
 
-def split_lines(text: str) -> list[str]:
-    """Unlike `str.splitlines`, this leaves form feeds and Unicode separators inside a line."""
-    return re.split(r"\r\n|\r|\n", text)
-
-
-def json_lines(text: str, path: PathLike) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(split_lines(text), start=1):
+def json_lines(lines: Iterable[str], path: PathLike) -> Iterator[tuple[str, Any]]:
+    """Each line's value, after its place for a message."""
+    for number, line in enumerate(lines, start=1):
         if line.strip():
-            try:
-                yield number, json.loads(line)
-            except json.JSONDecodeError as error:
-                raise InputError(f"{path}, line {number}: not valid JSON ({error.msg}).") from error
+            where = f"{path}, line {number}"
+            yield where, parse_json(line, where)
 
 
 def check_format_version(path: PathLike, found: Any, newest: int) -> None:
@@ -81,12 +85,24 @@ def check_format_version(path: PathLike, found: Any, newest: int) -> None:
         )
 
 
-def _declared_encoding(data: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
+def _is_deep(value: Any) -> bool:
+    level: list[Any] = [[value]]
+    for _ in range(MAX_DEPTH + 1):
+        inner = (item for v in level for item in (v.values() if isinstance(v, dict) else v))
+        level = [item for item in inner if isinstance(item, list | dict)]
+    return bool(level)
+
+
+def _unicode_form(data: bytes) -> str:
     # UTF-16 without a mark shows as a zero in every other byte.
     even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)
+    if not (found := json.detect_encoding(data)).endswith(("8", "-le", "-be")):
+        return found
     if max(even, odd) > min(len(data), 4096) / 8:
         return "utf-16-be" if even > odd else "utf-16-le"
-    return None
+    return "utf-8"
+
+
+def _recoded(data: bytes, encoding: str) -> bytes:
+    blocks = (data[at : at + 2**20] for at in range(0, len(data), 2**20))
+    return b"".join(text.encode() for text in codecs.iterdecode(blocks, encoding))

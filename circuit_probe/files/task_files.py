@@ -1,0 +1,190 @@
+"""A task as columns, and the files that hold them."""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from circuit_probe.errors import InputError, warn
+from circuit_probe.files.atomic import PathLike
+from circuit_probe.files.columns import matches, nearest_column, require
+from circuit_probe.files.export import read_table
+from circuit_probe.files.formulas import is_escaped, unescape
+from circuit_probe.files.grids import Sheet
+from circuit_probe.files.inputs import checked_suffix, json_items, read_input
+
+SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
+FUNCTION = "function"
+"""What stands for a metric that a file cannot hold."""
+
+_NAMES = {
+    "clean": ("clean", "clean_ids", "clean_messages"),
+    "corrupt": ("corrupt", "corrupted", "corrupt_ids", "corrupt_messages"),
+    "answers": ("answers", "answer", "correct_idx"),
+    "wrong": ("wrong", "wrong_answers", "wrong_answer", "incorrect_idx"),
+    "metric": ("metric",),
+}
+_POSITION = "position_"
+_INTEGER = re.compile(r"\s*[-+]?\d{1,18}(\.0+)?\s*")
+_SPAN = re.compile(r".*\b(\d\d)(\d\d)\D+\1")
+
+Columns = dict[str, list[Any]]
+
+
+def task_columns(fields: Mapping[str, Any]) -> Columns:
+    """Columns that mean the same in every format: a cell that looks like a number is in a list."""
+    first = fields["clean"][0]
+    form = "" if isinstance(first, str) else "_ids" if isinstance(first[0], int) else "_messages"
+    columns = {side + form: fields[side] for side in ("clean", "corrupt")}
+    if form == "_messages":
+        columns = {name: list(map(json.dumps, chats)) for name, chats in columns.items()}
+    for name in ("answers", "wrong"):
+        if rows := fields[name]:
+            if len({type(token) for row in rows for token in row}) > 1:
+                columns[name] = list(map(json.dumps, rows))
+            else:
+                columns[name] = [row[0] for row in rows] if all(map(_is_word, rows)) else rows
+    columns["metric"] = [fields["metric"]] * len(fields["clean"])
+    return columns | {_POSITION + name: places for name, places in fields["positions"].items()}
+
+
+def read_task_file(path: PathLike, metric: Any) -> dict[str, Any]:
+    """The arguments of `Task`."""
+    suffix, around = checked_suffix(path, "task", SUFFIXES), {}
+    if suffix == ".parquet":
+        columns = {str(name): cells.tolist() for name, cells in read_table(path).items()}
+    elif suffix in (".csv", ".tsv"):
+        columns = _sheet_columns(read_input(path), path)
+    else:
+        columns, around = _json_columns(read_input(path), path)
+    header, fields = list(columns), dict[str, Any]()
+    if not any(columns.values()):
+        raise InputError(f"{path} holds no pairs.")
+    for field, names in _NAMES.items():
+        if field in ("clean", "corrupt") or matches(header, names):
+            name = header[require(header, names, str(path), "Give one column that name")]
+            fields[field] = _values(name, columns.pop(name), field, path)
+        elif field != "metric" and (hint := nearest_column(_unknown(header), names)):
+            warn(f"{path} has no column named {names[0]}, so the task has none.{hint}")
+
+    positions = {
+        name.strip()[len(_POSITION) :]: list(map(_integer, cells))
+        for name, cells in columns.items()
+        if name.strip().lower().startswith(_POSITION)
+    }
+    stored = {str(name).strip() for name in fields.pop("metric", [around.get("metric")]) if name}
+    stored = _read_spans(fields, columns) or stored
+    if metric is None and (len(stored) > 1 or FUNCTION in stored):
+        raise InputError(
+            f"{path} gives the metric as {' and '.join(sorted(stored))}. Pass metric=."
+        )
+    if metric is None and not stored and "answers" not in fields and _unknown(header):
+        warn(
+            f"{path} has no column named answers, only {_unknown(header)!r:.200}: the metric is kl."
+        )
+    metric = next(iter(stored), None) if metric is None else metric
+    return fields | {"metric": metric, "positions": positions or around.get("positions")}
+
+
+def _sheet_columns(data: bytes, path: PathLike) -> Columns:
+    sheet = Sheet.of(data, path)
+    sheet.keep_ends = bool(re.match(rb"[^\r\n]*\n", data))
+    if (grid := sheet.grid(_NAMES["clean"])) is None:
+        firsts = [row.cells for one in sheet.delimiters for row in sheet.sample(one)[:1]]
+        first = max(firsts, key=len, default=[])
+        raise InputError(
+            f"{path} needs a header with the columns clean and corrupt, but starts with "
+            f"{first!r:.200}.{nearest_column(first, ['clean'])}"
+        )
+    header = grid.header.cells
+    known = [index for index, name in enumerate(header) if not _unknown([name])]
+    for index in known:
+        require(header, [header[index]], str(path), "Keep one")
+    rows = [row.cells + [""] * len(header) for row in grid.rows(known)]
+    cells = (row[index] for row in rows for index in known)
+    escaped = all(is_escaped(cell) or _INTEGER.fullmatch(cell) for cell in cells)
+    return {
+        name: [unescape(row[index]) if escaped else row[index] for row in rows]
+        for index, name in enumerate(header)
+    }
+
+
+def _json_columns(data: bytes, path: PathLike) -> tuple[Columns, dict[str, Any]]:
+    items, around = json_items(data, path)
+    rows = []
+    for where, item in items:
+        if not isinstance(item, dict):
+            raise InputError(f"{where}: a pair must be an object, with clean and corrupt.")
+        if isinstance(item.get("positions"), dict):
+            item |= {_POSITION + name: place for name, place in item.pop("positions").items()}
+        rows.append(item)
+    names = dict.fromkeys(name for row in rows for name in row)
+    clean = rows[0].get("clean") if len(rows) == 1 else None
+    if isinstance(clean, list) and all(isinstance(prompt, str) for prompt in clean):
+        # An object of columns, as the arguments of `Task` are.
+        return {name: v for name, v in rows[0].items() if isinstance(v, list)}, rows[0]
+    return {name: [row.get(name) for row in rows] for name in names}, around
+
+
+def _values(name: str, cells: list[Any], field: str, path: PathLike) -> list[Any]:
+    name = name.strip().lower()
+    if name.endswith(("_ids", "_idx", "_messages")):
+        values = [_integer(_list(cell)) for cell in cells]
+        if odd := [index for index, value in enumerate(values) if isinstance(value, str)]:
+            raise InputError(
+                f"{path}: Pair {odd[0]}: {name} is {values[odd[0]]!r:.60}, but must hold token "
+                f"ids. For text, name the column {field}."
+            )
+        return values
+    if field in ("answers", "wrong"):
+        if all(isinstance(cell, str) and cell.isdecimal() for cell in cells):
+            warn(
+                f"{path}: the numbers under {name} were read as text, such as {cells[0]!r}. If "
+                f"they are token ids, name the column {_NAMES[field][-1]}."
+            )
+        return list(map(_list, cells))
+    return cells
+
+
+def _read_spans(fields: dict[str, Any], others: Columns) -> set[str]:
+    """EAP-IG's greater-than file gives the first year's last two digits, in place of answers."""
+    given = fields.get("answers", others.get("label"))
+    spans = [_SPAN.fullmatch(text) if isinstance(text, str) else None for text in fields["clean"]]
+    years = [int(span[2]) for span in spans if span]
+    as_label = "answers" not in fields
+    if "wrong" in fields or not given or years != [_integer(y) if as_label else y for y in given]:
+        return set()
+    fields["answers"] = [[f"{later:02}" for later in range(year + 1, 100)] for year in years]
+    fields["wrong"] = [[f"{rest:02}" for rest in range(year + 1)] for year in years]
+    return {"prob_diff"}
+
+
+def _unknown(header: list[str]) -> list[str]:
+    known = {name for names in _NAMES.values() for name in names}
+    folded = {name: name.strip().lower() for name in header}
+    return [n for n, f in folded.items() if f not in known and not f.startswith(_POSITION)]
+
+
+def _is_word(row: list[Any]) -> bool:
+    token = row[0]
+    plain = isinstance(token, str) and token.isprintable() and token.strip()
+    return bool(len(row) == 1 and plain and not token.isdecimal() and _list(token) is token)
+
+
+def _list(cell: Any) -> Any:
+    """The list that a cell spells, as JSON or Python does; or else the cell."""
+    if isinstance(cell, str) and cell.startswith("["):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return parse(cell) or cell
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return cell
+
+
+def _integer(cell: Any) -> Any:
+    whole = isinstance(cell, str | float) and _INTEGER.fullmatch(str(cell))
+    return int(str(cell).partition(".")[0]) if whole else cell
