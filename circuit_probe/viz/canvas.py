@@ -23,6 +23,8 @@ SERIES = (BLUE, RED, GREEN, PINK, "#E69F00", "#56B4E9", "#000000")
 
 INPUTS = {"q": ("query", GREEN), "k": ("key", BLUE), "v": ("value", RED)}
 """The name and colour of an edge into each input of a head."""
+EDGES = {port: (f"into a {name}", colour) for port, (name, colour) in INPUTS.items()}
+EDGES[""] = ("into an MLP or logits", "#707070")
 ROLES = {
     "previous_token": "#FBE3B0",
     "duplicate_token": "#E5D8F2",
@@ -84,9 +86,8 @@ def legend(figure: Figure, ax: Any, entries: Sequence[tuple[Any, str]], columns:
     owner, place = (figure, below) if ax is None else (ax, {})
     tight = {"columnspacing": 1.1, "handlelength": 1.6, "handletextpad": 0.5, "labelspacing": 0.3}
     # Labels are given outright, since matplotlib leaves out one that starts with an underscore.
-    made = owner.legend(
-        *zip(*entries, strict=True), frameon=False, fontsize=SMALL, **tight, **place
-    )
+    handles, labels = zip(*entries, strict=True)
+    made = owner.legend(handles, labels, frameon=False, fontsize=SMALL, **tight | place)
     for text in made.get_texts():
         text.set(**LITERAL)
 

@@ -41,7 +41,7 @@ def plot_faithfulness(circuit: Any, *, ax: Any = None) -> Figure:
     else:
         axis.xaxis.get_major_locator().set_params(integer=True)
     axis.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    axis.set(xlabel="Edges kept", ylabel="Share of the gap (± standard error)")
+    axis.set(xlabel="Edges kept", ylabel="Share of the gap\n(± standard error)")
     entitle(axis, subject(curve))
     legend(figure, ax, entries, 2)
     return figure

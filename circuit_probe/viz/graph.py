@@ -13,7 +13,7 @@ from matplotlib.path import Path
 from circuit_probe.errors import InputError
 from circuit_probe.viz.canvas import (
     COLUMN,
-    INPUTS,
+    EDGES,
     ROLES,
     SMALL,
     legend,
@@ -26,7 +26,6 @@ from circuit_probe.viz.induction import draw_induction
 from circuit_probe.viz.layout import NODE_HEIGHT, NODE_WIDTH, Layout, lay_out
 from circuit_probe.viz.lettering import LITERAL, plain
 
-_INPUTS = INPUTS | {"": ("MLP or logits", "#666666")}
 _DASHES = (0, (2.5, 1.2))
 
 
@@ -74,7 +73,12 @@ def _draw(edges: pd.DataFrame, nodes: pd.DataFrame, ax: Any) -> Figure:
 
 def _draw_node(axis: Any, x: float, y: float, label: str, role: str, position: Any) -> None:
     corner = (x - NODE_WIDTH / 2, y - NODE_HEIGHT / 2)
-    box = {"facecolor": ROLES[role], "edgecolor": "#555555", "linewidth": 0.5, "zorder": 2}
+    box: dict[str, Any] = {
+        "facecolor": ROLES[role],
+        "edgecolor": "#555555",
+        "linewidth": 0.5,
+        "zorder": 2,
+    }
     axis.add_artist(
         FancyBboxPatch(corner, NODE_WIDTH, NODE_HEIGHT, "round,pad=0,rounding_size=3", **box)
     )
@@ -85,14 +89,14 @@ def _draw_node(axis: Any, x: float, y: float, label: str, role: str, position: A
 
 
 def _line(port: str, strength: float) -> dict[str, Any]:
-    return {"color": _INPUTS[port][1], "lw": 0.2 + 3 * strength, "alpha": 0.2 + 0.75 * strength}
+    return {"color": EDGES[port][1], "lw": 0.2 + 3 * strength, "alpha": 0.2 + 0.75 * strength}
 
 
 def _edge_entries(layout: Layout, edges: pd.DataFrame) -> list[tuple[Any, str]]:
     used = {edge.input for edge in layout.edges}
     entries = [
-        (Line2D([], [], color=colour, lw=1.5), f"into {'an' if not port else 'a'} {name}")
-        for port, (name, colour) in _INPUTS.items()
+        (Line2D([], [], color=colour, lw=1.5), name)
+        for port, (name, colour) in EDGES.items()
         if port in used
     ]
     if "effect" in edges:

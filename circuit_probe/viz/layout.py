@@ -6,6 +6,7 @@ lane of their own on the right, half a row higher.
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -20,9 +21,12 @@ NODE_WIDTH, NODE_HEIGHT = 40, 18
 MOST_EDGES = 600
 """More would be a solid block, so only the strongest are drawn."""
 
-_ROW, _GAP, _MARGIN, _LANE = 38, 5, 22, 84
+_ROW, _GAP, _MARGIN, _LANE, _LANE_CENTRE = 38, 5, 22, 84, 54
 _PORTS = {"q": -12, "k": 0, "v": 12}
 _NODE = re.compile(r"L(\d+)H\d+|(?:MLP|MIX)(\d+)")
+_BENDS = np.array(list(itertools.product((0, -35, 35, -80, 80), repeat=2)))
+_ALONG = np.linspace(0, 1, 48)[:, None]
+_BEZIER = np.array([1, 3, 3, 1]) * _ALONG ** np.arange(4) * (1 - _ALONG) ** np.arange(3, -1, -1)
 
 Point = tuple[float, float]
 
@@ -68,16 +72,16 @@ def lay_out(table: pd.DataFrame) -> Layout:
     x = _across(rows, links, _MARGIN, width - lane)
     heights = {level: NODE_HEIGHT / 2 + 2 + _ROW * row for row, level in enumerate(levels)}
     nodes = {
-        n: (x[n], heights[_layer(n)]) if n in x else (width - 54, heights[_layer(n)] + _ROW / 2)
+        n: (x[n], heights[_layer(n)])
+        if n in x
+        else (width - _LANE_CENTRE, heights[_layer(n)] + _ROW / 2)
         for n in labels
     }
     top = max((abs(link[3]) for link in links), default=0) or 1
-    edges = [
-        Edge(
-            a, b, port, effect, (abs(effect) / top) ** 0.5, _curve(nodes[a], nodes[b], port, width)
-        )
-        for a, b, port, effect in links
-    ]
+    edges, centres = [], np.array(list(nodes.values()))
+    for source, node, port, effect in links:
+        curve = _curve(nodes[source], nodes[node], port, centres, width)
+        edges.append(Edge(source, node, port, effect, (abs(effect) / top) ** 0.5, curve))
     height = max((y for _, y in nodes.values()), default=0) + NODE_HEIGHT / 2 + 2
     layers = {int(level): y for level, y in heights.items() if 0 <= level < np.inf}
     return Layout(width, height, nodes, layers, edges)
@@ -125,17 +129,26 @@ def _across(
     return x
 
 
-def _curve(source: Point, target: Point, port: str, width: float) -> list[Point]:
+def _curve(source: Point, target: Point, port: str, nodes: np.ndarray, width: float) -> list[Point]:
     (x0, y0), (x1, y1) = source, target
-    if y1 - y0 < _ROW:  # Between a row and the MLP half a row away, which is entered from its side.
-        start, end = (x0, y0 + NODE_HEIGHT / 2), (x1 + _PORTS.get(port, 0), y1 - NODE_HEIGHT / 2)
+    half_width, half_height = NODE_WIDTH / 2, NODE_HEIGHT / 2
+    start, end = (x0, y0 + half_height), (x1 + _PORTS.get(port, 0), y1 - half_height)
+    if y1 - y0 < _ROW:  # A row meets the MLP half a row away at the MLP's side.
         if x1 > x0:
-            return [start, (x0, y1), (x0, y1), (x1 - NODE_WIDTH / 2, y1)]
-        return [(x0 - NODE_WIDTH / 2, y0), (end[0], y0), (end[0], y0), end]
-    if x0 == x1 and y1 - y0 > 1.5 * _ROW:  # Around the nodes between them.
-        side = x0 + NODE_WIDTH / 2
+            return [start, (x0, y1), (x0, y1), (x1 - half_width, y1)]
+        return [(x0 - half_width, y0), (end[0], y0), (end[0], y0), end]
+    if x0 == x1 == width - _LANE_CENTRE and y1 - y0 > _ROW:  # Around the MLPs between them.
+        side = x0 + half_width
         out = side + min(8 + (y1 - y0) / 10, 1.3 * (width - side))
         return [(side, y0), (out, y0 + _ROW / 2), (out, y1 - _ROW / 2), (side, y1)]
-    y0, y1, x1 = y0 + NODE_HEIGHT / 2, y1 - NODE_HEIGHT / 2, x1 + _PORTS.get(port, 0)
-    rise = min((y1 - y0) / 2, _ROW / 2)
-    return [(x0, y0), (x0, y0 + rise), (x1, y1 - rise), (x1, y1)]
+
+    # An edge that passes behind a node seems to join it, so take the bend that hides least.
+    rise = max(min((end[1] - start[1]) / 2, _ROW / 2), (end[1] - start[1]) / 5)
+    curves = np.tile(
+        [start, (x0, start[1] + rise), (end[0], end[1] - rise), end], (len(_BENDS), 1, 1)
+    )
+    curves[:, 1:3, 0] = (curves[:, 1:3, 0] + _BENDS).clip(0, width)
+    between = nodes[(nodes[:, 1] > y0) & (nodes[:, 1] < y1)]
+    distances = np.abs((_BEZIER @ curves)[:, :, None] - between)  # [bend, sample, node, 2]
+    hidden = (distances < (half_width + 2, half_height + 1)).all(-1).sum((1, 2))
+    return curves[np.argmin(hidden + np.abs(_BENDS).sum(1) / 150)].tolist()

@@ -5,12 +5,15 @@ from __future__ import annotations
 import base64
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
+from jinja2.utils import htmlsafe_json_dumps
+
+from circuit_probe.viz.layout import lay_out
 
 _LEVELS = 65535
 """Attention is stored in two bytes a weight."""
@@ -50,6 +53,18 @@ class Recording:
 
 
 @dataclass
+class RecordedPair:
+    clean: Recording
+    corrupt: Recording
+    positions: Mapping[str, int]
+    """Where the task's named positions lie in this pair."""
+
+    def packed(self) -> dict[str, Any]:
+        sides = {"clean": self.clean.packed(), "corrupt": self.corrupt.packed()}
+        return sides | {"positions": dict(self.positions)}
+
+
+@dataclass
 class ScoredPrompt:
     text: str
     note: str
@@ -69,17 +84,55 @@ class Section:
     description: str
     table: pd.DataFrame
 
+    def within(self, n_bytes: float) -> Section:
+        """With as many of its first rows as fit, and saying so if that is not all."""
+        sample = self.table.head(int(n_bytes) // 20)  # No row is shorter.
+        sizes = np.cumsum([len(htmlsafe_json_dumps(row)) for row in _rows(sample)])
+        count = int(np.searchsorted(sizes, n_bytes))
+        if count == len(self.table):
+            return self
+        cut = f" To keep this file small, it has the first {count:,} of {len(self.table):,} rows."
+        return replace(self, description=self.description + cut, table=self.table.head(count))
+
     def packed(self) -> dict[str, Any]:
-        columns = [list(map(_plain, column.tolist())) for _, column in self.table.items()]
         return {
             "columns": [[name, self._kind(name)] for name in self.table],
-            "rows": list(zip(*columns, strict=True)),
+            "rows": _rows(self.table),
         }
 
     def _kind(self, name: str) -> str:
         if f"{name}_id" in self.table or name in ("token", "next_token"):
             return "token"
         return {"f": "float", "i": "int", "b": "bool"}.get(self.table[name].dtype.kind, "text")
+
+
+def packed_diagram(edges: pd.DataFrame) -> dict[str, Any]:
+    layout = lay_out(edges)
+    return {
+        "width": layout.width,
+        "height": layout.height,
+        "layers": [[layer, layout.height - y] for layer, y in layout.layers.items()],
+        "nodes": [[n, round(x), round(layout.height - y)] for n, (x, y) in layout.nodes.items()],
+        "edges": [
+            [
+                *(edge.source, edge.node, edge.input),
+                *(float(f"{edge.effect:.6g}"), round(edge.strength, 2)),
+                "M"
+                + "C".join(
+                    _points(part, layout.height) for part in (edge.curve[:1], edge.curve[1:])
+                ),
+            ]
+            for edge in layout.edges
+        ],
+    }
+
+
+def _points(points: list[tuple[float, float]], height: float) -> str:
+    return " ".join(f"{x:.0f} {height - y:.0f}" for x, y in points)
+
+
+def _rows(table: pd.DataFrame) -> list[tuple[Any, ...]]:
+    return list(zip(*(map(_plain, column.tolist()) for _, column in table.items()), strict=True))
 
 
 def _plain(value: Any) -> Any:

@@ -10,12 +10,17 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from circuit_probe.viz.canvas import EDGES, ROLES
 from circuit_probe.viz.graph import plot_circuit
 from circuit_probe.viz.induction import has_diagram
-from circuit_probe.viz.packing import Recording, ScoredPrompt, Section
+from circuit_probe.viz.layout import NODE_HEIGHT, NODE_WIDTH
+from circuit_probe.viz.packing import RecordedPair, Recording, ScoredPrompt, Section, packed_diagram
 
 SCORES = ["induction", "previous_token", "duplicate_token"]
 """The order of a `ScoredPrompt`'s scores."""
+
+_MOST_STOPS = 40
+_POSITION_BYTES = 500_000
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("circuit_probe.viz", "web"),
@@ -51,6 +56,46 @@ def report_page(
             "recordings": [recording.packed() for recording in recordings],
         },
     )
+
+
+def task_page(
+    circuit: Any,
+    sections: Sequence[Section],
+    maps: Sequence[Section],
+    pairs: Sequence[RecordedPair],
+    notes: Mapping[str, str],
+) -> str:
+    """`maps` are tables of `cp.patch`, which are drawn as well as listed."""
+    positions = Section("", "", "", circuit._position_effects).within(_POSITION_BYTES)
+    return _templates.get_template("task.html").render(
+        attrs=circuit.attrs,
+        sentences=circuit._sentences(),
+        sections={section.name: section for section in (*sections, *maps)},
+        maps=maps,
+        notes=notes,
+        data={
+            "tables": {section.name: section.packed() for section in (*sections, *maps)},
+            "positions": positions.packed(),
+            "maps": [section.name for section in maps],
+            "stops": _stops(circuit),
+            "pairs": {pair.clean.index: pair.packed() for pair in pairs},
+            "style": {"roles": ROLES, "edges": EDGES, "node": [NODE_WIDTH, NODE_HEIGHT]},
+        },
+    )
+
+
+def _stops(circuit: Any) -> list[dict[str, Any]]:
+    """The sizes that the slider stops at, each with its diagram."""
+    sizes = sorted(circuit._curve_edges)
+    edges = {
+        size: circuit._curve_edges[size] for size in sizes[:: -(-len(sizes) // _MOST_STOPS) or 1]
+    }
+    found = len(circuit.edges)
+    edges |= {found: circuit.edges} if found else {}
+    return [
+        {"size": int(size), "found": bool(0 < found == size), **packed_diagram(edges[size])}
+        for size in sorted(edges)
+    ]
 
 
 def circuit_fragment(circuit: Any, sentences: Sequence[str]) -> str:

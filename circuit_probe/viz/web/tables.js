@@ -5,10 +5,8 @@ const REPEATS_ANOTHER = /^(source_)?(layer|head)$|_id$/;
 
 const kindsOf = (name) => Object.fromEntries(data.tables[name].columns);
 
-function records(name) {
-  const { columns, rows } = data.tables[name] ?? { rows: [] };
-  return rows.map((row) => Object.fromEntries(columns.map(([column], i) => [column, row[i]])));
-}
+const unpacked = ({ columns, rows }) => rows.map((row) => Object.fromEntries(columns.map(([column], i) => [column, row[i]])));
+const records = (name) => (data.tables[name] ? unpacked(data.tables[name]) : []);
 
 function cell(value, kind) {
   if (isMissing(value)) return kind === "float" ? "n/a" : "";

@@ -1,0 +1,63 @@
+// The circuit of the chosen size, by layer. The chosen node's edges stand out.
+
+const nodeFacts = (label) => records("nodes").find((node) => node.label === label) ?? {};
+
+function edgeShape([source, node, input, effect, strength, d]) {
+  const style = { stroke: data.style.edges[input][1], "stroke-width": 0.3 + 3 * strength, "stroke-opacity": 0.3 + 0.7 * strength };
+  const title = shape("title", {}, `${source} → ${node}${input && "."}${input}: ${fixed(effect)}`);
+  const kind = `edge${effect < 0 ? " negative" : ""}`;
+  return shape("path", { d, class: kind, "data-source": source, "data-target": node, ...style }, title);
+}
+
+function nodeShape([label, x, y], { role, position }) {
+  const [width, height] = data.style.node;
+  const placed = !isMissing(position);
+  return shape(
+    "g",
+    { class: "node", role: "button", "data-node": label, "aria-label": label, transform: `translate(${x} ${y})` },
+    shape("rect", { x: -width / 2, y: -height / 2, width, height, rx: 3, fill: data.style.roles[role ?? ""] }),
+    shape("text", { y: placed ? -0.5 : 2.8 }, label),
+    placed ? shape("text", { y: 6.5, class: "position" }, excerpt(String(position), 11)) : "",
+  );
+}
+
+function diagramLegend(stop, roles) {
+  const key = (style, name) => element("span", {}, element("b", { style }), name);
+  const inputs = new Set(stop.edges.map((edge) => edge[2]));
+  const cut = stop.edges.length < stop.size ? ` The strongest ${stop.edges.length} of ${stop.size} are drawn.` : "";
+  return [
+    element(
+      "p",
+      { class: "legend" },
+      ...[...new Set(roles)].filter(Boolean).map((role) => key(`height: 11px; background: ${data.style.roles[role]}`, spoken(role))),
+      ...[...inputs].map((input) => key(`background: ${data.style.edges[input][1]}`, data.style.edges[input][0])),
+      key("border-top: 3px dashed #707070; height: 0", "negative effect"),
+    ),
+    note(`A wider edge has a larger effect.${cut}${stop.found ? " Under a node's name is the position where it matters most." : ""}`),
+  ];
+}
+
+function diagramView() {
+  let nodes, edges;
+  view(["size"], () => {
+    const stop = chosenStop();
+    const facts = stop.nodes.map(([label]) => nodeFacts(label));
+    edges = stop.edges.map(edgeShape);
+    nodes = stop.nodes.map((node, i) => nodeShape(node, stop.found ? facts[i] : { role: facts[i].role }));
+    const choose = (label) => update({ node: label, token: "" });
+    roving(nodes, -1, (index) => choose(stop.nodes[index][0]));
+    filled(byId("diagram"), { viewBox: `0 0 ${stop.width} ${stop.height}`, style: `min-width: ${1.15 * stop.width}px; max-width: ${1.7 * stop.width}px` }, []);
+    show("diagram", ...stop.layers.map(([layer, y]) => shape("text", { y: y + 3, class: "layer" }, `L${layer}`)), ...edges, ...nodes);
+    show("diagram-legend", ...diagramLegend(stop, facts.map(({ role }) => role)));
+  });
+  byId("diagram").addEventListener("click", (event) => event.target.closest(".node") || update({ node: "" }));
+  view(["size", "node"], () => {
+    const chosen = nodes.findIndex((node) => node.dataset.node === state.node);
+    markChosen(nodes, chosen);
+    for (const edge of edges) {
+      const own = [edge.dataset.source, edge.dataset.target].includes(state.node);
+      edge.classList.toggle("own", own);
+      edge.classList.toggle("faded", chosen >= 0 && !own);
+    }
+  });
+}
