@@ -2,38 +2,41 @@
 
 from __future__ import annotations
 
-import pickle
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
-from circuit_probe.errors import InputError, UnsupportedModelError, first_line
+from circuit_probe.errors import InputError, UnsupportedModelError
 from circuit_probe.files.text import read_json_object
+from circuit_probe.loading.state_files import WEIGHT_SUFFIXES
 from circuit_probe.models.toy.config import ModelConfig, attention_window
 from circuit_probe.models.toy.positions import rotary_turn
 from circuit_probe.models.toy.transformer import AttentionOnlyTransformer
 
-WEIGHT_SUFFIXES = (".pth", ".pt", ".bin", ".safetensors")
-
-_BUFFER = re.compile(r"blocks\.\d+\.attn\.(mask|IGNORE|rotary_sin|rotary_cos)")
-_STEP = re.compile(r"(?:^|/)checkpoints/[^/.][^/]*_(\d+)\.(?:pth|pt|safetensors)$")
+# Buffers, and the norm before an MLP that is not there.
+_UNUSED = re.compile(r"blocks\.\d+\.(attn\.(mask|IGNORE|rotary_sin|rotary_cos)|ln2\.[wb])")
+_BIASES = (".b_U", ".b_Q", ".b_K", ".b_V", ".b_O")
+_NOT_WEIGHTS = re.compile(r"optim|schedul|scaler|rng_state|training_args")
+_STEP = re.compile(
+    r"(?:^|/)checkpoints/[^/.][^/]*_(\d+)\.(?:pth|pt|safetensors)$|^checkpoint-(\d+)$"
+)
 _MAX_WIDTH = 2**24
 
 
 def checkpoint_steps(names: Iterable[str], source: str) -> dict[int, str]:
-    """The files `checkpoints/*_N.*` among these, by step."""
+    """The files `checkpoints/*_N.*` and the Trainer's folders `checkpoint-N`, by step."""
     steps: dict[int, str] = {}
     for name in sorted(names):
-        if (match := _STEP.search(name)) and steps.setdefault(int(match[1]), name) != name:
+        match = _STEP.search(name)
+        if match and steps.setdefault(step := int(match[1] or match[2]), name) != name:
             raise InputError(
-                f"{source} has two checkpoints of step {match[1]}: {steps[int(match[1])]} and "
-                f"{name}. Move one away."
+                f"{source} has two checkpoints of step {step}: {steps[step]} and {name}. Move one "
+                "away."
             )
     return dict(sorted(steps.items()))
 
@@ -48,6 +51,8 @@ def choose_weights(names: list[str], step: int | None, source: str) -> str:
             raise InputError(f"{source} has no checkpoint of step {step}. {hint}")
         return steps[step]
     top = [name for name in names if "/" not in name and name.endswith(WEIGHT_SUFFIXES)]
+    top = [name for name in top if not _NOT_WEIGHTS.match(name)]
+    top = top or [name for name in names if name.endswith("final.pth")]
     final = [name for name in top if name.endswith("final.pth") or name == "model.safetensors"]
     if len(final or top) > 1:
         raise InputError(f"{source} has several weight files, {final or top}. Pass one of them.")
@@ -70,33 +75,21 @@ def read_fields(config: Any) -> dict[str, Any]:
     raise InputError(f"config is {config!r}, but must be a dict, a config object or a JSON path.")
 
 
-def read_tensors(path: Path) -> Any:
-    try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # A damaged file can fail in any of the readers' many ways.
-        if isinstance(error, pickle.UnpicklingError) and "global" in str(error).lower():
-            raise InputError(
-                f"{path} holds pickled objects, and opening those could run code. Where you trust "
-                "it, save it again with torch.save(model.state_dict(), path), and pass config=."
-            ) from error
-        raise InputError(
-            f"{path} is damaged, cut short or not a checkpoint ({first_line(error)[:120]}). "
-            "Copy or save it again."
-        ) from error
-
-
-def build_model(state: Any, cfg: ModelConfig, source: str) -> AttentionOnlyTransformer:
+def build_model(
+    state: dict[str, Tensor], cfg: ModelConfig, source: str
+) -> AttentionOnlyTransformer:
     """Every shape is checked against the config before anything is allocated."""
-    state = _bare(state, source)
     if any(".mlp." in name for name in state):
         raise UnsupportedModelError(
             f"{source} has MLP weights, and only attention-only checkpoints load here. Load it "
             "with TransformerLens and pass the live model."
         )
+    # A model that was trained without one kind of bias has it nowhere. Ours starts at zero.
+    absent = tuple(bias for bias in _BIASES if not any(name.endswith(bias) for name in state))
     wanted = set()
     for name, shape in _shapes(cfg, source):
+        if name.endswith(absent):
+            continue
         if name not in state:
             raise InputError(
                 f"{source} has no tensor {name}, which its config calls for (n_layers="
@@ -112,7 +105,7 @@ def build_model(state: Any, cfg: ModelConfig, source: str) -> AttentionOnlyTrans
         if not state[name].isfinite().all():
             raise InputError(f"In {source}, {name} holds NaN or infinity.")
         wanted.add(name)
-    if extra := sorted(name for name in state.keys() - wanted if not _BUFFER.fullmatch(name)):
+    if extra := sorted(name for name in state.keys() - wanted if not _UNUSED.fullmatch(name)):
         raise InputError(
             f"{source} has a tensor {extra[0]} ({len(extra)} in all) that its config has no place "
             "for. Check n_layers, normalization_type and positional_embedding_type."
@@ -121,19 +114,8 @@ def build_model(state: Any, cfg: ModelConfig, source: str) -> AttentionOnlyTrans
     model = AttentionOnlyTransformer(cfg)
     if state["embed.W_E"].dtype == torch.float64:
         model.double()
-    model.load_state_dict({name: state[name] for name in wanted})
+    model.load_state_dict({name: state[name] for name in wanted}, strict=False)
     return model
-
-
-def _bare(state: Any, source: str) -> Mapping[str, Tensor]:
-    for key in ("state_dict", "model_state_dict", "model"):
-        if isinstance(state, Mapping) and isinstance(state.get(key), Mapping):
-            state = state[key]
-    if not isinstance(state, Mapping) or not all(
-        isinstance(name, str) and isinstance(value, Tensor) for name, value in state.items()
-    ):
-        raise InputError(f"{source} is not a state dict: a mapping from names to tensors.")
-    return state
 
 
 def _shapes(cfg: ModelConfig, source: str) -> Iterator[tuple[str, torch.Size]]:

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import huggingface_hub
 import torch
 import transformers
 
-from circuit_probe.errors import InputError, first_line, is_integer, warn
+from circuit_probe.errors import InputError, is_integer, warn
+from circuit_probe.files.atomic import user_path
 from circuit_probe.files.text import read_json_object
+from circuit_probe.loading.fetching import check_access, explained
+from circuit_probe.loading.state_files import unwrapped_state
 
 MAX_LAYERS = 2048
 
@@ -23,29 +25,6 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.tx
 # Kept beside the model and not on it, so that a user's model gains no attribute.
 _tokenizers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _revisions: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
-
-
-@contextmanager
-def explained(what: str) -> Iterator[None]:
-    """The libraries raise many unrelated types for a name or file that is wrong."""
-    try:
-        yield
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:
-        raise InputError(f"Cannot load {what}: {first_line(error)}") from error
-
-
-def download(repository: str, filename: str, revision: str | None) -> Path:
-    return Path(huggingface_hub.hf_hub_download(repository, filename, revision=revision))
-
-
-def list_files(repository: str, revision: str | None, snapshot: Path) -> list[str]:
-    """A repository's files; without the hub, those of its cached snapshot."""
-    try:
-        return list(huggingface_hub.list_repo_files(repository, revision=revision))
-    except Exception:  # Offline mode, and each HTTP client's own errors.
-        return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.*")]
 
 
 def load_config(source: str, revision: str | None) -> Any:
@@ -80,22 +59,34 @@ def check_size(config: Path, *, local: bool) -> None:
         )
 
 
-def load_model(
-    source: str, config: Any, commit: str | None, revision: str | None, dtype: torch.dtype
-) -> Any:
+def load_model(source: str, config: Any, revision: str | None, dtype: torch.dtype) -> Any:
+    try:
+        return _read_model(source, config, dtype, revision=revision, trust_remote_code=False)
+    except InputError:
+        check_access(source, "model.safetensors", revision)
+        if not (state := unwrapped_state(Path(source))):
+            raise
+    model = _read_model(source, config, dtype, state_dict=state)
+    model.name_or_path = model.config.name_or_path = source
+    return model
+
+
+def _read_model(source: str, config: Any, dtype: torch.dtype, **options: Any) -> Any:
     old = int(transformers.__version__.split(".")[0]) < 5
     with explained(f"the weights of {source}"), torch.random.fork_rng(devices=[]), _quietly():
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            source,
+        kind = transformers.AutoModelForCausalLM
+        if "state_dict" in options:
+            kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        model, report = kind.from_pretrained(
+            None if "state_dict" in options else source,
             config=config,
-            revision=revision,
-            trust_remote_code=False,
             weights_only=True,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             # The fused kernel has no soft cap, and would drop it or fail.
             attn_implementation="eager" if getattr(config, "attn_logit_softcapping", 0) else None,
             **{"torch_dtype" if old else "dtype": dtype},
+            **options,
         )
     # transformers fills these with random numbers and carries on.
     misshapen = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
@@ -105,9 +96,12 @@ def load_model(
                 f"The checkpoint {source} has {fault} tensor {min(keys)} ({len(keys)} in all). "
                 "Its weights do not match its config.json."
             )
-    if commit is not None:
-        _revisions[model] = commit
     return model
+
+
+def remember_revision(network: Any, revision: str | None) -> None:
+    if revision is not None:
+        _revisions[network] = revision
 
 
 def revision_of(network: Any) -> str | None:
@@ -117,9 +111,12 @@ def revision_of(network: Any) -> str | None:
 def as_tokenizer(given: Any, revision: str | None = None) -> Any:
     """A tokenizer object, from one, or from a name or folder."""
     if isinstance(given, str | os.PathLike):
+        given = user_path(given) if os.fspath(given).startswith("~") else given
         if Path(given).is_dir() and not has_tokenizer(Path(given)):
             raise InputError(f"The folder {given} holds no tokenizer.")
         with explained(f"the tokenizer {given}"):
+            if file := _lone_file(Path(given)):
+                return transformers.PreTrainedTokenizerFast(tokenizer_file=str(file))
             return transformers.AutoTokenizer.from_pretrained(
                 os.fspath(given), revision=revision, trust_remote_code=False
             )
@@ -133,6 +130,17 @@ def as_tokenizer(given: Any, revision: str | None = None) -> Any:
     return given
 
 
+def _lone_file(path: Path) -> Path | None:
+    """A tokenizer.json with no config to name its class, as the tokenizers library saves one."""
+    if not path.is_dir():
+        return path if path.is_file() else None
+    config = path / "config.json"
+    named = (path / "tokenizer_config.json").exists() or (
+        config.exists() and "model_type" in read_json_object(config)
+    )
+    return None if named else _lone_file(path / "tokenizer.json")
+
+
 def has_tokenizer(folder: Path) -> bool:
     # Given a folder without one, transformers makes up an empty tokenizer.
     return any((folder / name).exists() for name in _TOKENIZER_FILES)
@@ -143,10 +151,12 @@ def optional_tokenizer(source: str, revision: str | None = None) -> Any:
         return None
     try:
         tokenizer = as_tokenizer(source, revision)
+        if len(tokenizer) > len(tokenizer.all_special_ids):
+            return tokenizer
+        check_access(source, "tokenizer.json", revision)
     except InputError as error:
         warn(f"{error} Going on without: only ids can be scored, and any id may be drawn.")
-        return None
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
+    return None
 
 
 def remember_tokenizer(network: Any, tokenizer: Any) -> None:

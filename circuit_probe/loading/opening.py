@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,15 +11,15 @@ from torch import nn
 
 from circuit_probe import toys
 from circuit_probe.errors import InputError, UnsupportedModelError, check_integer, first_line
-from circuit_probe.files.atomic import PathLike, visible_files
-from circuit_probe.files.text import check_format_version
-from circuit_probe.loading import checkpoints, hub, saved
+from circuit_probe.files.atomic import PathLike, user_path, visible_files
+from circuit_probe.loading import adapters, hub, saved
+from circuit_probe.loading.attention_only import open_checkpoint
 from circuit_probe.loading.sources import Source, locate
+from circuit_probe.loading.state_files import read_tensors
 from circuit_probe.models.base import Adapter
 from circuit_probe.models.huggingface import check_causal
 from circuit_probe.models.kinds import adapter_for
 from circuit_probe.models.precision import parse_dtype
-from circuit_probe.models.toy.config import ModelConfig
 from circuit_probe.models.toy.transformer import AttentionOnlyTransformer
 from circuit_probe.toys.wired import build_wired
 
@@ -38,8 +37,8 @@ def load(
     """Load a model in eval mode. Code in a file is never run.
 
     `source` is a bundled name, a TransformerLens toy name, a checkpoint folder or file, a state
-    dict, or a Hugging Face name or folder. `config` describes a bare state dict, and `step` picks
-    a checkpoint. A live model comes back untouched.
+    dict, or the name or folder of a Hugging Face model or PEFT adapter. `config` describes a bare
+    state dict, and `step` picks a checkpoint. A live model comes back untouched.
     """
     options = {"config": config, "step": step, "revision": revision}
     if isinstance(source, nn.Module):
@@ -50,7 +49,7 @@ def load(
     tokenizer = hub.as_tokenizer(tokenizer)
     if isinstance(source, Mapping):
         _refuse_options("a state dict", {"step": step, "revision": revision})
-        model = _attention_only(source, Source("the state dict"), config, tokenizer)
+        model = open_checkpoint(source, Source("the state dict"), config, tokenizer)
     elif source == toys.WIRED:
         _refuse_options(toys.WIRED, options)
         model = build_wired()
@@ -60,7 +59,7 @@ def load(
         if found.weights is None:
             _refuse_options("a transformers model", {"config": config})
             return _transformers_model(found, tokenizer, dtype).to(device).eval()
-        model = _attention_only(checkpoints.read_tensors(found.weights), found, config, tokenizer)
+        model = open_checkpoint(read_tensors(found.weights), found, config, tokenizer)
     return model.to(device, dtype).eval()
 
 
@@ -74,7 +73,7 @@ def save(model: Any, folder: PathLike) -> None:
                 "its own library's way, such as save_pretrained."
             )
         model = load(model.state_dict(), config=model.cfg, tokenizer=model.tokenizer)
-    path = Path(folder).expanduser()
+    path = user_path(folder)
     if path.is_dir() and not saved.is_ours(path):
         ours = {saved.CONFIG, saved.WEIGHTS, saved.TOKENIZER, saved.FREQUENCIES}
         if clashes := [file.name for file in visible_files(path) if file.name in ours]:
@@ -113,14 +112,17 @@ def find_source(source: Any, step: int | None, revision: str | None) -> Source:
     if source in toys.TRAINED:
         _refuse_options(source, {"step": step, "revision": revision})
         return locate(str(toys.DATA / source), None, None, name=source)
-    return locate(source, step, revision, bundled=(toys.WIRED, *toys.TRAINED))
+    return locate(source, step, revision)
 
 
 def parse_device(device: Any) -> torch.device:
     try:
-        return torch.empty(0, device=device or "cpu").device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        found = torch.empty(0, device="cpu" if device in (None, "") else device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError, ValueError) as error:
         raise InputError(f"Cannot use the device {device!r}: {first_line(error)}") from error
+    if found.type == "meta":
+        raise InputError("The device 'meta' holds no numbers. Use one such as cpu or cuda.")
+    return found
 
 
 def _refuse_options(what: str, options: dict[str, Any]) -> None:
@@ -131,47 +133,20 @@ def _refuse_options(what: str, options: dict[str, Any]) -> None:
 
 def _transformers_model(source: Source, tokenizer: Any, dtype: torch.dtype) -> Any:
     assert source.config is not None
-    hub.check_size(source.config, local=source.commit is None)
-    config = hub.load_config(source.name, source.revision)
-    check_causal(config, source.name)
-    model = hub.load_model(source.name, config, source.commit, source.revision, dtype)
-    if tokenizer is None:
-        tokenizer = hub.optional_tokenizer(source.name, source.revision)
+    if tokenizer is None and source.folder is not None:
+        tokenizer = hub.optional_tokenizer(str(source.folder))
+    if source.base is not None:
+        adapters.import_peft(source.name)
+        base = _transformers_model(source.base, tokenizer, dtype)
+        tokenizer = hub.tokenizer_of(base)
+        model = adapters.merge_adapter(base, source.config.parent, source.name)
+    else:
+        hub.check_size(source.config, local=source.commit is None)
+        config = hub.load_config(source.name, source.revision)
+        check_causal(config, source.name)
+        model = hub.load_model(source.name, config, source.revision, dtype)
+        if tokenizer is None and source.folder is None:
+            tokenizer = hub.optional_tokenizer(source.name, source.revision)
+    hub.remember_revision(model, source.label)
     hub.remember_tokenizer(model, tokenizer)
-    return model
-
-
-def _attention_only(state: Any, source: Source, config: Any, tokenizer: Any) -> Any:
-    where = str(source.weights or source.name)
-    if config is None and source.config is None:
-        raise InputError(
-            f"No config describes {where}. Pass config= (--config) with HookedTransformerConfig's "
-            "fields, normalization_type and positional_embedding_type among them."
-        )
-    fields = checkpoints.read_fields(source.config if config is None else config)
-    if "format_version" in fields:
-        check_format_version(source.config or where, fields["format_version"], saved.FORMAT_VERSION)
-    elif (config is None and source.whole_folder) or "normalization" in fields:
-        # In the classic folders, a config that says nothing means standard positions.
-        kind = "shortformer" if fields.get("shortformer_pos") else "standard"
-        fields.setdefault("positional_embedding_type", kind)
-    try:
-        cfg = ModelConfig.from_fields(fields)
-    except InputError as error:
-        origin = source.config if config is None else config
-        named = origin if isinstance(origin, str | Path) else f"The config of {where}"
-        raise type(error)(f"{named}: {error}") from error
-
-    model = checkpoints.build_model(state, cfg, where)
-    folder = source.config.parent if source.config else None
-    if folder is not None:
-        model.token_frequencies = saved.read_frequencies(folder, cfg.d_vocab)
-    if tokenizer is None and folder is not None:
-        tokenizer = saved.read_tokenizer(folder)
-    if tokenizer is None and cfg.tokenizer_name:
-        tokenizer = hub.optional_tokenizer(cfg.tokenizer_name)
-    model.tokenizer = tokenizer
-    if source.weights is not None:
-        cfg.model_name = source.name
-        model.revision = source.label
     return model

@@ -12,10 +12,12 @@ from jaxtyping import Float
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
-from circuit_probe.errors import InputError
+from circuit_probe.errors import InputError, warn
 from circuit_probe.files.atomic import make_folder, replacing
 from circuit_probe.files.text import read_json, read_json_object
 from circuit_probe.loading import hub
+from circuit_probe.loading.fetching import explained
+from circuit_probe.models.toy.config import ModelConfig
 from circuit_probe.models.toy.transformer import AttentionOnlyTransformer
 
 FORMAT_VERSION = 1
@@ -60,21 +62,38 @@ def is_ours(folder: Path) -> bool:
     return (folder / CONFIG).is_file() and "format_version" in read_json_object(folder / CONFIG)
 
 
-def read_tokenizer(folder: Path) -> Any:
+def read_tokenizer(folder: Path, cfg: ModelConfig) -> Any:
     """From a folder of ours, or a classic one."""
     if not is_ours(folder):
-        return hub.optional_tokenizer(str(folder))
+        return _with_bos(hub.optional_tokenizer(str(folder)), cfg)
     fields = read_json_object(folder / CONFIG)
     if "special_tokens" not in fields:
         return None
-    with hub.explained(str(folder / TOKENIZER)):
+    with explained(str(folder / TOKENIZER)):
         return PreTrainedTokenizerFast(
             tokenizer_file=str(folder / TOKENIZER), **fields["special_tokens"]
         )
 
 
+def _with_bos(tokenizer: Any, cfg: ModelConfig) -> Any:
+    """A tokenizer.json alone lists its special tokens, but does not say which is BOS."""
+    if tokenizer is None or tokenizer.all_special_ids:
+        return tokenizer
+    special = [str(token) for token in tokenizer.added_tokens_decoder.values() if token.special]
+    added = tokenizer("")["input_ids"]
+    bos = added[0] if cfg.bos_token_id is None and added else cfg.bos_token_id
+    if bos is not None:
+        tokenizer.bos_token = tokenizer.convert_ids_to_tokens(bos)
+    elif special and cfg.default_prepend_bos:
+        warn(
+            f"Nothing says whether this model's prompts start with one of {special[:4]}, so no BOS "
+            "is added. If they do, put its id in the config as bos_token_id."
+        )
+    return tokenizer
+
+
 def read_frequencies(folder: Path, d_vocab: int) -> Float[Tensor, "d_vocab"] | None:
     if not (folder / FREQUENCIES).exists():
         return None
-    with hub.explained(str(folder / FREQUENCIES)):
+    with explained(str(folder / FREQUENCIES)):
         return Tensor(read_json(folder / FREQUENCIES)).view(d_vocab)

@@ -1,4 +1,4 @@
-"""What a sweep has to do: one task for each model and step, and one job for each setting."""
+"""What a sweep has to do: one bundle for each model and step, and one job for each setting."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from typing import Any
 
 from circuit_probe import toys
 from circuit_probe.errors import InputError
+from circuit_probe.files.atomic import user_path
 from circuit_probe.loading.opening import find_source
-from circuit_probe.loading.sources import local_steps
+from circuit_probe.loading.sources import Source, local_steps
 from circuit_probe.models.kinds import adapter_for
 from circuit_probe.version import __version__
 
@@ -32,7 +33,7 @@ class Job:
 
 
 @dataclass
-class Task:
+class Bundle:
     """All the jobs that share one loading of a model."""
 
     name: str
@@ -43,57 +44,65 @@ class Task:
     jobs: list[Job] = field(default_factory=list)
     identity: str | None = None
     """`None` for a model in memory, which may carry hooks that no key could cover."""
+    version: str = field(default_factory=lambda: __version__)
 
     @property
     def in_memory(self) -> bool:
         return not isinstance(self.source, str)
 
 
-def make_tasks(
+def make_bundles(
     models: Any,
     steps: Sequence[int] | None,
     settings: Sequence[tuple[int | None, int | None]],
     loading: dict[str, Any],
     scoring: dict[str, Any],
-) -> list[Task]:
-    """A task whose model cannot be found has the cause on each of its jobs."""
+) -> list[Bundle]:
+    """A bundle whose model cannot be found has the cause on each of its jobs."""
     shared = _digest([__version__, scoring, loading["config"], loading["dtype"], loading["device"]])
-    tasks = []
+    bundles = []
     for name, source in _named(models):
         local = isinstance(source, str) and source not in (toys.WIRED, *toys.TRAINED)
-        if local and Path(source).expanduser().exists():
-            source = str(Path(source).expanduser().resolve())  # Workers start in other folders.
+        if local and user_path(source).exists():
+            source = str(user_path(source).resolve())  # Workers start in other folders.
         try:
             found: Sequence[int | None] = steps or (local and local_steps(source)) or [None]
         except InputError:
             found = [None]  # `identify` meets the same fault, and it is recorded there.
         for step in found:
-            task, error = Task(name, source, step, loading, scoring), None
+            bundle, error = Bundle(name, source, step, loading, scoring), None
             try:
-                task.identity = identify(task)
+                bundle.identity = identify(bundle)
             except (InputError, OSError) as fault:
                 error = describe(fault)
             for seed, seq_len in settings:
-                key = _digest([shared, task.identity or [name, step], seed, seq_len])[:32]
-                task.jobs.append(Job(seed, seq_len, key, error))
-            tasks.append(task)
-    return tasks
+                key = _digest([shared, bundle.identity or [name, step], seed, seq_len])[:32]
+                bundle.jobs.append(Job(seed, seq_len, key, error))
+            bundles.append(bundle)
+    return bundles
 
 
-def identify(task: Task) -> str | None:
+def identify(bundle: Bundle) -> str | None:
     """A digest of the weights, the config and the tokenizer, whatever they are called."""
-    if task.in_memory:
+    if bundle.in_memory:
         return None
-    parts: list[Any] = [_tokenizer_identity(task.loading["tokenizer"])]
-    if task.source == toys.WIRED:
-        return _digest([*parts, task.source, task.step, task.loading["revision"]])
-    source = find_source(task.source, task.step, task.loading["revision"])
+    parts, revision = [_tokenizer_identity(bundle.loading["tokenizer"])], bundle.loading["revision"]
+    if bundle.source == toys.WIRED:
+        return _digest([*parts, bundle.source, bundle.step, revision])
+    return _digest([*parts, *_contents(find_source(bundle.source, bundle.step, revision))])
+
+
+def _contents(source: Source) -> list[Any]:
+    base = [] if source.base is None else _contents(source.base)
     if source.commit is not None:
-        return _digest([*parts, source.name, source.commit, source.step])
+        return [source.name, source.commit, source.step, *base]
+    names = _DESCRIPTIONS + (_TRANSFORMERS_WEIGHTS if source.weights is None else "")
+    parts = [source.weights and _file_digest(source.weights), *base]
     if source.config is not None:
-        names = _DESCRIPTIONS + (_TRANSFORMERS_WEIGHTS if source.weights is None else "")
         parts.append(_folder_digest(source.config.parent, names))
-    return _digest([*parts, source.weights and _file_digest(source.weights)])
+    if source.folder is not None:
+        parts.append(_folder_digest(source.folder, _DESCRIPTIONS))
+    return parts
 
 
 def describe(error: BaseException) -> str:
@@ -113,7 +122,7 @@ def _named(models: Any) -> Iterator[tuple[str, Any]]:
     for name, model in pairs:
         if isinstance(model, str | os.PathLike):
             name = name or os.fspath(model)
-            model = model if isinstance(model, str) else os.path.abspath(os.path.expanduser(model))
+            model = model if isinstance(model, str) else os.path.abspath(user_path(model))
             if name in paths:
                 continue
             paths.add(name)
@@ -125,8 +134,9 @@ def _named(models: Any) -> Iterator[tuple[str, Any]]:
 
 def _tokenizer_identity(tokenizer: Any) -> Any:
     if isinstance(tokenizer, str):
-        local = Path(tokenizer).is_dir()
-        return _folder_digest(Path(tokenizer), _DESCRIPTIONS) if local else tokenizer
+        if (path := Path(tokenizer)).is_dir():
+            return _folder_digest(path, _DESCRIPTIONS)
+        return _file_digest(path) if path.is_file() else tokenizer
     if hasattr(tokenizer, "backend_tokenizer"):
         # Padding and truncation are left over from its last call.
         rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": 0, "truncation": 0}

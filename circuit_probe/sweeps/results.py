@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from circuit_probe.data.targets import SCORES
-from circuit_probe.sweeps.plan import Task
+from circuit_probe.sweeps.plan import Bundle
 from circuit_probe.tables import head_columns
 
 Results = dict[str, pd.DataFrame]
@@ -17,13 +17,18 @@ Results = dict[str, pd.DataFrame]
 _INTEGERS = dict.fromkeys(("step", "seed", "seq_len"), "Int64")
 
 
-def score_table(tasks: Sequence[Task], results: Results) -> pd.DataFrame:
+def score_table(bundles: Sequence[Bundle], results: Results) -> pd.DataFrame:
     parts = []
-    for task in tasks:
-        for job in task.jobs:
+    for bundle in bundles:
+        for job in bundle.jobs:
             if job.key in results and len(result := results[job.key]):
                 seq_len = result.attrs["settings"].get("seq_len")
-                keys = {"model": task.name, "step": task.step, "seed": job.seed, "seq_len": seq_len}
+                keys = {
+                    "model": bundle.name,
+                    "step": bundle.step,
+                    "seed": job.seed,
+                    "seq_len": seq_len,
+                }
                 parts.append(pd.DataFrame(keys | dict(result.items())).astype(_INTEGERS))
     if not parts:
         scores = [name + suffix for name in SCORES for suffix in ("", "_sem", "_chance", "_n")]
@@ -31,14 +36,14 @@ def score_table(tasks: Sequence[Task], results: Results) -> pd.DataFrame:
     return pd.concat(parts, ignore_index=True)
 
 
-def summary_table(tasks: Sequence[Task], results: Results) -> pd.DataFrame:
+def summary_table(bundles: Sequence[Bundle], results: Results) -> pd.DataFrame:
     """For each model and step, the best heads and the loss on repeats, averaged over its jobs."""
     rows = []
-    for task in tasks:
-        done = [results[job.key] for job in task.jobs if job.key in results]
+    for bundle in bundles:
+        done = [results[job.key] for job in bundle.jobs if job.key in results]
         if not done:
             continue
-        row: dict[str, Any] = {"model": task.name, "step": task.step}
+        row: dict[str, Any] = {"model": bundle.name, "step": bundle.step}
         for name in ("previous_token", "induction"):
             means = pd.concat([job.set_index("label")[name] for job in done], axis=1).mean(axis=1)
             row[f"best_{name}"] = means.idxmax() if means.notna().any() else None
@@ -50,11 +55,11 @@ def summary_table(tasks: Sequence[Task], results: Results) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=columns).astype({"step": "Int64"})
 
 
-def failure_table(tasks: Sequence[Task], results: Results) -> pd.DataFrame:
+def failure_table(bundles: Sequence[Bundle], results: Results) -> pd.DataFrame:
     rows = [
-        (task.name, task.step, job.seed, job.seq_len, job.error or "Its result was not stored.")
-        for task in tasks
-        for job in task.jobs
+        (bundle.name, bundle.step, job.seed, job.seq_len, job.error or "Its result was not stored.")
+        for bundle in bundles
+        for job in bundle.jobs
         if job.key not in results
     ]
     return pd.DataFrame(rows, columns=["model", *_INTEGERS, "error"]).astype(_INTEGERS)

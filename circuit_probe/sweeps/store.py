@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pandas as pd
 
 from circuit_probe.errors import InputError
-from circuit_probe.files.atomic import locked, write_text
+from circuit_probe.files.atomic import check_writable, locked, write_bytes, write_text
 from circuit_probe.files.export import export, read_table
 from circuit_probe.files.text import check_format_version, read_json_object
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MARKER, SCORES, SUMMARY, FAILURES = "sweep.json", "scores.parquet", "summary.csv", "failures.csv"
 
 
@@ -23,8 +25,7 @@ MARKER, SCORES, SUMMARY, FAILURES = "sweep.json", "scores.parquet", "summary.csv
 class Store:
     folder: Path
 
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def check_free(self) -> None:
         marker = self.folder / MARKER
         if marker.exists():
             version = read_json_object(marker).get("format_version")
@@ -33,19 +34,31 @@ class Store:
             raise InputError(
                 f"{self.folder} holds a {clashes[0]} of its own. Choose another folder."
             )
+        for name in (MARKER, SCORES, SUMMARY, FAILURES, "jobs/job"):
+            check_writable(self.folder / name)
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
         with locked(self.folder):
-            if not marker.exists():
-                write_text(marker, json.dumps({"format_version": FORMAT_VERSION}) + "\n")
+            write_text(self.folder / MARKER, json.dumps({"format_version": FORMAT_VERSION}) + "\n")
             yield
 
     def put(self, key: str, result: pd.DataFrame) -> None:
-        export(result, self._path(key))
+        """The checksum goes first, so that a job's file never stands without one."""
+        path = self._path(key)
+        with TemporaryDirectory() as scratch:
+            export(result, Path(scratch, path.name))
+            data = Path(scratch, path.name).read_bytes()
+        write_bytes(path.with_suffix(".sha256"), _checksum(data, path))
+        write_bytes(path, data)
 
     def get(self, key: str) -> pd.DataFrame | None:
-        """A file that is missing or damaged is a job still to do."""
+        """A file that is missing or changed in any way is a job still to do."""
+        path = self._path(key)
         try:
-            return read_table(self._path(key))
-        except InputError:
+            whole = path.with_suffix(".sha256").read_bytes() == _checksum(path.read_bytes(), path)
+            return read_table(path) if whole else None
+        except (InputError, OSError):
             return None
 
     def discard(self, key: str) -> None:
@@ -61,3 +74,8 @@ class Store:
 
     def _path(self, key: str) -> Path:
         return self.folder / "jobs" / f"{key}.parquet"
+
+
+def _checksum(data: bytes, path: Path) -> bytes:
+    """A line as `sha256sum` writes it."""
+    return f"{hashlib.sha256(data).hexdigest()}  {path.name}\n".encode()

@@ -15,15 +15,17 @@ import pandas as pd
 from circuit_probe.data.prompts import list_prompts
 from circuit_probe.data.repeats import Period
 from circuit_probe.errors import InputError, check_integer, warn
-from circuit_probe.files.atomic import PathLike
+from circuit_probe.files.atomic import PathLike, user_path
 from circuit_probe.loading.checkpoints import read_fields
+from circuit_probe.loading.opening import parse_device
 from circuit_probe.models.precision import parse_dtype
 from circuit_probe.progress import Bar
-from circuit_probe.sweeps.executors import cluster, in_pool, on_cluster
-from circuit_probe.sweeps.plan import Task, make_tasks
+from circuit_probe.sweeps.cluster import on_cluster
+from circuit_probe.sweeps.plan import Bundle, make_bundles
+from circuit_probe.sweeps.pool import in_pool
 from circuit_probe.sweeps.results import Results, failure_table, score_table, summary_table
 from circuit_probe.sweeps.store import FAILURES, Store
-from circuit_probe.sweeps.work import Outcomes, run_task
+from circuit_probe.sweeps.work import Outcomes, run_bundle
 from circuit_probe.tables import provenance
 
 
@@ -68,8 +70,10 @@ def sweep(
                 "have no effect on your own prompts. Leave out one or the other."
             )
         prompts, settings = list_prompts(prompts), [(None, None)]
-    if isinstance(tokenizer, str | os.PathLike) and Path(tokenizer).is_dir():
-        tokenizer = str(Path(tokenizer).resolve())
+    if isinstance(tokenizer, str | os.PathLike) and user_path(tokenizer).exists():
+        tokenizer = str(user_path(tokenizer).resolve())
+    if scheduler is None or str(device) == "meta":  # Workers may have devices that are not here.
+        parse_device(device)
     loading = {
         "config": None if config is None else read_fields(config),
         "tokenizer": tokenizer,
@@ -79,24 +83,25 @@ def sweep(
     }
     options = {
         "n_sequences": None if n_sequences is None else check_integer("n_sequences", n_sequences),
-        "period": period,
+        "period": _checked_period(period),
         "prepend_bos": prepend_bos,
         "truncate": truncate,
         "batch_size": None if batch_size is None else check_integer("batch_size", batch_size),
     }
-    tasks = make_tasks(models, steps, settings, loading, options | {"prompts": prompts})
+    store = Store(user_path(out).resolve())
+    store.check_free()
+    bundles = make_bundles(models, steps, settings, loading, options | {"prompts": prompts})
 
-    store = Store(Path(out).expanduser().resolve())
     with store.claimed():
-        results = _reusable(tasks, store)
-        reused = sum(job.key in results for task in tasks for job in task.jobs)
-        _complete(tasks, results, store, jobs, scheduler)
-        scores, failures = score_table(tasks, results), failure_table(tasks, results)
+        results = _reusable(bundles, store)
+        reused = sum(job.key in results for bundle in bundles for job in bundle.jobs)
+        _complete(bundles, results, store, jobs, scheduler)
+        scores, failures = score_table(bundles, results), failure_table(bundles, results)
         described = options | {"steps": steps, "seeds": seeds, "seq_lens": seq_lens}
-        scores.attrs = _attrs(tasks, results, dtype, described)
-        computed = len(tasks) * len(settings) - reused - len(failures)
+        scores.attrs = _attrs(bundles, results, dtype, described)
+        computed = len(bundles) * len(settings) - reused - len(failures)
         scores.attrs["jobs"] = {"computed": computed, "reused": reused, "failed": len(failures)}
-        store.publish(scores, summary_table(tasks, results), failures)
+        store.publish(scores, summary_table(bundles, results), failures)
     if len(failures):
         first = failures.iloc[0]
         warn(
@@ -106,9 +111,9 @@ def sweep(
     return scores
 
 
-def _reusable(tasks: Sequence[Task], store: Store) -> Results:
+def _reusable(bundles: Sequence[Bundle], store: Store) -> Results:
     results = {}
-    for job in (job for task in tasks for job in task.jobs if job.error is None):
+    for job in (job for bundle in bundles for job in bundle.jobs if job.error is None):
         found = store.get(job.key)
         if found is not None and found.attrs.get("reusable"):
             results[job.key] = found
@@ -118,14 +123,14 @@ def _reusable(tasks: Sequence[Task], store: Store) -> Results:
 
 
 def _complete(
-    tasks: Sequence[Task], results: Results, store: Store, jobs: int, scheduler: str | None
+    bundles: Sequence[Bundle], results: Results, store: Store, jobs: int, scheduler: str | None
 ) -> None:
     """Run what is missing. Two names for the same weights share their jobs."""
     pending, claimed = [], set(results)
-    for task in tasks:
-        missing = [job for job in task.jobs if job.error is None and job.key not in claimed]
+    for bundle in bundles:
+        missing = [job for job in bundle.jobs if job.error is None and job.key not in claimed]
         claimed.update(job.key for job in missing)
-        pending += [replace(task, jobs=missing)] if missing else []
+        pending += [replace(bundle, jobs=missing)] if missing else []
     errors = {}
     with Bar("Sweeping", len(pending)) as bar:
         for outcomes in _execute(pending, store, jobs, scheduler):
@@ -135,39 +140,49 @@ def _complete(
                 else:
                     store.put(key, outcome)
             bar.advance()
-    for job in (job for task in tasks for job in task.jobs if job.key not in results):
+    for job in (job for bundle in bundles for job in bundle.jobs if job.key not in results):
         if job.error is None and (found := store.get(job.key)) is not None:
             results[job.key] = found
         job.error = job.error or errors.get(job.key)
 
 
 def _execute(
-    tasks: Sequence[Task], store: Store, jobs: int, scheduler: str | None
+    bundles: Sequence[Bundle], store: Store, jobs: int, scheduler: str | None
 ) -> Iterator[Outcomes]:
     here = scheduler is None and jobs == 1
-    yield from (run_task(task, store) for task in tasks if here or task.in_memory)
-    elsewhere = [task for task in tasks if not (here or task.in_memory)]
+    yield from (run_bundle(bundle, store) for bundle in bundles if here or bundle.in_memory)
+    elsewhere = [bundle for bundle in bundles if not (here or bundle.in_memory)]
     if elsewhere and scheduler is not None:
-        with cluster(scheduler) as client:
-            yield from on_cluster(elsewhere, client)
+        yield from on_cluster(elsewhere, scheduler)
     elif elsewhere:
         yield from in_pool(elsewhere, store, jobs)
 
 
 def _attrs(
-    tasks: Sequence[Task], results: Results, dtype: Any, settings: dict[str, Any]
+    bundles: Sequence[Bundle], results: Results, dtype: Any, settings: dict[str, Any]
 ) -> dict[str, Any]:
-    names = list(dict.fromkeys(task.name for task in tasks))
+    names = list(dict.fromkeys(bundle.name for bundle in bundles))
     revisions = [
-        {"model": task.name, "step": task.step, "revision": results[job.key].attrs["revision"]}
-        for task in tasks
-        for job in task.jobs[:1]
+        {"model": bundle.name, "step": bundle.step, "revision": results[job.key].attrs["revision"]}
+        for bundle in bundles
+        for job in bundle.jobs[:1]
         if job.key in results
     ]
     if isinstance(settings["period"], tuple | range):
         settings = settings | {"period": [settings["period"][0], settings["period"][-1]]}
     attrs = provenance(", ".join(names), None, dtype, settings)
     return attrs | {"revision": revisions, "seed": settings["seeds"]}
+
+
+def _checked_period(period: Any) -> Any:
+    """Whether it fits depends on each model, but its form does not."""
+    if period is not None:
+        bounds = [period[0], period[-1]] if isinstance(period, range) and period else period
+        low, high = (
+            bounds if isinstance(bounds, tuple | list) and len(bounds) == 2 else [bounds] * 2
+        )
+        check_integer("period", high, check_integer("period", low))
+    return period
 
 
 def _integers(name: str, values: Any, low: int) -> list[int] | None:

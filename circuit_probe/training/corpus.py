@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from circuit_probe.errors import InputError, warn
-from circuit_probe.files.atomic import PathLike
+from circuit_probe.files.atomic import PathLike, user_path
 from circuit_probe.files.text import read_text
 
 MAX_BYTES = 2**30
@@ -44,7 +44,7 @@ def read_corpus(source: PathLike | None, out: Path) -> Corpus:
         root = Path(sysconfig.get_path("stdlib"))
         paths = [path for path in _walk(root, _outside_library) if path.suffix == ".py"]
     else:
-        name, root = str(source), Path(source).expanduser()
+        name, root = str(source), user_path(source)
         if not root.exists():
             raise InputError(f"The corpus {source} does not exist. Give a text file or a folder.")
         own = out.resolve()

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from circuit_probe.errors import check_integer
+from circuit_probe.errors import InputError, check_integer, first_line
 from circuit_probe.explain.losses import in_context_score
-from circuit_probe.files.atomic import PathLike
+from circuit_probe.files.atomic import PathLike, user_path
 from circuit_probe.loading.opening import load, parse_device
 from circuit_probe.models.toy.byte_pairs import train_tokenizer
 from circuit_probe.models.toy.transformer import AttentionOnlyTransformer
@@ -68,34 +69,51 @@ def train(
         checkpoint_every=checkpoint_every,
     )
     device = parse_device(device or _best_device())
-    folder = RunFolder(Path(out).expanduser())
+    folder = RunFolder(user_path(out))
     text = read_corpus(corpus, folder.path)
     folder.check_free(settings, text)
     if not folder.finished:
         tokenizer = train_tokenizer(text.training, vocab_size)
         data = TrainingData(text, tokenizer, settings)
-        model = AttentionOnlyTransformer(settings.model_config(len(tokenizer)), tokenizer)
-        model.token_frequencies = data.frequencies
-        initialize(model, seed)
-        with folder.claimed(settings, text), torch.enable_grad():
-            _fit(model.to(device), data, settings, folder)
+        with _within_memory():
+            # Reserved and never touched, so a size that cannot fit fails at once.
+            torch.empty(settings.least_bytes(len(tokenizer)), dtype=torch.uint8, device=device)
+            model = AttentionOnlyTransformer(settings.model_config(len(tokenizer)), tokenizer)
+            model.token_frequencies = data.frequencies
+            initialize(model, seed)
+            with folder.claimed(settings, text), torch.enable_grad():
+                _fit(model.to(device), data, settings, folder)
     return load(folder.path, device=device)
+
+
+@contextmanager
+def _within_memory() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        # On a CPU, torch has no type for this.
+        if isinstance(error, RuntimeError) and "memory" not in str(error):
+            raise
+        raise InputError(
+            "A training step of these sizes does not fit in memory. Lower batch_size, n_ctx or "
+            f"d_model. ({first_line(error)})"
+        ) from error
 
 
 def _fit(
     model: AttentionOnlyTransformer, data: TrainingData, settings: Settings, folder: RunFolder
 ) -> None:
     optimizer, held_out = make_optimizer(model), data.held_out()
-    log = folder.resume(model, optimizer)
+    done = folder.resume(model, optimizer)
+    log = [] if done is None else _log_up_to(done, folder, held_out, settings, model.W_E.device)
 
     def checkpoint(step: int) -> None:
         log.append({"step": step, **_measure(model, held_out)})
         folder.checkpoint(step, model, optimizer, log)
 
-    if not log:
+    if done is None:
         folder.start(model, data.held_out_sample())
-        checkpoint(0)
-    done = log[-1]["step"]
+        checkpoint(done := 0)
     with Bar("Training", settings.steps) as bar:
         bar.advance(done)
         for step in range(done + 1, settings.steps + 1):
@@ -103,7 +121,23 @@ def _fit(
             if step % settings.checkpoint_every == 0 or step == settings.steps:
                 checkpoint(step)
             bar.advance()
-    folder.finish(model)
+    folder.finish(model, log)
+
+
+def _log_up_to(
+    done: int,
+    folder: RunFolder,
+    held_out: Int[Tensor, "window pos"],
+    settings: Settings,
+    device: torch.device,
+) -> list[dict[str, Any]]:
+    """Rows that the log has lost are measured again, on their checkpoints."""
+    rows, steps = folder.logged(), [*range(0, done, settings.checkpoint_every), done]
+    for step in steps:
+        if step not in rows and folder.has_checkpoint(step):
+            model = load(folder.path, step=step, device=device)
+            rows[step] = {"step": step, **_measure(model, held_out)}
+    return [rows[step] for step in steps if step in rows]
 
 
 @torch.no_grad()

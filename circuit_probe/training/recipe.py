@@ -62,7 +62,10 @@ def take_step(
     optimizer.zero_grad()
     loss = model(tokens, return_type="loss")
     if not loss.isfinite():
-        raise InputError(f"The loss is {loss.item()} at step {step}. Lower learning_rate.")
+        raise InputError(
+            f"The loss is {loss.item()} at step {step}. Lower learning_rate, and train in a new "
+            "folder."
+        )
     loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()

@@ -39,13 +39,21 @@ class Settings:
         check_number("repeat_share", self.repeat_share, 0, 1)
         check_number("learning_rate", self.learning_rate, 1e-9, 1)
         self.model_config(self.vocab_size)
-        attention = 4 * self.n_layers * self.n_heads * self.d_head
-        size = self.d_model * (2 * self.vocab_size + self.n_ctx + attention)
-        if size > MAX_PARAMETERS:
+        if (size := self._parameters(self.vocab_size)) > MAX_PARAMETERS:
             raise InputError(
                 f"These sizes make {size:,} parameters, and the limit is {MAX_PARAMETERS:,}. "
                 "Lower n_layers, d_model, n_heads or d_head."
             )
+
+    def least_bytes(self, d_vocab: int) -> int:
+        """A step holds each weight four times, and each token's logits and activations."""
+        per_token = 3 * d_vocab + self.n_layers * (4 * self.n_heads * self.d_head + self.d_model)
+        floats = 4 * self._parameters(d_vocab) + self.batch_size * self.n_ctx * per_token
+        return min(4 * floats, 2**62)
+
+    def _parameters(self, d_vocab: int) -> int:
+        attention = 4 * self.n_layers * self.n_heads * self.d_head
+        return self.d_model * (2 * d_vocab + self.n_ctx + attention)
 
     def model_config(self, d_vocab: int) -> ModelConfig:
         return ModelConfig(

@@ -42,22 +42,6 @@ def test_shortformer_pos_is_read(tmp_path):
     assert_same(cp.load(folder), random_toy(positions="shortformer"))
 
 
-@pytest.fixture
-def hub_cache(tmp_path, monkeypatch):
-    from huggingface_hub import constants
-
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-
-    def snapshot(repository, revision, commit):
-        root = tmp_path / f"models--{repository.replace('/', '--')}"
-        (root / "refs").mkdir(parents=True, exist_ok=True)
-        (root / "refs" / revision).write_text(commit)
-        return root / "snapshots" / commit
-
-    return snapshot
-
-
 def test_a_toy_name_is_found_in_the_hub_cache(hub_cache):
     classic_folder(hub_cache("NeelNanda/Attn_Only_2L512W_C4_Code", "main", "a" * 40))
     assert_same(cp.load("attn-only-2l"), random_toy(seed=0))
@@ -101,6 +85,8 @@ def test_a_bare_state_dict_needs_what_weights_cannot_tell(field):
         ({"n_layers": 1}, r"tensor blocks\.1"),
         ({"d_vocab": 10**6}, r"embed\.W_E is .*\(50, 16\)"),
         ({"d_model": 10**12}, "d_model over the limit"),
+        ({"tokenizer_name": 3}, "tokenizer_name"),
+        ({"positional_embedding_type": "rotery"}, "Did you mean 'rotary'"),
         ({"n_ctx": "64"}, "config.json: n_ctx"),
         ({"normalization": "LNPre"}, "no place for"),
         ({"use_local_attn": True, "window_size": 3, "attn_types": ["local"] * 2}, "mask"),
@@ -194,6 +180,27 @@ def test_a_config_given_by_hand_keeps_a_folders_tokenizer(tmp_path, wired):
     cp.save(wired, tmp_path)
     model = cp.load(tmp_path, config=wired.cfg.to_dict() | {"bos_token_id": None})
     assert model.to_str_tokens("a") == ["<|BOS|>", "a"]
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        ("~nouser/x", {}, "unknown user"),
+        ("wired-2l", {"tokenizer": "~nouser/x"}, "unknown user"),
+        ("wired-2l", {"device": "meta"}, "holds no numbers"),
+        ("toy2l", {}, "Did you mean 'toy-2l'"),
+        ("attn-only2l", {}, "Did you mean 'attn-only-2l'"),
+        ("gtp2", {}, "Did you mean 'gpt2'"),
+        ("some/modle", {}, "Did you mean 'some/model'"),
+        ("./runs/secnod", {}, "Did you mean 'runs/second'"),
+    ],
+)
+def test_a_wrong_name_is_explained(hub_cache, tmp_path, monkeypatch, source, options, message):
+    hub_cache("some/model", "main", "c" * 40).mkdir(parents=True)
+    (tmp_path / "runs" / "second").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(cp.InputError, match=message):
+        cp.load(source, **options)
 
 
 def test_a_tokenizer_too_large_for_the_model_is_not_used():

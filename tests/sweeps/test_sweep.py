@@ -1,8 +1,10 @@
 import json
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,10 +12,12 @@ import pytest
 import reference
 import torch
 from builders import random_toy, tiny, toy_parts
-from processes import running, wait_for
+from joblib.externals.loky import get_reusable_executor
+from processes import dask_worker, forked, running, wait_for
 
 import circuit_probe as cp
 from circuit_probe.sweeps import work
+from circuit_probe.sweeps.store import Store
 
 GRID = {"seeds": [0, 1], "seq_lens": [21, 40]}
 
@@ -129,11 +133,11 @@ def test_a_corrupt_checkpoint_is_recorded_and_the_rest_are_scored(cli, tmp_path,
 
 
 def test_a_killed_sweep_finishes_without_redoing_jobs(tmp_path, run):
-    out, seeds = tmp_path / "out", list(range(25))
-    with running("circuit_probe", "sweep", run, "--out", out, "--seeds", ",".join(map(str, seeds))):
+    out, seeds = tmp_path / "out", list(range(10))
+    with running("sweep", run, "--out", out, "--seeds", ",".join(map(str, seeds))):
         wait_for(lambda: len(job_files(out)) >= 3)
     finished = job_files(out)
-    assert len(finished) < 75
+    assert len(finished) < 30
     table = cp.sweep(run, out, seeds=seeds)
     pd.testing.assert_frame_equal(table, cp.sweep(run, tmp_path / "unbroken", seeds=seeds))
     assert finished.items() <= job_files(out).items()
@@ -142,49 +146,106 @@ def test_a_killed_sweep_finishes_without_redoing_jobs(tmp_path, run):
 def test_a_model_that_kills_its_worker_is_recorded_and_the_rest_finish(tmp_path, run, monkeypatch):
     from circuit_probe.sweeps import sweeping
 
+    monkeypatch.setattr("joblib.externals.loky.backend.context._DEFAULT_START_METHOD", "forkserver")
+    get_reusable_executor().shutdown()
+
     class Fatal:
         def __reduce__(self):
             return (os._exit, (9,))
 
-    def with_one_fatal(*arguments, make=sweeping.make_tasks):
-        tasks = make(*arguments)
-        tasks[0].scoring = {"prompts": Fatal()}
-        return tasks
+    def with_one_fatal(*arguments, make=sweeping.make_bundles):
+        bundles = make(*arguments)
+        bundles[0].scoring = {"prompts": Fatal()}
+        return bundles
 
-    monkeypatch.setattr(sweeping, "make_tasks", with_one_fatal)
+    monkeypatch.setattr(sweeping, "make_bundles", with_one_fatal)
     with pytest.warns(UserWarning, match="worker process died"):
         table = cp.sweep(run, tmp_path / "out", jobs=2)
     assert set(table["step"]) == {5, 10}
     assert cp.read_table(tmp_path / "out" / "failures.csv")["step"].tolist() == [0]
 
 
-def test_a_dask_cluster_gives_the_same_rows_even_when_a_worker_is_killed(tmp_path, run):
-    from distributed import Client
+@pytest.fixture
+def cluster(tmp_path):
+    """Start workers in another folder, and give a client of their scheduler."""
+    from distributed import Client, LocalCluster
 
-    local = ("--host", "127.0.0.1", "--no-dashboard")
-    file, elsewhere = tmp_path / "scheduler.json", tmp_path / "elsewhere"
-    elsewhere.mkdir()
+    (tmp_path / "elsewhere").mkdir()
     with ExitStack() as stack:
-        options = ("--port", 0, "--dashboard-address", "127.0.0.1:0", "--scheduler-file", file)
-        stack.enter_context(running("dask", "scheduler", *local, *options))
-        wait_for(lambda: file.exists() and file.read_text().strip().endswith("}"))
-        address = json.loads(file.read_text())["address"]
-        for _ in range(2):
-            worker = ("dask", "worker", address, *local, "--nthreads", 1, "--no-nanny")
-            stack.enter_context(running(*worker, cwd=elsewhere))
-        client = stack.enter_context(Client(address, set_as_default=False))
-        client.wait_for_workers(2, timeout=120)
-        table = cp.sweep([run, "wired-2l"], tmp_path / "out", scheduler=address, **GRID)
-        assert_rows_are_those_of_score_heads(table, 16)
+        local = LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0")
+        address = stack.enter_context(local).scheduler_address
 
-        pids, seeds = client.run(os.getpid), range(25)
-        with ThreadPoolExecutor(1) as thread:
-            result = thread.submit(cp.sweep, run, tmp_path / "hit", seeds=seeds, scheduler=address)
-            busy = wait_for(lambda: [name for name, held in client.processing().items() if held])
-            os.kill(pids[busy[0]], signal.SIGKILL)
-            table = result.result(timeout=180)
-        assert len(client.nthreads()) == 1
+        def start(n_workers, threads=1):
+            for _ in range(n_workers):
+                stack.enter_context(forked(dask_worker, address, tmp_path / "elsewhere", threads))
+            client = stack.enter_context(Client(address, set_as_default=False))
+            client.wait_for_workers(n_workers, timeout=120)
+            return client, address
+
+        yield start
+
+
+def test_a_dask_cluster_gives_the_same_rows_even_when_a_worker_is_killed(tmp_path, run, cluster):
+    client, address = cluster(2)
+    table = cp.sweep([run, "wired-2l"], tmp_path / "out", scheduler=address, **GRID)
+    assert_rows_are_those_of_score_heads(table, 16)
+
+    pids, seeds = client.run(os.getpid), range(10)
+    with ThreadPoolExecutor(1) as thread:
+        result = thread.submit(cp.sweep, run, tmp_path / "hit", seeds=seeds, scheduler=address)
+        busy = wait_for(lambda: [name for name, held in client.processing().items() if held])
+        os.kill(pids[busy[0]], signal.SIGKILL)
+        table = result.result(timeout=180)
+    assert len(client.nthreads()) == 1
     pd.testing.assert_frame_equal(table, cp.sweep(run, tmp_path / "calm", seeds=seeds), atol=1e-6)
+
+
+@pytest.mark.parametrize(("n_workers", "threads"), [(2, 1), (3, 2)])
+def test_on_dask_only_the_model_that_kills_its_worker_fails(
+    tmp_path, run, cluster, n_workers, threads
+):
+    cp.save(random_toy(seed=77), tmp_path / "fatal")
+    address = cluster(n_workers, threads)[1]
+    with pytest.warns(UserWarning, match="1 job.*worker process died"):
+        table = cp.sweep([tmp_path / "fatal", run], tmp_path / "out", scheduler=address)
+    assert set(table["step"]) == {0, 5, 10}
+    assert cp.read_table(tmp_path / "out" / "failures.csv")["model"].item().endswith("fatal")
+
+
+def test_a_job_whose_file_has_any_bit_changed_is_done_again(tmp_path):
+    def sweep():
+        return cp.sweep("wired-2l", tmp_path, n_sequences=2, seq_lens=[9])
+
+    expected, (file,) = sweep(), tmp_path.glob("jobs/*.parquet")
+    for bit in np.random.default_rng(0).integers(8 * file.stat().st_size, size=8):
+        data = bytearray(file.read_bytes())
+        data[bit // 8] ^= 1 << bit % 8
+        file.write_bytes(data)
+        table = sweep()
+        assert table.equals(expected) and table.attrs["jobs"]["computed"] == 1
+    assert sweep().attrs["jobs"]["reused"] == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        *(({"period": period}, "period") for period in (-1, 0, (5, 2), (1, 2, 3), 2.5, "4")),
+        ({"device": "meta"}, "meta"),
+        ({"device": "abacus"}, "abacus"),
+        ({"models": ["wired-2l", "~nouser/x"]}, "unknown user"),
+        ({"out": "~nouser/x"}, "unknown user"),
+        ({"out": "file/out"}, "Cannot write"),
+        ({"prompts": ["a\ud800"]}, "surrogate"),
+    ],
+)
+def test_what_no_model_could_take_is_refused_before_any_work(
+    tmp_path, monkeypatch, options, message
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    with pytest.raises(cp.InputError, match=message):
+        cp.sweep(**{"models": "wired-2l", "out": "out"} | options)
+    assert os.listdir() == ["file"]
 
 
 def test_another_programs_results_are_not_overwritten(tmp_path):
@@ -197,3 +258,11 @@ def test_a_live_model_does_not_hide_the_one_it_was_loaded_from(tmp_path, wired):
     wired.blocks[1].attn.W_K.data.zero_()
     best = cp.sweep([wired, "wired-2l"], tmp_path).groupby("model", sort=False)["induction"].max()
     assert (best > 0.9).to_dict() == {"wired-2l": False, "wired-2l (2)": True}
+
+
+def test_a_version_2_sweep_opens_and_its_job_is_whole(tmp_path):
+    out = shutil.copytree(Path(__file__).parents[1] / "formats/v2/sweep", tmp_path / "sweep")
+    stored, (job,) = cp.read_table(out / "scores.parquet"), out.glob("jobs/*.parquet")
+    assert Store(out).get(job.stem)["induction"].equals(stored["induction"])
+    table = cp.sweep("wired-2l", out, n_sequences=2, seq_lens=[21])
+    pd.testing.assert_frame_equal(table[stored.columns], stored, atol=1e-5)

@@ -17,6 +17,7 @@ from circuit_probe.errors import (
     check_choice,
     check_integer,
     check_number,
+    nearest,
 )
 
 NORMS = (None, "LN", "LNPre", "RMS", "RMSPre")
@@ -107,6 +108,7 @@ class ModelConfig:
             raise UnsupportedModelError(
                 f"positional_embedding_type is {self.positional_embedding_type!r}, but the "
                 f"attention-only model implements only {', '.join(POSITIONS)}."
+                + nearest(self.positional_embedding_type, POSITIONS)
             )
         self.eps = check_number("eps", self.eps, 0, 1)
         if self.attn_scale == -1:
@@ -114,6 +116,8 @@ class ModelConfig:
         self.attn_scale = check_number("attn_scale", self.attn_scale, 1e-12, 1e12)
         if self.bos_token_id is not None:
             check_integer("bos_token_id", self.bos_token_id, 0, self.d_vocab - 1)
+        if not isinstance(self.tokenizer_name, str | None):
+            raise InputError(f"tokenizer_name is {self.tokenizer_name!r}, but must be text.")
         if self.positional_embedding_type == "rotary":
             self._check_rotary()
         if self.use_local_attn:
@@ -169,6 +173,18 @@ class ModelConfig:
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+
+def merge_fields(inside: Mapping[str, Any], beside: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's own config and its folder's, which must describe the same model."""
+    inside, beside = _with_current_names(inside), _with_current_names(beside)
+    for name in (*_REQUIRED, "eps", "final_rms", "use_attn_scale", "use_local_attn"):
+        if name in inside and name in beside and inside[name] != beside[name]:
+            raise InputError(
+                f"{name} is {beside[name]!r} here, but {inside[name]!r} in the checkpoint's own "
+                "config. Pass the right one as config=."
+            )
+    return inside | beside
 
 
 def score_scale(cfg: Any, layer: int) -> float:

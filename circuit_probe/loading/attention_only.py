@@ -1,0 +1,70 @@
+"""Putting an attention-only model together: its tensors, its config and its tokenizer."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from circuit_probe.errors import InputError
+from circuit_probe.files.text import check_format_version
+from circuit_probe.loading import checkpoints, classic, hub, saved
+from circuit_probe.loading.sources import Source
+from circuit_probe.loading.state_files import config_in, state_in
+from circuit_probe.models.toy.config import ModelConfig, merge_fields
+from circuit_probe.models.toy.transformer import AttentionOnlyTransformer
+
+
+def open_checkpoint(
+    content: Any, source: Source, config: Any, tokenizer: Any
+) -> AttentionOnlyTransformer:
+    """`content` is what the weight file holds. `config` and `tokenizer` are the caller's own."""
+    where = str(source.weights or source.name)
+    if config is None and source.config is None and config_in(content) is None:
+        raise InputError(
+            f"No config describes {where}. Pass config= (--config) with HookedTransformerConfig's "
+            "fields, normalization_type and positional_embedding_type among them."
+        )
+    origin = source.config if config is None else config
+    fields = {} if origin is None else checkpoints.read_fields(origin)
+    if "format_version" in fields:
+        check_format_version(source.config or where, fields["format_version"], saved.FORMAT_VERSION)
+    try:
+        if config is None:
+            fields = _stored_fields(fields, config_in(content), source)
+        elif "normalization" in fields:
+            fields = _with_classic_positions(fields)
+        cfg = ModelConfig.from_fields(fields)
+    except InputError as error:
+        named = origin if isinstance(origin, str | Path) else f"The config of {where}"
+        raise type(error)(f"{named}: {error}") from error
+
+    model = checkpoints.build_model(state_in(content, where), cfg, where)
+    if source.folder is not None:
+        model.token_frequencies = saved.read_frequencies(source.folder, cfg.d_vocab)
+    if tokenizer is None and source.folder is not None:
+        tokenizer = saved.read_tokenizer(source.folder, cfg)
+    if tokenizer is None and cfg.tokenizer_name:
+        tokenizer = hub.optional_tokenizer(cfg.tokenizer_name)
+    model.tokenizer = tokenizer
+    if source.weights is not None:
+        cfg.model_name = source.name
+        model.revision = source.label
+    return model
+
+
+def _stored_fields(
+    beside: dict[str, Any], inside: dict[str, Any] | None, source: Source
+) -> dict[str, Any]:
+    if source.commit is not None and classic.repository_of(source.name):
+        return classic.published_fields(beside)
+    fields = beside if inside is None else merge_fields(inside, beside)
+    is_classic = source.whole_folder or "normalization" in beside
+    if is_classic and source.config is not None and "format_version" not in beside:
+        return _with_classic_positions(fields)
+    return fields
+
+
+def _with_classic_positions(fields: dict[str, Any]) -> dict[str, Any]:
+    """In the classic folders, a config that says nothing means standard positions."""
+    kind = "shortformer" if fields.get("shortformer_pos") else "standard"
+    return {"positional_embedding_type": kind} | fields
