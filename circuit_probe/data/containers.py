@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Set, Sized
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -72,7 +72,7 @@ def _as_list(given: Any) -> list[Any]:
     if isinstance(given, Mapping):
         return _from_columns(given, list(given))
     if hasattr(given, "column_names") and hasattr(given, "features"):
-        if not isinstance(given, Sized):
+        if not hasattr(given, "__len__"):
             raise InputError("A streamed dataset may never end. Pass list(dataset.take(n)).")
         return _from_columns(given, given.column_names)
     unordered = isinstance(given, Set | pd.DataFrame | bytes)

@@ -7,13 +7,16 @@ from collections.abc import Sequence
 from circuit_probe.errors import InputError, nearest
 
 
+def folded(name: str) -> str:
+    return name.strip().casefold().replace(" ", "_")
+
+
 def matches(header: Sequence[str], names: Sequence[str]) -> list[int]:
     """The columns with the first of these names that occurs, in any letter case."""
     for name in names:
         if exact := [index for index, cell in enumerate(header) if cell == name]:
             return exact
-        folded = name.strip().casefold()
-        if loose := [i for i, cell in enumerate(header) if cell.strip().casefold() == folded]:
+        if loose := [i for i, cell in enumerate(header) if folded(cell) == folded(name)]:
             return loose
     return []
 

@@ -56,7 +56,7 @@ def read_columns(lines: Iterator[str], delimiter: str, path: PathLike) -> dict[s
     # Another program has quoted every cell. We quote a plain name only above bare numbers.
     bare = (cell for row in [header, *rows] for cell in row if isinstance(cell, Bare))
     if any(map(_PLAIN_NAME.fullmatch, header)) and not any(bare):
-        header, *rows = (list(map(Bare, row)) for row in [header, *rows])
+        header, *rows = ([Bare(cell) for cell in row] for row in [header, *rows])
     return {
         unescape(name): _parse_column([row[index] for row in rows], name, path)
         for index, name in enumerate(header)
@@ -89,6 +89,9 @@ def _parse_column(cells: list[str], name: str, path: PathLike) -> list[Any]:
             f"{path}, column {name!r}, has {odd!r:.40} among numbers, so the whole column was "
             "read as text."
         )
+    elif not words and {float, str} <= set(map(type, values)):
+        odd = next(value for value in values if isinstance(value, str))
+        warn(f"{path}, column {name!r}, has the text {odd!r:.40} among numbers.")
     if is_text or words:
         return [None if v is None else unescape(c) for c, v in zip(cells, values, strict=True)]
     return values

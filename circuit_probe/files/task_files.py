@@ -10,7 +10,7 @@ from typing import Any
 
 from circuit_probe.errors import InputError, warn
 from circuit_probe.files.atomic import PathLike
-from circuit_probe.files.columns import matches, nearest_column, require
+from circuit_probe.files.columns import folded, matches, nearest_column, require
 from circuit_probe.files.export import read_table
 from circuit_probe.files.formulas import is_escaped, unescape
 from circuit_probe.files.grids import Sheet
@@ -53,7 +53,7 @@ def task_columns(fields: Mapping[str, Any]) -> Columns:
 
 def read_task_file(path: PathLike, metric: Any) -> dict[str, Any]:
     """The arguments of `Task`."""
-    suffix, around = checked_suffix(path, "task", SUFFIXES), {}
+    suffix, around = checked_suffix(path, "task", SUFFIXES), dict[str, Any]()
     if suffix == ".parquet":
         columns = {str(name): cells.tolist() for name, cells in read_table(path).items()}
     elif suffix in (".csv", ".tsv"):
@@ -73,7 +73,7 @@ def read_task_file(path: PathLike, metric: Any) -> dict[str, Any]:
     positions = {
         name.strip()[len(_POSITION) :]: list(map(_integer, cells))
         for name, cells in columns.items()
-        if name.strip().lower().startswith(_POSITION)
+        if folded(name).startswith(_POSITION)
     }
     stored = {str(name).strip() for name in fields.pop("metric", [around.get("metric")]) if name}
     stored = _read_spans(fields, columns) or stored
@@ -130,7 +130,7 @@ def _json_columns(data: bytes, path: PathLike) -> tuple[Columns, dict[str, Any]]
 
 
 def _values(name: str, cells: list[Any], field: str, path: PathLike) -> list[Any]:
-    name = name.strip().lower()
+    name = folded(name)
     if name.endswith(("_ids", "_idx", "_messages")):
         values = [_integer(_list(cell)) for cell in cells]
         if odd := [index for index, value in enumerate(values) if isinstance(value, str)]:
@@ -164,8 +164,7 @@ def _read_spans(fields: dict[str, Any], others: Columns) -> set[str]:
 
 def _unknown(header: list[str]) -> list[str]:
     known = {name for names in _NAMES.values() for name in names}
-    folded = {name: name.strip().lower() for name in header}
-    return [n for n, f in folded.items() if f not in known and not f.startswith(_POSITION)]
+    return [n for n in header if folded(n) not in known and not folded(n).startswith(_POSITION)]
 
 
 def _is_word(row: list[Any]) -> bool:

@@ -53,7 +53,7 @@ def parse_json(text: str, where: Any) -> Any:
     except RecursionError:
         pass
     except ValueError as error:
-        cause = error if "\n" in text.rstrip() else getattr(error, "msg", error)
+        cause = str(error) if "\n" in text.rstrip() else str(error).replace("line 1 ", "")
         raise InputError(f"{where}: not valid JSON ({cause}).") from error
     raise InputError(f"{where}: the JSON is nested more than {MAX_DEPTH} deep.")
 
@@ -74,7 +74,7 @@ def json_lines(lines: Iterable[str], path: PathLike) -> Iterator[tuple[str, Any]
     for number, line in enumerate(lines, start=1):
         if line.strip():
             where = f"{path}, line {number}"
-            yield where, parse_json(line, where)
+            yield where, parse_json(line.rstrip("\r\n"), where)
 
 
 def check_format_version(path: PathLike, found: Any, newest: int) -> None:

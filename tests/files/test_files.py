@@ -1,5 +1,6 @@
 import csv
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -37,6 +38,10 @@ def test_a_table_reads_back_as_it_was(tmp_path, suffix, texts):
     table = pd.DataFrame(
         {
             "=any name": texts,
+            "label": np.arange(n),
+            "token": np.linspace(-1, 1, n),
+            "source": ["1"] * n,
+            "position": ["end", -1, *range(n - 2)],
             "digits": ["007", "1"] + ["2"] * (n - 2),
             "layer": np.arange(n),
             "head": pd.array([None, *range(n - 1)], dtype="Int64"),
@@ -47,6 +52,31 @@ def test_a_table_reads_back_as_it_was(tmp_path, suffix, texts):
     )
     cp.export(table, tmp_path / f"t.{suffix}")
     pd.testing.assert_frame_equal(cp.read_table(tmp_path / f"t.{suffix}"), table, check_exact=True)
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+@given(name=st.text(min_size=1), texts=st.lists(st.text(), min_size=1, max_size=3))
+def test_a_lone_column_of_any_name_and_text_reads_back(tmp_path, suffix, name, texts):
+    cp.export(pd.DataFrame({name: texts}), tmp_path / f"t.{suffix}")
+    assert cp.read_table(tmp_path / f"t.{suffix}").to_dict("list") == {name: texts}
+
+
+def test_infinity_is_written_as_valid_json(tmp_path):
+    cp.export(pd.DataFrame({"x": [-np.inf], "y": [[np.inf, np.nan]]}), tmp_path / "t.jsonl")
+    row = json.loads((tmp_path / "t.jsonl").read_text(), parse_constant=pytest.fail)
+    assert row == {"x": -np.inf, "y": [np.inf, None]}
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_lone_surrogate_is_refused(tmp_path, suffix):
+    with pytest.raises(cp.InputError, match="not valid Unicode"):
+        cp.export(pd.DataFrame({"x": ["a\ud800"]}, dtype=object), tmp_path / f"t.{suffix}")
+
+
+def test_a_stored_table_of_indices_and_names_opens():
+    table = cp.read_table(Path(__file__).parents[1] / "formats" / "v2" / "table.parquet")
+    assert table.to_dict("list") == {"position": ["end", 3], "effect": [0.5, -0.25]}
+    assert table.attrs == {"model": "wired-2l"}
 
 
 @pytest.mark.parametrize(("suffix", "delimiter"), [("csv", ","), ("tsv", "\t")])
@@ -130,6 +160,30 @@ def test_an_exported_table_is_a_prompt_file(tmp_path, suffix):
     assert read_prompt_file(tmp_path / f"p.{suffix}").prompts == prompts
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("name", "text", "prompts"),
+    [
+        ("p.csv", ",prompt,kind\n0,foo foo,text\n1,bar bar,code\n", ["foo foo", "bar bar"]),
+        ("p.csv", ",prompt,kind\nx,foo,text\n", ["foo"]),
+        ("p.csv", "prompt\ntext\nprompt\n", ["text", "prompt"]),
+        ("p.tsv", 'id\tprompt\n1\t"a\n2\tb\n', ['"a', "b"]),
+        ("p.tsv", 'id\tprompt\n1\t"a\nb\tc"\n2\t"d"\n', ["a\nb\tc", "d"]),
+        ("p.json", '{"version": 2, "tags": ["x"], "prompts": ["a", {"text": "b"}]}', ["a", "b"]),
+    ],
+)
+def test_every_row_is_a_prompt_whatever_it_says(tmp_path, name, text, prompts):
+    (tmp_path / name).write_text(text)
+    assert read_prompt_file(tmp_path / name).prompts == prompts
+
+
+@pytest.mark.parametrize(("row", "message"), [("2,,x", "no prompt"), ("2,b", "fewer cells")])
+def test_an_odd_row_is_not_passed_over_in_silence(tmp_path, row, message):
+    (tmp_path / "p.csv").write_text(f"id,prompt,kind\n1,a,x\n{row}\n")
+    with pytest.warns(UserWarning, match=f"line 3, have {message}"):
+        read_prompt_file(tmp_path / "p.csv")
+
+
 def test_columns_can_be_chosen(tmp_path):
     (tmp_path / "p.csv").write_text('Kind,sentence,text\n01,"a\nb",x\nNA,c,y\n')
     found = read_prompt_file(tmp_path / "p.csv", "sentence", "kind")
@@ -151,6 +205,13 @@ def test_columns_can_be_chosen(tmp_path):
         ("p.jsonl", '"a"\n{"prompt"\n', "line 2: not valid JSON"),
         ("p.json", '["a", 7]', "item 2"),
         ("p.xlsx", "PK", "must end in"),
+        ("p.csv", "id,promt\n1,a\n", "Did you mean 'promt'"),
+        ("p.csv", ",sentence,kind\n0,foo,text\n1,bar,code\n", "--column"),
+        ("p.csv", "sentence,kind\n\nfoo,text\n\nbar,code\n", "--column"),
+        ("p.csv", "id,prompt\n1,a\nb\n3,c\n", "line 3: 1 cells"),
+        ("p.tsv", 'id\tprompt\n1\t"a\n2\tb\n3\tc"\n4\td\n', "line 2: a quotation mark joins"),
+        pytest.param("p.json", "[" * 100_000, "nested", id="unclosed"),
+        pytest.param("p.jsonl", '"a"\n' + "[" * 500 + "]" * 500, "line 2: .*nested", id="deep"),
     ],
 )
 def test_an_unclear_prompt_file_names_the_cause(tmp_path, name, text, message):
@@ -177,6 +238,9 @@ def test_a_table_saved_again_by_another_program_keeps_its_numbers_and_text(text,
 def test_numbers_never_turn_into_text_in_silence(tmp_path):
     (tmp_path / "t.csv").write_text("layer,induction\n0,0.5\n1,#DIV/0!\n")
     with pytest.warns(UserWarning, match="'induction', has '#DIV/0!' among numbers"):
+        cp.read_table(tmp_path / "t.csv")
+    (tmp_path / "t.csv").write_text('layer,loss\n0,0.5\n1,"1,234.5"\n')
+    with pytest.warns(UserWarning, match="'1,234.5' among numbers"):
         cp.read_table(tmp_path / "t.csv")
     (tmp_path / "t.csv").write_text("layer, induction\n0, 0.5\n")
     with pytest.raises(cp.InputError, match="spaces beside its separators"):

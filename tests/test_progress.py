@@ -1,0 +1,38 @@
+import itertools
+import multiprocessing
+import re
+import sys
+
+import pytest
+import tqdm
+
+from circuit_probe.progress import track
+
+
+@pytest.fixture
+def slow(monkeypatch):
+    """A second passes at each look at the clock."""
+    monkeypatch.setattr(tqdm.std, "time", itertools.count(1).__next__)
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+
+
+def test_a_short_job_prints_nothing(capsys):
+    assert list(track("abc", "Working")) == ["a", "b", "c"]
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_log_gets_a_few_plain_lines(slow, capsys):
+    list(track(range(100), "Working"))
+    assert re.fullmatch(r"(Working: \d+/100, [\d:?]+ left\n){2,9}", capsys.readouterr().err)
+
+
+def test_a_terminal_gets_a_bar_with_the_time_left(slow, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    list(track(range(100), "Working"))
+    assert re.search(r"\rWorking: +50%.*<\d\d:\d\d", capsys.readouterr().err)
+
+
+def test_a_worker_prints_nothing(slow, capsys, monkeypatch):
+    monkeypatch.setattr(multiprocessing.current_process(), "name", "Worker-1")
+    list(track(range(100), "Working"))
+    assert capsys.readouterr() == ("", "")
