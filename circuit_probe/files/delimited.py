@@ -56,7 +56,8 @@ def read_columns(lines: Iterator[str], delimiter: str, path: PathLike) -> dict[s
     # Another program has quoted every cell. We quote a plain name only above bare numbers.
     bare = (cell for row in [header, *rows] for cell in row if isinstance(cell, Bare))
     if any(map(_PLAIN_NAME.fullmatch, header)) and not any(bare):
-        header, *rows = ([Bare(cell) for cell in row] for row in [header, *rows])
+        for row in (header, *rows):
+            row[:] = map(Bare, row)
     return {
         unescape(name): _parse_column([row[index] for row in rows], name, path)
         for index, name in enumerate(header)
@@ -84,7 +85,7 @@ def _parse_column(cells: list[str], name: str, path: PathLike) -> list[Any]:
             return [None if isinstance(value, Bare) else value for value in values]
         if name in _INDICES_OR_NAMES:
             return [unescape(value) if isinstance(value, Bare) else value for value in values]
-        odd = next(word for word in words if word not in _MISSING)
+        odd: str = next(word for word in words if word not in _MISSING)
         warn(
             f"{path}, column {name!r}, has {odd!r:.40} among numbers, so the whole column was "
             "read as text."
