@@ -16,14 +16,15 @@ from .files.export import read_table as read_table
 from .induction.discovery import find_induction_circuit as find_induction_circuit
 from .loading.opening import load as load
 from .loading.opening import save as save
-from .passes.base import Pass as Pass
+from .models.adapters.plain import name_parts as name_parts
 from .passes.head_scores import HeadScores as HeadScores
 from .passes.patterns import Patterns as Patterns
+from .passes.running import run as run
 from .passes.scoring import repeated_tokens as repeated_tokens
 from .passes.scoring import score_heads as score_heads
 from .reporting.assembly import report as report
 from .runtime.attaching import attach as attach
-from .runtime.running import run as run
+from .runtime.protocol import Pass as Pass
 from .sweeps.sweeping import sweep as sweep
 from .training.loop import train as train
 from .version import __version__ as __version__

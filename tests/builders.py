@@ -65,6 +65,7 @@ def toys(min_layers=0, max_layers=3):
 
 
 _GROUPED = {"num_key_value_heads": 2, "intermediate_size": 48}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 FAMILIES = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {"intermediate_size": 48, "rotary_pct": 0.5},
@@ -76,12 +77,36 @@ FAMILIES = {
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 6},
     "bloom": {},
+    "gemma3_text": {**_GROUPED, "head_dim": 8, "sliding_window": 6},
+    "phi": {**_GROUPED, "partial_rotary_factor": 0.5},
+    "phi3": _GROUPED,
+    "olmo2": _GROUPED,
+    "gptj": {"rotary_dim": 4},
+    "falcon": {},
+    "mixtral": {**_GROUPED, **_EXPERTS},
+    "gpt_oss": {**_GROUPED, **_EXPERTS, "head_dim": 8, "sliding_window": 6},
+    "lfm2": {**_GROUPED, "layer_types": ["full_attention", "conv", "full_attention"]},
+    "qwen3_next": {
+        **_GROUPED,
+        **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "head_dim"], 8),
+        **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 16),
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "layer_types": ["full_attention", "linear_attention", "full_attention"],
+    },
 }
-READABLE = ["gpt2", "gpt_neox", "llama", "mistral", "qwen2"]
+HYBRIDS = ["lfm2", "qwen3_next"]
+BILINEAR = [f for f in FAMILIES if f not in ("qwen3", "gemma2", "gemma3_text", "olmo2", *HYBRIDS)]
+READABLE = [family for family in FAMILIES if family != "qwen3_next"]
+"""Those whose paths are linear: Qwen3-Next gates its heads."""
 
 
 def tiny(family, attention=None, **extra):
-    sizes = {"num_layers": 2} if family == "gpt_neo" else {"num_hidden_layers": 2}
+    sizes = (
+        {"num_layers": 2} if family == "gpt_neo" else {"num_hidden_layers": 2 + (family in HYBRIDS)}
+    )
     config = transformers.AutoConfig.for_model(
         family,
         **sizes,

@@ -43,6 +43,11 @@ def assert_scores(table, expected, tolerance=1e-5):
     np.testing.assert_allclose(table[SCORES].to_numpy(), expected, atol=tolerance, rtol=0)
 
 
+@torch.no_grad()
+def loss(model, tokens):
+    return torch.nn.functional.cross_entropy(model(tokens[None]).logits[0, :-1], tokens[1:]).item()
+
+
 def repeat_losses(logits, tokens):
     """Each sequence's mean loss over the queries that have an induction target."""
     losses = -logits.log_softmax(-1)[:, :-1].gather(2, tokens[:, 1:, None])[..., 0]

@@ -8,65 +8,73 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
-from circuit_probe.causal.replacements import ablation, check_method, prepare, zeros
-from circuit_probe.data.repeats import Period
-from circuit_probe.errors import InputError
-from circuit_probe.explain.losses import counted_positions, per_sequence, require_loss
-from circuit_probe.loading.opening import adapt, adapt_live
-from circuit_probe.models.taps import listening
-from circuit_probe.runtime.inputs import prompts_for
-from circuit_probe.runtime.session import Resume, open_session
+from circuit_probe.causal.replacements import (
+    Replacement,
+    ablation,
+    ablation_edits,
+    check_method,
+    prepare,
+    zeros,
+)
+from circuit_probe.data.heads import Head, by_layer
+from circuit_probe.errors import InputError, UnsupportedModelError
+from circuit_probe.loading.live import take_live
+from circuit_probe.models.changes import this_thread
+from circuit_probe.models.ports import at_input
+from circuit_probe.runtime.entry import analysis, in_session, uncompiled
+from circuit_probe.runtime.listening import listening, note_ablation
+from circuit_probe.runtime.losses import (
+    counted_positions,
+    per_sequence,
+    require_loss,
+    run_losses,
+)
+from circuit_probe.runtime.options import COMPUTE, REPEATS, TEXT, Options
+from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.shortcuts import Shortcut
 from circuit_probe.tables import head_columns, make_table, mean_and_sem
 
 
+@analysis(*REPEATS, *TEXT, *COMPUTE)
 def ablate_heads(
-    model: Any,
+    session: Session,
     heads: Any,
     prompts: Any = None,
     *,
     method: str = "mean",
     joint: bool = False,
     reference: Any = None,
-    batch_size: int | None = None,
-    n_sequences: int | None = None,
-    seq_len: int | None = None,
-    period: Period = None,
-    seed: int = 0,
-    prepend_bos: bool = True,
-    truncate: bool = False,
-    tokenizer: Any = None,
-    dtype: Any = "float32",
 ) -> pd.DataFrame:
     """The change in loss when each head is ablated, or with `joint` all at once.
 
     `method` is `"mean"`, `"zero"` or `"resample"`. Means and resamples come from `reference`, by
     default the prompts themselves. `heads=None` means every head.
     """
-    check_method(method, seed)
-    adapter = adapt(model, tokenizer, dtype)
-    chosen = adapter.heads(heads)
+    check_method(method)
+    chosen = session.heads(heads)
     if not chosen:
-        raise InputError(f"{adapter.name} has no heads to ablate.")
-    text: Any = {"prepend_bos": prepend_bos, "truncate": truncate}
-    read = prompts_for(
-        adapter, prompts, n_sequences=n_sequences, seq_len=seq_len, period=period, seed=seed, **text
-    )
+        raise InputError(f"{session.name} has no heads to ablate.")
+    read = session.prompts(prompts)
     require_loss(read)
-    source = read if reference is None else prompts_for(adapter, reference, **text)
+    source = read if reference is None else session.own_prompts(reference)
     groups = [chosen] if joint else [[head] for head in chosen]
 
     clean, changed = np.empty(len(read)), np.empty((len(read), len(groups)))
-    with open_session(adapter, dtype, batch_size) as session:
-        replacement = prepare(session, method, chosen, source, seed)
-        for batch in session.batches(read, "Ablating"):
-            at, rows = counted_positions(batch, read), batch.prompt_index.tolist()
-            with session.keeping_outputs([min(group).layer for group in groups]) as outputs:
-                clean[rows] = per_sequence(session.losses(batch, at))
-            for column, group in enumerate(groups):
-                resume = Resume(min(group).layer, outputs)
-                losses = session.losses(batch, at, ablation(group, replacement), resume=resume)
-                changed[rows, column] = per_sequence(losses)
+    replacement = prepare(session, method, chosen, source)
+    for batch in session.batches(read, "Ablating"):
+        at, rows, memory = (
+            counted_positions(batch, read),
+            batch.prompt_index.tolist(),
+            session.memory(),
+        )
+        clean[rows] = per_sequence(run_losses(session, batch, at, remember=memory))
+        for column, group in enumerate(groups):
+            hooks, resume = ablation(group, replacement, batch), Shortcut(memory, min(group).layer)
+            changed[rows, column] = per_sequence(
+                run_losses(session, batch, at, hooks, shortcut=resume)
+            )
 
     change, sem, _ = mean_and_sem(changed - clean[:, None])
     keys: dict[str, Any] = head_columns(chosen)
@@ -79,8 +87,8 @@ def ablate_heads(
         "loss_change": change,
         "loss_change_sem": sem,
     }
-    settings = read.settings | {"method": method, "joint": joint, "seed": seed}
-    return make_table(keys | columns, adapter.attrs(dtype, settings))
+    settings = read.settings | {"method": method, "joint": joint, "seed": session.options.seed}
+    return make_table(keys | columns, session.attrs(settings))
 
 
 @contextmanager
@@ -91,7 +99,7 @@ def ablated(
     method: str = "mean",
     reference: Any = None,
     seed: int = 0,
-    prepend_bos: bool = True,
+    prepend_bos: bool | None = None,
     truncate: bool = False,
     tokenizer: Any = None,
     dtype: Any = "float32",
@@ -100,15 +108,32 @@ def ablated(
 
     `reference` is the prompts that give the mean or the resamples; by default, random repeats.
     """
-    check_method(method, seed)
-    adapter = adapt_live(model, "cp.ablated", tokenizer)
-    chosen = adapter.heads(heads)
-    replacement: Any = zeros
-    if method != "zero" and chosen:
-        read = prompts_for(
-            adapter, reference, seed=seed, prepend_bos=prepend_bos, truncate=truncate
-        )
-        with open_session(adapter, dtype) as session:
-            replacement = prepare(session, method, chosen, read, seed)
-    with listening(adapter, ablation(chosen, replacement)):
+    check_method(method)
+    subject = take_live(model, "cp.ablated", tokenizer)
+
+    def prepared(session: Session) -> tuple[Session, list[Head], Replacement]:
+        chosen = session.heads(heads)
+        if method == "zero" or not chosen:
+            return session, chosen, zeros
+        return session, chosen, prepare(session, method, chosen, session.prompts(reference))
+
+    options = Options(seed=seed, prepend_bos=prepend_bos, truncate=truncate, dtype=dtype)
+    session, chosen, replacement = in_session(subject, options, prepared)
+    edits = ablation_edits(chosen, replacement)
+    with listening(subject.adapter, session.anatomy, edits, own_runs=True) as (changes, calls):
+        uncompiled(changes, subject)
+        what = {"heads": [head.label for head in chosen], "method": method}
+        note_ablation(changes, subject.adapter, what)
+
+        def check_reached(stream: Tensor) -> Tensor:
+            missed = sorted(set(by_layer(chosen)) - calls.current.layers)
+            if missed and calls.current.tokens is not None and not this_thread.own_run:
+                raise UnsupportedModelError(
+                    f"This forward pass never ran the attention of layer {missed[0]}, so its heads "
+                    "were not ablated. Does a hook, or the model's own code, pass over that layer?"
+                )
+            return stream
+
+        if session.anatomy.unembed is not None:
+            changes.wrap(session.anatomy.unembed, at_input(check_reached))
         yield

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,50 +14,59 @@ from torch import Tensor
 from circuit_probe.data.batches import Batch, Ids, Prompts
 from circuit_probe.data.heads import Head, by_layer
 from circuit_probe.data.targets import real_positions
-from circuit_probe.errors import InputError, check_choice, check_integer
-from circuit_probe.models.attention import HeadVectors
-from circuit_probe.models.base import Call
-from circuit_probe.models.taps import Listener
+from circuit_probe.errors import InputError, check_choice
+from circuit_probe.models.adapters.base import Call
+from circuit_probe.models.interception import Hook
+from circuit_probe.runtime.listening import CallHook
 from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.sites import Site
 
 METHODS = ("mean", "zero", "resample")
 
-Replacement = Callable[[int, list[int], HeadVectors, Call], Tensor]
+Outputs = Float[Tensor, "batch pos head d_head"]
+Replacement = Callable[[int, list[int], Outputs, Call], Tensor]
 """From a layer, some of its heads and the layer's outputs, to those heads' new outputs."""
 
 
-def ablation(heads: Sequence[Head], replacement: Replacement) -> Listener:
-    chosen = by_layer(heads)
-
-    def edit(layer: int, z: HeadVectors, call: Call) -> HeadVectors:
+def ablation_edits(heads: Sequence[Head], replacement: Replacement) -> dict[Site, CallHook]:
+    def edit(layer: int, chosen: list[int], call: Call, z: Outputs) -> Outputs:
         z = z.clone()
-        z[:, chosen[layer]] = replacement(layer, chosen[layer], z, call).to(z)
+        z[:, :, chosen] = replacement(layer, chosen, z, call).to(z)
         return z
 
-    return Listener(chosen, edit=edit)
+    return {Site("z", i): partial(edit, i, chosen) for i, chosen in by_layer(heads).items()}
 
 
-def check_method(method: str, seed: int) -> None:
+def ablation(
+    heads: Sequence[Head], replacement: Replacement, batch: Batch
+) -> list[tuple[Site, Hook]]:
+    """The hooks for one of our own runs of this batch."""
+    call = Call(batch.tokens, batch.mask)
+    return [
+        (site, partial(edit, call)) for site, edit in ablation_edits(heads, replacement).items()
+    ]
+
+
+def check_method(method: str) -> None:
     check_choice("method", method, METHODS)
-    check_integer("seed", seed, low=0)
 
 
 def prepare(
-    session: Session, method: str, heads: Sequence[Head], reference: Prompts, seed: int
+    session: Session, method: str, heads: Sequence[Head], reference: Prompts
 ) -> Replacement:
     if method == "zero":
         return zeros
     collector: Means | Samples
     if method == "mean":
-        collector = Means(by_layer(heads), session.adapter.vocabulary.bos_id)
+        collector = Means(by_layer(heads), session.vocabulary.bos_id)
     else:
-        collector = Samples(heads, reference, seed)
+        collector = Samples(heads, reference, session.options.seed)
     for batch in session.batches(reference, "Running the reference"):
-        session.attend(batch, collector.listener(batch))
+        session.run(batch.tokens, collector.hooks(batch))
     return collector.replace
 
 
-def zeros(layer: int, heads: list[int], z: HeadVectors, call: Call) -> Tensor:
+def zeros(layer: int, heads: list[int], z: Outputs, call: Call) -> Tensor:
     return z.new_zeros(())
 
 
@@ -67,23 +77,22 @@ class Means:
         self._layers, self._bos_id, self._count = layers, bos_id, 0
         self._sums: dict[int, Float[Tensor, "head d_head"]] = {}
 
-    def listener(self, batch: Batch) -> Listener:
+    def hooks(self, batch: Batch) -> list[tuple[Site, Hook]]:
         counted = batch.mask.clone()
         if self._bos_id is not None:
             counted[:, 0] &= batch.tokens[:, 0] != self._bos_id
         self._count += int(counted.sum())
 
-        def add(layer: int, z: HeadVectors, call: Call) -> HeadVectors:
-            total = z.transpose(1, 2)[counted.to(z.device)].float().sum(0).cpu().double()
+        def add(layer: int, z: Outputs) -> None:
+            total = z[counted.to(z.device)].float().sum(0).cpu().double()
             self._sums[layer] = self._sums.get(layer, 0) + total
-            return z
 
-        return Listener(self._layers, edit=add)
+        return [(Site("z", layer), partial(add, layer)) for layer in self._layers]
 
-    def replace(self, layer: int, heads: list[int], z: HeadVectors, call: Call) -> Tensor:
+    def replace(self, layer: int, heads: list[int], z: Outputs, call: Call) -> Tensor:
         if not self._count:
             raise InputError("The reference has no token after BOS, so there is no mean.")
-        return self._sums[layer][heads, None] / self._count
+        return self._sums[layer][heads] / self._count
 
 
 class Samples:
@@ -99,34 +108,33 @@ class Samples:
         self._donors = [index_of[name] for name in sorted(index_of)]
         self._rank = {name: rank for rank, name in enumerate(sorted(index_of))}
         self._chosen: list[int] = []
-        self._outputs: dict[tuple[int, int], Float[Tensor, "head pos d_head"]] = {}
+        self._outputs: dict[tuple[int, int], Float[Tensor, "pos head d_head"]] = {}
 
-    def listener(self, batch: Batch) -> Listener:
-        def keep(layer: int, z: HeadVectors, call: Call) -> HeadVectors:
-            chosen, lengths = z[:, self._heads[layer]].cpu(), batch.mask.sum(1).tolist()
+    def hooks(self, batch: Batch) -> list[tuple[Site, Hook]]:
+        def keep(layer: int, z: Outputs) -> None:
+            chosen, lengths = z[:, :, self._heads[layer]].cpu(), batch.mask.sum(1).tolist()
             for row, index in enumerate(batch.prompt_index.tolist()):
-                self._outputs[layer, index] = chosen[row, :, : lengths[row]]
-            return z
+                self._outputs[layer, index] = chosen[row, : lengths[row]]
 
-        return Listener(self._heads, edit=keep)
+        return [(Site("z", layer), partial(keep, layer)) for layer in self._heads]
 
-    def replace(self, layer: int, heads: list[int], z: HeadVectors, call: Call) -> Tensor:
-        rows, n_keys = len(z), call.n_keys or z.shape[2]
+    def replace(self, layer: int, heads: list[int], z: Outputs, call: Call) -> Tensor:
+        rows, n, n_keys = len(z), z.shape[1], call.n_keys or z.shape[1]
         mask = torch.ones(rows, n_keys, dtype=torch.bool)
         if call.mask is not None and getattr(call.mask, "shape", None) == mask.shape:
             mask = call.mask.cpu() != 0
         # With a key-value cache, the queries are the last of the keys.
-        positions, real = real_positions(mask)[:, -z.shape[2] :], mask[:, -z.shape[2] :]
+        positions, real = real_positions(mask)[:, -n:], mask[:, -n:]
         tokens = torch.arange(rows)[:, None].expand_as(real) if call.tokens is None else call.tokens
         kept = [self._heads[layer].index(head) for head in heads]
-        if n_keys == z.shape[2] or len(self._chosen) != rows:  # Cached steps keep their donors.
+        if n_keys == n or len(self._chosen) != rows:  # Cached steps keep their donors.
             self._chosen = [
                 self._donor(tokens[row].cpu()[real[row]].numpy()) for row in range(rows)
             ]
         found = []
         for row, donor in enumerate(self._chosen):
             outputs = self._outputs[layer, donor]
-            found.append(outputs[kept][:, _wrapped(positions[row], outputs.shape[1])])
+            found.append(outputs[_wrapped(positions[row], len(outputs))][:, kept])
         return torch.stack(found)
 
     def _donor(self, ids: Ids) -> int:

@@ -45,7 +45,9 @@ class Prompts:
         tokens[mask] = torch.from_numpy(np.concatenate([self.ids[i] for i in indices])).long()
         return Batch(tokens.to(device), mask.to(device), torch.tensor(indices, device=device))
 
-    def plan(self, max_tokens: int, batch_size: int | None) -> Iterator[list[int]]:
+    def plan(
+        self, max_tokens: int, batch_size: int | None, one_length: bool = False
+    ) -> Iterator[list[int]]:
         """Group prompts of like length, longest first, so a batch that cannot fit fails at once."""
         order = sorted(range(len(self)), key=lambda index: -len(self.ids[index]))
         start = 0
@@ -54,5 +56,8 @@ class Prompts:
             if batch_size is None:
                 left = len(order) - start
                 size = -(-left // -(-left // size))  # Even batches, with no small last one.
-            yield order[start : start + size]
-            start += size
+            chosen = order[start : start + size]
+            if one_length:
+                chosen = [i for i in chosen if len(self.ids[i]) == len(self.ids[chosen[0]])]
+            yield chosen
+            start += len(chosen)

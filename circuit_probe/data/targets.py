@@ -1,11 +1,14 @@
-"""Which keys count for each score, as lists of (row, query, key) triples.
+"""Which keys count for each score.
 
-A list is as long as there are targets, where a mask would grow with the square of the length.
+A mask would grow with the square of the length, so targets are given by rule: as a list where they
+are few, and otherwise as a mask for one block of queries at a time.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -24,44 +27,94 @@ class Pairs(NamedTuple):
     query: Int[Tensor, "pair"]
     key: Int[Tensor, "pair"]
 
-    def where(self, chosen: Tensor | slice) -> Pairs:
-        return Pairs(*(part[chosen] for part in self))
 
-    def to(self, device: torch.device) -> Pairs:
-        return Pairs(*(part.to(device) for part in self))
+class Targets(ABC):
+    count: Int[Tensor, "batch query"]
+    visible: Int[Tensor, "batch query"]
+    """How many of a query's targets do not come after it."""
 
-    @staticmethod
-    def join(many: Sequence[Pairs]) -> Pairs:
-        return Pairs(*(torch.cat(parts) for parts in zip(*many, strict=True)))
+    @cached_property
+    def total(self) -> int:
+        return int(self.count.sum())
+
+    @cached_property
+    def pairs(self) -> Pairs:
+        """The visible ones."""
+        return Pairs(*self.block(0, self.count.shape[1]).tril().nonzero(as_tuple=True))
+
+    @abstractmethod
+    def block(self, start: int, stop: int) -> Bool[Tensor, "batch block key"]: ...
 
 
-def previous_token_targets(tokens: Tokens, mask: Mask) -> Pairs:
+class Marked(Targets):
+    """A user's mask, used as given."""
+
+    def __init__(self, marks: Bool[Tensor, "batch query key"]) -> None:
+        self._marks, self.count, self.visible = marks, marks.sum(2), marks.tril().sum(2)
+
+    def block(self, start: int, stop: int) -> Bool[Tensor, "batch block key"]:
+        return self._marks[:, start:stop]
+
+
+class Matches(Targets):
+    """The keys that have the query's label, `gap` or more positions back. −1 is no label.
+
+    Idle heads rest on the first real key, so it never counts.
+    """
+
+    def __init__(self, queries: Tokens, keys: Tokens, mask: Mask, gap: int = 0) -> None:
+        self._queries = queries.long().masked_fill(~mask, -1)
+        self._keys = keys.long().masked_fill(~mask | (real_positions(mask) == 0), -1)
+        self._gap, (rows, n) = gap, mask.shape
+        self._at = torch.arange(n, device=mask.device)
+        row = torch.arange(rows, device=mask.device)[:, None]
+        # Sorted by label, row and position, a query's targets lie side by side.
+        self._sorted = ((self._keys * rows + row) * n + self._at).flatten().sort().values
+        lowest = (self._queries * rows + row) * n
+        self._first = torch.searchsorted(self._sorted, lowest)
+        last = torch.searchsorted(self._sorted, lowest + (self._at + 1 - gap).clamp(min=0))
+        self.count = self.visible = (last - self._first) * (self._queries >= 0)
+
+    @cached_property
+    def pairs(self) -> Pairs:
+        counts, n = self.count.flatten(), len(self._at)
+        owner = torch.repeat_interleave(counts)
+        rank = torch.arange(len(owner), device=owner.device) - (counts.cumsum(0) - counts)[owner]
+        return Pairs(owner // n, owner % n, self._sorted[self._first.flatten()[owner] + rank] % n)
+
+    def block(self, start: int, stop: int) -> Bool[Tensor, "batch block key"]:
+        queries = self._queries[:, start:stop, None]
+        alike = queries.masked_fill(queries < 0, -2) == self._keys[:, None]
+        return alike.tril_(start - self._gap)
+
+
+def previous_token_targets(tokens: Tokens, mask: Mask) -> Targets:
     """The position before the query."""
-    queries = torch.arange(int(mask.sum()), device=mask.device)[1:]
-    return _placed(mask, queries, queries - 1)
+    return Matches(real_positions(mask) - 1, real_positions(mask), mask)
 
 
-def duplicate_token_targets(tokens: Tokens, mask: Mask) -> Pairs:
+def duplicate_token_targets(tokens: Tokens, mask: Mask) -> Targets:
     """Each earlier copy of the query's token: [a] … [a]."""
-    return _placed(mask, *_copies(tokens, mask))
+    return Matches(tokens, tokens, mask, gap=1)
 
 
-def induction_targets(tokens: Tokens, mask: Mask) -> Pairs:
+def induction_targets(tokens: Tokens, mask: Mask) -> Targets:
     """The position after each earlier copy of the query's token: [a][b] … [a] → [b]."""
-    queries, copies = _copies(tokens, mask)
-    return _placed(mask, queries, copies + 1)
+    return Matches(tokens, preceding(tokens, mask), mask)
 
 
-SCORES: dict[str, Callable[[Tokens, Mask], Pairs]] = {
+SCORES: dict[str, Callable[[Tokens, Mask], Targets]] = {
     "previous_token": previous_token_targets,
     "duplicate_token": duplicate_token_targets,
     "induction": induction_targets,
 }
 
 
-def detector_targets(name: str, detector: Detector, tokens: Tokens, mask: Mask) -> Pairs:
-    """A user's detector sees one sequence's real tokens, and its mask is used as given."""
-    found = []
+def detected(
+    name: str, detector: Detector, tokens: Tokens, mask: Mask
+) -> Bool[Tensor, "batch query key"]:
+    """A user's detector sees one sequence's real tokens."""
+    marks = mask.new_zeros(*mask.shape, mask.shape[1])
     for row in range(len(tokens)):
         places = mask[row].nonzero()[:, 0]
         returned = detector(tokens[row, places].cpu())
@@ -73,15 +126,8 @@ def detector_targets(name: str, detector: Detector, tokens: Tokens, mask: Mask) 
                 f"The detector {name!r} returned {got[:80]}, but must return a boolean mask "
                 f"[query, key] of shape {shape}."
             )
-        query, key = wanted.to(places.device).nonzero(as_tuple=True)
-        found.append(Pairs(torch.full_like(query, row), places[query], places[key]))
-    return Pairs.join(found)
-
-
-def has_target(pairs: Pairs, mask: Mask) -> Mask:
-    queries = torch.zeros_like(mask)
-    queries[pairs.row, pairs.query] = True
-    return queries
+        marks[row, places[:, None], places] = wanted.to(marks.device)
+    return marks
 
 
 def real_positions(mask: Mask) -> Int[Tensor, "batch pos"]:
@@ -89,19 +135,8 @@ def real_positions(mask: Mask) -> Int[Tensor, "batch pos"]:
     return (mask.cumsum(1) - 1).clamp(min=0)
 
 
-def _copies(tokens: Tokens, mask: Mask) -> tuple[Int[Tensor, "pair"], Int[Tensor, "pair"]]:
-    """Each token with each earlier copy in its row, as indices among the batch's real tokens."""
-    rows = mask.nonzero()[:, 0]
-    names, order = (tokens[mask].long() * len(tokens) + rows).sort(stable=True)
-    first_copy = torch.searchsorted(names, names)
-    n_earlier = torch.arange(len(names), device=names.device) - first_copy
-    later = torch.repeat_interleave(n_earlier)
-    rank = torch.arange(len(later), device=names.device) - (n_earlier.cumsum(0) - n_earlier)[later]
-    return order[later], order[first_copy[later] + rank]
-
-
-def _placed(mask: Mask, queries: Int[Tensor, "pair"], keys: Int[Tensor, "pair"]) -> Pairs:
-    """From indices among real tokens to positions. Idle heads rest on key 0, so it never counts."""
-    row, column = mask.nonzero(as_tuple=True)
-    counts = (row[queries] == row[keys]) & (real_positions(mask)[mask][keys] > 0)
-    return Pairs(row[queries], column[queries], column[keys]).where(counts)
+def preceding(labels: Tokens, mask: Mask) -> Tokens:
+    """The label of the real token before each; −1 for the first."""
+    shifted = torch.full_like(labels, -1, dtype=torch.long)
+    shifted[mask] = labels[mask].long().roll(1)
+    return shifted.masked_fill(real_positions(mask) == 0, -1)

@@ -14,52 +14,45 @@ from torch import Tensor
 from circuit_probe.data.heads import Head
 from circuit_probe.data.vocabulary import Vocabulary
 from circuit_probe.errors import InputError, check_integer
-from circuit_probe.explain.trace import Trace, record_trace
-from circuit_probe.runtime.inputs import one_prompt, prompts_for
-from circuit_probe.runtime.session import open_session
+from circuit_probe.explain.trace import Trace
+from circuit_probe.runtime.entry import analysis
+from circuit_probe.runtime.options import COMPUTE, TEXT
+from circuit_probe.runtime.session import Session
 from circuit_probe.tables import make_table, mean_and_sem
-from circuit_probe.weights.folding import fold, norm_scale
+from circuit_probe.weights.folding import fold
 from circuit_probe.weights.token_tables import token_columns
 
 Component = tuple[str, int | None, int | None]
 """A name, a layer and a head."""
 
 
+@analysis(*TEXT, *COMPUTE)
 def attribute_logits(
-    model: Any,
+    session: Session,
     prompts: Any,
     answers: Any,
     wrong: Any = None,
-    *,
-    batch_size: int | None = None,
-    prepend_bos: bool = True,
-    truncate: bool = False,
-    tokenizer: Any = None,
-    dtype: Any = "float32",
 ) -> pd.DataFrame:
     """Each component's direct share of the answer's logit, or of its lead over `wrong`.
 
     It is taken at each prompt's last position, and averaged. `answers` and `wrong` are one token
     for each prompt, or one for all.
     """
-    weights = fold(model, tokenizer, dtype)
-    adapter = weights.adapter
-    read = prompts_for(adapter, prompts, prepend_bos=prepend_bos, truncate=truncate)
-    signed = [(1, _per_prompt("answers", answers, len(read), adapter.vocabulary))]
+    read = session.own_prompts(prompts)
+    signed = [(1, _per_prompt("answers", answers, len(read), session.vocabulary))]
     if wrong is not None:
-        signed.append((-1, _per_prompt("wrong", wrong, len(read), adapter.vocabulary)))
+        signed.append((-1, _per_prompt("wrong", wrong, len(read), session.vocabulary)))
 
     found = []
-    with open_session(adapter, dtype, batch_size) as session:
-        for batch in session.batches(read, "Attributing"):
-            last = batch.mask & ~torch.nn.functional.pad(batch.mask[:, 1:], (0, 1))
-            trace = record_trace(session, weights, batch, last)
-            targets = [(sign, ids.to(adapter.device)[batch.prompt_index]) for sign, ids in signed]
-            terms = dict(_terms(trace, last, targets))
-            shares = torch.stack([term.cpu().double() for term in terms.values()], dim=1)
-            real: Any = sum(sign * trace.logits.gather(1, ids[:, None]) for sign, ids in targets)
-            trace.check("The sum of the components", shares.sum(1), real[:, 0].cpu())
-            found.append(shares)
+    for batch in session.batches(read, "Attributing"):
+        last = batch.mask & ~torch.nn.functional.pad(batch.mask[:, 1:], (0, 1))
+        trace = Trace(session, batch, last)
+        targets = [(sign, ids.to(session.device)[batch.prompt_index]) for sign, ids in signed]
+        terms = dict(_terms(trace, last, targets))
+        shares = torch.stack([term.cpu().double() for term in terms.values()], dim=1)
+        real: Any = sum(sign * trace.logits.gather(1, ids[:, None]) for sign, ids in targets)
+        trace.check("The sum of the components", shares.sum(1), real[:, 0].cpu())
+        found.append(shares)
 
     names, layers, heads = zip(*terms, strict=True)
     logit, sem, _ = mean_and_sem(torch.cat(found).numpy())
@@ -71,33 +64,27 @@ def attribute_logits(
         "logit": logit,
         "logit_sem": sem,
     }
-    return make_table(columns, adapter.attrs(dtype, read.settings))
+    return make_table(columns, session.attrs(read.settings))
 
 
+@analysis(*TEXT, "dtype")
 def logit_lens(
-    model: Any,
+    session: Session,
     prompt: Any,
     *,
     top_k: int = 5,
-    prepend_bos: bool = True,
-    truncate: bool = False,
-    tokenizer: Any = None,
-    dtype: Any = "float32",
 ) -> pd.DataFrame:
     """What the model would predict from the stream entering each layer, and leaving the last."""
-    weights = fold(model, tokenizer, dtype)
-    adapter, unembed = weights.adapter, weights.unembed
-    vocabulary = adapter.vocabulary
+    weights, vocabulary = fold(session), session.vocabulary
     k = min(check_integer("top_k", top_k), vocabulary.n_tokens)
-    read = one_prompt(adapter, prompt, prepend_bos=prepend_bos, truncate=truncate)
-    batch = read.batch([0], adapter.device)
-    with open_session(adapter, dtype) as session:
-        trace = record_trace(session, weights, batch, batch.mask)
+    read = session.one_prompt(prompt)
+    batch = read.batch([0], session.device)
+    trace = Trace(session, batch, batch.mask)
 
     best = []
-    for stream in trace.streams:
-        normalized = stream[0] / norm_scale(stream[0], weights.layout.final_norm)
-        logits = torch.addmm(unembed.b_U, normalized, unembed.W_U)
+    for index in range(session.n_layers + 1):
+        stream = weights.final.norm.centred(trace.stream(index)[0])
+        logits = weights.logits(stream / weights.final.norm.scale(stream))
         best.append(logits.softmax(1)[:, : vocabulary.n_tokens].topk(k))
     trace.check("The last layer's lens", logits, trace.logits - trace.logits.mean(1, keepdim=True))
     layer, position, _ = np.indices((len(best), len(logits), k)).reshape(3, -1)
@@ -108,7 +95,7 @@ def logit_lens(
         "probability": torch.cat([top.values for top in best]).flatten(),
         **token_columns("input_token", batch.tokens[0, position], vocabulary),
     }
-    return make_table(columns, adapter.attrs(dtype, read.settings | {"top_k": k}))
+    return make_table(columns, session.attrs(read.settings | {"top_k": k}))
 
 
 def _terms(
@@ -117,18 +104,20 @@ def _terms(
     weights = trace.weights
     direction: Any = sum(sign * weights.unembed.W_U.T[ids] for sign, ids in targets)
     direction = direction / trace.final_scale[last]  # [batch, d_model]
-    for name, start in trace.starts.items():
+    for name, start in trace.starts().items():
         yield (name, None, None), (start[last] * direction).sum(1)
-    for index in range(weights.adapter.n_layers):
-        layer = weights.layer(index)
-        # The value bias goes to the layer's bias row, as it does in a folded model.
-        z = trace.z[index].transpose(1, 2)[last] - layer.b_V
-        shares = (z * torch.einsum("hed,bd->bhe", layer.W_O, direction)).sum(2)
-        for head, share in enumerate(shares.T):
-            yield (Head(index, head).label, index, head), share
-        yield (f"L{index}.bias", index, None), direction @ layer.bias
-        if index in trace.mlp:
-            yield (f"L{index}.mlp", index, None), (trace.mlp[index][last] * direction).sum(1)
+    for index in range(trace.session.n_layers):
+        if trace.has_heads(index):
+            layer = weights.layer(index)
+            b_V, scale = trace.value_bias(layer)[last], trace.out_scale(layer)[last]
+            z = trace.z(index)[last] - b_V
+            shares = (z * torch.einsum("hed,bd->bhe", layer.W_O, direction / scale)).sum(2)
+            for head, share in enumerate(shares.T):
+                yield (Head(index, head).label, index, head), share
+            bias = trace.bias(layer, b_V, scale)
+            yield (f"L{index}.bias", index, None), (bias * direction).sum(1)
+        for name, write in trace.writes(index):
+            yield (name, index, None), (write[last] * direction).sum(1)
     constants = [(sign, trace.constants(last, ids)) for sign, ids in targets]
     for name in constants[0][1]:
         yield (name, None, None), torch.stack([sign * c[name] for sign, c in constants]).sum(0)

@@ -19,11 +19,12 @@ from torch import Tensor
 
 from circuit_probe.data.heads import Head
 from circuit_probe.errors import InputError, check_integer
-from circuit_probe.explain.trace import Trace, record_trace
-from circuit_probe.runtime.inputs import one_prompt
-from circuit_probe.runtime.session import open_session
+from circuit_probe.explain.trace import Trace
+from circuit_probe.runtime.entry import analysis
+from circuit_probe.runtime.options import TEXT
+from circuit_probe.runtime.session import Session
 from circuit_probe.tables import make_table
-from circuit_probe.weights.folding import FoldedLayer, fold, norm_scale
+from circuit_probe.weights.folding import FoldedLayer
 
 MAX_PATHS = 2_000_000
 
@@ -52,36 +53,31 @@ class _Chains:
         )
 
 
+@analysis(*TEXT, "dtype")
 def expand_paths(
-    model: Any,
+    session: Session,
     prompt: Any,
     *,
     token: Any = None,
     position: int = -1,
     max_order: int | None = 2,
-    prepend_bos: bool = True,
-    truncate: bool = False,
-    tokenizer: Any = None,
-    dtype: Any = "float32",
 ) -> pd.DataFrame:
     """Every path's share of the logit for `token` (by default the top prediction), largest first.
 
     Paths through more than `max_order` heads are summed in the row `remainder`.
     """
-    weights = fold(model, tokenizer, dtype)
-    adapter = weights.adapter
-    order = adapter.n_layers if max_order is None else check_integer("max_order", max_order, 0)
-    _check_count(adapter.n_layers, adapter.n_heads, order)
-    read = one_prompt(adapter, prompt, prepend_bos=prepend_bos, truncate=truncate)
+    depth = len(session.layers(None))
+    order = depth if max_order is None else check_integer("max_order", max_order, 0)
+    _check_count(depth, session.n_heads, order)
+    read = session.one_prompt(prompt)
     length = len(read.ids[0])
     position = check_integer("position", position, -length, length - 1) % length
-    target = None if token is None else adapter.vocabulary.single_id(token)
+    target = None if token is None else session.vocabulary.single_id(token)
 
-    batch = read.batch([0], adapter.device)
+    batch = read.batch([0], session.device)
     at = torch.zeros_like(batch.mask)
     at[0, position] = True
-    with open_session(adapter, dtype) as session:
-        trace = record_trace(session, weights, batch, at)
+    trace = Trace(session, batch, at)
     target = int(trace.logits[0].argmax()) if target is None else target
 
     names, orders, logits, remainder = _expand(trace, position, target, order)
@@ -95,25 +91,27 @@ def expand_paths(
         "logit": logits,
     }
     settings = {
-        "token": adapter.vocabulary.strings([target])[0],
+        "token": session.vocabulary.strings([target])[0],
         "token_id": target,
         "position": position,
         "max_order": order,
     }
-    return make_table(columns, adapter.attrs(dtype, read.settings | settings))
+    return make_table(columns, session.attrs(read.settings | settings))
 
 
 def _expand(
     trace: Trace, position: int, token: int, max_order: int
 ) -> tuple[list[str], list[int], Float[Tensor, "path"], Float[Tensor, ""]]:
     weights = trace.weights
-    n_layers, blank = weights.adapter.n_layers, torch.zeros_like(trace.streams[0][0])
+    n_layers, blank = trace.session.n_layers, torch.zeros_like(trace.stream(0)[0])
+    attending = trace.session.anatomy.attention
     # Each start, by the first layer that can read it.
-    starts = [{name: start[0] for name, start in trace.starts.items()}]
+    starts = [{name: start[0] for name, start in trace.starts().items()}]
     for index in range(n_layers):
-        starts.append({f"L{index}.bias": weights.layer(index).bias.expand_as(blank)})
-        if index in trace.mlp:
-            starts[-1][f"L{index}.mlp"] = trace.mlp[index][0]
+        starts.append({})
+        if index in attending:
+            starts[-1][f"L{index}.bias"] = trace.mixing(weights.layer(index))[1][0]
+        starts[-1] |= {name: write[0] for name, write in trace.writes(index)}
 
     names: list[str] = []
     orders: list[int] = []
@@ -137,14 +135,14 @@ def _expand(
     add(_Chains(0, [""], where, weights.unembed.W_U[None, :, token]), n_layers)
     remainder = blank.new_zeros(())
     for index in reversed(range(n_layers)):
-        layer = weights.layer(index)
-        scale = norm_scale(trace.streams[index][0], layer.norm)
-        mixing = trace.attention[index].pattern()[0].to(blank) / scale.T  # [head, query, key]
-        moved = mixing.mT @ ((longest + beyond) @ layer.W_O.mT)  # [head, key, d_head]
-        beyond += torch.einsum("hke,hde->kd", moved, layer.W_V)
+        if index in attending:
+            layer = weights.layer(index)
+            mixing = trace.mixing(layer)[0][0]  # [head, query, key]
+            moved = mixing.mT @ ((longest + beyond) @ layer.W_O.mT)  # [head, key, d_head]
+            beyond += torch.einsum("hke,hde->kd", moved, layer.W_V)
+            for chains in list(open_chains):
+                add(chains.through(index, layer, mixing), index)
         remainder += (beyond * sum(starts[index].values())).sum()
-        for chains in list(open_chains):
-            add(chains.through(index, layer, mixing), index)
     return names, orders, torch.cat(logits).cpu().double(), remainder
 
 

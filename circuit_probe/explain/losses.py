@@ -1,24 +1,21 @@
-"""Loss in nats a token: on prompts, on repeats, and late against early in the context."""
+"""Loss in nats a token: late against early in the context."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float
-from torch import Tensor
 
-from circuit_probe.data.batches import Batch, Prompts
-from circuit_probe.data.targets import has_target, induction_targets
 from circuit_probe.errors import InputError, is_integer
-from circuit_probe.loading.opening import adapt
-from circuit_probe.models.taps import Listener
-from circuit_probe.passes.base import Pass
-from circuit_probe.runtime.inputs import prompts_for
-from circuit_probe.runtime.session import Session, open_session
+from circuit_probe.runtime.entry import analysis
+from circuit_probe.runtime.losses import (
+    per_sequence,
+    run_losses,
+)
+from circuit_probe.runtime.options import COMPUTE, TEXT
+from circuit_probe.runtime.session import Session
 from circuit_probe.tables import make_table, mean_and_sem
 
 Window = int | tuple[int, int] | range | None
@@ -28,77 +25,30 @@ _EARLY, _LATE = (40, 60), (490, 510)
 _SHORTEST = 10
 
 
-def counted_positions(batch: Batch, prompts: Prompts) -> Bool[Tensor, "batch pos"]:
-    """Positions with a next token; on random repeats, only those where induction can know it."""
-    counted = torch.nn.functional.pad(batch.mask[:, 1:], (0, 1))
-    if prompts.random:
-        counted &= has_target(induction_targets(batch.tokens, batch.mask), batch.mask)
-    return counted
-
-
-def lacking_loss(prompts: Prompts) -> int | None:
-    """The first prompt with no position that counts."""
-    for index, ids in enumerate(prompts.ids):
-        if len(ids) < 2 or (prompts.random and len(set(ids[:-1])) == len(ids) - 1):
-            return index
-    return None
-
-
-def require_loss(prompts: Prompts) -> None:
-    if (index := lacking_loss(prompts)) is not None:
-        fix = "Lower period." if prompts.random else "Lengthen it."
-        raise InputError(f"Prompt {index} has no token to predict, and so no loss. {fix}")
-
-
-def per_sequence(losses: Float[Tensor, "batch pos"]) -> Float[np.ndarray, "batch"]:
-    return losses.cpu().double().nanmean(1).numpy()
-
-
-def sequence_losses(
-    session: Session, prompts: Prompts, passes: Sequence[Pass] = ()
-) -> Float[np.ndarray, "prompt"]:
-    """Each prompt's loss. The passes watch the same forward passes."""
-    require_loss(prompts)
-    losses = np.empty(len(prompts))
-
-    def forward(batch: Batch, reader: Listener) -> None:
-        found = session.losses(batch, counted_positions(batch, prompts), reader)
-        losses[batch.prompt_index.tolist()] = per_sequence(found)
-
-    session.run_passes(prompts, passes, forward)
-    return losses
-
-
+@analysis(*TEXT, *COMPUTE)
 def in_context_score(
-    model: Any,
+    session: Session,
     prompts: Any,
     *,
     early: Window = None,
     late: Window = None,
-    batch_size: int | None = None,
-    prepend_bos: bool = True,
-    truncate: bool = False,
-    tokenizer: Any = None,
-    dtype: Any = "float32",
 ) -> pd.DataFrame:
     """Loss late in the context less loss early in it. More negative is better.
 
     `early` and `late` are positions of predicted tokens: one, or `(start, stop)` without `stop`.
     By default they are 40–60 and 490–510, or in shorter prompts the second and the last tenth.
     """
-    adapter = adapt(model, tokenizer, dtype)
-    read = prompts_for(adapter, prompts, prepend_bos=prepend_bos, truncate=truncate)
+    read = session.own_prompts(prompts)
     windows = [_windows(index, len(ids), early, late) for index, ids in enumerate(read.ids)]
     losses = np.empty((len(read), 2))
-    with open_session(adapter, dtype, batch_size) as session:
-        for batch in session.batches(read, "Measuring loss"):
-            indices = batch.prompt_index.tolist()
-            bounds = torch.tensor([windows[index] for index in indices], device=adapter.device)
-            predicted = torch.arange(batch.tokens.shape[1], device=adapter.device) + 1
-            inside = (predicted >= bounds[..., :1]) & (predicted < bounds[..., 1:])
-            found = session.losses(batch, inside.any(1))
-            for side in (0, 1):
-                losses[indices, side] = per_sequence(found.where(inside[:, side], torch.nan))
+    for batch in session.batches(read, "Measuring loss"):
+        indices = batch.prompt_index.tolist()
+        bounds = torch.tensor([windows[index] for index in indices], device=session.device)
+        predicted = torch.arange(batch.tokens.shape[1], device=session.device) + 1
+        inside = (predicted >= bounds[..., :1]) & (predicted < bounds[..., 1:])
+        found = run_losses(session, batch, inside.any(1))
+        for side in (0, 1):
+            losses[indices, side] = per_sequence(found.where(inside[:, side], torch.nan))
     score, sem, _ = mean_and_sem(losses[:, 1] - losses[:, 0])
     columns = {
         "loss_early": [losses[:, 0].mean()],
@@ -107,7 +57,7 @@ def in_context_score(
         "score_sem": [sem],
     }
     used = [[list(early), list(late)] for early, late in sorted(set(windows))]
-    return make_table(columns, adapter.attrs(dtype, read.settings | {"windows": used}))
+    return make_table(columns, session.attrs(read.settings | {"windows": used}))
 
 
 def _windows(index: int, length: int, early: Window, late: Window) -> tuple[tuple[int, int], ...]:

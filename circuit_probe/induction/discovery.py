@@ -11,20 +11,21 @@ import pandas as pd
 
 from circuit_probe.causal.replacements import Means
 from circuit_probe.data.heads import Head, by_layer
-from circuit_probe.data.repeats import Period
 from circuit_probe.errors import UnsupportedModelError, check_integer, check_number
-from circuit_probe.explain.losses import require_loss
 from circuit_probe.induction.account import InductionCircuit
 from circuit_probe.induction.verification import Trial, run_trials
-from circuit_probe.loading.opening import adapt
-from circuit_probe.models.base import Adapter
 from circuit_probe.passes.head_scores import HeadScores
-from circuit_probe.runtime.inputs import prompts_for
-from circuit_probe.runtime.session import open_session
+from circuit_probe.runtime.audience import run_passes
+from circuit_probe.runtime.entry import analysis
+from circuit_probe.runtime.losses import (
+    require_loss,
+)
+from circuit_probe.runtime.options import COMPUTE, REPEATS
+from circuit_probe.runtime.session import Session
 from circuit_probe.tables import head_columns, make_table, mean_and_sem
 from circuit_probe.weights.composition import Composer
 from circuit_probe.weights.copying import copying_table
-from circuit_probe.weights.folding import FoldedWeights
+from circuit_probe.weights.folding import fold
 
 STANDARD_ERRORS = 3
 KEY_TO_QUERY_RATIO = 2
@@ -34,20 +35,13 @@ Evidence = dict[Head, dict[Head, tuple[float, float]]]
 """For each induction head and each earlier head, K-composition and the induction term."""
 
 
+@analysis(*REPEATS, "prepend_bos", "tokenizer", *COMPUTE, n_sequences=32)
 def find_induction_circuit(
-    model: Any,
+    session: Session,
     *,
-    seed: int = 0,
     min_score: float = 0.3,
     min_drop: float = 0.05,
     max_sources: int = 16,
-    n_sequences: int = 32,
-    seq_len: int | None = None,
-    period: Period = None,
-    prepend_bos: bool = True,
-    batch_size: int | None = None,
-    tokenizer: Any = None,
-    dtype: Any = "float32",
 ) -> InductionCircuit:
     """Which heads do induction, which heads feed them, and the ablations that show it."""
     thresholds = {
@@ -55,27 +49,32 @@ def find_induction_circuit(
         "min_drop": check_number("min_drop", min_drop, 0, 1),
         "max_sources": check_integer("max_sources", max_sources, low=0),
     }
-    n = check_integer("n_sequences", n_sequences, low=2)
-    adapter = adapt(model, tokenizer, dtype)
-    adapter.require_unembed()
-    repeats: Any = {"seq_len": seq_len, "period": period, "seed": seed, "prepend_bos": prepend_bos}
-    drawn = prompts_for(adapter, None, n_sequences=2 * n, **repeats)
+    n, seed = (
+        check_integer(
+            "n_sequences",
+            32 if session.options.n_sequences is None else session.options.n_sequences,
+            low=2,
+        ),
+        session.options.seed,
+    )
+    session.require_logits()
+    drawn = session.with_options(n_sequences=2 * n).prompts(None)
     require_loss(drawn)
     drawn.settings |= {"n_sequences": n, **thresholds}
     # Testing heads on the sequences that chose them would flatter them.
     choosing, fresh = replace(drawn, ids=drawn.ids[:n]), replace(drawn, ids=drawn.ids[n:])
 
-    scores, means = HeadScores(), Means(range(adapter.n_layers), adapter.vocabulary.bos_id)
-    with open_session(adapter, dtype, batch_size) as session:
-        session.run_passes(
-            choosing,
-            [scores],
-            lambda batch, reader: session.attend(batch, reader, means.listener(batch)),
-        )
+    scores, means = HeadScores(), Means(session.layers(None), session.vocabulary.bos_id)
+    run_passes(
+        session,
+        choosing,
+        [scores],
+        lambda batch, hooks: session.run(batch.tokens, [*hooks, *means.hooks(batch)]),
+    )
     heads = scores.table()
     heads["role"] = _roles(heads, min_score)
     previous, induction = _with_role(heads, "previous_token"), _with_role(heads, "induction")
-    heads["copying"], evidence, unreadable = _read_weights(adapter, dtype, induction)
+    heads["copying"], evidence, unreadable = _read_weights(session, induction)
 
     candidates = _candidates(previous, induction, evidence)
     sources = [Trial.of([head], n, drops=True) for head in candidates[:max_sources]]
@@ -83,14 +82,13 @@ def find_induction_circuit(
         "previous_token_ablated": Trial.of(previous, n, drops=True, loss=True),
         "induction_ablated": Trial.of(induction, n, loss=True),
         "control": Trial.of(
-            _controls(adapter, {*previous, *induction}, induction, seed), n, loss=True
+            _controls(session, {*previous, *induction}, induction, seed), n, loss=True
         ),
     }
-    with open_session(adapter, dtype, batch_size) as session:
-        trials = [*sources, *conditions.values()]
-        clean = run_trials(session, fresh, trials, induction, means.replace)
+    trials = [*sources, *conditions.values()]
+    clean = run_trials(session, fresh, trials, induction, means.replace)
 
-    attrs = adapter.attrs(dtype, drawn.settings)
+    attrs = session.attrs(drawn.settings)
     return InductionCircuit(
         heads=heads,
         edges=make_table(_edges(sources, evidence, min_drop), attrs),
@@ -113,24 +111,28 @@ def _with_role(heads: pd.DataFrame, role: str) -> list[Head]:
     return [Head(*pair) for pair in chosen[["layer", "head"]].to_numpy().tolist()]
 
 
-def _read_weights(
-    adapter: Adapter, dtype: Any, induction: Sequence[Head]
-) -> tuple[Any, Evidence, str | None]:
+def _read_weights(session: Session, induction: Sequence[Head]) -> tuple[Any, Evidence, str | None]:
     """Copying scores, evidence for edges, and the reason if the weights cannot be read."""
     evidence: Evidence = {}
+    copying: Any = np.nan
     try:
-        weights = FoldedWeights(adapter, dtype)
-        composer, earlier = Composer(weights), adapter.all_heads()
-        for index, chosen in by_layer(head for head in induction if head.layer).items():
+        weights = fold(session)
+        copying = copying_table(weights)["copying"]
+        composer, earlier, first = (
+            Composer(weights),
+            session.all_heads(),
+            min(session.layers(None), default=0),
+        )
+        for index, chosen in by_layer(head for head in induction if head.layer > first).items():
             layer = weights.layer(index)
             scores = composer.scores(index, layer, "K", chosen).T.tolist()
             terms = composer.induction_terms(index, layer, chosen).T.tolist()
             for head, score, term in zip(chosen, scores, terms, strict=True):
                 pairs = zip(score, term, strict=True)
                 evidence[Head(index, head)] = dict(zip(earlier, pairs, strict=False))
-        return copying_table(weights)["copying"], evidence, None
+        return copying, evidence, None
     except UnsupportedModelError as error:
-        return np.nan, {}, str(error)
+        return copying, {}, str(error)
 
 
 def _candidates(previous: list[Head], induction: list[Head], evidence: Evidence) -> list[Head]:
@@ -142,11 +144,11 @@ def _candidates(previous: list[Head], induction: list[Head], evidence: Evidence)
     return list(dict.fromkeys(found))
 
 
-def _controls(adapter: Adapter, busy: set[Head], induction: list[Head], seed: int) -> list[Head]:
+def _controls(session: Session, busy: set[Head], induction: list[Head], seed: int) -> list[Head]:
     """Heads with no role: in each layer as many as it has induction heads, or all that it has."""
     random, controls = np.random.RandomState(seed % 2**32), []
     for layer, chosen in by_layer(induction).items():
-        shuffled = [Head(layer, int(head)) for head in random.permutation(adapter.n_heads)]
+        shuffled = [Head(layer, int(head)) for head in random.permutation(session.n_heads)]
         controls += [head for head in shuffled if head not in busy][: len(chosen)]
     return controls
 

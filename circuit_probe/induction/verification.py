@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from jaxtyping import Float
@@ -12,13 +13,17 @@ from circuit_probe.causal.replacements import Replacement, ablation
 from circuit_probe.data.batches import Batch, Prompts
 from circuit_probe.data.heads import Head, by_layer
 from circuit_probe.data.targets import induction_targets
-from circuit_probe.explain.losses import counted_positions, per_sequence
 from circuit_probe.models.attention import Attention
-from circuit_probe.models.base import Call
-from circuit_probe.models.taps import Listener
-from circuit_probe.passes.scorer import BatchScorer
-from circuit_probe.runtime.session import Resume, Session
-from circuit_probe.runtime.views import check_finite
+from circuit_probe.models.interception import Hook
+from circuit_probe.runtime.audience import check_finite
+from circuit_probe.runtime.losses import (
+    counted_positions,
+    per_sequence,
+    run_losses,
+)
+from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.shortcuts import Shortcut
+from circuit_probe.runtime.sites import Site
 
 
 @dataclass
@@ -50,17 +55,18 @@ def run_trials(
     for batch in session.batches(prompts, "Testing the circuit"):
         at, rows = counted_positions(batch, prompts), batch.prompt_index.tolist()
         comparison = _Comparison(batch, induction_heads)
-        with session.keeping_outputs([min(trial.heads).layer for trial in trials]) as outputs:
-            clean_losses[rows] = per_sequence(session.losses(batch, at, comparison.clean()))
+        memory = session.memory()
+        clean = run_losses(session, batch, at, comparison.clean(), remember=memory)
+        clean_losses[rows] = per_sequence(clean)
         for trial in trials:
-            listeners = [ablation(trial.heads, replacement)]
-            listeners += [comparison.ablated(trial)] if trial.wants_drops else []
-            resume = Resume(min(trial.heads).layer, outputs)
+            hooks = ablation(trial.heads, replacement, batch)
+            hooks += comparison.ablated(trial) if trial.wants_drops else []
+            resume = Shortcut(memory, min(trial.heads).layer)
             if trial.wants_loss:
-                losses = session.losses(batch, at, *listeners, resume=resume)
+                losses = run_losses(session, batch, at, hooks, shortcut=resume)
                 trial.losses[rows] = per_sequence(losses)
             else:
-                session.attend(batch, *listeners, resume=resume)
+                session.run(batch.tokens, hooks, shortcut=resume)
     return clean_losses
 
 
@@ -69,20 +75,20 @@ class _Comparison:
 
     def __init__(self, batch: Batch, heads: Sequence[Head]) -> None:
         self._batch, self._heads = batch, by_layer(heads)
-        self._scorer = BatchScorer([induction_targets(batch.tokens, batch.mask)], batch.mask)
+        self._targets = induction_targets(batch.tokens, batch.mask)
         self._clean: dict[int, tuple[Attention, Float[np.ndarray, "batch head"]]] = {}
 
-    def clean(self) -> Listener:
-        def read(layer: int, attention: Attention, call: Call) -> None:
+    def clean(self) -> list[tuple[Site, Hook]]:
+        def read(layer: int, attention: Attention) -> None:
             check_finite(layer, attention, self._batch)
             self._clean[layer] = (attention, self._score(attention, attention, layer))
 
-        return Listener(self._heads, read)
+        return [(Site("view", layer), partial(read, layer)) for layer in self._heads]
 
-    def ablated(self, trial: Trial) -> Listener:
+    def ablated(self, trial: Trial) -> list[tuple[Site, Hook]]:
         rows = self._batch.prompt_index.tolist()
 
-        def read(layer: int, attention: Attention, call: Call) -> None:
+        def read(layer: int, attention: Attention) -> None:
             check_finite(layer, attention, self._batch)
             clean, score = self._clean[layer]
             for drops, queries, keys in (
@@ -93,9 +99,12 @@ class _Comparison:
                 for head, column in zip(self._heads[layer], fall.T, strict=True):
                     drops.setdefault(Head(layer, head), np.zeros(len(trial.losses)))[rows] = column
 
-        return Listener([layer for layer in self._heads if layer > min(trial.heads).layer], read)
+        later = [layer for layer in self._heads if layer > min(trial.heads).layer]
+        return [(Site("view", layer), partial(read, layer)) for layer in later]
 
     def _score(
         self, queries: Attention, keys: Attention, layer: int
     ) -> Float[np.ndarray, "batch head"]:
-        return self._scorer.scores(queries.with_keys_of(keys, self._heads[layer]))[:, 0]
+        totals = queries.with_keys_of(keys, self._heads[layer]).on([self._targets])[0]
+        counted = (self._targets.count > 0).sum(1, keepdim=True).cpu()
+        return (totals.cpu().double().sum(1) / counted).numpy()

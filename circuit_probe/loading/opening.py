@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
 
 from circuit_probe import toys
 from circuit_probe.errors import InputError, UnsupportedModelError, check_integer, first_line
@@ -16,9 +15,8 @@ from circuit_probe.loading import adapters, hub, saved
 from circuit_probe.loading.attention_only import open_checkpoint
 from circuit_probe.loading.sources import Source, locate
 from circuit_probe.loading.state_files import read_tensors
-from circuit_probe.models.base import Adapter
-from circuit_probe.models.huggingface import check_causal
-from circuit_probe.models.kinds import adapter_for
+from circuit_probe.models.adapters.huggingface import check_causal
+from circuit_probe.models.adapters.kinds import adapter_for, is_live
 from circuit_probe.models.precision import parse_dtype
 from circuit_probe.models.toy.transformer import AttentionOnlyTransformer
 from circuit_probe.toys.wired import build_wired
@@ -41,7 +39,7 @@ def load(
     state dict, and `step` picks a checkpoint. A live model comes back untouched.
     """
     options = {"config": config, "step": step, "revision": revision}
-    if isinstance(source, nn.Module):
+    if is_live(source):
         _refuse_options("a live model, which comes back untouched", options)
         adapter_for(source)
         return source
@@ -81,25 +79,6 @@ def save(model: Any, folder: PathLike) -> None:
     if (path / "checkpoints").is_dir():
         raise InputError(f"{folder} holds a training run. Choose another folder.")
     saved.write_folder(model, path)
-
-
-def adapt(model: Any, tokenizer: Any = None, dtype: Any = "float32") -> Adapter:
-    """The adapter for whatever a public function was given as `model`."""
-    if isinstance(model, nn.Module):
-        return adapter_for(model, tokenizer)
-    adapter = adapter_for(load(model, tokenizer=tokenizer, dtype=dtype))
-    adapter.loaded_by_name = not isinstance(model, Mapping)
-    return adapter
-
-
-def adapt_live(model: Any, caller: str, tokenizer: Any = None) -> Adapter:
-    """For calls that act on the user's own forward passes, where a name would be of no use."""
-    if isinstance(model, str | os.PathLike):
-        raise InputError(
-            f"{caller} acts on your own forward passes, so it needs the model itself. Call "
-            f"model = cp.load({os.fspath(model)!r}) first."
-        )
-    return adapter_for(model, tokenizer)
 
 
 def find_source(source: Any, step: int | None, revision: str | None) -> Source:

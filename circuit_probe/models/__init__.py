@@ -1,1 +1,1 @@
-"""The only code that knows what kind of model it is given."""
+"""Each kind of model: how to call it, what its anatomy is, and how to reach inside it."""

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from circuit_probe.data.targets import Pairs
+from circuit_probe.data.targets import Pairs, Targets
 
 Pattern = Float[Tensor, "batch head query key"]
 HeadVectors = Float[Tensor, "batch head pos d_head"]
+Totals = Float[Tensor, "targets batch query head"]
 
 _BLOCK_ELEMENTS = 2**22
 _GATHER_COST = 16
@@ -22,26 +23,43 @@ _TAME_SCORE = 512
 """Past this size, float32 rounding in `q·k − logsumexp` would show in the result."""
 
 
+@dataclass
 class Attention(ABC):
-    """Results are detached and float32."""
+    """Results are detached and float32. Keys and values may have fewer heads than queries."""
 
+    q: HeadVectors
+    k: HeadVectors
     v: HeadVectors
-    """The values, in the type that the model computed in."""
 
     @property
-    @abstractmethod
     def shape(self) -> tuple[int, int, int, int]:
         """Batch, heads, queries, keys."""
+        return self.q.shape[0], self.q.shape[1], self.q.shape[2], self.k.shape[2]
 
-    @abstractmethod
-    def pattern(self) -> Pattern: ...
+    def pattern(self) -> Pattern:
+        return self._rows(0, self.shape[2], self.shape[3])
 
-    @abstractmethod
-    def on(self, pairs: Pairs) -> Float[Tensor, "pair head"]:
-        """The attention from each pair's query to its key."""
+    def values(self) -> HeadVectors:
+        return per_query_head(self.v, self.shape[1]).float()
 
-    @abstractmethod
-    def values(self) -> HeadVectors: ...
+    def on(self, targets: Sequence[Targets]) -> Totals:
+        """Each query's total attention on each set of targets."""
+        batch, heads, queries, keys = self.shape
+        totals = torch.zeros(len(targets), batch, queries, heads, device=self.q.device)
+        few = sum(each.total for each in targets) * _GATHER_COST < batch * queries * keys
+        if few and self._can_gather():
+            for total, each in zip(totals, targets, strict=True):
+                pairs = Pairs(*(part.to(total.device) for part in each.pairs))
+                slots = pairs.row * queries + pairs.query
+                total.view(-1, heads).index_add_(0, slots, self._gather(pairs))
+            return totals
+        size = max(1, _BLOCK_ELEMENTS // (batch * heads * keys))
+        for start in range(0, queries, size):
+            stop = min(queries, start + size)
+            marks = torch.stack([each.block(start, stop)[..., :stop] for each in targets])
+            rows = self._rows(start, stop, stop)[..., :stop]
+            totals[:, :, start:stop] = torch.einsum("bhqk,tbqk->tbqh", rows, marks.to(rows))
+        return totals
 
     @abstractmethod
     def finite(self) -> Bool[Tensor, "batch query"]: ...
@@ -53,40 +71,30 @@ class Attention(ABC):
     def with_keys_of(self, other: Attention, heads: list[int]) -> Attention:
         """What these heads would do with this run's queries and another run's keys."""
 
+    @abstractmethod
+    def _rows(self, start: int, stop: int, seen: int) -> Pattern:
+        """The pattern of these queries, on at least the first `seen` keys."""
+
+    def _can_gather(self) -> bool:
+        return True
+
+    @abstractmethod
+    def _gather(self, pairs: Pairs) -> Float[Tensor, "pair head"]: ...
+
+    def _narrowed(self, heads: list[int]) -> dict[str, HeadVectors]:
+        n = self.shape[1]
+        parts = {"q": self.q, "k": self.k, "v": self.v}
+        return {name: x[:, [h * x.shape[1] // n for h in heads]] for name, x in parts.items()}
+
 
 @dataclass
 class FusedAttention(Attention):
     """The arguments of a `scaled_dot_product_attention` call. No pattern exists until asked for."""
 
-    q: HeadVectors
-    k: HeadVectors
-    v: HeadVectors
     mask: Tensor | None
     causal: bool
     scale: float
     logsumexp: Float[Tensor, "batch head query"] | None = None
-
-    @property
-    def shape(self) -> tuple[int, int, int, int]:
-        return self.q.shape[0], self.q.shape[1], self.q.shape[2], self.k.shape[2]
-
-    def pattern(self) -> Pattern:
-        return self._softmax(self.q.float() @ self._per_head(self.k).mT, 0)
-
-    def on(self, pairs: Pairs) -> Float[Tensor, "pair head"]:
-        pairs = pairs.to(self.q.device)
-        if self.logsumexp is None or self.logsumexp.abs().max() > _TAME_SCORE:
-            return self._blockwise(pairs, self._softmax)
-        batch, _, queries, keys = self.shape
-        if len(pairs.row) * _GATHER_COST < batch * queries * keys:
-            products = self._gathered(pairs)
-        else:
-            products = self._blockwise(pairs, lambda products, start: products)
-        scores = products * self.scale - self.logsumexp[pairs.row, :, pairs.query]
-        return scores.clamp_(max=0).exp_().masked_fill_((pairs.key > pairs.query)[:, None], 0)
-
-    def values(self) -> HeadVectors:
-        return self._per_head(self.v)
 
     def finite(self) -> Bool[Tensor, "batch query"]:
         if self.logsumexp is not None:
@@ -94,23 +102,17 @@ class FusedAttention(Attention):
         return (self.q.float().sum((1, 3)) + self.k.float().sum((1, 3))).isfinite()
 
     def of_heads(self, heads: list[int]) -> FusedAttention:
-        shared = [head // (self.q.shape[1] // self.k.shape[1]) for head in heads]
         mask = self.mask
         if mask is not None and mask.shape[1] > 1:
             mask = mask[:, heads]
         logsumexp = None if self.logsumexp is None else self.logsumexp[:, heads]
-        q, k, v = self.q[:, heads], self.k[:, shared], self.v[:, shared]
+        q, k, v = self._narrowed(heads).values()
         return FusedAttention(q, k, v, mask, self.causal, self.scale, logsumexp)
 
     def with_keys_of(self, other: Attention, heads: list[int]) -> Attention:
-        assert isinstance(other, FusedAttention)
         return replace(self, k=other.k, logsumexp=None).of_heads(heads)
 
-    def _per_head(self, shared: HeadVectors) -> HeadVectors:
-        group = self.q.shape[1] // shared.shape[1]
-        return shared.float() if group == 1 else shared.float().repeat_interleave(group, dim=1)
-
-    def _softmax(self, products: Pattern, start: int) -> Pattern:
+    def softmax(self, products: Pattern, start: int = 0) -> Pattern:
         """Finish the block of query-key products whose first query is `start`."""
         scores = products.mul_(self.scale)
         queries, keys = scores.shape[-2:]
@@ -119,42 +121,33 @@ class FusedAttention(Attention):
             scores.masked_fill_(future.triu_(start + 1), -torch.inf)
         if self.mask is None:
             return scores.softmax(-1)
-        mask = self.mask.expand(-1, -1, *self.shape[2:])[:, :, start : start + queries]
+        mask = self.mask.expand(-1, -1, *self.shape[2:])[:, :, start : start + queries, :keys]
         scores = (
             scores.masked_fill_(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
         )
-        return scores.softmax(-1).masked_fill_(scores.amax(-1, keepdim=True).isneginf(), 0)
+        return scores.softmax(-1).masked_fill(scores.amax(-1, keepdim=True).isneginf(), 0)
 
-    def _blockwise(
-        self, pairs: Pairs, finish: Callable[[Pattern, int], Pattern]
-    ) -> Float[Tensor, "pair head"]:
-        batch, heads, queries, keys = self.shape
-        size = max(1, _BLOCK_ELEMENTS // (batch * heads * keys))
-        k = self._per_head(self.k).contiguous()
-        result = k.new_zeros(len(pairs.row), heads)
-        block_of, order = (pairs.query // size).sort()
-        blocks, counts = block_of.unique_consecutive(return_counts=True)
-        for block, chosen in zip(blocks.tolist(), order.split(counts.tolist()), strict=True):
-            start, stop = block * size, min(queries, (block + 1) * size)
-            seen = stop if self.causal else keys
-            values = finish(self.q[:, :, start:stop].float() @ k[:, :, :seen].mT, start)
-            chosen = chosen[pairs.key[chosen] < seen]
-            row, query, key = pairs.where(chosen)
-            result[chosen] = values[row, :, query - start, key]
-        return result
+    def _rows(self, start: int, stop: int, seen: int) -> Pattern:
+        k = per_query_head(self.k[:, :, :seen] if self.causal else self.k, self.shape[1])
+        return self.softmax(self.q[:, :, start:stop].float() @ k.float().mT, start)
 
-    def _gathered(self, pairs: Pairs) -> Float[Tensor, "pair head"]:
+    def _can_gather(self) -> bool:
+        return self.logsumexp is not None and bool(self.logsumexp.abs().max() <= _TAME_SCORE)
+
+    def _gather(self, pairs: Pairs) -> Float[Tensor, "pair head"]:
+        assert self.logsumexp is not None
         _, heads, queries, keys = self.shape
         q, k = (x.transpose(1, 2).flatten(0, 1) for x in (self.q, self.k))  # [token, head, d_head]
         q = q.unflatten(1, (k.shape[1], -1))  # The heads that share a key, side by side.
-        result = q.new_empty(len(pairs.row), heads)
+        products = q.new_empty(len(pairs.row), heads)
         size = max(1, 2**18 // q[0].numel())  # Stays in the processor's cache.
-        for start in range(0, len(result), size):
-            row, query, key = pairs.where(slice(start, start + size))
-            products = q.index_select(0, row * queries + query)
-            products *= k.index_select(0, row * keys + key)[:, :, None]
-            result[start : start + size] = products.sum(-1).flatten(1)
-        return result
+        of_query, of_key = pairs.row * queries + pairs.query, pairs.row * keys + pairs.key
+        for start in range(0, len(products), size):
+            terms = q.index_select(0, of_query[start : start + size])
+            terms *= k.index_select(0, of_key[start : start + size])[:, :, None]
+            products[start : start + size] = terms.sum(-1).flatten(1)
+        scores = products * self.scale - self.logsumexp[pairs.row, :, pairs.query]
+        return scores.clamp_(max=0).exp_()
 
 
 @dataclass
@@ -162,34 +155,30 @@ class ExplicitAttention(Attention):
     """A pattern that the model itself computed, as it was when it met the values."""
 
     weights: Pattern
-    v: HeadVectors
     finite_rows: Bool[Tensor, "batch query"]
-    keys: Tensor | None
-    """The second operand of the query-key product, in the model's own layout."""
-    rerun: Callable[[Tensor], Attention]
-    """Run the attention module again with another such operand."""
-
-    @property
-    def shape(self) -> tuple[int, int, int, int]:
-        batch, heads, queries, keys = self.weights.shape
-        return batch, heads, queries, keys
-
-    def pattern(self) -> Pattern:
-        return self.weights.to(torch.float32, copy=True)
-
-    def on(self, pairs: Pairs) -> Float[Tensor, "pair head"]:
-        row, query, key = pairs.to(self.weights.device)
-        return self.weights[row, :, query, key].float()
-
-    def values(self) -> HeadVectors:
-        return self.v.float().expand(-1, self.shape[1], -1, -1)
+    rerun: Callable[[HeadVectors], Attention]
+    """Run the attention module again with other keys."""
 
     def finite(self) -> Bool[Tensor, "batch query"]:
         return self.finite_rows
 
     def of_heads(self, heads: list[int]) -> Attention:
-        return replace(self, weights=self.weights[:, heads], v=self.values()[:, heads])
+        q, k, v = self._narrowed(heads).values()
+        return replace(self, q=q, k=k, v=v, weights=self.weights[:, heads])
 
     def with_keys_of(self, other: Attention, heads: list[int]) -> Attention:
-        assert isinstance(other, ExplicitAttention) and other.keys is not None
-        return self.rerun(other.keys).of_heads(heads)
+        return self.rerun(per_query_head(other.k, self.shape[1])).of_heads(heads)
+
+    def pattern(self) -> Pattern:
+        return self.weights.to(torch.float32, copy=True)
+
+    def _rows(self, start: int, stop: int, seen: int) -> Pattern:
+        return self.weights[:, :, start:stop].float()
+
+    def _gather(self, pairs: Pairs) -> Float[Tensor, "pair head"]:
+        return self.weights[pairs.row, :, pairs.query, pairs.key].float()
+
+
+def per_query_head(shared: HeadVectors, n_heads: int) -> HeadVectors:
+    group = n_heads // shared.shape[1]
+    return shared if group == 1 else shared.repeat_interleave(group, dim=1)

@@ -1,209 +1,161 @@
-"""Catching attention inside any attention module, by watching the torch calls that it makes.
-
-A module either calls `scaled_dot_product_attention`, or takes a query-key product, a softmax and
-a product with the values. By then rotary positions, masks, soft caps and the user's own hooks have
-all been applied, so nothing here depends on the model's family.
-"""
+"""Reading and editing one layer's attention, for everyone who has asked to."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend
-from torch.overrides import TorchFunctionMode
 
 from circuit_probe.errors import UnsupportedModelError
-from circuit_probe.models.attention import (
-    Attention,
-    ExplicitAttention,
-    FusedAttention,
-    HeadVectors,
-)
+from circuit_probe.models.attention import Attention, ExplicitAttention, HeadVectors
+from circuit_probe.models.changes import Changes, Forward, guarded, this_thread, unwatched
+from circuit_probe.models.recognition import Recogniser, regrouped
 
-Deliver = Callable[[Attention, HeadVectors], HeadVectors]
-"""Takes the attention and the heads' outputs, and returns the outputs to go on with."""
+KINDS = ("query", "key", "value", "pattern", "z", "view")
+"""In the order in which they fire. `view` is an `Attention`, which can only be read; so is `shape`,
+which gives its shape before `z`."""
 
-_SOFTMAXES = {F.softmax, torch.softmax, Tensor.softmax}
-_PRODUCTS = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm}
-_ADDED_PRODUCTS = {torch.baddbmm, Tensor.baddbmm}
-_CPU_KERNEL = getattr(torch, "_scaled_dot_product_flash_attention_for_cpu", None)
+Hook = Callable[[Any], Tensor | None]
+"""Takes an activation `[batch, pos, …]`, and returns one to go on with, or `None` to keep it."""
 
 
 class Stop(Exception):
     """Ends a forward pass that has given all that was wanted of it."""
 
 
-@dataclass
-class AttentionCall:
-    module: nn.Module
-    forward: Callable[[], Any]
+@dataclass(frozen=True)
+class AttentionLayer:
     layer: int
+    module: nn.Module
     n_heads: int
+    product: int
+    """Which of the module's products is that of queries and keys, from 1."""
+    pieces: int
+    """More than 1 where each head is a module of its own."""
 
-    def run(self, deliver: Deliver, swap: tuple[int, Tensor] | None = None) -> Any:
-        watcher = _Watcher(self, deliver, swap)
-        with _blind_to_hooks(self.module, watcher), watcher:
-            result = self.forward()
-        if not watcher.delivered:
-            raise self.unreadable("makes neither a fused attention call nor a plain softmax")
-        return result
-
-    def rerun(self, product: int, keys: Tensor) -> Attention:
-        caught = []
-
-        def catch(attention: Attention, z: HeadVectors) -> HeadVectors:
-            caught.append(attention)
-            raise Stop
-
-        with suppress(Stop):
-            self.run(catch, (product, keys))
-        return caught[0]
-
-    def unreadable(self, cause: str) -> UnsupportedModelError:
-        return UnsupportedModelError(
-            f"The attention of layer {self.layer} ({type(self.module).__name__}) {cause}, so it "
-            'cannot be read. Load the model with attn_implementation="sdpa" or "eager".'
-        )
+    def run(self, forward: Callable[[], Any], hooks: Mapping[str, Hook]) -> Any:
+        for mode in this_thread.modes:
+            if isinstance(mode, _Watcher) and mode.layer.module is self.module and not mode.paused:
+                mode.hooks.insert(0, hooks)  # An inner wrapper is older, and edits first.
+                return forward()
+        return guarded(partial(_Watcher(self, forward, [hooks]).run))
 
 
-class _Watcher(TorchFunctionMode):
+class _Watcher(Recogniser):
     def __init__(
-        self, call: AttentionCall, deliver: Deliver, swap: tuple[int, Tensor] | None
+        self, layer: AttentionLayer, forward: Callable[[], Any], hooks: list[Mapping[str, Hook]]
     ) -> None:
         super().__init__()
-        self.call, self.deliver, self.swap = call, deliver, swap
-        self.paused, self.delivered = 0, False
-        self.keys: list[Tensor] = []
-        self.softmax: tuple[Tensor, Tensor] | None = None
-        self.dropout: tuple[Tensor, Tensor, int] | None = None
+        self.layer, self.forward, self.hooks = layer, forward, hooks
+        self._pieces: list[dict[str, Any]] = [{}]
+        self._edits: dict[str, Tensor] = {}
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if self.paused:
-            return func(*args, **kwargs)
-        if func is F.scaled_dot_product_attention:
-            return self._fused(*args, **kwargs)
-        if func in _PRODUCTS and len(args) == 2 and min(args[0].ndim, args[1].ndim) >= 3:
-            if self.softmax is not None:
-                return self._explicit(args[0], args[1], func(*args, **kwargs))
-            args = (args[0], self._keys(args[1]))
-        elif func in _ADDED_PRODUCTS and "batch2" in kwargs:
-            kwargs = {**kwargs, "batch2": self._keys(kwargs["batch2"])}
-        elif func in _ADDED_PRODUCTS:
-            args = (*args[:2], self._keys(args[2]), *args[3:])
-        result = func(*args, **kwargs)
-        if func in _SOFTMAXES and result.ndim >= 3:
-            self.softmax = (args[0] if args else kwargs["input"], result)
-        elif func is F.dropout and args and result is not args[0] and not result.is_inference():
-            self.dropout = (args[0], result, result._version)
+    def run(self) -> Any:
+        result = self._run_once()
+        if self.layer.pieces == 1:
+            return result
+        # Hooks take a layer's heads together, so the pieces are gathered, and run again if edited.
+        for kind in KINDS[:-1]:
+            whole = self._gathered(kind)
+            if (edited := self._call_hooks(kind, whole)) is not whole:
+                self._edits[kind] = edited
+                hooks, self.hooks = self.hooks, []
+                result, self.hooks = self._run_once(), hooks
+        q, k, v, pattern = (self._gathered(kind).detach() for kind in KINDS[:4])
+        finite = pattern.isfinite().all(3).all(1)
+        self._call_hooks("view", ExplicitAttention(q, k, v, pattern, finite, self.rerun()))
         return result
 
-    def _keys(self, operand: Tensor) -> Tensor:
-        """Note a product's second operand. The last one before the softmax is the keys."""
-        if self.swap is not None and self.swap[0] == len(self.keys):
-            operand = self.swap[1]
-        self.keys.append(operand.detach())
-        return operand
+    def _run_once(self) -> Any:
+        self._pieces, self.n_products = [{}], 0
+        with Changes() as changes:
+            inner = (part for part in self.layer.module.modules() if part is not self.layer.module)
+            changes.wrap_hooks(inner, self._look_away)
+            changes.enter(self)
+            result = self.forward()
+        if len(self._pieces) <= self.layer.pieces:
+            raise self._unreadable("made neither a fused attention call nor a plain softmax")
+        return result
 
-    def _fused(
-        self,
-        query: HeadVectors,
-        key: HeadVectors,
-        value: HeadVectors,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        **options: Any,
-    ) -> HeadVectors:
-        arguments = (query, key, value, attn_mask, dropout_p, is_causal)
-        scale = options.get("scale")
-        logsumexp = None
-        if _CPU_KERNEL is not None and _takes_cpu_kernel(arguments, options):
-            # The kernel that torch would choose anyway, asked for its logsumexp too.
-            z, logsumexp = _CPU_KERNEL(query, key, value, 0.0, True, scale=scale)
-            logsumexp = logsumexp.detach()
-        else:
-            z = F.scaled_dot_product_attention(*arguments, **options)
-        if query.ndim != 4:
-            raise self.call.unreadable(f"has queries of shape {tuple(query.shape)}")
-        mask = None if attn_mask is None else attn_mask.detach()[(None,) * (4 - attn_mask.ndim)]
-        scale = query.shape[-1] ** -0.5 if scale is None else scale
-        # Under autocast, the kernel rounds its inputs to the type of its result.
-        q, k, v = (x.detach().to(z.dtype) for x in (query, key, value))
-        if q.shape[1] != self.call.n_heads == q.shape[1] * q.shape[2]:
-            # For one cached step, transformers may lay grouped queries along the position axis.
-            shape = (len(q), self.call.n_heads, 1, -1)
-            attention = FusedAttention(q.reshape(shape), k, v, mask, is_causal, scale)
-            return self._deliver(attention, z.reshape(shape)).reshape(z.shape)
-        return self._deliver(FusedAttention(q, k, v, mask, is_causal, scale, logsumexp), z)
+    def _look_away(self, hook: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A user's hook may take products and softmaxes of its own, which are not the model's."""
+        self.paused += 1
+        try:
+            return hook(*args, **kwargs)
+        finally:
+            self.paused -= 1
 
-    def _explicit(self, pattern: Tensor, values: Tensor, z: Tensor) -> Tensor:
-        assert self.softmax is not None
-        (scores, softmax), self.softmax = self.softmax, None
-        if self.dropout is not None and self.dropout[1] is pattern:
-            # Passes see the pattern before dropout, unless a hook has since edited it in place.
-            pattern = self.dropout[0] if pattern._version == self.dropout[2] else pattern
-        if not self.keys or pattern.ndim > 4 or pattern.shape[-2] != softmax.shape[-2]:
-            raise self.call.unreadable("has a layout of its own")
+    def by_head(self, x: Tensor) -> HeadVectors:
+        return x if x.ndim == 4 else x.unflatten(0, (-1, self.layer.n_heads // self.layer.pieces))
 
-        def by_head(x: Tensor) -> Tensor:
-            return x if x.ndim == 4 else x.unflatten(0, (-1, self.call.n_heads))
+    def wants(self, kind: str) -> bool:
+        return self.layer.pieces > 1 or any(kind in hooks for hooks in self.hooks)
 
-        # TransformerLens replaces a row of NaN by zeros, which is right only if all its keys were
-        # masked. A NaN that a hook writes later shows in the heads' outputs.
-        finite = softmax.detach()[..., 0].isfinite()
-        if not finite.all():
-            finite |= scores.isneginf().all(-1)
-        finite_outputs = by_head(z.detach())[..., 0].isfinite()  # [batch, head, query]
-        finite = (by_head(finite[..., None])[..., 0] & finite_outputs).all(1)
-        call, product = self.call, len(self.keys) - 1
-        attention = ExplicitAttention(
-            by_head(pattern.detach()),
-            by_head(values.detach()),
-            finite,
-            self.keys[product],
-            lambda keys: call.rerun(product, keys),
+    def is_query_key(self) -> bool:
+        return self.n_products == self.layer.product and (self.wants("query") or self.wants("key"))
+
+    def edit(self, kind: str, x: HeadVectors) -> HeadVectors:
+        if self.layer.pieces == 1:
+            return self._call_hooks(kind, x)
+        if kind in self._edits:
+            x = self._edits[kind].chunk(self.layer.pieces, dim=1)[len(self._pieces) - 1]
+        self._pieces[-1][kind] = x
+        return x
+
+    def found(self, attention: Attention, z: HeadVectors) -> HeadVectors:
+        n_heads, (_, heads, queries, _) = self.layer.n_heads // self.layer.pieces, attention.shape
+        if len(self._pieces) > self.layer.pieces:
+            raise self._unreadable("computed more than one pattern for each head")
+        if heads != n_heads == heads * queries:
+            attention, z = regrouped(attention, n_heads), z.reshape(len(z), n_heads, 1, -1)
+        elif heads != n_heads:
+            raise self._unreadable(f"has {heads} heads, not {n_heads}")
+        if self.layer.pieces == 1:
+            self._call_hooks("shape", attention.shape)
+        z = self.edit("z", z)
+        self._pieces.append({})
+        self.n_products = 0
+        if self.layer.pieces == 1:
+            self._call_hooks("view", attention)
+        return z
+
+    def rerun(self) -> Callable[[HeadVectors], Attention]:
+        return partial(_with_keys, self.layer, self.forward)
+
+    def _gathered(self, kind: str) -> HeadVectors:
+        return torch.cat([piece[kind] for piece in self._pieces[:-1]], dim=1)
+
+    def _call_hooks(self, kind: str, x: Any) -> Any:
+        for hook in (hooks[kind] for hooks in self.hooks if kind in hooks):
+            with unwatched():
+                new = hook(x.transpose(1, 2) if isinstance(x, Tensor) else x)
+                x = x if new is None else new.transpose(1, 2)
+        return x
+
+    def _unreadable(self, cause: str) -> UnsupportedModelError:
+        return UnsupportedModelError(
+            f"The attention of layer {self.layer.layer} ({type(self.layer.module).__name__}) "
+            f"{cause} in this run, so it cannot be read. With a transformers model, call "
+            'model.set_attn_implementation("eager").'
         )
-        return self._deliver(attention, by_head(z)).reshape(z.shape)
-
-    def _deliver(self, attention: Attention, z: HeadVectors) -> HeadVectors:
-        if self.delivered:
-            raise self.call.unreadable("computes more than one pattern for each head")
-        if attention.shape[1] != self.call.n_heads:
-            raise self.call.unreadable(f"has {attention.shape[1]} heads, not {self.call.n_heads}")
-        self.delivered = True
-        return self.deliver(attention, z)
 
 
-def _takes_cpu_kernel(arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
-    query, _, _, mask, dropout, causal = arguments
-    plain = mask is None and causal and dropout == 0 and not torch.is_autocast_enabled("cpu")
-    if not plain or query.device.type != "cpu" or query.dtype != torch.float32:
-        return False
-    return torch._fused_sdp_choice(*arguments, **options) == SDPBackend.FLASH_ATTENTION.value
+def _with_keys(layer: AttentionLayer, forward: Callable[[], Any], keys: HeadVectors) -> Attention:
+    caught = []
 
+    def catch(attention: Attention) -> None:
+        caught.append(attention)
+        raise Stop
 
-@contextmanager
-def _blind_to_hooks(module: nn.Module, watcher: _Watcher) -> Iterator[None]:
-    """A user's hook may take products and softmaxes of its own, which are not the model's."""
-
-    def pause(*_: Any) -> None:
-        watcher.paused += 1
-
-    def resume(*_: Any) -> None:
-        watcher.paused -= 1
-
-    with ExitStack() as handles:
-        for part in module.modules():
-            if part is not module and part._forward_hooks:
-                handles.enter_context(part.register_forward_hook(pause, prepend=True))
-                handles.enter_context(part.register_forward_hook(resume))
-        yield
+    hooks: dict[str, Hook] = {"key": lambda _: keys.transpose(1, 2), "view": catch}
+    with suppress(Stop), Changes() as changes:
+        for mode in this_thread.modes:
+            if not isinstance(mode, _Watcher):  # This is the model's arithmetic, even in a hook.
+                changes.set(mode, "paused", 0)
+        _Watcher(layer, forward, [hooks]).run()
+    return caught[0]

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from jaxtyping import Float, Shaped
 
-from circuit_probe.data.batches import Prompts
 from circuit_probe.data.heads import parse_layers
-from circuit_probe.data.targets import SCORES, Detector, detector_targets
+from circuit_probe.data.targets import SCORES, Detector, Targets, detected, real_positions
 from circuit_probe.errors import InputError, warn
-from circuit_probe.models.base import Adapter
-from circuit_probe.passes.base import AttentionView
 from circuit_probe.passes.recorder import Recorder
-from circuit_probe.passes.scorer import BatchScorer
+from circuit_probe.runtime.protocol import AttentionView, Start
 from circuit_probe.tables import head_columns, make_table, mean_and_sem
 
 _KEYS = ("layer", "head", "label", "prompt", "prompt_index", "group")
@@ -32,6 +29,8 @@ class HeadScores(Recorder):
     `detectors` adds scores: each function maps one sequence's ids `[pos]` to a boolean mask
     `[query, key]` of targets.
     """
+
+    needs_values = False
 
     def __init__(
         self,
@@ -49,10 +48,10 @@ class HeadScores(Recorder):
     def reset(self) -> None:
         super().reset()
         self._records = np.zeros(0, self._records.dtype)
-        self._batch: weakref.ref[Any] | None = None
+        self._batch: Any = None
 
-    def _start(self, adapter: Adapter, dtype: Any, prompts: Prompts | None) -> None:
-        super()._start(adapter, dtype, prompts)
+    def on_start(self, start: Start) -> None:
+        super().on_start(start)
         if not self._seen:
             scores, layers = len(self._names), len(self._layers)
             fields: list[Any] = [
@@ -64,18 +63,25 @@ class HeadScores(Recorder):
             self._records = np.zeros(0, np.dtype(fields, align=True))
 
     def on_attention(self, view: AttentionView) -> None:
-        if self._batch is None or self._batch() is not view._batch:
-            targets = [find(view.tokens, view.mask) for find in SCORES.values()]
-            for name, detector in self._detectors.items():
-                targets.append(detector_targets(name, detector, view.tokens, view.mask))
-            self._scorer = BatchScorer(targets, view.mask)
-            self._batch, self._rows = weakref.ref(view._batch), self._admit(view._batch)
-            self._make_room(int(self._rows.max()) + 1)
-            self._records["chance"][self._rows] = self._scorer.chance
-            self._records["queries"][self._rows] = self._scorer.queries
+        if self._batch is not view.prompt_index:
+            self._begin(view)
+        totals = view.attention_on(self._targets).cpu().double().sum(3).transpose(0, 1).numpy()
         column = self._layers.index(view.layer)
-        self._records["scores"][self._rows, :, column] = self._scorer.scores(view._attention)
+        with np.errstate(invalid="ignore"):
+            self._records["scores"][self._rows, :, column] = totals / self._queries[..., None]
         self._records["reached"][self._rows, column] = True
+
+    def _begin(self, view: AttentionView) -> None:
+        """A score is the attention on a query's targets, averaged over the queries that have one."""
+        marks = [detected(*named, view.tokens, view.mask) for named in self._detectors.items()]
+        self._targets: list[Targets] = [view.targets(each) for each in (*SCORES, *marks)]
+        self._batch, self._rows = view.prompt_index, self._admit(view)
+        self._make_room(int(self._rows.max()) + 1)
+        queries = torch.stack([(each.count > 0).sum(1) for each in self._targets], dim=1)
+        visible = torch.stack([each.visible for each in self._targets], dim=1).cpu().double()
+        uniform = visible / (real_positions(view.mask).cpu()[:, None] + 1)
+        self._records["queries"][self._rows] = self._queries = queries.cpu().numpy()
+        self._records["chance"][self._rows] = (uniform.sum(2) / queries.cpu()).numpy()
 
     def _make_room(self, count: int) -> None:
         held = len(self._records)
@@ -84,11 +90,18 @@ class HeadScores(Recorder):
             more["scores"] = np.nan
             self._records = np.concatenate([self._records, more])
 
-    def table(self, by_prompt: bool = False) -> pd.DataFrame:
-        """One row for each head, or for each prompt and head."""
-        return self._table(by_prompt, None)
+    def table(self, by_prompt: bool = False, *, by_step: bool = False) -> pd.DataFrame:
+        """One row for each head, or for each prompt and head. `by_step` keeps steps apart."""
+        if not by_step:
+            return self._table(by_prompt, None)
+        if "step" in self._names:
+            raise InputError("The detector's name 'step' clashes with by_step's column. Rename it.")
+        steps = [self._seen[number].step for number in self._numbers()]
+        return self._table(by_prompt, steps, "step")
 
-    def _table(self, by_prompt: bool, groups: Sequence[Any] | None) -> pd.DataFrame:
+    def _table(
+        self, by_prompt: bool, groups: Sequence[Any] | None, key: str = "group"
+    ) -> pd.DataFrame:
         # A model with no layers has no heads, and so a table with no rows.
         headless = getattr(self, "_layers", None) == []
         numbers = [] if headless else self._numbers()
@@ -100,7 +113,7 @@ class HeadScores(Recorder):
                 "prompt": np.repeat(np.array(self._prompt_texts(numbers), object), len(heads)),
             }
             if groups is not None:
-                columns["group"] = pd.Series(groups).repeat(len(heads)).to_numpy()
+                columns[key] = pd.Series(groups).repeat(len(heads)).to_numpy()
             columns |= {k: np.tile(v, len(numbers)) for k, v in head_columns(heads).items()}
             for index, name in enumerate(self._names):
                 columns[name] = scores[:, index].ravel()
@@ -113,11 +126,10 @@ class HeadScores(Recorder):
             parts = []
             for code, name in enumerate(names):
                 summary = self._summary(scores[codes == code], chance[codes == code])
-                keys = {"group": [name] * len(heads), **head_columns(heads)}
+                keys = {key: [name] * len(heads), **head_columns(heads)}
                 parts.append(pd.DataFrame(keys | summary))
             columns = dict(pd.concat(parts, ignore_index=True).items())
-        settings = self._attrs["settings"] | {"layers": self.layers, "scores": self._names}
-        return make_table(columns, self._attrs | {"settings": settings})
+        return make_table(columns, self._described(layers=self.layers, scores=self._names))
 
     def _summary(self, scores: Scores, chance: Float[np.ndarray, "prompt score"]) -> dict[str, Any]:
         columns = {}

@@ -10,12 +10,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_probe.data.batches import Prompts
 from circuit_probe.data.heads import Head, by_layer, parse_head, parse_heads
 from circuit_probe.errors import InputError, check_integer, check_number
-from circuit_probe.models.base import Adapter
-from circuit_probe.passes.base import AttentionView
 from circuit_probe.passes.recorder import Recorder
+from circuit_probe.runtime.protocol import AttentionView, Start
 from circuit_probe.tables import head_columns, make_table
 
 _BYTES_PER_ROW = 96
@@ -27,8 +25,6 @@ class Patterns(Recorder):
 
     With `value_weighted`, each weight is multiplied by the norm of its key's value vector.
     """
-
-    _reads_values = True
 
     def __init__(
         self, heads: Any = None, *, value_weighted: bool = False, max_bytes: float = 2**31
@@ -45,20 +41,19 @@ class Patterns(Recorder):
         self._value_norms: dict[tuple[int, Head], Float[Tensor, "key"]] = {}
         self._bytes = 0
 
-    def _start(self, adapter: Adapter, dtype: Any, prompts: Prompts | None) -> None:
-        self._heads = sorted(adapter.heads(self._chosen))
-        super()._start(adapter, dtype, prompts)
-        if prompts is not None:
-            self._check_room([len(ids) for ids in prompts.ids])
+    def on_start(self, start: Start) -> None:
+        self._heads = sorted(start.heads(self._chosen))
+        super().on_start(start)
+        if start.prompts is not None:
+            self._check_room([len(ids) for ids in start.prompts.ids])
 
     def on_attention(self, view: AttentionView) -> None:
         lengths = view.mask.sum(1).tolist()
         if view.layer == self._heads[0].layer:
             self._check_room(lengths)
         heads = by_layer(self._heads)[view.layer]
-        attention = view._attention.of_heads(heads)
-        patterns, norms = attention.pattern().cpu(), attention.values().norm(dim=-1).cpu()
-        for row, number in enumerate(self._admit(view._batch).tolist()):
+        patterns, norms = view.pattern(heads).cpu(), view.values(heads).norm(dim=-1).cpu()
+        for row, number in enumerate(self._admit(view).tolist()):
             real = view.mask[row].cpu()
             for index, head in enumerate(heads):
                 key = (number, Head(view.layer, head))
@@ -104,8 +99,8 @@ class Patterns(Recorder):
         start = starts[np.searchsorted(numbers, owner)]
         for name, at in (("query_token", start + query), ("key_token", start + key)):
             columns |= {name: strings[at], f"{name}_id": ids[at]}
-        settings = self._attrs["settings"] | {"value_weighted": self._value_weighted}
-        return make_table(columns | {"attention": attention}, self._attrs | {"settings": settings})
+        attrs = self._described(value_weighted=self._value_weighted)
+        return make_table(columns | {"attention": attention}, attrs)
 
     def _repr_html_(self) -> str | None:
         from circuit_probe.viz.pages import patterns_frame

@@ -10,62 +10,74 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from circuit_probe.data.batches import Batch, Ids, Prompts
-from circuit_probe.data.vocabulary import Vocabulary
+from circuit_probe.data.batches import Batch, Ids
 from circuit_probe.errors import InputError
-from circuit_probe.models.base import Adapter
-from circuit_probe.passes.base import Pass
+from circuit_probe.runtime.protocol import BatchView, NewBatch, Pass, Start
 
 
 @dataclass
 class Seen:
     ids: Ids
     text: str | None
+    step: int
 
 
 class Recorder(Pass):
     """Prompts are numbered in the order given, on from one `run` or `attach` to the next."""
 
-    _vocabulary: Vocabulary
-    _attrs: dict[str, Any]
-    _n_heads: int
+    step: int | None = None
+    """Set it to name what comes next. Left alone, each forward pass or `cp.run` is one step."""
 
     def reset(self) -> None:
         """Forget everything seen so far."""
         self._seen: dict[int, Seen] = {}
         self._offset: int | None = None
+        self._steps = 0
+        self._ablated: list[Any] = []
 
-    def _start(self, adapter: Adapter, dtype: Any, prompts: Prompts | None) -> None:
-        """Called before a run, with its prompts, or before the user's own runs, without."""
-        name = (adapter.name, adapter.revision) if adapter.loaded_by_name else None
-        if self._seen and self._model() is not adapter.model and not (name and name == self._name):
+    def on_start(self, start: Start) -> None:
+        same_name = bool(self._seen) and start.name is not None and start.name == self._name
+        if self._seen and self._model() is not start.model and not same_name:
             raise InputError(
                 f"This {type(self).__name__} holds results of another model "
                 f"({self._attrs['model']}). Call .reset(), or make a new one."
             )
-        self._model: weakref.ref[Any] = weakref.ref(adapter.model)
-        self._name: Any = name
-        self._vocabulary, self._n_heads = adapter.vocabulary, adapter.n_heads
-        self._layers = adapter.layers(self.layers)
-        self._prompts = prompts
+        self._model: weakref.ref[Any] = weakref.ref(start.model)
+        self._name: Any = start.name
+        self._vocabulary, self._n_heads = start.vocabulary, start.n_heads
+        self._layers, self._prompts = start.layers, start.prompts
         self._offset = max(self._seen, default=-1) + 1
+        self._steps += start.prompts is not None
         # One run's settings do not describe a record of several.
-        settings = {} if prompts is None or self._seen else prompts.settings
-        self._attrs = adapter.attrs(dtype, settings)
+        several = {"settings": {}, "seed": None} if self._seen else {}
+        self._attrs: dict[str, Any] = start.attrs | several
 
-    def _admit(self, batch: Batch) -> Int[np.ndarray, "batch"]:
+    def on_batch(self, view: NewBatch) -> None:
+        self._steps += self._prompts is None
+        for ablation in view.ablated:
+            if ablation not in self._ablated:
+                self._ablated.append(ablation)
+
+    def _described(self, **settings: Any) -> dict[str, Any]:
+        attrs = self._attrs | {"settings": self._attrs["settings"] | settings}
+        return attrs | {"ablated": list(self._ablated)} if self._ablated else attrs
+
+    def _admit(self, view: BatchView) -> Int[np.ndarray, "batch"]:
         """Record a batch's prompts, and return their numbers in this record."""
-        given = batch.prompt_index.cpu().numpy()
+        given = view.prompt_index.cpu().numpy()
         if self._offset is None:
             # After a reset in the middle of an `attach`, its count is already past zero.
             self._offset = -int(given.min())
         numbers = given + self._offset
         if numbers[0] not in self._seen:
-            prompts = self._prompts
-            rows = batch.rows() if prompts is None else [prompts.ids[index] for index in given]
+            prompts, step = self._prompts, self._steps - 1 if self.step is None else self.step
+            if prompts is None:
+                rows = Batch(view.tokens, view.mask, view.prompt_index).rows()
+            else:
+                rows = [prompts.ids[index] for index in given]
             for index, number, ids in zip(given, numbers.tolist(), rows, strict=True):
                 text = prompts.texts[index] if prompts and prompts.texts else None
-                self._seen[number] = Seen(ids, text)
+                self._seen[number] = Seen(ids, text, step)
         return numbers
 
     def _numbers(self) -> list[int]:

@@ -13,12 +13,12 @@ from circuit_probe.data.batches import Prompts
 from circuit_probe.errors import InputError, UnsupportedModelError
 from circuit_probe.files.atomic import PathLike, write_text
 from circuit_probe.induction.discovery import find_induction_circuit
-from circuit_probe.loading.opening import adapt
-from circuit_probe.models.base import Adapter
 from circuit_probe.passes.head_scores import HeadScores
 from circuit_probe.passes.patterns import Patterns
-from circuit_probe.runtime.inputs import prompts_for
-from circuit_probe.runtime.session import open_session
+from circuit_probe.runtime.audience import run_passes
+from circuit_probe.runtime.entry import analysis
+from circuit_probe.runtime.options import TEXT
+from circuit_probe.runtime.session import Session
 from circuit_probe.viz.pages import Section, report_page
 from circuit_probe.weights.direct_path import bigrams
 from circuit_probe.weights.trigrams import skip_trigrams
@@ -34,16 +34,11 @@ _FULL_SEARCH_PAIRS = 2 * 10**9
 """Heads times vocabulary squared. Past this, a search over every source takes minutes."""
 
 
+@analysis("seed", *TEXT, "dtype")
 def report(
-    model: Any,
+    session: Session,
     path: PathLike,
     prompts: Any = None,
-    *,
-    seed: int = 0,
-    prepend_bos: bool = True,
-    truncate: bool = False,
-    tokenizer: Any = None,
-    dtype: Any = "float32",
 ) -> Path:
     """Write one HTML file that works offline, and return its path.
 
@@ -52,32 +47,24 @@ def report(
     target = Path(path).expanduser()
     if target.suffix.lower() not in (".html", ".htm") or target.is_dir():
         raise InputError(f"{path} must be the name of a file that ends in .html.")
-    adapter = adapt(model, tokenizer, dtype)
-    if prompts is None:
-        read = _default_prompts(adapter, seed, prepend_bos)
-    else:
-        read = prompts_for(adapter, prompts, prepend_bos=prepend_bos, truncate=truncate)
-    common: Any = {"tokenizer": adapter.vocabulary.tokenizer, "dtype": dtype}
-    circuit = find_induction_circuit(adapter.model, seed=seed, prepend_bos=prepend_bos, **common)
+    read = _default_prompts(session) if prompts is None else session.own_prompts(prompts)
+    circuit = find_induction_circuit(session)
     sections = _circuit_sections(circuit)
 
-    shown, prompt_note = _fitting(read, len(adapter.all_heads()))
+    shown, prompt_note = _fitting(read, len(session.all_heads()))
     patterns, scores = Patterns(), HeadScores()
-    with open_session(adapter, dtype) as session:
-        session.run_passes(shown, [patterns])
-        if prompts is not None:
-            session.run_passes(read, [scores])
-            about = f"The head scores on your {len(read)} prompt(s)."
-            sections.append(
-                Section("prompt_scores", "Heads on your prompts", about, scores.table())
-            )
+    run_passes(session, shown, [patterns])
+    if prompts is not None:
+        run_passes(session, read, [scores])
+        about = f"The head scores on your {len(read)} prompt(s)."
+        sections.append(Section("prompt_scores", "Heads on your prompts", about, scores.table()))
     try:
-        sections.append(_weights_section(adapter, shown, common))
+        sections.append(_weights_section(session, shown))
         trigram_note = sections[-1].description
     except UnsupportedModelError as error:
         trigram_note = str(error)
 
-    recordings = [patterns._recording(n) for n in range(len(shown)) if adapter.n_layers]
+    recordings = [patterns._recording(n) for n in range(len(shown)) if session.n_layers]
     filled = [section for section in sections if len(section.table)]
     notes = {"prompts": prompt_note, "trigrams": trigram_note}
     write_text(target, report_page(circuit, circuit._sentences(), filled, recordings, notes))
@@ -99,12 +86,13 @@ def _circuit_sections(circuit: Any) -> list[Section]:
     ]
 
 
-def _default_prompts(adapter: Adapter, seed: int, prepend_bos: bool) -> Prompts:
-    seq_len = min(37, adapter.n_ctx or 37)
-    options: Any = {"seed": seed, "prepend_bos": prepend_bos}
-    ids = prompts_for(adapter, None, n_sequences=1, seq_len=seq_len, **options).ids
-    if adapter.vocabulary.tokenizer is not None:
-        text = adapter.vocabulary.encode([_TEXT], prepend_bos=prepend_bos)[0][: adapter.n_ctx]
+def _default_prompts(session: Session) -> Prompts:
+    seq_len = min(37, session.n_ctx or 37)
+    ids = session.with_options(n_sequences=1, seq_len=seq_len).prompts(None).ids
+    if session.vocabulary.tokenizer is not None:
+        text = session.vocabulary.encode([_TEXT], prepend_bos=session.options.prepend_bos)[0][
+            : session.n_ctx
+        ]
         ids.insert(0, np.array(text, dtype=np.int32))
     return Prompts(ids)
 
@@ -131,27 +119,27 @@ def _fitting(prompts: Prompts, n_heads: int) -> tuple[Prompts, str]:
     return replace(prompts, ids=kept), note
 
 
-def _weights_section(adapter: Adapter, shown: Prompts, options: Any) -> Section:
-    vocabulary = adapter.vocabulary
+def _weights_section(session: Session, shown: Prompts) -> Section:
+    vocabulary = session.vocabulary
     seen = dict.fromkeys(np.concatenate(shown.ids).tolist())
     tokens = [i for i in seen if i != vocabulary.bos_id and i < vocabulary.n_tokens][:_MAX_SOURCES]
-    if not adapter.n_layers:
-        if adapter.token_frequencies is not None:
-            tokens = adapter.token_frequencies.argsort(descending=True)[:_MAX_SOURCES].tolist()
+    if not session.n_layers:
+        if session.token_frequencies is not None:
+            tokens = session.token_frequencies.argsort(descending=True)[:_MAX_SOURCES].tolist()
         about = "With no attention, the model is this table: each token's likeliest successors."
-        table = bigrams(adapter.model, tokens or None, top_k=3, **options)
+        table = bigrams(session, tokens or None, top_k=3)
         return Section("bigrams", "Bigrams", about, table)
 
     about = "Read from the weights: the destination attends to the source, which raises the output."
-    if len(adapter.all_heads()) * vocabulary.n_tokens**2 <= _FULL_SEARCH_PAIRS:
-        table = skip_trigrams(adapter.model, top_k=_TRIGRAMS_A_HEAD, **options)
+    if len(session.all_heads()) * vocabulary.n_tokens**2 <= _FULL_SEARCH_PAIRS:
+        table = skip_trigrams(session, top_k=_TRIGRAMS_A_HEAD)
     else:
         about += " Only tokens of the prompts shown here were tried as sources."
-        table = skip_trigrams(adapter.model, sources=tokens or [0], top_k=1, **options)
+        table = skip_trigrams(session, sources=tokens or [0], top_k=1)
         table = table.sort_values(["layer", "head", "score"], ascending=[True, True, False])
         table = table.groupby("label").head(_TRIGRAMS_A_HEAD)
     if "offset" in table:
         about += " Positions are rotary, and the source is taken to be one position back."
-    if adapter.n_layers > 1:
+    if session.n_layers > 1:
         about += " This leaves out all that earlier layers write, so it describes layer 0 best."
     return Section("skip_trigrams", "Skip-trigrams", about, table)

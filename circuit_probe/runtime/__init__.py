@@ -1,1 +1,1 @@
-"""The only code that starts or ends a tap: our own batched runs, and watching the user's."""
+"""Running a model: sessions, the sites that can be read and edited, and `attach`."""

@@ -5,21 +5,29 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 
 from circuit_probe.data.batches import Batch
 from circuit_probe.data.prompts import looks_padded
 from circuit_probe.errors import InputError, warn
-from circuit_probe.loading.opening import adapt_live
+from circuit_probe.loading.live import take_live
+from circuit_probe.models.adapters.base import Call
 from circuit_probe.models.attention import Attention
-from circuit_probe.models.base import Adapter, Call
-from circuit_probe.models.taps import Listener, listening
-from circuit_probe.passes.base import Pass
-from circuit_probe.runtime.session import OWN_RUN
-from circuit_probe.runtime.views import ATTACHED, Audience, check_passes
+from circuit_probe.models.changes import Forward, this_thread
+from circuit_probe.models.ports import first_tensor
+from circuit_probe.runtime.audience import ATTACHED, Audience, check_passes
+from circuit_probe.runtime.entry import in_session, uncompiled
+from circuit_probe.runtime.listening import CallHook, Calls, in_backward, listening
+from circuit_probe.runtime.losses import has_next, next_token_losses
+from circuit_probe.runtime.options import Options
+from circuit_probe.runtime.protocol import Pass
+from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.sites import Site
 
 
 @contextmanager
@@ -29,51 +37,78 @@ def attach(model: Any, *passes: Pass, tokenizer: Any = None) -> Iterator[None]:
     Outputs and gradients are unchanged.
     """
     check_passes(passes)
-    adapter = adapt_live(model, "cp.attach", tokenizer)
-    if any(ATTACHED.get(id(each), model) is not model for each in passes):
+    subject = take_live(model, "cp.attach", tokenizer)
+    adapter = subject.adapter
+    if any(ATTACHED.get(id(each), adapter.model) is not adapter.model for each in passes):
         raise InputError("That pass is attached to another model. Give each model its own.")
     # A pass that an enclosing block has attached already must not count twice.
     fresh = {id(each): each for each in passes if id(each) not in ATTACHED}
-    dtype = next(adapter.embed.parameters()).dtype
-    audience = Audience(adapter, list(fresh.values()), dtype, None)
-    ATTACHED.update(dict.fromkeys(fresh, model))
-    observer = _Observer(adapter, audience)
-    try:
-        # Layer 0 counts the prompts, even of a forward pass that reaches no other.
-        with listening(adapter, Listener({0, *audience.layers}, observer.read)):
-            yield
-        observer.finish()
-    finally:
+    session = in_session(subject, Options(), lambda session: session)
+    dtype = next(session.anatomy.embed.parameters()).dtype
+    observer = _Observer(session, Audience(session, list(fresh.values()), None, dtype))
+    with listening(adapter, session.anatomy, observer.hooks(), own_runs=False) as (changes, calls):
         for key in fresh:
-            del ATTACHED[key]
+            changes.later(ATTACHED.pop, key, None)
+            ATTACHED[key] = adapter.model
+        uncompiled(changes, subject)
+        if observer.audience.of_loss:
+            changes.wrap(adapter.network, partial(observer.read_loss, calls))
+        yield
+    observer.finish()
 
 
 class _Observer:
     """Makes a batch of each forward pass, or says once why it cannot."""
 
-    def __init__(self, adapter: Adapter, audience: Audience) -> None:
-        self._adapter, self._audience = adapter, audience
+    def __init__(self, session: Session, audience: Audience) -> None:
+        self._session, self.audience = session, audience
         self._batches: WeakKeyDictionary[Call, Batch | None] = WeakKeyDictionary()
+        self._z: WeakKeyDictionary[Call, Tensor] = WeakKeyDictionary()
         self._shown: Counter[int] = Counter()
         self._n_prompts = 0
         self._warned: set[str] = set()
 
-    def read(self, layer: int, attention: Attention, call: Call) -> None:
-        if OWN_RUN.get():
+    def hooks(self) -> dict[Site, CallHook]:
+        # The first layer counts the prompts, even of a forward pass that reaches no other.
+        layers = {*list(self._session.anatomy.attention)[:1], *self.audience.layers}
+        hooks: dict[Site, CallHook] = {Site("z", i): self._z.__setitem__ for i in layers}
+        return hooks | {Site("view", i): partial(self._read, i) for i in layers}
+
+    def _read(self, layer: int, call: Call, attention: Attention) -> None:
+        z = self._z.pop(call, None)
+        if in_backward():  # A layer that is repeated must not be counted again.
             return
         if call not in self._batches:
             self._batches[call] = self._make_batch(call, attention)
-        if (batch := self._batches[call]) is not None and layer in self._audience.layers:
+        if (batch := self._batches[call]) is not None and layer in self.audience.layers:
             self._shown[layer] += len(batch.tokens)
             if attention.v.dtype.itemsize < 4:
                 self._warn_once(
                     f"This forward pass ran in {attention.v.dtype}, and is scored as it ran. Half "
                     "precision can distort attention; cp.score_heads computes in float32."
                 )
-            self._audience.show(layer, attention, batch)
+            with torch.no_grad(), torch.autocast(attention.v.device.type, enabled=False):
+                self.audience.show(layer, batch, attention, z)
+
+    def read_loss(self, calls: Calls, forward: Forward, args: Any, kwargs: Any) -> Any:
+        result = forward(*args, **kwargs)
+        batch = None if this_thread.own_run else self._batches.pop(calls.last, None)
+        if batch is not None:
+            logits = getattr(result, "logits", None)
+            logits = first_tensor(result) if logits is None else logits
+            if logits is None or logits.ndim != 3 or logits.shape[:2] != batch.tokens.shape:
+                self._warn_once(
+                    "Some forward passes did not return every position's logits, so the passes "
+                    "were not shown their loss. Have the model return its logits."
+                )
+            else:
+                at = has_next(batch.mask)
+                chosen = logits.detach()[at.to(logits.device)].float().to(at.device)
+                self.audience.show_loss(batch, next_token_losses(chosen, batch, at))
+        return result
 
     def finish(self) -> None:
-        if missed := sorted(i for i in self._audience.layers if self._shown[i] < self._n_prompts):
+        if missed := sorted(i for i in self.audience.layers if self._shown[i] < self._n_prompts):
             warn(f"Some forward passes stopped before layers {missed}, which did not see them.")
 
     def _make_batch(self, call: Call, attention: Attention) -> Batch | None:
@@ -104,16 +139,17 @@ class _Observer:
         batch = Batch(tokens, real, index)
 
         shifted = bool((real[:, 1:] & ~real[:, :-1]).any())
-        if shifted and call.position_ids is None and self._adapter.needs_position_ids:
+        if shifted and call.position_ids is None and self._session.adapter.needs_position_ids:
             self._warn_once(
                 "This batch has left padding but no position_ids, which can shift its positions. "
                 "It is scored as it ran. Pass position_ids, or pad on the right."
             )
-        if mask is None and looks_padded(batch.rows(), self._adapter.vocabulary.pad_id):
+        if mask is None and looks_padded(batch.rows(), self._session.vocabulary.pad_id):
             self._warn_once(
                 "This batch looks padded but has no attention_mask, so its padding is scored like "
                 "any token. Pass the mask."
             )
+        self.audience.begin(batch)
         return batch
 
     def _warn_once(self, message: str) -> None:

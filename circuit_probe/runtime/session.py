@@ -1,34 +1,36 @@
-"""Our own forward passes: batched, stopped early, and resumed midway."""
+"""One prepared model with its options."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
-from jaxtyping import Bool, Float
-from torch import Tensor, nn
+from torch import Tensor
 
 from circuit_probe.data.batches import Batch, Prompts
-from circuit_probe.errors import InputError, check_integer
-from circuit_probe.models.attention import Attention
-from circuit_probe.models.base import Adapter, Call
-from circuit_probe.models.interception import Stop
-from circuit_probe.models.kernels import faster_kernels
-from circuit_probe.models.precision import evaluating, parse_dtype
-from circuit_probe.models.taps import Listener, listening
-from circuit_probe.models.wrapping import Forward, first_tensor, wrapped
-from circuit_probe.passes.base import Pass
+from circuit_probe.data.heads import Head, parse_heads, parse_layers
+from circuit_probe.data.prompts import read_prompts
+from circuit_probe.data.repeats import random_repeats
+from circuit_probe.data.vocabulary import Vocabulary
+from circuit_probe.errors import InputError, UnsupportedModelError, nearest
+from circuit_probe.loading.live import Subject
+from circuit_probe.models.anatomy import Stream
+from circuit_probe.models.changes import Changes
+from circuit_probe.models.precision import Precision, parse_dtype
+from circuit_probe.models.probe import Probe
+from circuit_probe.models.tracing import Trace
 from circuit_probe.progress import Bar
-from circuit_probe.runtime.views import Audience
+from circuit_probe.runtime.listening import ablations_of
+from circuit_probe.runtime.options import Options
+from circuit_probe.runtime.running import run
+from circuit_probe.runtime.shortcuts import Memory, Shortcut, hollow
+from circuit_probe.runtime.sites import Hooks
+from circuit_probe.tables import provenance
 
-Logits = Float[Tensor, "chosen d_vocab"]
-
-OWN_RUN: ContextVar[bool] = ContextVar("own_run", default=False)
-"""True during our own forward passes, which a user's `attach` must not count as theirs."""
+T = TypeVar("T")
 
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 8192
 _NARROW_STREAM = 512
@@ -37,178 +39,168 @@ _MAX_PATTERN_ELEMENTS = 2**26
 _MAX_LOGITS = 2**28
 
 
-@dataclass
-class Resume:
-    """Start at `layer`, from what the block before it returned in an earlier run of the batch."""
-
-    layer: int
-    outputs: dict[int, Any]
-
-
-@contextmanager
-def open_session(
-    adapter: Adapter, dtype: Any = "float32", batch_size: int | None = None
-) -> Iterator[Session]:
-    session = Session(adapter, parse_dtype(dtype), batch_size)
-    token = OWN_RUN.set(True)
-    try:
-        with faster_kernels(adapter), evaluating(adapter, session.dtype), listening(adapter):
-            yield session
-    finally:
-        OWN_RUN.reset(token)
-
-
 class Session:
-    def __init__(self, adapter: Adapter, dtype: torch.dtype, batch_size: int | None) -> None:
-        self.adapter, self.dtype = adapter, dtype
-        self._batch_size = None if batch_size is None else check_integer("batch_size", batch_size)
+    """`entry.in_session` makes one. Its model has been probed, and can be run until that returns."""
+
+    run = run
+
+    def __init__(self, subject: Subject, options: Options, changes: Changes) -> None:
+        self.subject, self.adapter, self.options = subject, subject.adapter, options
+        self.name, self.dtype = self.adapter.name, parse_dtype(options.dtype)
+        self.probe = Probe(self.adapter, self.dtype)
+        self.anatomy = self.probe.anatomy()
+        self.adapter.prepare(changes, self.dtype)
+        self.precision = Precision(self.adapter.network, self.dtype)
+        self.device, self.n_ctx = self.probe.device, self.anatomy.n_ctx
+        self.n_layers, self.n_heads = len(self.anatomy.blocks), self.anatomy.n_heads
+        self.d_vocab, self._width = next(self.anatomy.embed.parameters()).shape[:2]
+        self._made: dict[Any, Any] = {}
+
+    def with_options(self, **changed: Any) -> Session:
+        other = copy.copy(self)
+        other.options = replace(self.options, **changed)
+        return other
+
+    def once(self, make: Callable[[Session], T]) -> T:
+        """What `make` works out about this model, or its refusal, kept for the session."""
+        if make not in self._made:
+            try:
+                self._made[make] = make(self)
+            except UnsupportedModelError as refusal:
+                self._made[make] = str(refusal)
+        if isinstance(made := self._made[make], str):
+            raise UnsupportedModelError(made)
+        return made
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.once(_vocabulary)
+
+    @property
+    def token_frequencies(self) -> Tensor | None:
+        return getattr(self.adapter.model, "token_frequencies", None)
+
+    @property
+    def stream(self) -> Stream:
+        """Raises `UnsupportedModelError` where the writes do not sum to it."""
+        return self.once(_stream)
+
+    @property
+    def has_stream(self) -> bool:
+        try:
+            return self.stream is not None
+        except UnsupportedModelError:
+            return False
+
+    def memory(self, *, tokens: bool = False) -> Memory:
+        """For `run(remember=)`. With `tokens`, later runs can also compute only some of those."""
+        blocks = self.anatomy.blocks if self.once(_trace).resumable else []
+        return Memory(blocks, self.stream.sublayers if tokens and self.has_stream else [])
+
+    def only(self, layer: int | None) -> Shortcut:
+        """For a run of any shape that passes over every other layer."""
+        trace, blocks = self.once(_trace), self.anatomy.blocks
+        memory = Memory(blocks, results={v.module: hollow(v.returned) for v in trace.blocks})
+        return Shortcut(memory, idle=frozenset(range(len(blocks))) - {layer})
+
+    def run_bare(self, tokens: Tensor, hooks: Hooks = (), **options: Any) -> Any:
+        """`run` as a probe does: in full precision, and unseen by the user's hooks."""
+        bare = copy.copy(self)
+        bare.precision = self.probe.precision
+        with Changes() as changes:
+            self.probe.hush(changes)
+            return bare.run(tokens, hooks, **options)
+
+    def require_logits(self) -> None:
+        if not self.adapter.gives_logits:
+            raise UnsupportedModelError(
+                f"{type(self.adapter.model).__name__} has no output layer, so it gives no logits. "
+                "Load it with AutoModelForCausalLM."
+            )
+
+    def all_heads(self) -> list[Head]:
+        return [Head(i, head) for i in self.anatomy.attention for head in range(self.n_heads)]
+
+    def heads(self, given: Any) -> list[Head]:
+        """The heads that the user named, checked against the model. `None` means all."""
+        heads = self.all_heads() if given is None else parse_heads(given)
+        for head in heads:
+            if head.layer not in self.anatomy.attention or head.head >= self.n_heads:
+                hint = nearest(head.label, [each.label for each in self.all_heads()])
+                raise InputError(f"{self.name} has no head {head.label}: {self._extent()}.{hint}")
+        return heads
+
+    def layers(self, given: Iterable[int] | None) -> list[int]:
+        """Of those that have attention."""
+        layers = parse_layers(given) or list(self.anatomy.attention)
+        for layer in reversed(layers):
+            if layer not in self.anatomy.attention:
+                what = "attention in layer" if layer < self.n_layers else "layer"
+                raise InputError(f"{self.name} has no {what} {layer}: {self._extent()}.")
+        return layers
+
+    def prompts(self, given: Any) -> Prompts:
+        """`None` means the repeated random tokens that the options describe."""
+        options = self.options
+        names = ("n_sequences", "seq_len", "period")
+        repeats = {name: value for name in names if (value := getattr(options, name)) is not None}
+        if given is None:
+            repeats |= {"seed": options.seed, "prepend_bos": options.prepend_bos}
+            return random_repeats(self.vocabulary, self.n_ctx, **repeats)
+        if repeats:
+            raise InputError(
+                f"{next(iter(repeats))} describes repeated random tokens, so it has no effect on "
+                "your own prompts. Leave out one or the other."
+            )
+        return self.own_prompts(given)
+
+    def own_prompts(self, given: Any) -> Prompts:
+        text: Any = {"prepend_bos": self.options.prepend_bos, "truncate": self.options.truncate}
+        return read_prompts(given, self.vocabulary, self.n_ctx, **text)
+
+    def one_prompt(self, given: Any) -> Prompts:
+        if len(prompts := self.own_prompts(given)) != 1:
+            raise InputError(f"This takes one prompt, and was given {len(prompts)}.")
+        return prompts
+
+    def batch_tokens(self, longest: int) -> int:
+        """How many tokens a batch may hold, whatever the number of prompts."""
+        tokens = _ACCELERATOR_TOKENS
+        if self.device.type == "cpu":
+            tokens = _CPU_TOKENS * (2 if self._width <= _NARROW_STREAM else 1)
+        tokens = min(tokens, _MAX_PATTERN_ELEMENTS // (self.n_heads * longest))
+        return min(tokens, _MAX_LOGITS // self.d_vocab)
+
+    def plan(self, prompts: Prompts, tokens: int | None = None) -> Iterator[list[int]]:
+        tokens = tokens or self.batch_tokens(max(map(len, prompts.ids)))
+        return prompts.plan(tokens, self.options.batch_size, self.adapter.length_matters)
 
     def batches(self, prompts: Prompts, label: str) -> Iterator[Batch]:
-        """Batches whose size does not depend on how many prompts there are."""
-        adapter = self.adapter
-        tokens = _ACCELERATOR_TOKENS
-        if adapter.device.type == "cpu":
-            narrow = next(adapter.embed.parameters()).shape[-1] <= _NARROW_STREAM
-            tokens = _CPU_TOKENS * (2 if narrow else 1)
-        longest = max(map(len, prompts.ids))
-        tokens = min(tokens, _MAX_PATTERN_ELEMENTS // (adapter.n_heads * longest))
-        tokens = min(tokens, _MAX_LOGITS // adapter.vocabulary.size)
         with Bar(label, len(prompts)) as bar:
-            for indices in prompts.plan(tokens, self._batch_size):
-                yield prompts.batch(indices, adapter.device)
+            for indices in self.plan(prompts):
+                yield prompts.batch(indices, self.device)
                 bar.advance(len(indices))
 
-    def run_passes(
-        self,
-        prompts: Prompts,
-        passes: Sequence[Pass],
-        forward: Callable[[Batch, Listener], None] | None = None,
-    ) -> None:
-        """`forward` runs one batch for a caller who wants more of it than the passes do."""
-        audience = Audience(self.adapter, passes, self.dtype, prompts)
-        with ExitStack() as stack:
-            if audience.layers and not (forward or any(each._reads_values for each in passes)):
-                stack.enter_context(self.adapter.without_values(max(audience.layers)))
-            for batch in self.batches(prompts, "Reading attention"):
+    def attrs(
+        self, settings: Mapping[str, Any], dtype: torch.dtype | None = None
+    ) -> dict[str, Any]:
+        found = provenance(self.name, self.subject.revision, dtype or self.dtype, settings)
+        ablations = ablations_of(self.adapter)
+        return found | {"ablated": ablations} if ablations else found
 
-                def read(layer: int, attention: Attention, _: Call, batch: Batch = batch) -> None:
-                    audience.show(layer, attention, batch)
-
-                (forward or self.attend)(batch, Listener(audience.layers, read))
-
-    def attend(self, batch: Batch, *listeners: Listener, resume: Resume | None = None) -> None:
-        """Run as far as the attention of the last layer that anyone listens to."""
-
-        def stop(layer: int, attention: Attention, call: Call) -> None:
-            raise Stop
-
-        last = max((layer for listener in listeners for layer in listener.layers), default=None)
-        if last is None:
-            return
-        with (
-            listening(self.adapter, *listeners, Listener([last], stop)),
-            self._resuming(resume),
-            suppress(Stop),
-        ):
-            self.adapter.call(batch.tokens)
-
-    @contextmanager
-    def logits_at(self, at: Bool[Tensor, "batch pos"]) -> Iterator[Callable[..., Logits]]:
-        """Yield a function that runs a batch, and gives its real logits at these positions only."""
-
-        def choose(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return forward(args[0][at.to(args[0].device)][None], *args[1:], **kwargs)
-
-        def run(batch: Batch, *listeners: Listener) -> Logits:
-            with listening(self.adapter, *listeners):
-                logits = self.adapter.call(batch.tokens)
-            # A model that uses its output layer's weight, and never calls it, gives them all.
-            logits = logits[at] if logits.shape[:2] == at.shape and not at.all() else logits
-            wide = torch.promote_types(logits.dtype, torch.float32)
-            return logits.flatten(0, -2).to(at.device, wide)
-
-        with wrapped(self.adapter.require_unembed(), choose):
-            yield run
-
-    def losses(
-        self,
-        batch: Batch,
-        at: Bool[Tensor, "batch pos"],
-        *listeners: Listener,
-        resume: Resume | None = None,
-    ) -> Float[Tensor, "batch pos"]:
-        """The loss of predicting the next token from the chosen positions; NaN elsewhere."""
-        with self._resuming(resume), self.logits_at(at) as run:
-            return next_token_losses(run(batch, *listeners), batch, at)
-
-    @contextmanager
-    def keeping_outputs(self, layers: Sequence[int]) -> Iterator[dict[int, Any]]:
-        """Keep what a later run needs to resume at any of these layers."""
-        outputs: dict[int, Any] = {}
-
-        def keep(layer: int) -> Any:
-            def around(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-                result = forward(*args, **kwargs)
-                outputs[layer] = _copy(result)
-                return result
-
-            return wrapped(self.adapter.blocks[layer - 1], around)
-
-        with ExitStack() as stack:
-            for layer in set(layers) - {0} if self.adapter.resumable else ():
-                stack.enter_context(keep(layer))
-            yield outputs
-
-    @contextmanager
-    def recording(self, modules: dict[Any, nn.Module], *, inputs: bool) -> Iterator[dict[Any, Any]]:
-        """Keep the stream that enters, or leaves, each of these modules."""
-        streams: dict[Any, Tensor] = {}
-
-        def record(key: Any) -> Any:
-            def around(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-                if inputs:
-                    streams[key] = first_tensor(*args, *kwargs.values()).clone()
-                result = forward(*args, **kwargs)
-                if not inputs:
-                    results = result if isinstance(result, tuple) else (result,)
-                    streams[key] = first_tensor(*results).clone()
-                return result
-
-            return wrapped(modules[key], around)
-
-        with ExitStack() as stack:
-            for key in modules:
-                stack.enter_context(record(key))
-            yield streams
-
-    @contextmanager
-    def _resuming(self, resume: Resume | None) -> Iterator[None]:
-        """An edit changes nothing before its layer, so earlier blocks hand on their old result."""
-        with ExitStack() as stack:
-            if resume is not None and resume.layer in resume.outputs:
-                output = resume.outputs[resume.layer]
-                for block in self.adapter.blocks[: resume.layer]:
-                    stack.enter_context(wrapped(block, lambda *_: _copy(output)))
-            yield
+    def _extent(self) -> str:
+        layers = list(self.anatomy.attention)
+        which = "" if len(layers) == self.n_layers else f", with attention in {layers}"
+        return f"it has {self.n_layers} layers of {self.n_heads} heads, counted from 0{which}"
 
 
-def next_token_losses(
-    logits: Logits, batch: Batch, at: Bool[Tensor, "batch pos"]
-) -> Float[Tensor, "batch pos"]:
-    following = batch.tokens.roll(-1, dims=1)[at]
-    # A few rows at a time, so that the softmax stays in the processor's cache.
-    rows = max(1, 2**19 // logits.shape[1]) if logits.device.type == "cpu" else max(1, len(logits))
-    pieces = zip(logits.split(rows), following.split(rows), strict=True)
-    chosen = torch.cat([nn.functional.cross_entropy(x, y, reduction="none") for x, y in pieces])
-    if not chosen.isfinite().all():
-        raise InputError("The model's loss is not finite. Compute in float32; check the weights.")
-    losses = chosen.new_full(at.shape, torch.nan)
-    losses[at] = chosen
-    return losses
+def _vocabulary(session: Session) -> Vocabulary:
+    return session.subject.vocabulary(session.d_vocab)
 
 
-def _copy(output: Any) -> Any:
-    """A user's hook may edit a block's output in place."""
-    if isinstance(output, tuple):
-        return tuple(map(_copy, output))
-    return output.clone() if isinstance(output, Tensor) else output
+def _trace(session: Session) -> Trace:
+    return Trace(session.probe, session.anatomy)
+
+
+def _stream(session: Session) -> Stream:
+    return session.once(_trace).stream()

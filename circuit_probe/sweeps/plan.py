@@ -17,7 +17,7 @@ from circuit_probe.errors import InputError
 from circuit_probe.files.atomic import user_path
 from circuit_probe.loading.opening import find_source
 from circuit_probe.loading.sources import Source, local_steps
-from circuit_probe.models.kinds import adapter_for
+from circuit_probe.models.adapters.kinds import adapter_for
 from circuit_probe.version import __version__
 
 _DESCRIPTIONS = r"config\.json|.*token.*\.(json|model)|vocab\..*|merges\.txt|spiece\.model"

@@ -5,19 +5,22 @@ from __future__ import annotations
 import gc
 import math
 import threading
+from functools import partial
 from typing import Any
 
 import pandas as pd
 import torch
 
 from circuit_probe.errors import InputError
-from circuit_probe.explain.losses import lacking_loss, sequence_losses
-from circuit_probe.loading.opening import adapt, load
-from circuit_probe.models.base import Adapter
+from circuit_probe.loading.live import take
+from circuit_probe.loading.opening import load
 from circuit_probe.passes.head_scores import HeadScores
-from circuit_probe.runtime.inputs import prompts_for
-from circuit_probe.runtime.session import open_session
-from circuit_probe.sweeps.plan import Bundle, Job, describe, identify
+from circuit_probe.runtime.audience import run_passes
+from circuit_probe.runtime.entry import in_session
+from circuit_probe.runtime.losses import counted_positions, lacking_loss, per_sequence, run_losses
+from circuit_probe.runtime.options import Options
+from circuit_probe.runtime.session import Session
+from circuit_probe.sweeps.plan import Bundle, describe, identify
 from circuit_probe.sweeps.store import Store
 from circuit_probe.version import __version__
 
@@ -58,13 +61,17 @@ def _run_jobs(bundle: Bundle, store: Store | None) -> Outcomes:
             raise InputError(
                 "The model's files are not those that were there when the sweep began."
             )
-        adapter = adapt(model, bundle.loading["tokenizer"] if bundle.in_memory else None)
+        subject = take(model, bundle.loading["tokenizer"] if bundle.in_memory else None)
     except Exception as error:  # Whatever one model does, the others must still be scored.
         return fail(bundle, describe(error))
     outcomes: Outcomes = {}
     for job in bundle.jobs:
         try:
-            result = _run_job(adapter, bundle, job)
+            scoring = {k: v for k, v in bundle.scoring.items() if k != "prompts"}
+            options = Options(
+                seed=job.seed or 0, seq_len=job.seq_len, dtype=bundle.loading["dtype"], **scoring
+            )
+            result = in_session(subject, options, partial(_run_job, bundle))
         except Exception as error:
             outcomes[job.key] = describe(error)
             continue
@@ -75,23 +82,27 @@ def _run_jobs(bundle: Bundle, store: Store | None) -> Outcomes:
     return outcomes
 
 
-def _run_job(adapter: Adapter, bundle: Bundle, job: Job) -> pd.DataFrame:
-    options, scores = dict(bundle.scoring), HeadScores()
-    prompts, batch_size = options.pop("prompts"), options.pop("batch_size")
-    repeats = prompts_for(adapter, None, seed=job.seed or 0, seq_len=job.seq_len, **options)
-    read = repeats if prompts is None else prompts_for(adapter, prompts, **options)
-    has_loss = adapter.unembed is not None and lacking_loss(repeats) is None
-    together, loss = has_loss and read is repeats, math.nan
-    with open_session(adapter, bundle.loading["dtype"], batch_size) as session:
-        if not together:
-            session.run_passes(read, [scores])
-        if has_loss:
-            loss = float(sequence_losses(session, repeats, [scores] if together else []).mean())
+def _run_job(bundle: Bundle, session: Session) -> pd.DataFrame:
+    prompts, scores, losses = bundle.scoring["prompts"], HeadScores(), []
+    repeats = session.prompts(None)
+    has_loss = session.adapter.gives_logits and lacking_loss(repeats) is None
+
+    def with_loss(batch: Any, hooks: Any) -> None:
+        at = counted_positions(batch, repeats)
+        losses.extend(per_sequence(run_losses(session, batch, at, hooks)))
+
+    if prompts is not None or not has_loss:
+        run_passes(session, session.prompts(prompts), [scores])
+    if has_loss:
+        run_passes(session, repeats, [scores] if prompts is None else [], with_loss)
+    loss = math.fsum(losses) / len(losses) if has_loss else math.nan
     result = scores.table()
     # Without the tokenizer that it names, which may download next time, other tokens are drawn.
-    cfg = getattr(adapter.model, "cfg", None)
-    names_tokenizer = adapter.revision if cfg is None else getattr(cfg, "tokenizer_name", None)
-    complete = adapter.vocabulary.tokenizer is not None or not names_tokenizer
+    cfg = getattr(session.adapter.model, "cfg", None)
+    names_tokenizer = (
+        session.subject.revision if cfg is None else getattr(cfg, "tokenizer_name", None)
+    )
+    complete = session.vocabulary.tokenizer is not None or not names_tokenizer
     result.attrs["loss_on_repeats"] = loss
     result.attrs["reusable"] = complete and not bundle.in_memory
     return result

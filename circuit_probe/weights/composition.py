@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,6 +12,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuit_probe.progress import track
+from circuit_probe.runtime.entry import analysis
+from circuit_probe.runtime.session import Session
 from circuit_probe.tables import head_columns, make_table
 from circuit_probe.weights.algebra import all_products, eigenvalue_positivity, frobenius, reduced
 from circuit_probe.weights.folding import FoldedLayer, FoldedWeights, Reads, fold
@@ -23,24 +24,23 @@ PairScores = Float[Tensor, "source head"]
 Chosen = Sequence[int] | slice
 
 
-def composition_scores(
-    model: Any, *, induction_term: bool = True, dtype: Any = "float32"
-) -> pd.DataFrame:
+@analysis("dtype")
+def composition_scores(session: Session, *, induction_term: bool = True) -> pd.DataFrame:
     """`‖A B‖ / (‖A‖ ‖B‖)` for each pair of heads and each kind, against random matrices.
 
     The K rows also have `induction_term`, which takes most of the time; turn it off for NaN.
     """
-    weights = fold(model, dtype=dtype)
-    adapter, composer = weights.adapter, Composer(weights)
-    heads = adapter.all_heads()
+    weights = fold(session)
+    composer, layers = Composer(weights), session.layers(None)
+    heads = session.all_heads()
     pairs, scores, terms = [np.zeros((2, 0), int)], [torch.zeros(0)], [torch.zeros(0)]
-    for index in track(range(1, adapter.n_layers), "Reading composition"):
-        layer, first = weights.layer(index), index * adapter.n_heads
+    for index in track(layers[1:], "Reading composition"):
+        layer, first = weights.layer(index), layers.index(index) * session.n_heads
         by_kind = torch.stack([composer.scores(index, layer, kind) for kind in KINDS], dim=-1)
         term = torch.full_like(by_kind, torch.nan)
         if induction_term:
             term[..., 1] = composer.induction_terms(index, layer)
-        pairs.append(np.mgrid[:first, first : first + adapter.n_heads].reshape(2, -1))
+        pairs.append(np.mgrid[:first, first : first + session.n_heads].reshape(2, -1))
         scores.append(by_kind.flatten())
         terms.append(term.flatten())
 
@@ -76,7 +76,9 @@ class Composer:
         }
         reads = _unit(reduced(*(factor[heads] for factor in factors[kind])))
         reads = reads.transpose(0, 1).contiguous().transpose(0, 1)  # Or each product would copy it.
-        found = [frobenius(all_products(self._written(source), reads)) for source in range(index)]
+        found = [
+            frobenius(all_products(self._written(source), reads)) for source in self._before(index)
+        ]
         return torch.cat(found).cpu()
 
     def induction_terms(
@@ -84,13 +86,16 @@ class Composer:
     ) -> PairScores:
         """`Σλ / Σ|λ|` of `W_E W_QK² W_OV¹ᵀ W_Eᵀ`: does the shifted key match the same token?"""
         found = []
-        for source in range(index):
+        for source in self._before(index):
             writes, embeds = self._shift(source)
             into_keys = all_products(writes, layer.W_K[heads])
             found.append(
                 eigenvalue_positivity(into_keys.mT @ all_products(embeds, layer.W_Q[heads]))
             )
         return torch.cat(found)
+
+    def _before(self, index: int) -> list[int]:
+        return [layer for layer in self._weights.session.layers(None) if layer < index]
 
     def _written(self, index: int) -> Reads:
         if index not in self._writes:

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import pandas as pd
 import torch
 
 from circuit_probe.errors import check_choice
+from circuit_probe.runtime.entry import analysis
+from circuit_probe.runtime.session import Session
 from circuit_probe.tables import head_columns, make_table
 from circuit_probe.weights.algebra import eigenvalue_positivity
 from circuit_probe.weights.folding import FoldedWeights, fold
 
 
-def copying_scores(model: Any, *, embedding: str = "raw", dtype: Any = "float32") -> pd.DataFrame:
+@analysis("dtype")
+def copying_scores(session: Session, *, embedding: str = "raw") -> pd.DataFrame:
     """`Σλ / Σ|λ|` of each head's `W_E W_OV W_U` (`copying`) and `W_OV` (`copying_residual`).
 
     `embedding="effective"` adds the first MLP's output to `W_E`.
     """
     check_choice("embedding", embedding, ("raw", "effective"))
-    return copying_table(fold(model, dtype=dtype), embedding)
+    return copying_table(fold(session), embedding)
 
 
 def copying_table(weights: FoldedWeights, embedding: str = "raw") -> pd.DataFrame:
@@ -27,10 +28,10 @@ def copying_table(weights: FoldedWeights, embedding: str = "raw") -> pd.DataFram
     # The nonzero eigenvalues of A B are those of B A, here a d_head × d_head matrix.
     round_trip = weights.unembed.W_U @ W_E
     copying, residual = [torch.zeros(0)], [torch.zeros(0)]
-    for index in range(weights.adapter.n_layers):
+    for index in weights.session.layers(None):
         layer = weights.layer(index)
         copying.append(eigenvalue_positivity(layer.W_O @ round_trip @ layer.W_V))
         residual.append(eigenvalue_positivity(layer.W_O @ layer.W_V))
     columns = {"copying": torch.cat(copying), "copying_residual": torch.cat(residual)}
-    heads = head_columns(weights.adapter.all_heads())
+    heads = head_columns(weights.session.all_heads())
     return make_table(heads | columns, weights.attrs(embedding=embedding))

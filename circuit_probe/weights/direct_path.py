@@ -9,30 +9,31 @@ import torch
 
 from circuit_probe.errors import check_integer
 from circuit_probe.progress import track
+from circuit_probe.runtime.entry import analysis
+from circuit_probe.runtime.session import Session
 from circuit_probe.tables import make_table
 from circuit_probe.weights.folding import fold
 from circuit_probe.weights.token_tables import BLOCK_ELEMENTS, check_rows, token_columns
 
 
+@analysis("tokenizer", "dtype")
 def bigrams(
-    model: Any,
+    session: Session,
     tokens: Any = None,
     *,
     top_k: int = 10,
-    tokenizer: Any = None,
-    dtype: Any = "float32",
 ) -> pd.DataFrame:
     """The direct path's `top_k` next tokens for each of `tokens` (by default all), best first."""
-    weights = fold(model, tokenizer, dtype)
-    vocabulary, unembed = weights.adapter.vocabulary, weights.unembed
+    weights = fold(session)
+    vocabulary = session.vocabulary
     n = vocabulary.n_tokens
     ids = torch.tensor(range(n) if tokens is None else vocabulary.single_ids(tokens))
     k = min(check_integer("top_k", top_k), n)
     check_rows(len(ids) * k)
-    embedded = weights.normalized_tokens(weights.layout.final_norm)
+    embedded = weights.normalized_tokens(weights.final.norm)
     found = []
     for block in track(ids.split(max(1, BLOCK_ELEMENTS // vocabulary.size)), "Reading bigrams"):
-        logits = torch.addmm(unembed.b_U, embedded[block], unembed.W_U)
+        logits = weights.logits(embedded[block])
         best = logits[:, :n].topk(k)
         found.append((best.indices, best.values, logits.softmax(1).gather(1, best.indices)))
     following, logit, probability = (torch.cat(part).flatten() for part in zip(*found, strict=True))

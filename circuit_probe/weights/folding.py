@@ -1,6 +1,6 @@
 """One folded view of any model's weights.
 
-Each norm's gain and bias are folded into the weights that read it, what LayerNorm centres is
+Each norm's gain and bias are folded into the weights beside it, what LayerNorm centres is
 centred, and `W_U` is centred over the vocabulary. All that is left of a norm is a scale for each
 token. Layers are folded on demand, as copies, so a large model is never copied whole.
 """
@@ -15,53 +15,18 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_probe.errors import InputError, check_integer
-from circuit_probe.loading.opening import adapt
-from circuit_probe.models.base import Adapter
-from circuit_probe.models.layout import NormWeights, Reader, Rotary
-from circuit_probe.models.precision import cast, evaluating, parse_dtype
-from circuit_probe.models.toy.positions import rotate
+from circuit_probe.errors import InputError, UnsupportedModelError, check_integer
+from circuit_probe.models.probe import differ
+from circuit_probe.models.reading import Norm
+from circuit_probe.runtime.readout import Embedding, unembedding
+from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.sites import Recording, Site
+from circuit_probe.runtime.wiring import AttentionWiring, Wiring
+from circuit_probe.weights.geometry import Geometry
 
 Stream = Float[Tensor, "... d_model"]
 Reads = Float[Tensor, "head d_model d_head"]
 HeadBias = Float[Tensor, "head d_head"]
-
-
-def norm_scale(stream: Stream, norm: NormWeights | None) -> Float[Tensor, "... 1"]:
-    """What a norm divides each vector by."""
-    if norm is None:
-        return torch.ones_like(stream[..., :1])
-    if norm.centres:
-        stream = stream - stream.mean(-1, keepdim=True)
-    return (stream.pow(2).mean(-1, keepdim=True) + norm.eps).sqrt()
-
-
-@dataclass
-class FoldedLayer:
-    """Keys and values that several heads share are repeated for each."""
-
-    W_Q: Reads
-    W_K: Reads
-    W_V: Reads
-    W_O: Float[Tensor, "head d_head d_model"]
-    b_Q: HeadBias
-    b_K: HeadBias
-    b_V: HeadBias
-    bias: Float[Tensor, "d_model"]
-    """All that the layer writes whatever its input: `b_O`, and `b_V` through `W_O`."""
-    position_readers: tuple[Reads, Reads]
-    """The `W_Q` and `W_K` that positions meet. Shortformer positions skip the norm's gain."""
-    norm: NormWeights | None
-    scale: float
-    rotary: Rotary | None
-    window: int | None
-
-    def turned(self, x: Float[Tensor, "... d_head"], positions: Any) -> Float[Tensor, "... d_head"]:
-        """Queries or keys as they are at these positions: one for all, or one for each row."""
-        if self.rotary is None:
-            return x
-        at = torch.atleast_1d(torch.as_tensor(positions, device=x.device))
-        return rotate(x, self.rotary.turn(at), self.rotary.adjacent)
 
 
 @dataclass
@@ -70,107 +35,190 @@ class FoldedUnembed:
     b_U: Float[Tensor, "d_vocab"]
     mean_W_U: Float[Tensor, "d_model"]
     mean_b_U: Float[Tensor, ""]
-    """With `mean_W_U`, what centring took out: the mean of the real logits."""
+    """With `mean_W_U`, what centring took out: the mean of the logits, before any soft cap."""
 
 
 class FoldedWeights:
-    def __init__(self, adapter: Adapter, dtype: Any = "float32") -> None:
-        self.adapter, self.layout = adapter, adapter.layout()
-        self.dtype = torch.promote_types(parse_dtype(dtype), torch.float32)
-        self.d_model = self.layout.W_E.shape[1]
+    def __init__(self, session: Session) -> None:
+        self.session, self.dtype = session, session.probe.dtype
+        self.final, self._wiring = session.once(unembedding), session.once(Wiring)
+        self.d_model = session.stream.embedded.shape[-1]
         # A write may be centred only if everything that reads it centres too.
-        norms = [self.layout.final_norm]
-        norms += [self.layout.layer(0).norm] if adapter.n_layers else []
-        self._centred = all(norm is not None and norm.centres for norm in norms)
+        norms = [self.final.norm, *map(self._wiring.norm, session.stream.sublayers[:1])]
+        self._centred = all(norm.centres for norm in norms)
+        self.geometries: dict[int, Geometry] = {}
 
     @cached_property
     def W_E(self) -> Float[Tensor, "d_vocab d_model"]:
-        return self.written(self._copy(self.layout.W_E, "W_E"))
+        return self.written(self._embedded())
 
     @cached_property
     def W_pos(self) -> Float[Tensor, "n_ctx d_model"] | None:
-        if self.layout.W_pos is None:
-            return None
-        W_pos = self._copy(self.layout.W_pos, "W_pos")
-        return W_pos if self.layout.shortformer else self.written(W_pos)
+        """Shortformer positions are not in the stream, and so are not centred."""
+        if (shortformer := self.session.adapter.query_key_positions) is not None:
+            return self.copy(shortformer, "W_pos")
+        positions = self.session.once(Embedding).positions
+        return None if positions is None else self.written(self.copy(positions, "W_pos"))
 
     @cached_property
     def unembed(self) -> FoldedUnembed:
-        layout = self.layout
-        W_U, b_U = self._fold(self._copy(layout.W_U, "W_U"), layout.b_U, layout.final_norm)
+        final = self.final
+        W_U = self.copy(final.affine.weight, "W_U").mul_(final.scale * final.gain)
+        W_U, b_U = self.fold(W_U, final.gain * self.copy(final.affine.bias, "b_U"), final.norm)
         mean_W_U, mean_b_U = W_U.mean(1), b_U.mean()
         return FoldedUnembed(W_U.sub_(mean_W_U[:, None]), b_U - mean_b_U, mean_W_U, mean_b_U)
 
+    def logits(self, normalized: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_vocab"]:
+        """Centred, from a stream that has been divided by its scale."""
+        unembed = self.unembed
+        logits = torch.addmm(unembed.b_U, normalized, unembed.W_U)
+        if self.final.cap is None:
+            return logits
+        mean = normalized @ unembed.mean_W_U + unembed.mean_b_U
+        logits = self.final.capped(logits + mean[:, None])
+        return logits - logits.mean(1, keepdim=True)
+
     def layer(self, index: int) -> FoldedLayer:
-        raw, name = self.layout.layer(index), f"layer {index}"
-
-        def per_head(x: Tensor) -> Tensor:
-            return self._copy(x, name).repeat_interleave(len(raw.W_O) // len(x), dim=0)
-
-        def fold(reader: Reader) -> tuple[Reads, HeadBias]:
-            bias = None if reader.bias is None else per_head(reader.bias)
-            return self._fold(per_head(reader.weight), bias, raw.norm)
-
-        (W_Q, b_Q), (W_K, b_K), (W_V, b_V) = fold(raw.query), fold(raw.key), fold(raw.value)
-        W_O = self.written(self._copy(raw.W_O, name))
-        bias = b_V.flatten() @ W_O.flatten(0, 1)
-        if raw.b_O is not None:
-            bias += self.written(self._copy(raw.b_O, name))
-        position_readers = (W_Q, W_K)
-        if self.layout.shortformer:
-            position_readers = (per_head(raw.query.weight), per_head(raw.key.weight))
-        return FoldedLayer(
-            *(W_Q, W_K, W_V, W_O, b_Q, b_K, b_V, bias, position_readers),
-            *(raw.norm, raw.scale, raw.rotary, raw.window),
-        )
+        return FoldedLayer(self, self._wiring.attention(index))
 
     def effective_embedding(self) -> Float[Tensor, "d_vocab d_model"]:
         """`W_E + MLP₀(norm(W_E))`, through the model's own modules. With no MLP, `W_E`."""
-        first = self.layout.layer(0) if self.adapter.n_layers else None
-        if first is None or first.mlp is None or first.mlp_norm is None:
+        session = self.session
+        mlp = next((each for each in session.stream.sublayers if each.kind == "mlp"), None)
+        if mlp is None:
             return self.W_E
-        W_E = self._copy(self.layout.W_E, "W_E")
-        with evaluating(self.adapter, self.dtype), cast(self.adapter.blocks[0], self.dtype):
-            for rows in W_E.split(1024):
-                rows += first.mlp(first.mlp_norm(rows[None]))[0]
+        W_E, norm, written = self._embedded(), self._wiring.norm(mlp), Site("mlp", mlp.layer)
+        for rows in W_E.split(1024):
+            normed = norm(rows)[:, None]
+            if mlp.readers == [mlp.writer] == mlp.units:
+                output = session.probe.quietly(lambda x=normed: mlp.writer(x))  # type: ignore[misc]
+                rows += mlp.gain * (output if isinstance(output, Tensor) else output[0])[:, 0]
+                continue
+            kept, tokens = Recording(), session.probe.tokens[:1, :1].expand(len(rows), 1)
+            hooks = [(Site("mlp_input", mlp.layer), lambda _, x=normed: x), *kept.hooks([written])]
+            session.run_bare(tokens, hooks, shortcut=session.only(mlp.layer))
+            rows += kept[written][:, 0]
         return self.written(W_E)
 
-    def normalized_tokens(self, norm: NormWeights | None) -> Float[Tensor, "d_vocab d_model"]:
-        return self.W_E / norm_scale(self.W_E, norm)
+    def normalized_tokens(self, norm: Norm) -> Float[Tensor, "d_vocab d_model"]:
+        return self.W_E / norm.scale(self.W_E)
 
     def written(self, x: Stream) -> Stream:
         return x - x.mean(-1, keepdim=True) if self._centred else x
 
     def check_offset(self, offset: Any) -> int:
-        n_ctx = self.adapter.n_ctx
+        n_ctx = self.session.n_ctx
         return check_integer("offset", offset, 0, None if n_ctx is None else n_ctx - 1)
 
     def attrs(self, **settings: Any) -> dict[str, Any]:
-        return self.adapter.attrs(self.dtype, settings)
+        return self.session.attrs(settings, self.dtype)
 
-    def _copy(self, weight: Tensor, name: str) -> Tensor:
-        copy = weight.detach().to(self.adapter.device, self.dtype, copy=True)
-        if not copy.sum().isfinite():
-            raise InputError(f"The weights of {self.adapter.name} hold NaN or infinity in {name}.")
-        return copy
+    def copy(self, weight: Tensor, name: str) -> Tensor:
+        return self._finite(weight.detach().to(self.session.device, self.dtype, copy=True), name)
 
-    def _fold(
-        self,
-        weight: Float[Tensor, "... d_model out"],
-        bias: Tensor | None,
-        norm: NormWeights | None,
+    def fold(
+        self, weight: Float[Tensor, "... d_model out"], bias: Float[Tensor, "... out"], norm: Norm
     ) -> tuple[Float[Tensor, "... d_model out"], Float[Tensor, "... out"]]:
-        """`weight` is a copy, and is changed in place."""
-        bias = torch.zeros_like(weight[..., 0, :]) if bias is None else self._copy(bias, "a bias")
-        if norm is not None:
-            if norm.bias is not None:
-                bias += self._copy(norm.bias, "a norm") @ weight
-            if norm.gain is not None:
-                weight *= self._copy(norm.gain, "a norm")[:, None]
-            if norm.centres:
-                weight -= weight.mean(-2, keepdim=True)
+        """Both are copies, and are changed in place."""
+        if norm.gain is not None and norm.bias is not None:
+            bias += self.copy(norm.bias, "a norm") @ weight
+            weight *= self.copy(norm.gain, "a norm")[:, None]
+        if norm.centres:
+            weight -= weight.mean(-2, keepdim=True)
         return weight, bias
 
+    def _embedded(self) -> Float[Tensor, "d_vocab d_model"]:
+        session = self.session
+        embedding = session.once(Embedding)
+        if not embedding.additive or len(self.final.affine.bias) != session.d_vocab:
+            cause = "predicts other tokens than it reads"
+            cause = (
+                cause if embedding.additive else "mixes a token with its position as it embeds it"
+            )
+            raise UnsupportedModelError(
+                f"{session.name} {cause}, so its weights cannot be read as tables of tokens. "
+                "Attribution, the lens and patching do not need them."
+            )
+        return self._finite(
+            embedding.tokens(torch.arange(session.d_vocab, device=session.device)), "W_E"
+        )
 
-def fold(model: Any, tokenizer: Any = None, dtype: Any = "float32") -> FoldedWeights:
-    return FoldedWeights(adapt(model, tokenizer, dtype), dtype)
+    def _finite(self, weight: Tensor, name: str) -> Tensor:
+        if not weight.sum().isfinite():
+            raise InputError(f"The weights of {self.session.name} hold NaN or infinity in {name}.")
+        return weight
+
+
+class FoldedLayer:
+    """Keys and values that several heads share are repeated for each.
+
+    Each part is folded when asked for, and refuses if the model has no such thing.
+    """
+
+    def __init__(self, weights: FoldedWeights, wiring: AttentionWiring) -> None:
+        self._weights, self.wiring, self._name = weights, wiring, f"layer {wiring.layer}"
+
+    W_Q = property(lambda self: self._queries[0])
+    b_Q = property(lambda self: self._queries[1])
+    W_K = property(lambda self: self._keys[0])
+    W_V = property(lambda self: self._values[0])
+    b_V = property(lambda self: self._values[1])
+
+    @cached_property
+    def W_O(self) -> Float[Tensor, "head d_head d_model"]:
+        """With a norm after the attention, all that is left of it is a scale for each position."""
+        weight = self._weights.copy(self.wiring.output.weight, self._name)
+        return self._written(weight).unflatten(0, (self._weights.session.n_heads, -1))
+
+    @cached_property
+    def b_O(self) -> Float[Tensor, "d_model"]:
+        return self._written(self._weights.copy(self.wiring.output.bias, self._name))
+
+    @property
+    def geometry(self) -> Geometry:
+        known, layer = self._weights.geometries, self.wiring.layer
+        if layer not in known:
+            known[layer] = Geometry(self._weights.session, self.wiring)
+        return known[layer]
+
+    @property
+    def position_readers(self) -> tuple[Reads, Reads]:
+        """The `W_Q` and `W_K` that positions meet. Shortformer positions skip the norm's gain."""
+        if self._weights.session.adapter.query_key_positions is None:
+            return self.W_Q, self.W_K
+        return self._unfolded(0)[0], self._unfolded(1)[0]
+
+    @cached_property
+    def _queries(self) -> tuple[Reads, HeadBias]:
+        assert self.geometry is not None
+        return self._weights.fold(*self._unfolded(0), self.wiring.norm)
+
+    @cached_property
+    def _keys(self) -> tuple[Reads, HeadBias]:
+        assert self.geometry is not None
+        return self._weights.fold(*self._unfolded(1), self.wiring.norm)
+
+    @cached_property
+    def _values(self) -> tuple[Reads, HeadBias]:
+        heads, wire = self.wiring.heads, self.wiring.wires[2]
+        given, met = wire.of(heads.projections[wire.projection].y), heads.sample.v.transpose(1, 2)
+        if differ(given, met[:, :, :: met.shape[2] // given.shape[2]], 1e-5):
+            raise UnsupportedModelError(
+                f"{self._weights.session.name} normalises, scales or clips its values, so it has "
+                "no OV circuit that can be read. Attribution and patching do not need one."
+            )
+        return self._weights.fold(*self._unfolded(2), self.wiring.norm)
+
+    def _unfolded(self, index: int) -> tuple[Reads, HeadBias]:
+        weight, bias = (self._weights.copy(x, self._name) for x in self.wiring.reader(index))
+        group = self._weights.session.n_heads // len(weight)
+        return weight.repeat_interleave(group, dim=0), bias.repeat_interleave(group, dim=0)
+
+    def _written(self, x: Stream) -> Stream:
+        after = self.wiring.after
+        x = after.centred(x) * self.wiring.heads.gain
+        return self._weights.written(x if after.gain is None else x * after.gain.to(x))
+
+
+def fold(session: Session) -> FoldedWeights:
+    return session.once(FoldedWeights)

@@ -8,52 +8,57 @@ from transformer_lens import FactoredMatrix
 
 from circuit_probe.data.heads import Head, parse_head
 from circuit_probe.errors import InputError, check_choice
+from circuit_probe.runtime.entry import analysis
+from circuit_probe.runtime.session import Session
 from circuit_probe.weights.folding import FoldedWeights, fold
 
 
+@analysis("dtype")
 def qk_circuit(
-    model: Any, head: Any, *, offset: int | None = None, key_via: Any = None, dtype: Any = "float32"
+    session: Session, head: Any, *, offset: int | None = None, key_via: Any = None
 ) -> FactoredMatrix:
     """`W_E W_QK W_Eᵀ`, `[destination, source]`.
 
     With rotary positions it depends on `offset`, the query's position less the key's. `key_via`
     sends the source through an earlier head's OV circuit first.
     """
-    weights = fold(model, dtype=dtype)
+    weights = fold(session)
     head = _one(weights, head)
     layer = weights.layer(head.layer)
-    if offset is None and layer.rotary is not None:
+    if offset is None and layer.geometry.rotary:
         raise InputError(
-            f"{weights.adapter.name} has rotary positions, so its QK circuit depends on the "
+            f"{weights.session.name} has rotary positions, so its QK circuit depends on the "
             "distance from key to query. Pass offset=, such as offset=1 for the previous token."
         )
-    W_Q = layer.turned(layer.W_Q[head.head], weights.check_offset(0 if offset is None else offset))
-    W_K = layer.turned(layer.W_K[head.head], 0)
+    offset = weights.check_offset(0 if offset is None else offset)
+    W_Q = layer.geometry.turned(layer.W_Q[head.head], 0, offset)
+    W_K = layer.geometry.turned(layer.W_K[head.head], 1, 0)
     if key_via is not None:
         W_K = (_ov(weights, _earlier(weights, key_via, head)) @ W_K).AB
     return FactoredMatrix(weights.W_E @ W_Q, (weights.W_E @ W_K).T)
 
 
-def ov_circuit(model: Any, head: Any, *, dtype: Any = "float32") -> FactoredMatrix:
+@analysis("dtype")
+def ov_circuit(session: Session, head: Any) -> FactoredMatrix:
     """`W_E W_OV W_U`, `[source, output]`."""
-    weights = fold(model, dtype=dtype)
+    weights = fold(session)
     ov = _ov(weights, _one(weights, head))
     return FactoredMatrix(weights.W_E @ ov.A, ov.B @ weights.unembed.W_U)
 
 
-def virtual_weights(
-    model: Any, source: Any, head: Any, kind: str, *, dtype: Any = "float32"
-) -> FactoredMatrix:
+@analysis("dtype")
+def virtual_weights(session: Session, source: Any, head: Any, kind: str) -> FactoredMatrix:
     """How `head` reads `source`: `W_OV¹ W_QK²` (Q), `W_QK² W_OV¹ᵀ` (K) or `W_OV¹ W_OV²` (V)."""
     check_choice("kind", kind, ("Q", "K", "V"))
-    weights = fold(model, dtype=dtype)
+    weights = fold(session)
     head = _one(weights, head)
     written = _ov(weights, _earlier(weights, source, head))
-    layer = weights.layer(head.layer)
-    qk = FactoredMatrix(layer.W_Q[head.head], layer.W_K[head.head].T)
-    first, second = {"Q": (written, qk), "K": (qk, written.T), "V": (written, _ov(weights, head))}[
-        kind
-    ]
+    if kind == "V":
+        first, second = written, _ov(weights, head)
+    else:
+        layer = weights.layer(head.layer)
+        qk = FactoredMatrix(layer.W_Q[head.head], layer.W_K[head.head].T)
+        first, second = (written, qk) if kind == "Q" else (qk, written.T)
     return FactoredMatrix(first.A, first.B @ second.A @ second.B)
 
 
@@ -63,7 +68,7 @@ def _ov(weights: FoldedWeights, head: Head) -> FactoredMatrix:
 
 
 def _one(weights: FoldedWeights, head: Any) -> Head:
-    return weights.adapter.heads([parse_head(head)])[0]
+    return weights.session.heads([parse_head(head)])[0]
 
 
 def _earlier(weights: FoldedWeights, source: Any, head: Head) -> Head:

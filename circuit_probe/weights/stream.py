@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 import torch
@@ -11,24 +9,29 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuit_probe.errors import check_integer
-from circuit_probe.models.toy.positions import causal_mask
+from circuit_probe.models.attention import Attention
 from circuit_probe.progress import track
+from circuit_probe.runtime.entry import analysis
+from circuit_probe.runtime.readout import Embedding
+from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.sites import Site
 from circuit_probe.tables import head_columns, make_table
 from circuit_probe.weights.algebra import eigenvalue_positivity, frobenius, reduced
-from circuit_probe.weights.folding import Reads, fold, norm_scale
+from circuit_probe.weights.folding import Reads, fold
 
 DEFAULT_PROFILE_LENGTH, MAX_PROFILE_LENGTH = 1024, 8192
 
 _SUBSPACES = ("qk_rank", "ov_rank", "reads_tokens", "reads_positions", "writes_logits", "erases")
 
 
-def subspaces(model: Any, *, dtype: Any = "float32") -> pd.DataFrame:
+@analysis("dtype")
+def subspaces(session: Session) -> pd.DataFrame:
     """Each head's effective ranks, what it reads and writes, and whether it erases."""
-    weights = fold(model, dtype=dtype)
+    weights = fold(session)
     tokens, logits = _gram(weights.W_E), _gram(weights.unembed.W_U.T)
     positions = tokens * torch.nan if weights.W_pos is None else _gram(weights.W_pos)
     rows = [torch.zeros(0, len(_SUBSPACES))]
-    for index in range(weights.adapter.n_layers):
+    for index in session.layers(None):
         layer = weights.layer(index)
         ov_reads = reduced(layer.W_V, layer.W_O.mT)
         found = [
@@ -41,43 +44,40 @@ def subspaces(model: Any, *, dtype: Any = "float32") -> pd.DataFrame:
         ]
         rows.append(torch.stack([column.cpu() for column in found], dim=1))
     columns = dict(zip(_SUBSPACES, torch.cat(rows).T, strict=True))
-    return make_table(head_columns(weights.adapter.all_heads()) | columns, weights.attrs())
+    return make_table(head_columns(weights.session.all_heads()) | columns, weights.attrs())
 
 
-def positional_profile(
-    model: Any, *, seq_len: int | None = None, dtype: Any = "float32"
-) -> pd.DataFrame:
+@analysis("dtype")
+def positional_profile(session: Session, *, seq_len: int | None = None) -> pd.DataFrame:
     """Attention by `offset = query − key`, when every token is the mean embedding.
 
     Earlier layers are taken to write nothing, so this describes layer 0 best. Key 0 is left out.
     `seq_len` defaults to the context, or 1024 if that is longer.
     """
-    weights = fold(model, dtype=dtype)
-    adapter = weights.adapter
-    longest = min(adapter.n_ctx or MAX_PROFILE_LENGTH, MAX_PROFILE_LENGTH)
+    weights = fold(session)
+    longest = min(session.n_ctx or MAX_PROFILE_LENGTH, MAX_PROFILE_LENGTH)
     seq_len = min(longest, DEFAULT_PROFILE_LENGTH) if seq_len is None else seq_len
     n = check_integer("seq_len", seq_len, 2, longest)
-    at = torch.arange(n, device=adapter.device)
-    stream = weights.W_E.mean(0).expand(n, -1)
-    if weights.W_pos is not None and not weights.layout.shortformer:
-        stream = stream + weights.W_pos[:n]
-    query, key = torch.tril_indices(n - 1, n - 1, device=adapter.device) + 1
-
+    assert weights.W_E is not None  # Refuses a model with no table of tokens.
+    embedding, tokens = session.once(Embedding), session.probe.tokens[:1, :1].expand(1, n)
+    everything = torch.arange(session.d_vocab, device=session.device)
+    shift = embedding.tokens(everything).mean(0) - embedding.tokens(tokens[:, :1])
+    query, key = torch.tril_indices(n - 1, n - 1, device=session.device) + 1
     profiles = [torch.zeros(0)]
-    for index in track(range(adapter.n_layers), "Reading positions"):
-        layer = weights.layer(index)
-        normalized = stream / norm_scale(stream, layer.norm)
-        q = normalized @ layer.W_Q + layer.b_Q[:, None]
-        k = normalized @ layer.W_K + layer.b_K[:, None]
-        if weights.W_pos is not None and weights.layout.shortformer:
-            to_q, to_k = layer.position_readers
-            q, k = q + weights.W_pos[:n] @ to_q, k + weights.W_pos[:n] @ to_k
-        hidden = ~causal_mask(n, layer.window, adapter.device)
-        for head_q, head_k in zip(layer.turned(q, at), layer.turned(k, at), strict=True):
-            pattern = (head_q @ head_k.T * layer.scale).masked_fill_(hidden, -torch.inf).softmax(1)
+
+    def measure(attention: Attention) -> None:
+        for head in range(session.n_heads):
+            pattern = attention.of_heads([head]).pattern()[0, 0].to(query.device)
             total = pattern.new_zeros(n - 1).index_add_(0, query - key, pattern[query, key])
-            profiles.append((total / (n - 1 - at[:-1])).cpu())
-    heads = adapter.all_heads()
+            profiles.append(total.cpu() / torch.arange(n - 1, 0, -1))
+
+    for index in track(session.layers(None), "Reading positions"):
+        hooks = [
+            (Site("residual", index), shift.to(session.probe.dtype).add),
+            (Site("view", index), measure),
+        ]
+        session.run_bare(tokens, hooks, shortcut=session.only(index))
+    heads = session.all_heads()
     columns = {name: values.repeat(n - 1) for name, values in head_columns(heads).items()}
     columns |= {"offset": np.tile(np.arange(n - 1), len(heads))}
     return make_table(columns | {"attention": torch.cat(profiles)}, weights.attrs(seq_len=n))

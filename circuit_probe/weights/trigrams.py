@@ -15,6 +15,8 @@ from circuit_probe.data.heads import by_layer
 from circuit_probe.data.vocabulary import Vocabulary
 from circuit_probe.errors import InputError, check_integer, warn
 from circuit_probe.progress import Bar
+from circuit_probe.runtime.entry import analysis
+from circuit_probe.runtime.session import Session
 from circuit_probe.tables import head_columns, make_table
 from circuit_probe.weights.folding import FoldedWeights, fold
 from circuit_probe.weights.token_tables import BLOCK_ELEMENTS, check_rows, token_columns
@@ -27,16 +29,15 @@ _TILE = 512
 Factor = Float[Tensor, "token d_head"]
 
 
+@analysis("tokenizer", "dtype")
 def skip_trigrams(
-    model: Any,
+    session: Session,
     heads: Any = None,
     *,
     sources: Any = None,
     top_k: int = 10,
     frequencies: Any = None,
     offset: int = 1,
-    tokenizer: Any = None,
-    dtype: Any = "float32",
 ) -> pd.DataFrame:
     """Triples in which the destination attends to the source, which raises the output.
 
@@ -44,15 +45,14 @@ def skip_trigrams(
     each of `sources`. `frequencies` has a count for each id, and defaults to the model's own.
     `offset` is the distance from source to destination, and matters only with rotary positions.
     """
-    weights = fold(model, tokenizer, dtype)
-    adapter = weights.adapter
-    vocabulary, chosen = adapter.vocabulary, adapter.heads(heads)
+    weights = fold(session)
+    vocabulary, chosen = session.vocabulary, session.heads(heads)
     k = min(check_integer("top_k", top_k), vocabulary.n_tokens)
     given = None if sources is None else torch.tensor(vocabulary.single_ids(sources))
     check_rows(len(chosen) * k * (1 if given is None else len(given)))
     offset = weights.check_offset(offset)
-    frequencies = adapter.token_frequencies if frequencies is None else frequencies
-    prior = _prior(frequencies, vocabulary).to(adapter.device, weights.dtype)
+    frequencies = session.token_frequencies if frequencies is None else frequencies
+    prior = _prior(frequencies, vocabulary).to(session.device, weights.dtype)
 
     if given is not None:
         _check_sources(given, prior.cpu(), vocabulary)
@@ -67,7 +67,7 @@ def skip_trigrams(
                 if given is None:
                     triples = circuit.triples(circuit.best_sources(k), 1)
                 else:
-                    triples = circuit.triples(given.to(adapter.device), k)
+                    triples = circuit.triples(given.to(session.device), k)
                 found.append([part.cpu() for part in triples])
                 owners += [(layer, head)] * len(triples[0])
                 bar.advance()
@@ -79,7 +79,7 @@ def skip_trigrams(
         **token_columns("output", output, vocabulary),
         **{"qk": qk, "ov": ov, "score": score},
     }
-    rotary = weights.layout.W_pos is None
+    rotary = any(each.rotary for each in weights.geometries.values())
     if rotary:
         columns["offset"] = np.full(len(score), offset)
     attrs = weights.attrs(
@@ -92,12 +92,13 @@ def _factors(
     weights: FoldedWeights, index: int, heads: list[int], offset: int
 ) -> Iterator[tuple[Factor, Factor, Factor, Factor]]:
     """For each head, `qk = queries keysᵀ` and `ov = values outputsᵀ`, over the real tokens."""
-    vocabulary, layer = weights.adapter.vocabulary, weights.layer(index)
+    vocabulary, layer = weights.session.vocabulary, weights.layer(index)
     n, bos = vocabulary.n_tokens, vocabulary.bos_id
-    tokens = weights.normalized_tokens(layer.norm)
+    tokens = weights.normalized_tokens(layer.wiring.norm)
+    turned, scale = layer.geometry.turned, layer.geometry.scale
     for head in heads:
-        queries = layer.turned(tokens[:n] @ layer.W_Q[head] + layer.b_Q[head], offset) * layer.scale
-        keys = layer.turned(tokens @ layer.W_K[head], 0)
+        queries = turned(tokens[:n] @ layer.W_Q[head] + layer.b_Q[head], 0, offset) * scale
+        keys = turned(tokens @ layer.W_K[head], 1, 0)
         keys = keys[:n] - (keys[:n].mean(0) if bos is None else keys[bos])
         outputs = (layer.W_O[head] @ weights.unembed.W_U[:, :n]).T
         yield queries, keys, tokens[:n] @ layer.W_V[head], outputs

@@ -3,11 +3,11 @@ import pandas as pd
 import pytest
 import reference
 import torch
-from builders import FAMILIES, random_ids, random_toy, tiny
+from builders import FAMILIES, HYBRIDS, random_ids, random_toy, tiny
 
 import circuit_probe as cp
 
-OUTPUT_PROJECTIONS = ("attn.c_proj", "o_proj", "attention.dense", "out_proj")
+OUTPUT_PROJECTIONS = ("attn.c_proj", "o_proj", "attention.dense", "attn.dense", "out_proj")
 
 
 def replacing(layer, head, value):
@@ -50,14 +50,14 @@ def test_an_ablation_equals_a_plain_hook(method):
 @torch.no_grad()
 def test_zero_ablation_equals_zeroing_the_output_projections_input(family):
     model, prompts = tiny(family), [random_ids(9), random_ids(20)]
-    table = cp.ablate_heads(model, "L1H2", prompts, method="zero")
+    table = cp.ablate_heads(model, (1 + (family in HYBRIDS), 2), prompts, method="zero")
     last = [m for name, m in model.named_modules() if name.endswith(OUTPUT_PROJECTIONS)][-1]
 
     def zero(module, inputs):
         inputs[0].unflatten(-1, (4, -1))[:, :, 2] = 0
 
     last.register_forward_pre_hook(zero)
-    expected = np.mean([model(p[None], labels=p[None]).loss for p in prompts])
+    expected = np.mean([reference.loss(model, p) for p in prompts])
     assert table["loss_ablated"].item() == pytest.approx(expected, abs=1e-5)
 
 

@@ -98,11 +98,13 @@ def test_a_model_with_mlps_is_explained(settings):
 @pytest.mark.parametrize(
     "settings", [{"attn_scores_soft_cap": 2.0}, {"positional_embedding_type": "alibi"}], ids=str
 )
-def test_what_is_not_linear_is_scored_and_its_weights_refused(settings):
+def test_what_is_not_linear_is_scored_and_only_a_capped_score_is_refused(settings):
     model = classic(**settings)
     assert_scores(cp.score_heads(model, TOKENS), reference.scores(model, TOKENS))
-    with pytest.raises(cp.UnsupportedModelError, match="soft_cap|alibi"):
-        cp.copying_scores(model)
+    assert cp.copying_scores(model)["copying"].notna().all()
+    if "attn_scores_soft_cap" in settings:
+        with pytest.raises(cp.UnsupportedModelError, match="soft cap"):
+            cp.composition_scores(model)
 
 
 def test_a_hook_may_block_every_key_of_a_query():

@@ -42,8 +42,14 @@ def test_decompositions_agree_with_each_family_and_with_each_other(family):
     importance = cp.term_importance(model, PROMPT)
     assert importance["loss"].iloc[-1] == pytest.approx(real.loss.item(), abs=1e-4)
 
-    final_norm = [m for m in model.base_model.children() if "Norm" in type(m).__name__][-1]
-    expected = model.get_output_embeddings()(final_norm(real.hidden_states[1]))[0].softmax(-1)
+    final_norm = [
+        m
+        for m in getattr(model.base_model, "decoder", model.base_model).children()
+        if "Norm" in type(m).__name__
+    ][-1]
+    logits = model.get_output_embeddings()(final_norm(real.hidden_states[1]))[0]
+    cap = getattr(model.config, "final_logit_softcapping", None)
+    expected = (cap * (logits / cap).tanh() if cap else logits).softmax(-1)
     lens = cp.logit_lens(model, PROMPT, top_k=1).query("layer == 1")
     assert lens["token_id"].tolist() == expected.argmax(-1).tolist()
     np.testing.assert_allclose(lens["probability"], expected.amax(-1).detach(), atol=1e-5)

@@ -86,10 +86,10 @@ def test_fused_and_eager_attention_give_the_same_circuit(all_roles, family):
         pd.testing.assert_frame_equal(getattr(fused, name), getattr(eager, name), atol=1e-5)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gpt_neo", "bloom"])
+@pytest.mark.parametrize("family", ["gemma2", "qwen3", "olmo2"])
 def test_the_causal_part_runs_where_weights_cannot_be_read(all_roles, family):
     circuit = cp.find_induction_circuit(tiny(family), **SMALL)
-    assert circuit.heads["copying"].isna().all()
+    assert circuit.edges["k_composition"].isna().all() and circuit.heads["copying"].notna().all()
     assert len(circuit.edges) == 16 and circuit.edges["key_drop"].abs().min() > 0
     assert circuit.losses["loss"].notna().tolist() == [True, True, True, False]
     assert "Only the causal tests" in str(circuit)

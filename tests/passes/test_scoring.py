@@ -258,15 +258,18 @@ def test_a_table_says_where_it_came_from(wired):
 
 
 @pytest.mark.parametrize("kind", ["toy", "gpt2", "llama"])
-def test_either_linear_kernel_gives_the_same_result(kind, monkeypatch):
-    from circuit_probe.models import kernels
+def test_without_torchs_private_kernel_the_scores_are_the_same(kind, monkeypatch):
+    from circuit_probe.models import recognition
 
-    model, tables = random_toy() if kind == "toy" else tiny(kind), []
-    monkeypatch.setattr(kernels, "_LARGE_WEIGHT", 1)
-    for choice in (False, True):
-        monkeypatch.setattr(kernels, "_onednn_is_faster", lambda choice=choice: choice)
-        tables.append(cp.ablate_heads(model, None, n_sequences=2))
-    pd.testing.assert_frame_equal(*tables, atol=1e-5)
+    model = random_toy() if kind == "toy" else tiny(kind)
+    expected = cp.score_heads(model, n_sequences=2)
+    assert recognition._cpu_kernel() is not None
+    monkeypatch.setattr(
+        torch, "_scaled_dot_product_flash_attention_for_cpu", lambda q, *a, **k: (q, q)
+    )
+    monkeypatch.setattr(recognition, "_cpu_kernel", recognition._cpu_kernel.__wrapped__)
+    assert recognition._cpu_kernel() is None
+    assert_scores(cp.score_heads(model, n_sequences=2), expected)
 
 
 def test_a_soft_cap_that_sdpa_would_drop_is_refused():

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from builders import READABLE, random_ids, random_toy, tiny, toy_parts, toys
+from builders import BILINEAR, FAMILIES, READABLE, random_ids, random_toy, tiny, toy_parts, toys
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import Dense, composition, patterns, positivity
@@ -160,10 +160,12 @@ def test_half_precision_weights_are_read_in_float32():
     pd.testing.assert_frame_equal(table, cp.copying_scores(model.float(), embedding="effective"))
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2", "opt", "bloom"])
-def test_another_family_is_told_what_to_pass(family):
-    with pytest.raises(cp.UnsupportedModelError, match=f"{family}.*HookedTransformer"):
-        cp.copying_scores(tiny(family))
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in BILINEAR])
+def test_a_score_that_is_not_bilinear_is_refused_with_its_cause(family):
+    cause = "soft cap" if family == "gemma2" else "normalises"
+    for read in (cp.composition_scores, cp.skip_trigrams, cp.subspaces):
+        with pytest.raises(cp.UnsupportedModelError, match=f"{cause}.*not bilinear"):
+            read(tiny(family))
 
 
 @pytest.mark.parametrize(

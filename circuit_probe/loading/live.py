@@ -1,0 +1,74 @@
+"""Whatever a public function was given as `model`, as a live model with its name and tokenizer."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from circuit_probe.data.vocabulary import Vocabulary
+from circuit_probe.errors import InputError, UnsupportedModelError
+from circuit_probe.loading import hub
+from circuit_probe.loading.opening import load
+from circuit_probe.models.adapters.base import Adapter
+from circuit_probe.models.adapters.huggingface import TransformersAdapter
+from circuit_probe.models.adapters.kinds import adapter_for, is_live
+
+
+@dataclass
+class Subject:
+    adapter: Adapter
+    tokenizer: Any
+    """The one that the caller gave."""
+    compiled: bool = False
+    loaded_by_name: bool = False
+
+    @property
+    def revision(self) -> str | None:
+        if isinstance(self.adapter, TransformersAdapter):
+            return hub.revision_of(self.adapter.network)
+        revision = getattr(self.adapter.model, "revision", None)
+        return revision if isinstance(revision, str) else None
+
+    def vocabulary(self, size: int) -> Vocabulary:
+        adapter, tokenizer = self.adapter, self.tokenizer
+        if tokenizer is None and hasattr(
+            own := getattr(adapter.model, "tokenizer", None), "all_special_ids"
+        ):
+            tokenizer = own
+        guessed = tokenizer is None and type(adapter) is TransformersAdapter
+        if guessed:
+            tokenizer = hub.tokenizer_of(adapter.network)
+        return Vocabulary(
+            *(size, tokenizer, adapter.bos_id, adapter.special_ids, adapter.default_prepend_bos),
+            guessed=guessed and not self.loaded_by_name,
+        )
+
+
+def take(model: Any, tokenizer: Any = None, dtype: Any = "float32") -> Subject:
+    if not is_live(model):
+        loaded = load(model, tokenizer=tokenizer, dtype=dtype)
+        return Subject(adapter_for(loaded), None, loaded_by_name=not isinstance(model, Mapping))
+    adapter = adapter_for(model)
+    compiled = any(
+        type(module).__name__ == "OptimizedModule" or vars(module).get("_compiled_call_impl")
+        for module in (model if hasattr(model, "modules") else adapter.model).modules()
+    )
+    return Subject(adapter, hub.as_tokenizer(tokenizer), compiled)
+
+
+def take_live(model: Any, caller: str, tokenizer: Any = None) -> Subject:
+    """For calls that act on the user's own forward passes, where a name would be of no use."""
+    if isinstance(model, str | os.PathLike):
+        raise InputError(
+            f"{caller} acts on your own forward passes, so it needs the model itself. Call "
+            f"model = cp.load({os.fspath(model)!r}) first."
+        )
+    adapter_for(model).check_watchable()
+    if type(model).__name__ == "DataParallel" and len(model.device_ids) > 1:
+        raise UnsupportedModelError(
+            f"DataParallel runs copies of the model, which {caller} cannot follow. Pass "
+            "model.module, and run that."
+        )
+    return take(model, tokenizer)

@@ -1,0 +1,89 @@
+"""The adapter for a user's own `torch.nn.Module`, such as a nanoGPT."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from jaxtyping import Int
+from torch import Tensor, nn
+
+from circuit_probe.errors import InputError, check_integer, is_integer
+from circuit_probe.models.adapters.base import Adapter, Call, CallReader
+from circuit_probe.models.changes import Changes
+from circuit_probe.models.ports import first_tensor
+
+_CONTEXT_FIELDS = ("block_size", "n_ctx", "context_length", "max_seq_len", "max_len", "n_positions")
+
+
+@dataclass(frozen=True, eq=False)
+class NamedParts:
+    model: nn.Module
+    blocks: list[nn.Module] | None = None
+    embed: nn.Module | None = None
+    unembed: nn.Module | None = None
+    logits: Callable[[Int[Tensor, "batch pos"]], Any] | None = None
+    n_ctx: int | None = None
+
+
+def name_parts(
+    model: nn.Module,
+    *,
+    blocks: Iterable[nn.Module] | None = None,
+    embed: nn.Module | None = None,
+    unembed: nn.Module | None = None,
+    logits: Callable[[Int[Tensor, "batch pos"]], Any] | None = None,
+    n_ctx: int | None = None,
+) -> NamedParts:
+    """Tell the probe what it could not find in a module of your own. Pass the result as `model`.
+
+    Each of `blocks` is one layer, from stream to stream. `logits` runs the model on ids.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model is a {type(model).__name__}, but must be a torch.nn.Module.")
+    if blocks is not None and not isinstance(blocks, Iterable):
+        raise InputError("blocks must list the model's layers, as in blocks=[model.a, model.b].")
+    listed, own = None if blocks is None else list(blocks), list(model.modules())
+    for part in (*(listed or ()), embed, unembed):
+        if part is not None and not any(part is module for module in own):
+            raise InputError(f"{part!r:.60} is not a module of this model. Name one that is.")
+    if logits is not None and not callable(logits):
+        raise InputError("logits must be a function, as in logits=lambda ids: model(ids)[0].")
+    n_ctx = None if n_ctx is None else check_integer("n_ctx", n_ctx)
+    return NamedParts(model, listed, embed, unembed, logits, n_ctx)
+
+
+class PlainAdapter(Adapter):
+    advice = (
+        " If it is a transformer, name what was not found, and pass that as the model: "
+        "cp.name_parts(model, blocks=[model.first, model.second], embed=model.tokens, "
+        "unembed=model.head, logits=lambda ids: model(ids)[0], n_ctx=256)."
+    )
+
+    def __init__(self, parts: NamedParts) -> None:
+        super().__init__(parts.model)
+        self.name, self._logits = type(parts.model).__name__, parts.logits or parts.model
+        self.blocks, self.embed, self.unembed = parts.blocks, parts.embed, parts.unembed
+        holders = [self.model, *(getattr(self.model, n, None) for n in ("config", "cfg", "args"))]
+        sizes = (getattr(holder, name, None) for holder in holders for name in _CONTEXT_FIELDS)
+        self.n_ctx = parts.n_ctx or next(filter(is_integer, sizes), None)
+
+    def call(self, tokens: Int[Tensor, "batch pos"]) -> Tensor:
+        result = self._logits(tokens)
+        logits = getattr(result, "logits", None)
+        logits = first_tensor(result) if logits is None else logits
+        if logits is None:
+            raise TypeError(f"it returned a {type(result).__name__} that holds no tensor")
+        return logits
+
+    def entries(self) -> list[tuple[nn.Module, CallReader]]:
+        return [(self.model, lambda args, kwargs: Call(mask=kwargs.get("attention_mask")))]
+
+    def prepare(self, changes: Changes, dtype: Any) -> None:
+        # torch's own layers have a fused path that calls none of their parts.
+        if any(isinstance(module, nn.MultiheadAttention) for module in self.model.modules()):
+            from torch.backends import mha
+
+            changes.later(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)

@@ -1,0 +1,201 @@
+"""Temporary changes to a model and to torch, which are undone whenever an interrupt comes.
+
+Each change is logged before it is made, and can be undone twice. A `with` block undoes its own,
+and `guarded` undoes those of any block whose exit was itself interrupted.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import traceback
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+T = TypeVar("T")
+Forward = Callable[..., Any]
+Around = Callable[[Forward, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.open: list[Changes] = []
+        self.modes: list[Mode] = []
+        self.own_run = False
+        """Our own forward passes are none of a user's `attach`."""
+        self.probing = False
+        """A probe sees the bare model, without `cp.ablated`."""
+
+
+this_thread = _Thread()
+_editing = threading.RLock()
+
+
+class Mode(torch.overrides.TorchFunctionMode):
+    """Sees this thread's torch calls. One that an interrupt has left behind passes them on."""
+
+    live, paused = False, 0
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if self.live and not self.paused:
+            return self.handle(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+    def handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+class Changes:
+    """Wrappers act only in the thread that made them, unless `every_thread`."""
+
+    def __init__(self, *, every_thread: bool = False) -> None:
+        self._log: list[Callable[[], Any]] = []
+        self._thread = None if every_thread else threading.get_ident()
+
+    def __enter__(self) -> Changes:
+        if self._thread is not None:
+            this_thread.open.append(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            self.undo()
+        finally:
+            self.undo()
+
+    def undo(self) -> None:
+        while self._log:
+            self._log[-1]()
+            self._log.pop()
+        if self in this_thread.open:
+            this_thread.open.remove(self)
+
+    def later(self, undo: Callable[..., Any], *arguments: Any) -> None:
+        self._log.append(functools.partial(undo, *arguments))
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        self.later(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+    def enter(self, mode: Mode) -> None:
+        self.later(_leave, mode)
+        this_thread.modes.append(mode)
+        mode.live = True
+        mode.__enter__()
+
+    def wrap(self, owner: Any, around: Around, method: str = "forward") -> None:
+        """Unlike a hook, this sees direct calls of `forward`, and survives `reset_hooks()`."""
+        with _editing:
+            self._replace(vars(owner), method, getattr(owner, method), around)
+
+    def wrap_hooks(self, modules: Iterator[nn.Module], around: Around) -> None:
+        with _editing:
+            for hooks in _hook_tables(modules):
+                for key, hook in list(hooks.items()):
+                    self._replace(hooks, key, hook, around)
+
+    def _replace(
+        self, table: MutableMapping[Any, Any], key: Any, inner: Forward, around: Around
+    ) -> None:
+        wrapper = _Wrapper(inner, around, self._thread, owned=key in table)
+        self.later(_unwrap, table, key, wrapper)
+        table[key] = wrapper
+
+
+def guarded(work: Callable[[], T]) -> T:
+    """One interrupt can cut one clean-up short, so there are two."""
+    depth = len(this_thread.open)
+    try:
+        try:
+            return work()
+        except KeyboardInterrupt as interrupt:
+            # Its frames hold half-run context managers of torch's, which act when they are freed.
+            traceback.clear_frames(interrupt.__traceback__)
+            raise
+        finally:
+            _undo_past(depth)
+    finally:
+        _undo_past(depth)
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For our own arithmetic in the middle of a forward pass, which is not the model's."""
+    modes = list(this_thread.modes)
+    for mode in modes:
+        mode.paused += 1
+    try:
+        yield
+    finally:
+        for mode in modes:
+            mode.paused -= 1
+
+
+def has_hooks(modules: Iterator[nn.Module]) -> bool:
+    return any(_hook_tables(modules))
+
+
+def _hook_tables(modules: Iterator[nn.Module]) -> list[dict[Any, Any]]:
+    names = ("forward_hooks", "forward_pre_hooks")
+    tables = [getattr(module, f"_{name}", None) for module in modules for name in names]
+    tables += [getattr(nn.modules.module, f"_global_{name}", None) for name in names]
+    return [table for table in tables if table]
+
+
+class _Wrapper:
+    def __init__(self, inner: Forward, around: Around, thread: int | None, owned: bool) -> None:
+        self.__wrapped__ = inner  # `generate` chooses its arguments by the signature of `forward`.
+        self.thread, self.owned = thread, owned
+        self.around: Around | None = around
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        around = self.around
+        if around is None or self.thread not in (None, threading.get_ident()):
+            return self.__wrapped__(*args, **kwargs)
+        return around(self.__wrapped__, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copied or pickled model must run its own weights, not call back into this one."""
+        return self.__wrapped__.__reduce_ex__(protocol)
+
+
+def _unwrap(table: MutableMapping[Any, Any], key: Any, wrapper: _Wrapper) -> None:
+    """Blocks may end in any order: a spent wrapper passes calls on until those above it go."""
+    with _editing:
+        wrapper.around = None
+        while isinstance(top := table.get(key), _Wrapper) and top.around is None:
+            if top.owned:
+                table[key] = top.__wrapped__
+            else:
+                del table[key]
+
+
+def _undo_past(depth: int) -> None:
+    while len(this_thread.open) > depth:
+        this_thread.open[-1].undo()
+    _drop_spent_modes()
+
+
+def _leave(mode: Mode) -> None:
+    was_live, mode.live = mode.live, False
+    if mode in this_thread.modes:
+        this_thread.modes.remove(mode)
+    if hasattr(torch.overrides, "_get_current_function_mode"):
+        _drop_spent_modes()
+    elif was_live:
+        mode.__exit__(None, None, None)
+
+
+def _drop_spent_modes() -> None:
+    current = getattr(torch.overrides, "_get_current_function_mode", lambda: None)
+    while isinstance(top := current(), Mode) and not top.live:
+        top.__exit__(None, None, None)

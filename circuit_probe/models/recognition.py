@@ -1,0 +1,224 @@
+"""Recognising attention among the torch calls that a module makes.
+
+A module either calls `scaled_dot_product_attention`, or takes a query-key product, a softmax and
+a product with the values. By then rotary positions, masks, soft caps and the user's own hooks have
+all been applied, so nothing here depends on the model's family.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from circuit_probe.models.attention import (
+    Attention,
+    ExplicitAttention,
+    FusedAttention,
+    HeadVectors,
+    per_query_head,
+)
+from circuit_probe.models.changes import Mode
+
+_SOFTMAXES = {F.softmax, torch.softmax, Tensor.softmax, torch.special.softmax}
+_PRODUCTS = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm}
+_ADDED_PRODUCTS = {torch.baddbmm, Tensor.baddbmm}
+_REDISPATCH = "redispatch_function"
+
+
+class Recogniser(Mode):
+    """Offers `query`, `key`, `value`, `pattern` and `z` to `edit`, and each attention to `found`.
+
+    All are `[batch, head, pos, ·]`, and those that `wants` has one head for each query head.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.n_products = 0
+        self._operands: tuple[Tensor, Tensor] | None = None
+        self._softmax: tuple[Tensor, Tensor] | None = None
+        self._dropout: tuple[Tensor, Tensor, int] | None = None
+
+    def by_head(self, x: Tensor) -> HeadVectors:
+        """From `[batch × head, pos, ·]`, where the model lays its heads out so."""
+        raise NotImplementedError
+
+    def found(self, attention: Attention, z: HeadVectors) -> HeadVectors:
+        raise NotImplementedError
+
+    def wants(self, kind: str) -> bool:
+        return False
+
+    def edit(self, kind: str, x: HeadVectors) -> HeadVectors:
+        return x
+
+    def is_query_key(self) -> bool:
+        """Whether the product in hand is that one, which only an earlier run can tell."""
+        return False
+
+    def rerun(self) -> Any:
+        return None
+
+    def handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func is F.scaled_dot_product_attention:
+            return self._fused(*args, **kwargs)
+        if func in _PRODUCTS and len(args) == 2 and min(args[0].ndim, args[1].ndim) >= 3:
+            return self._product(func, *args)
+        if func in _ADDED_PRODUCTS:
+            options = dict(kwargs)
+            a, b = (*args[1:], *(options.pop(k) for k in ("batch1", "batch2") if k in options))
+            return self._product(lambda a, b: func(args[0], a, b, **options), a, b)
+        if func is torch.einsum and (product := self._einsum(*args)) is not None:
+            return product
+        if func is F.multi_head_attention_forward and hasattr(torch.overrides, _REDISPATCH):
+            with self:
+                return getattr(torch.overrides, _REDISPATCH)(func, (), args, kwargs)
+        result = func(*args, **kwargs)
+        if func in _SOFTMAXES and self._operands is not None:
+            if result.ndim >= 3 and result.shape[-2] == self._operands[0].shape[-2]:
+                self._softmax = (args[0] if args else kwargs["input"], result)
+        elif func is F.dropout and args and result is not args[0] and not result.is_inference():
+            self._dropout = (args[0], result, _version(result))
+        return result
+
+    def _edited(self, kind: str, x: Tensor, n_heads: int) -> Tensor:
+        if not self.wants(kind):
+            return x
+        new = self.edit(kind, per_query_head(self.by_head(x), n_heads))
+        return new if x.ndim == 4 else new.flatten(0, 1)
+
+    def _product(self, multiply: Any, a: Tensor, b: Tensor) -> Tensor:
+        if self._softmax is not None and self._operands is not None:
+            q, k = self._operands
+            if a.shape[-2:] == (q.shape[-2], k.shape[-2]) and max(a.ndim, q.ndim) <= 4:
+                return self._explicit(multiply, a, b)
+        self.n_products += 1
+        if self.is_query_key():
+            n_heads = self.by_head(a).shape[1]
+            a, b = self._edited("query", a, n_heads), self._edited("key", b.mT, n_heads).mT
+        self._operands, self._softmax = (a.detach(), b.detach().mT), None
+        return multiply(a, b)
+
+    def _einsum(self, equation: Any, *operands: Any) -> Tensor | None:
+        """An einsum that is one batched product, done as that product."""
+        letters = re.fullmatch(r"(\w+),(\w+)->(\w+)", str(equation).replace(" ", ""))
+        operands = operands[0] if operands and not isinstance(operands[0], Tensor) else operands
+        if letters is None or {len(set(part)) for part in letters.groups()} not in ({3}, {4}):
+            return None
+        (first, second, out), (a, b) = letters.groups(), operands
+        rows, columns = [x for x in first if x not in second], [x for x in second if x not in first]
+        if len(rows) != 1 or len(columns) != 1 or not {*rows, *columns} <= set(out):
+            return None
+        if out.index(rows[0]) > out.index(columns[0]):
+            first, second, a, b, rows, columns = second, first, b, a, columns, rows
+        shared = [x for x in first if x in second and x in out]
+        summed = [x for x in first if x not in out]
+        a = a.permute([first.index(x) for x in (*shared, *rows, *summed)])
+        b = b.permute([second.index(x) for x in (*shared, *summed, *columns)])
+        order = [*shared, *rows, *columns]
+        return self._product(torch.matmul, a, b).permute([order.index(x) for x in out])
+
+    def _explicit(self, multiply: Any, pattern: Tensor, values: Tensor) -> Tensor:
+        assert self._softmax is not None and self._operands is not None
+        (scores, softmax), (q, k) = self._softmax, self._operands
+        self._softmax = self._operands = None
+        n_heads = self.by_head(pattern).shape[1]
+        values = self._edited("value", values, n_heads)
+        pattern = self._edited("pattern", pattern, n_heads)
+        z = multiply(pattern, values)
+        if self._dropout is not None and self._dropout[1] is pattern:
+            # Passes see the pattern before dropout, unless a hook has since edited it in place.
+            pattern = self._dropout[0] if _version(pattern) == self._dropout[2] else pattern
+
+        # TransformerLens replaces a row of NaN by zeros, which is right only if all its keys were
+        # masked. A NaN that a hook writes later shows in the heads' outputs.
+        finite = softmax.detach()[..., :1].isfinite()
+        if not finite.is_cpu or not finite.all():  # Asking would make a GPU wait.
+            finite |= scores.isneginf().all(-1, keepdim=True)
+        finite = self.by_head(finite)[..., 0] & self.by_head(z.detach())[..., 0].isfinite()
+        q, k, v, weights = (self.by_head(x.detach()) for x in (q, k, values, pattern))
+        attention = ExplicitAttention(q, k, v, weights, finite.all(1), self.rerun())
+        return self.found(attention, self.by_head(z)).reshape(z.shape)
+
+    def _fused(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **options: Any,
+    ) -> Tensor:
+        n_heads = self.by_head(query).shape[1]
+        query = self._edited("query", query, n_heads)
+        key, value = self._edited("key", key, n_heads), self._edited("value", value, n_heads)
+        if key.shape[:-2] != value.shape[:-2]:
+            key, value = per_query_head(key, n_heads), per_query_head(value, n_heads)
+        arguments = (query, key, value, attn_mask, dropout_p, is_causal)
+        scale = query.shape[-1] ** -0.5 if options.get("scale") is None else options["scale"]
+        logsumexp = None
+        if _takes_cpu_kernel(arguments, options):
+            # The kernel that torch would choose anyway, asked for its logsumexp too.
+            z, logsumexp = _cpu_kernel()(query, key, value, 0.0, True, scale=options.get("scale"))
+            logsumexp = logsumexp.detach()
+        else:
+            z = F.scaled_dot_product_attention(*arguments, **options)
+        mask = None if attn_mask is None else attn_mask.detach()
+        if mask is not None:
+            stacked = mask.ndim == query.ndim == 3 and len(mask) > 1
+            mask = self.by_head(mask) if stacked else mask[(None,) * (4 - mask.ndim)]
+        # Under autocast, the kernel rounds its inputs to the type of its result.
+        q, k, v = (self.by_head(x).to(z.dtype) for x in (query, key, value))
+        attention: Attention
+        attention = fused = FusedAttention(
+            q.detach(), k.detach(), v.detach(), mask, is_causal, scale, logsumexp
+        )
+        outputs = self.by_head(z)
+        if self.wants("pattern"):
+            pattern = self.edit("pattern", fused.softmax(q @ per_query_head(k, n_heads).mT))
+            outputs = pattern @ per_query_head(v, n_heads)
+            parts = (fused.q, fused.k, fused.v, pattern.detach())
+            attention = ExplicitAttention(*parts, fused.finite(), self.rerun())
+        return self.found(attention, outputs).reshape(z.shape)
+
+
+def regrouped(attention: Attention, n_heads: int) -> Attention:
+    """For one cached step, transformers may lay grouped queries along the position axis."""
+    assert isinstance(attention, FusedAttention)
+    return replace(
+        attention, q=attention.q.reshape(len(attention.q), n_heads, 1, -1), logsumexp=None
+    )
+
+
+def _version(x: Tensor) -> int:
+    return getattr(x, "_version", 0)
+
+
+def _takes_cpu_kernel(arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    query, _, _, mask, dropout, causal = arguments
+    plain = mask is None and causal and dropout == 0 and not torch.is_autocast_enabled("cpu")
+    if not (plain and query.is_cpu and query.dtype == torch.float32 and _cpu_kernel()):
+        return False
+    return torch._fused_sdp_choice(*arguments, **options) == SDPBackend.FLASH_ATTENTION.value
+
+
+@cache
+def _cpu_kernel() -> Any:
+    """A private entry point, so it is used only if it gives what public operations give."""
+    x = torch.arange(24.0, device="cpu").float().view(1, 1, 3, 8).cos()
+    scores = (x @ x.mT / 2).masked_fill(x.new_ones(3, 3).triu(1) > 0, -torch.inf)
+    try:
+        kernel = torch._scaled_dot_product_flash_attention_for_cpu
+        torch._fused_sdp_choice(x, x, x, None, 0.0, True, scale=0.5, enable_gqa=False)
+        z, logsumexp = kernel(x, x, x, 0.0, True, scale=0.5)
+        agrees = z.allclose(scores.softmax(-1) @ x, atol=1e-5)
+        return kernel if agrees and logsumexp.allclose(scores.logsumexp(-1), atol=1e-5) else None
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        return None

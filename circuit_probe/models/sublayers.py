@@ -1,0 +1,237 @@
+"""Taking one traced block apart, into sublayers that each read the stream and add to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from circuit_probe.models.anatomy import Heads, Part, Sublayer
+from circuit_probe.models.changes import Changes
+from circuit_probe.models.dataflow import Node, Visit
+from circuit_probe.models.interception import Stop
+from circuit_probe.models.ports import at_input, at_output, input_of, replaced
+from circuit_probe.models.probe import differ
+
+if TYPE_CHECKING:
+    from circuit_probe.models.tracing import Trace
+
+
+class NoStream(Exception):
+    """The message says what was found in its place."""
+
+
+def part(visit: Visit) -> Part:
+    assert visit.x is not None and visit.y is not None
+    return Part(visit.module, visit.x, visit.y)
+
+
+def scaled(node: Node | None) -> tuple[Node | None, float]:
+    """The node that this one is a plain multiple of, and the multiple."""
+    gain = 1.0
+    while node is not None and (factor := node.factor) is not None:
+        node, gain = node.parents[0], gain * factor
+    return node, gain
+
+
+class Block:
+    def __init__(self, trace: Trace, layer: int, visit: Visit) -> None:
+        assert visit.source is not None and visit.result is not None
+        self.trace, self.layer, self.visit = trace, layer, visit
+        self.start, self.end = visit.source, visit.result
+        self.makers: dict[Node | None, Visit] = {}
+        """The outermost module that gave each tensor, and did not merely pass it on."""
+        for inner in list(visit.all())[1:]:
+            if inner.result is not inner.source:
+                self.makers.setdefault(inner.result, inner)
+        self.states: dict[Node, set[Node]] = {self.start: set()}
+        """Each stage of the stream, and the writes that it holds."""
+
+    def sublayers(self, n_earlier: int) -> list[Sublayer]:
+        terms = list(self._terms(self.end, 1.0))
+        if [gain for node, gain in terms if node is self.start] != [1]:
+            raise NoStream(f"layer {self.layer} norms or scales the stream itself")
+        writes = sorted((t for t in terms if t[0] is not self.start), key=lambda t: t[0].order)
+        total: Any = self.visit.x
+        for node, gain in writes:
+            maker = self.makers.get(node)
+            if maker is None or maker.y is None or self.trace.runs[maker.module] > 1:
+                raise NoStream(f"layer {self.layer} adds something that no one module gives")
+            if maker.y.numel() == total.numel():
+                total = total + gain * maker.y.reshape(total.shape).to(total)
+        if self.visit.y is None or differ(total, self.visit.y, 1e-4):
+            raise NoStream(f"the writes of layer {self.layer} do not sum to its output")
+        order = [node for node, _ in writes]
+        found = [self._sublayer(node, gain, order, n_earlier) for node, gain in writes]
+        kinds = [each.kind for each in found]
+        if len(set(kinds)) < len(kinds) or ("attention" in kinds) != (
+            self.layer in self.trace.samples
+        ):
+            raise NoStream(f"layer {self.layer} has writes of the kinds {', '.join(kinds)}")
+        return found
+
+    def _terms(self, node: Node, gain: float) -> Iterator[tuple[Node, float]]:
+        if node is self.start or (node in self.makers and not self._carries(node)):
+            yield node, gain
+        elif node.op == "add" and len(node.parents) == 2:
+            terms = [term for parent in node.parents for term in self._terms(parent, gain)]
+            if self._carries(node):
+                self.states[node] = {each for each, _ in terms} - {self.start}
+            yield from terms
+        elif node.factor is not None:
+            yield from self._terms(node.parents[0], gain * node.factor)
+        else:
+            yield node, gain
+
+    def _carries(self, node: Node) -> bool:
+        linear = node.op == "add" or node.factor is not None
+        return node is self.start or (linear and any(map(self._carries, node.parents)))
+
+    def _sublayer(self, write: Node, gain: float, order: list[Node], n_earlier: int) -> Sublayer:
+        reached = write.ancestors(self.states)
+        states, body = reached & self.states.keys(), reached - self.states.keys()
+        seen = [self.states[state] for state in states]
+        if len(states) != 1 or seen[0] != set(order[: len(seen[0])]):
+            raise NoStream(f"a part of layer {self.layer} reads more than one stage of the stream")
+        (state,) = states
+        norms = self.visit.outermost(
+            lambda v: v.source is state and v.result in body and not v.has_matrix
+        )
+        sources = {norm.result for norm in norms} or {state}
+        writer = self.makers[write]
+        z = self.trace.z.get(self.layer)
+
+        def reads_stream(visit: Visit) -> bool:
+            return visit.has_matrix and visit.source in sources and self._in(visit, body)
+
+        readers = self.visit.outermost(reads_stream)
+        attends = z in body
+        # Whatever uses the stream must do so inside these, or an edit of their input would miss it.
+        users = [node for node in body if {state, *sources} & set(node.parents)]
+        covered = all(any(v.holds(node.visit) for v in (*norms, *readers)) for node in users)
+        if len({norm.module for norm in norms}) > 1 or not (attends or (readers and covered)):
+            raise NoStream(
+                f"a part of layer {self.layer} does not read the stream through one norm"
+            )
+        kind = "attention" if attends else "mixer" if self._mixes(readers, writer) else "mlp"
+        found = Sublayer(
+            *(kind, self.layer, n_earlier + len(seen[0]), part(norms[0]) if norms else None),
+            *([reader.module for reader in readers], writer.module, gain),
+        )
+        if z is not None and attends:
+            found.heads = self._heads(z, write, body, sources, gain)
+            if found.heads is not None and not self.trace.probe.adapter.inline_heads(self.layer):
+                parts = [*found.heads.projections, found.heads.output]
+                found.units = [each.module for each in parts]
+        elif kind == "mlp":
+            units = self.visit.outermost(lambda v: self._in(v, body) and self._takes_tokens(v))
+            found.units = [unit.module for unit in units]
+            found.neurons = self._neurons(body, write)
+        return found
+
+    def _in(self, visit: Visit, body: set[Node]) -> bool:
+        return any(each.result in body for each in visit.all())
+
+    def _takes_tokens(self, visit: Visit) -> bool:
+        """Whether a module is given one vector for each token, and nothing else."""
+        n = self.trace.tokens.numel()
+        shaped = all(
+            t is not None and t.ndim > 1 and t.shape[:-1].numel() == n for t in (visit.x, visit.y)
+        )
+        alone = sum(isinstance(each, Tensor) for each in (*visit.args, *visit.kwargs.values())) == 1
+        return visit.has_matrix and shaped and alone and self.trace.runs[visit.module] == 1
+
+    def _neurons(self, body: set[Node], write: Node) -> nn.Module | None:
+        """The last projection, if all that the MLP writes goes through it."""
+        visits = [v for v in self.visit.all() if v.result in body and self._takes_tokens(v)]
+        ends = [v for v in visits if v.source in body and v.source is not None]
+        for last in sorted(ends, key=lambda v: (-v.result.order, -v.source.order))[:1]:  # type: ignore[union-attr]
+            assert last.result is not None
+            if not write.ancestors([last.result]) & self.states.keys() and not any(
+                v.has_matrix and v.source is not last.source for v in last.all()
+            ):
+                same = [v for v in ends if (v.source, v.result) == (last.source, last.result)]
+                return same[0].module
+        return None
+
+    def _mixes(self, readers: list[Visit], writer: Visit) -> bool:
+        """Whether another input at one token changes the write at others."""
+        key = (type(self.visit.module), *(type(v.module) for v in (*readers, writer)))
+        if key not in self.trace.mixes:
+            writes = []
+
+            def disturb(x: Tensor) -> Tensor:
+                rows = x.reshape(-1, x.shape[-1]).clone()
+                rows[0] = rows[1:].sum(0) + 1
+                return rows.view(x.shape)
+
+            def catch(y: Tensor) -> Tensor:
+                writes.append(y.reshape(-1, y.shape[-1]))
+                raise Stop
+
+            def again() -> None:
+                args, kwargs = self.visit.args, self.visit.kwargs
+                old, new = input_of(args, kwargs), self.visit.x.clone()  # type: ignore[union-attr]
+                with Changes() as changes, suppress(Stop):
+                    for module in {reader.module for reader in readers}:
+                        changes.wrap(module, at_input(disturb))
+                    changes.wrap(writer.module, at_output(catch))
+                    self.visit.module(*replaced(args, old, new), **replaced(kwargs, old, new))
+
+            self.trace.probe.quietly(again)
+            assert writer.y is not None
+            before = writer.y.reshape(writes[0].shape)
+            self.trace.mixes[key] = differ(writes[0][1:], before[1:], 1e-5)
+        return self.trace.mixes[key]
+
+    def _heads(
+        self, z: Node, write: Node, body: set[Node], sources: set[Any], gain: float
+    ) -> Heads | None:
+        """`None` where the write is not a sum over heads."""
+        core = self.trace.anatomy.attention[self.layer].module
+        attention = next(v for v in self.visit.all() if v.module is core)
+        values = self.trace.z_values[self.layer]
+        if inline := self.trace.probe.adapter.inline_heads(self.layer):
+            by_module = {v.module: v for v in attention.all()}
+            assert attention.x is not None and attention.y is not None
+            normed = next((v.y for v in self.visit.all() if v.result in sources), self.visit.x)
+            projections = [
+                Part(module, normed, by_module[module].y.flatten(2))  # type: ignore[arg-type, union-attr]
+                for module, _, _ in inline.projections
+            ]
+            output = Part(inline.output[0], values.flatten(2), attention.y)
+            made, whole, gated = attention.result, attention, False
+        else:
+            later = {
+                node
+                for node in body
+                if node.order >= z.order and z in node.ancestors([z, *self.states])
+            }
+            outputs = self.visit.outermost(lambda v: v.has_matrix and v.source in later)
+            inputs = self.visit.outermost(
+                lambda v: v.has_matrix and v.source in sources and v.result in body - later
+            )
+            if len(outputs) != 1 or not self._takes_tokens(outputs[0]):
+                return None
+            output, made, source = part(outputs[0]), outputs[0].result, outputs[0].source
+            assert source is not None
+            gated = differ(output.x, values, 1e-6)
+            before_gate = (parent.value for parent in source.parents if parent in later)
+            if gated and (source.op != "mul" or all(differ(x, values, 1e-6) for x in before_gate)):
+                return None
+            inputs = inputs if all(map(self._takes_tokens, inputs)) else []
+            projections, whole = list(map(part, inputs)), attention
+            while whole.outer is not None and not all(map(whole.holds, inputs)):
+                whole = whole.outer
+
+        after = None
+        last, factor = scaled(write)
+        if last is not made:
+            norms = [v for v in self.visit.all() if v.source is made and v.result is last]
+            if not norms or norms[0].has_matrix:
+                return None
+            after = part(norms[0])
+        sample = self.trace.samples[self.layer]
+        return Heads(projections, output, after, gain * factor, whole.module, gated, sample)

@@ -1,0 +1,133 @@
+"""Not computing again what an edit cannot have changed.
+
+An edit changes nothing below its layer, and nothing before its position. So a later run of a batch
+can start at a layer, and its costly modules can compute some tokens and copy the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Int
+from torch import Tensor, nn
+
+from circuit_probe.models.anatomy import Sublayer
+from circuit_probe.models.changes import Changes, Forward, has_hooks, unwatched
+from circuit_probe.models.ports import at_input, first_tensor, input_of, replaced
+
+Tokens = Int[Tensor, "token"]
+"""Indices into a batch's flattened `[batch, pos]`."""
+Fresh = Callable[[Sublayer, bool], Tokens | None]
+"""The tokens to compute in a sublayer's input projections (`True`), or in the rest of it."""
+
+
+@dataclass
+class Memory:
+    """What one run of a batch leaves for later ones. Without `sublayers`, they can only resume."""
+
+    blocks: list[nn.Module]
+    sublayers: list[Sublayer] = field(default_factory=list)
+    streams: dict[int, Tensor] = field(default_factory=dict)
+    results: dict[nn.Module, Any] = field(default_factory=dict)
+
+    def record(self, changes: Changes) -> None:
+        for layer, block in enumerate(self.blocks):
+            changes.wrap(block, partial(self._keep_stream, layer))
+        for sublayer in self.sublayers:
+            for unit in sublayer.units:
+                changes.wrap(unit, partial(self._keep_result, unit))
+
+    def _keep_stream(self, layer: int, forward: Forward, args: Any, kwargs: Any) -> Any:
+        stream = input_of(args, kwargs)
+        assert stream is not None
+        self.streams[layer] = stream.detach().clone()
+        result = forward(*args, **kwargs)
+        self.results[self.blocks[layer]] = hollow(result)
+        return result
+
+    def _keep_result(self, unit: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+        result = forward(*args, **kwargs)
+        y = first_tensor(result)
+        assert y is not None
+        self.results[unit] = replaced(result, y, y.detach().clone())
+        return result
+
+
+_PLACE = torch.empty(0)
+"""Stands for the stream in what a block returns."""
+
+
+def hollow(result: Any) -> Any:
+    return replaced(result, first_tensor(result), _PLACE)
+
+
+@dataclass
+class Shortcut:
+    """For a run of the remembered batch, or of `copies` of it one after another."""
+
+    memory: Memory
+    start: int = 0
+    fresh: Fresh | None = None
+    copies: int = 1
+    idle: frozenset[int] = frozenset()
+    """Later layers to pass over too, for a caller who has no use for the model's own stream."""
+
+    def take(self, changes: Changes, tapped: set[nn.Module]) -> Callable[[], None]:
+        """Hooks go on after this, and what it returns is called after them."""
+        memory = self.memory
+        start = self.start if self.start in memory.streams else 0
+        for layer, block in enumerate(memory.blocks):
+            if layer < start or layer in self.idle:
+                changes.wrap(block, partial(_pass_over, memory.results[block]))
+        for sublayer in memory.sublayers if self.fresh is not None else ():
+            if sublayer.layer < start or sublayer.layer in self.idle:
+                continue
+            projections = (
+                [each.module for each in sublayer.heads.projections] if sublayer.heads else []
+            )
+            for unit in sublayer.units:
+                inside = list(unit.modules())[1:]
+                assert self.fresh is not None
+                tokens = self.fresh(sublayer, unit in projections)
+                # A hook inside it expects every token.
+                if tokens is not None and tapped.isdisjoint(inside) and not has_hooks(iter(inside)):
+                    changes.wrap(unit, partial(self._some, memory.results[unit], tokens))
+
+        def resume() -> None:
+            if start:
+                stream = memory.streams[start]
+                changes.wrap(memory.blocks[start], at_input(lambda _: self._repeated(stream)))
+
+        return resume
+
+    def _some(self, earlier: Any, tokens: Tokens, forward: Forward, args: Any, kwargs: Any) -> Any:
+        x, old = input_of(args, kwargs), first_tensor(earlier)
+        assert x is not None and old is not None
+        if len(tokens) == x.shape[:-1].numel():
+            return forward(*args, **kwargs)
+        with unwatched():
+            y = self._repeated(old)
+            some = x.reshape(-1, x.shape[-1]).index_select(0, tokens.to(x.device))
+            some = some[(None,) * (x.ndim - 2)]
+        if len(tokens):
+            new = first_tensor(forward(*replaced(args, x, some), **replaced(kwargs, x, some)))
+            assert new is not None
+            with unwatched():
+                rows = y.view(-1, y.shape[-1]).index_copy_(
+                    0, tokens.to(y.device), new.flatten(0, -2)
+                )
+                y = rows.view(y.shape)
+        return replaced(earlier, old, y)
+
+    def _repeated(self, x: Tensor) -> Tensor:
+        return torch.cat([x] * self.copies).contiguous()
+
+
+def _pass_over(result: Any, forward: Forward, args: Any, kwargs: Any) -> Any:
+    stream = input_of(args, kwargs)
+    assert stream is not None
+    return replaced(result, _PLACE, stream)

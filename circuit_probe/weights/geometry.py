@@ -1,0 +1,113 @@
+"""What lies between a layer's projections and its softmax: a turn by position, and a scale.
+
+Both are measured by putting known vectors through the model, which also shows where the score is
+not bilinear.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuit_probe.errors import UnsupportedModelError
+from circuit_probe.models.probe import differ
+from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.sites import Recording, Site
+from circuit_probe.runtime.wiring import INPUTS, AttentionWiring
+
+Turn = Float[Tensor, "width d_head"]
+
+
+class Geometry:
+    def __init__(self, session: Session, wiring: AttentionWiring) -> None:
+        self._session, self._wiring = session, wiring
+        if session.adapter.length_matters:
+            raise self._refusal("its rotary positions depend on the prompt's length")
+        sample, wires = wiring.heads.sample, wiring.wires[:2]
+        given = [wire.of(wiring.heads.projections[wire.projection].y) for wire in wires]
+        met = [x.transpose(1, 2) for x in (sample.q, sample.k)]
+        met[1] = met[1][:, :, :: met[1].shape[2] // given[1].shape[2]]
+        self._turns: list[Float[Tensor, "width pos d_head"]] | None = None
+        self._prescale, self.rotary = 1.0, False
+        if any(differ(a, b, 1e-6) for a, b in zip(given, met, strict=True)):
+            if given[0].shape[-1] != given[1].shape[-1]:
+                raise self._refusal("it normalises its queries and keys, or gates them")
+            basis = torch.eye(given[0].shape[-1]).to(given[0])
+            self._turns = turns = self._through(basis, given[0].shape[1])
+            for x, turn, real in zip(given, turns, met, strict=True):
+                if differ(torch.einsum("bphw,wpd->bphd", x, turn), real):
+                    raise self._refusal("it normalises or clips its queries and keys")
+            self._prescale = float(turns[0][:, 0].norm() / turns[1][:, 0].norm())
+            self.rotary = differ(turns[0][:, -1], turns[0][:, 0], 1e-6)
+        self.scale = self._prescale * self._softmax_scale()
+
+    def turned(self, x: Float[Tensor, "... width"], kind: int, position: int) -> Tensor:
+        """Queries (0) or keys (1) as they are at this position."""
+        if self._turns is None:
+            return x
+        turns = self._turns[kind]
+        if position < turns.shape[1]:
+            turn = turns[:, position]
+        else:
+            # A turn mixes coordinates in pairs, so the first and the second of each can go at once.
+            mixes = (turns != 0).any(1)
+            linked = mixes.float() @ mixes.float().T > 0
+            second = linked.tril(-1).any(1).long()
+            both = self._through(torch.stack([1 - second, second]).to(turns), position + 1)
+            turn = both[kind][second, -1] * mixes
+        return x @ (turn / (1 if kind else self._prescale)).to(x)
+
+    def _through(self, vectors: Float[Tensor, "row width"], length: int) -> list[Tensor]:
+        """What the first head's query and key are, at each position, if projected to these."""
+        layer, kept = self._wiring.layer, Recording()
+
+        def put(columns: Tensor, x: Tensor) -> Tensor:
+            x = x.clone()
+            x[..., columns] = vectors[:, None, None].to(x)
+            return x
+
+        wires, sites = self._wiring.wires[:2], [Site(kind, layer) for kind in INPUTS[:2]]
+        hooks = [(Site("projection", layer, w.projection), partial(put, w.columns)) for w in wires]
+        self._run(len(vectors), length, [*hooks, *kept.hooks(sites)])
+        return [kept[site][:, :, 0] for site in sites]
+
+    def _softmax_scale(self) -> float:
+        products, layer, kept = (0.0, 1.0, 60.0), self._wiring.layer, Recording()
+
+        def queries(q: Tensor) -> Tensor:
+            q = torch.zeros_like(q)
+            q[..., 0] = q.new_tensor(products)[:, None, None]
+            return q
+
+        def keys(k: Tensor) -> Tensor:
+            k = torch.zeros_like(k)
+            k[:, 0, :, 0] = 1
+            return k
+
+        view = Site("view", layer)
+        hooks = [(Site("query", layer), queries), (Site("key", layer), keys), *kept.hooks([view])]
+        self._run(len(products), 2, hooks)
+        row = kept[view].pattern()[:, 0, 1].double().log()
+        rest, small, large = (row[:, 0] - row[:, 1]).tolist()
+        small, large = small - rest, (large - rest) / products[2]
+        if not math.isfinite(large):
+            return small
+        if not abs(large - small) <= 1e-4 * abs(small) + 1e-6:
+            raise self._refusal("its attention scores have a soft cap")
+        return large
+
+    def _run(self, rows: int, length: int, hooks: Any) -> None:
+        session = self._session
+        tokens = session.probe.tokens[:1, :1].expand(rows, length)
+        session.run_bare(tokens, hooks, shortcut=session.only(self._wiring.layer))
+
+    def _refusal(self, cause: str) -> UnsupportedModelError:
+        return UnsupportedModelError(
+            f"{self._session.name} has no QK circuit that can be read from its weights: {cause}, so "
+            "the score is not bilinear. OV circuits, copying and bigrams do not need it to be."
+        )
