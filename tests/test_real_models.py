@@ -56,7 +56,9 @@ def test_plain_bridged_and_direct_scores_agree(pair):
     plain, bridge = pair
     tolerance = 0.02 if "pythia" in plain.name_or_path else 1e-4
     tokens = cp.repeated_tokens(plain, n_sequences=2, seq_len=61)
-    assert torch.equal(tokens, cp.repeated_tokens(bridge, n_sequences=2, seq_len=61))
+    assert torch.equal(
+        tokens, cp.repeated_tokens(bridge, n_sequences=2, seq_len=61, prepend_bos=True)
+    )
     eager = transformers.AutoModelForCausalLM.from_pretrained(
         plain.name_or_path, attn_implementation="eager", dtype=torch.float32
     )
@@ -142,6 +144,8 @@ def test_gpt2s_weights_give_the_published_figures(pair):
 def test_a_processed_bridge_gives_the_same_tables():
     plain, bridge = cp.load("EleutherAI/pythia-14m"), boot_bridge("EleutherAI/pythia-14m")
     bridge.enable_compatibility_mode(disable_warnings=True)
+    assert not cp.score_heads(bridge, TEXTS).attrs["settings"]["prepend_bos"]  # Its own default.
+    bridge.cfg.default_prepend_bos = True
     for read in (cp.subspaces, lambda model: cp.attribute_logits(model, TEXTS, " Mary", " John")):
         pd.testing.assert_frame_equal(read(bridge), read(plain), atol=5e-3)
     found, expected = (cp.find_induction_circuit(m, n_sequences=4).edges for m in (bridge, plain))
