@@ -25,6 +25,7 @@ from .passes.scoring import score_heads as score_heads
 from .reporting.assembly import report as report
 from .runtime.attaching import attach as attach
 from .runtime.protocol import Pass as Pass
+from .support import check as check
 from .sweeps.sweeping import sweep as sweep
 from .training.loop import train as train
 from .version import __version__ as __version__

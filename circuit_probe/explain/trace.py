@@ -10,10 +10,12 @@ from torch import Tensor
 
 from circuit_probe.data.batches import Batch
 from circuit_probe.errors import UnsupportedModelError
+from circuit_probe.models.refusals import unsupported
 from circuit_probe.runtime.audience import check_finite
 from circuit_probe.runtime.readout import Embedding
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Recording, Site
+from circuit_probe.runtime.wiring import AttentionWiring
 from circuit_probe.weights.folding import FoldedLayer, fold
 
 Stream = Float[Tensor, "batch pos d_model"]
@@ -22,6 +24,15 @@ Scale = Float[Tensor, "batch pos 1"]
 # How far a sum may be from the model's own number: a fixed part, and a part of its size, since
 # float32 holds a logit of 1000 only to about 1e-4.
 _ABSOLUTE, _RELATIVE = 1e-3, 1e-5
+
+
+def require_linear_paths(session: Session, wiring: AttentionWiring) -> None:
+    n_before = sum(each.layer < wiring.layer for each in session.stream.sublayers)
+    if wiring.heads.gated or wiring.sublayer.sees != n_before:
+        cause = "gates its heads" if wiring.heads.gated else "runs its heads after another part"
+        raise unsupported(
+            f"In {session.name}, layer {wiring.layer} {cause}, so a path through them is not linear"
+        )
 
 
 class Trace:
@@ -87,11 +98,7 @@ class Trace:
     def mixing(self, layer: FoldedLayer) -> tuple[Float[Tensor, "batch head query key"], Stream]:
         """The pattern with both norms' scales in it, and the layer's bias."""
         index, wiring = layer.wiring.layer, layer.wiring
-        if wiring.heads.gated or wiring.sublayer.sees != self._n_before(index):
-            raise UnsupportedModelError(
-                f"In {self.session.name}, layer {index} gates its heads or runs them after its MLP, "
-                "so a path through them is not linear. cp.attribute_logits does work on it."
-            )
+        require_linear_paths(self.session, wiring)
         scale = self.out_scale(layer)
         pattern = self._kept[Site("view", index)].pattern().to(scale)
         bias = self.bias(layer, self.value_bias(layer), scale)
@@ -120,9 +127,6 @@ class Trace:
                 f"{what} is {gap:.3g} from the real output of {self.session.name}, so it "
                 "would be wrong. Does a hook or an ablation change the model's activations?"
             )
-
-    def _n_before(self, layer: int) -> int:
-        return sum(each.layer < layer for each in self.session.stream.sublayers)
 
     def _here(self, site: Site) -> Tensor:
         return self._kept[site].to(self.session.device, self.weights.dtype)

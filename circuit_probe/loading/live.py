@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from circuit_probe.data.vocabulary import Vocabulary
 from circuit_probe.errors import InputError, UnsupportedModelError
 from circuit_probe.loading import hub
@@ -23,6 +25,16 @@ class Subject:
     """The one that the caller gave."""
     compiled: bool = False
     loaded_by_name: bool = False
+    replicated: bool = False
+
+    def check_watchable(self) -> None:
+        """Refuse a model whose forward passes cannot be followed as the user makes them."""
+        self.adapter.check_watchable()
+        if self.replicated:
+            raise UnsupportedModelError(
+                "DataParallel runs copies of the model, which cannot be followed. Pass "
+                "model.module, and run that."
+            )
 
     @property
     def revision(self) -> str | None:
@@ -55,7 +67,8 @@ def take(model: Any, tokenizer: Any = None, dtype: Any = "float32") -> Subject:
         type(module).__name__ == "OptimizedModule" or vars(module).get("_compiled_call_impl")
         for module in (model if hasattr(model, "modules") else adapter.model).modules()
     )
-    return Subject(adapter, hub.as_tokenizer(tokenizer), compiled)
+    replicated = isinstance(model, nn.DataParallel) and len(model.device_ids) > 1
+    return Subject(adapter, hub.as_tokenizer(tokenizer), compiled, replicated=replicated)
 
 
 def take_live(model: Any, caller: str, tokenizer: Any = None) -> Subject:
@@ -65,10 +78,6 @@ def take_live(model: Any, caller: str, tokenizer: Any = None) -> Subject:
             f"{caller} acts on your own forward passes, so it needs the model itself. Call "
             f"model = cp.load({os.fspath(model)!r}) first."
         )
-    adapter_for(model).check_watchable()
-    if type(model).__name__ == "DataParallel" and len(model.device_ids) > 1:
-        raise UnsupportedModelError(
-            f"DataParallel runs copies of the model, which {caller} cannot follow. Pass "
-            "model.module, and run that."
-        )
-    return take(model, tokenizer)
+    subject = take(model, tokenizer)
+    subject.check_watchable()
+    return subject

@@ -140,8 +140,8 @@ class _Watcher(Recogniser):
     def _unreadable(self, cause: str) -> UnsupportedModelError:
         return UnsupportedModelError(
             f"The attention of layer {self.layer.layer} ({type(self.layer.module).__name__}) "
-            f"{cause} in this run, so it cannot be read. With a transformers model, call "
-            'model.set_attn_implementation("eager").'
+            f"{cause} in this run, so it cannot be read. Has its code, or a hook, made it "
+            "compute in another way than it does on plain token ids?"
         )
 
 

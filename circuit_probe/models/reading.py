@@ -8,9 +8,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_probe.errors import UnsupportedModelError
 from circuit_probe.models.anatomy import Part
 from circuit_probe.models.probe import Probe, differ
+from circuit_probe.models.refusals import unsupported
 
 Vectors = Float[Tensor, "... d_model"]
 
@@ -69,10 +69,7 @@ def read_affine(probe: Probe, part: Part) -> Affine:
     outputs = _run(probe, part, basis)
     found = Affine(outputs[1:] - outputs[0], outputs[0])
     if differ(found(x), y):
-        raise UnsupportedModelError(
-            f"A {type(part.module).__name__} of {probe.adapter.name} is not linear, so its weights "
-            "cannot be read. Scores, ablation and patching do not need them."
-        )
+        raise _refusal(probe, part, "is not linear, so its weights cannot be read")
     return found
 
 
@@ -96,10 +93,7 @@ def read_norm(probe: Probe, part: Part | None) -> Norm:
         bias=((up + down) / 2).to(part.x),
     )
     if differ(found(part.x), part.y):
-        raise UnsupportedModelError(
-            f"A {type(part.module).__name__} of {probe.adapter.name} is neither LayerNorm nor "
-            "RMSNorm, so it cannot be folded. Scores, ablation and patching do not need that."
-        )
+        raise _refusal(probe, part, "is neither LayerNorm nor RMSNorm, so it cannot be folded")
     return found
 
 
@@ -108,7 +102,8 @@ def _run(probe: Probe, part: Part, rows: Float[Tensor, "row d_in"]) -> Float[Ten
     try:
         return probe.quietly(lambda: part.module(shaped)).detach().flatten(0, -2)
     except (TypeError, AttributeError) as error:
-        raise UnsupportedModelError(
-            f"A {type(part.module).__name__} of {probe.adapter.name} needs more than the stream, so "
-            "it cannot be read. Scores, ablation and patching do not need that."
-        ) from error
+        raise _refusal(probe, part, "needs more than the stream, so it cannot be read") from error
+
+
+def _refusal(probe: Probe, part: Part, cause: str) -> Exception:
+    return unsupported(f"A {type(part.module).__name__} of {probe.adapter.name} {cause}")

@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
-from circuit_probe.errors import UnsupportedModelError
 from circuit_probe.models.anatomy import Anatomy, Stream, Sublayer
 from circuit_probe.models.attention import Attention
 from circuit_probe.models.changes import Changes, Forward
 from circuit_probe.models.dataflow import Dataflow, Node, Visit
 from circuit_probe.models.interception import AttentionLayer
 from circuit_probe.models.probe import Probe, differ
+from circuit_probe.models.refusals import unsupported
 from circuit_probe.models.sublayers import Block, NoStream, part, scaled
 
 
@@ -70,7 +70,7 @@ class Trace:
             if visit.source is None or visit.result is None or visit.x is None:
                 yield f"layer {layer} is not given the stream"
             elif visit.x.shape[:-1] != self.tokens.shape:
-                yield f"layer {layer} takes {tuple(visit.x.shape)}, not a stream [batch, pos, width]"
+                yield f"layer {layer} takes {tuple(visit.x.shape)}, not [batch, pos, width]"
             elif layer and visit.source is not self.blocks[layer - 1].result:
                 yield f"the stream is changed between layers {layer - 1} and {layer}"
             elif _from_outside(visit.result, visit.source, visit):
@@ -97,9 +97,10 @@ class Trace:
             return self._ends(sublayers)
         except NoStream as error:
             adapter = self.probe.adapter
-            raise UnsupportedModelError(
+            raise unsupported(
                 f"{adapter.name} has no residual stream that is the sum of its layers' writes: "
-                f"{error}. cp.check(model) lists what does work on it.{adapter.advice}"
+                f"{error}",
+                adapter.advice,
             ) from None
 
     def _ends(self, sublayers: list[Sublayer]) -> Stream:

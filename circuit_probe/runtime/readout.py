@@ -10,9 +10,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuit_probe.errors import UnsupportedModelError
 from circuit_probe.models.probe import differ
 from circuit_probe.models.reading import Affine, Norm, read_affine, read_norm
+from circuit_probe.models.refusals import unsupported
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Recording, Site
 
@@ -59,9 +59,9 @@ def unembedding(session: Session) -> Unembedding:
         found.cap = large if large < found.gain * 2**19 else None
         made = found.capped(found.gain * stream.unembed.y)
     if differ(made, stream.logits, 1e-4):
-        raise UnsupportedModelError(
+        raise unsupported(
             f"The logits of {session.name} are not a linear map of its stream, with at most a soft "
-            "cap, so they cannot be taken apart. Scores, ablation and patching do not need that."
+            "cap, so they cannot be taken apart"
         )
     return found
 

@@ -30,6 +30,7 @@ from circuit_probe.models.anatomy import Anatomy, Stream
 from circuit_probe.models.changes import Around, Changes, Forward, unwatched
 from circuit_probe.models.interception import KINDS, AttentionLayer, Hook
 from circuit_probe.models.ports import at_input, at_output
+from circuit_probe.models.refusals import unsupported
 
 
 class Site(NamedTuple):
@@ -76,7 +77,12 @@ def port(site: Site, anatomy: Anatomy, stream: Callable[[], Stream]) -> Port:
             return Port([heads.output.module], at_input, (anatomy.n_heads, -1))
         if site.kind == "projection" and heads is not None:
             return Port([heads.projections[site.part].module], at_output)
-    raise UnsupportedModelError(f"This model has no {site} that can be read.")
+        if site.kind == "neuron":
+            raise unsupported(
+                f"The MLP of layer {site.layer} does not write through one projection, as a "
+                "mixture of experts does not, so it has no one set of neurons"
+            )
+    raise unsupported(f"This model has no {site} that can be read")
 
 
 def tap_port(changes: Changes, found: Port, hook: Hook, size: tuple[int, ...]) -> None:

@@ -17,6 +17,7 @@ from circuit_probe.errors import UnsupportedModelError
 from circuit_probe.models.anatomy import Heads, Sublayer
 from circuit_probe.models.probe import differ
 from circuit_probe.models.reading import Affine, Norm, read_affine, read_norm
+from circuit_probe.models.refusals import unsupported
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Site
 
@@ -60,9 +61,9 @@ class Wiring:
         if layer not in self._layers:
             sublayer = self.session.stream.find("attention", layer)
             if sublayer is None or sublayer.heads is None:
-                raise UnsupportedModelError(
+                raise unsupported(
                     f"In {self.session.name}, what layer {layer}'s attention writes is not a sum "
-                    "over its heads. Scores, ablation and patching do not need it to be."
+                    "over its heads"
                 )
             self._layers[layer] = AttentionWiring(self, sublayer, sublayer.heads)
         return self._layers[layer]
@@ -187,7 +188,7 @@ class AttentionWiring:
         return [[torch.stack(each) for each in zip(*kind, strict=True)] for kind in by_head]
 
     def _refusal(self, cause: str) -> UnsupportedModelError:
-        return UnsupportedModelError(
+        return unsupported(
             f"In {self._session.name}, the attention of layer {self.layer} {cause}, so a head has "
-            "no weights of its own. Scores, ablation and patching do not need them."
+            "no weights of its own"
         )

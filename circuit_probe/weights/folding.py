@@ -15,9 +15,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_probe.errors import InputError, UnsupportedModelError, check_integer
+from circuit_probe.errors import InputError, check_integer
 from circuit_probe.models.probe import differ
 from circuit_probe.models.reading import Norm
+from circuit_probe.models.refusals import unsupported
 from circuit_probe.runtime.readout import Embedding, unembedding
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Recording, Site
@@ -127,21 +128,21 @@ class FoldedWeights:
             weight -= weight.mean(-2, keepdim=True)
         return weight, bias
 
-    def _embedded(self) -> Float[Tensor, "d_vocab d_model"]:
-        session = self.session
-        embedding = session.once(Embedding)
-        if not embedding.additive or len(self.final.affine.bias) != session.d_vocab:
+    def require_token_tables(self) -> None:
+        if not self.session.once(Embedding).additive:
+            cause = "mixes a token with its position as it embeds it"
+        elif len(self.final.affine.bias) != self.session.d_vocab:
             cause = "predicts other tokens than it reads"
-            cause = (
-                cause if embedding.additive else "mixes a token with its position as it embeds it"
-            )
-            raise UnsupportedModelError(
-                f"{session.name} {cause}, so its weights cannot be read as tables of tokens. "
-                "Attribution, the lens and patching do not need them."
-            )
-        return self._finite(
-            embedding.tokens(torch.arange(session.d_vocab, device=session.device)), "W_E"
+        else:
+            return
+        raise unsupported(
+            f"{self.session.name} {cause}, so its weights cannot be read as tables of tokens"
         )
+
+    def _embedded(self) -> Float[Tensor, "d_vocab d_model"]:
+        self.require_token_tables()
+        ids = torch.arange(self.session.d_vocab, device=self.session.device)
+        return self._finite(self.session.once(Embedding).tokens(ids), "W_E")
 
     def _finite(self, weight: Tensor, name: str) -> Tensor:
         if not weight.sum().isfinite():
@@ -198,15 +199,19 @@ class FoldedLayer:
         assert self.geometry is not None
         return self._weights.fold(*self._unfolded(1), self.wiring.norm)
 
-    @cached_property
-    def _values(self) -> tuple[Reads, HeadBias]:
+    def require_linear_values(self) -> None:
         heads, wire = self.wiring.heads, self.wiring.wires[2]
         given, met = wire.of(heads.projections[wire.projection].y), heads.sample.v.transpose(1, 2)
         if differ(given, met[:, :, :: met.shape[2] // given.shape[2]], 1e-5):
-            raise UnsupportedModelError(
+            raise unsupported(
                 f"{self._weights.session.name} normalises, scales or clips its values, so it has "
-                "no OV circuit that can be read. Attribution and patching do not need one."
+                "no OV circuit that can be read"
             )
+        _ = self.wiring.norm, self.wiring.projections  # Each refuses if it cannot be read.
+
+    @cached_property
+    def _values(self) -> tuple[Reads, HeadBias]:
+        self.require_linear_values()
         return self._weights.fold(*self._unfolded(2), self.wiring.norm)
 
     def _unfolded(self, index: int) -> tuple[Reads, HeadBias]:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from circuit_probe.errors import UnsupportedModelError
 from circuit_probe.models.probe import differ
+from circuit_probe.models.refusals import unsupported
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Recording, Site
 from circuit_probe.runtime.wiring import INPUTS, AttentionWiring
@@ -107,7 +108,7 @@ class Geometry:
         session.run_bare(tokens, hooks, shortcut=session.only(self._wiring.layer))
 
     def _refusal(self, cause: str) -> UnsupportedModelError:
-        return UnsupportedModelError(
-            f"{self._session.name} has no QK circuit that can be read from its weights: {cause}, so "
-            "the score is not bilinear. OV circuits, copying and bigrams do not need it to be."
+        return unsupported(
+            f"{self._session.name} has no QK circuit that can be read from its weights: {cause}, "
+            "so the score is not bilinear"
         )

@@ -58,7 +58,7 @@ def positional_profile(session: Session, *, seq_len: int | None = None) -> pd.Da
     longest = min(session.n_ctx or MAX_PROFILE_LENGTH, MAX_PROFILE_LENGTH)
     seq_len = min(longest, DEFAULT_PROFILE_LENGTH) if seq_len is None else seq_len
     n = check_integer("seq_len", seq_len, 2, longest)
-    assert weights.W_E is not None  # Refuses a model with no table of tokens.
+    weights.require_token_tables()
     embedding, tokens = session.once(Embedding), session.probe.tokens[:1, :1].expand(1, n)
     everything = torch.arange(session.d_vocab, device=session.device)
     shift = embedding.tokens(everything).mean(0) - embedding.tokens(tokens[:, :1])

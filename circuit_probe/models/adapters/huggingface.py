@@ -55,7 +55,8 @@ class TransformersAdapter(Adapter):
         if not (self.gives_logits and type(network).__name__.endswith("ForCausalLM")):
             check_causal(network.config, self.name)
         self._config = config = network.config.get_text_config(decoder=True)
-        if _capped(config) and config._attn_implementation == "sdpa":
+        self._implementation = config._attn_implementation
+        if _capped(config) and self._implementation == "sdpa":
             raise UnsupportedModelError(
                 f"{self.name} has soft-capped attention scores, and sdpa leaves the cap out. Load "
                 'it with attn_implementation="eager".'
@@ -90,14 +91,17 @@ class TransformersAdapter(Adapter):
 
     def prepare(self, changes: Changes, dtype: torch.dtype) -> None:
         if self._config._attn_implementation not in _READABLE:
-            fused = getattr(self.network, "_supports_sdpa", False) and not _capped(self._config)
-            changes.set(self._config, "_attn_implementation", "sdpa" if fused else "eager")
+            changes.set(self._config, "_attn_implementation", self._readable())
+
+    def _readable(self) -> str:
+        fused = getattr(self.network, "_supports_sdpa", False) and not _capped(self._config)
+        return "sdpa" if fused else "eager"
 
     def check_watchable(self) -> None:
-        if (kind := self._config._attn_implementation) not in _READABLE:
+        if (kind := self._implementation) not in _READABLE:
             raise UnsupportedModelError(
-                f"{self.name} computes attention with {kind}, which shows no pattern. Call "
-                'model.set_attn_implementation("sdpa") first. cp.run switches by itself.'
+                f"{self.name} computes attention with {kind}, which shows no pattern. Load it with "
+                f'attn_implementation="{self._readable()}". cp.run switches by itself.'
             )
 
 
