@@ -7,7 +7,9 @@ from typer import Argument, Exit, Option
 
 import circuit_probe as cp
 from circuit_probe.cli import options as o
-from circuit_probe.cli.output import emit, note
+from circuit_probe.cli.flags import given, integers
+from circuit_probe.cli.output import Output, Plot
+from circuit_probe.cli.terminal import note
 
 Folder = Annotated[Path, Option(help="The folder to write. Run again to resume.")]
 
@@ -15,46 +17,34 @@ Folder = Annotated[Path, Option(help="The folder to write. Run again to resume."
 def sweep(
     models: Annotated[list[str], Argument(help="Names or paths; a training folder is many.")],
     out: Folder,
+    loading: o.Loading,
+    prompts: o.Prompts,
+    repeats: o.RepeatShape,
+    running: o.Running,
+    plot: Plot,
     steps: Annotated[str | None, Option(help="Checkpoints, such as 0,512.")] = None,
     seeds: Annotated[str, Option(help="Such as 0,1.")] = "0",
     seq_lens: Annotated[str | None, Option(help="Such as 51,101.")] = None,
     jobs: Annotated[int, Option(help="Worker processes on this machine.")] = 1,
     scheduler: Annotated[str | None, Option(help="Address of a Dask scheduler.")] = None,
-    prompt: o.Prompt = None,
-    prompts: o.Prompts = None,
-    column: o.Column = None,
-    truncate: o.Truncate = False,
-    prepend_bos: o.PrependBos = True,
-    n_sequences: o.Sequences = None,
-    period: o.Period = None,
-    batch_size: o.BatchSize = None,
-    config: o.Config = None,
-    tokenizer: o.Tokenizer = None,
-    revision: o.Revision = None,
-    device: o.Device = None,
-    dtype: o.Dtype = "float32",
 ) -> None:
-    """Score many models, checkpoints, seeds and lengths."""
-    given = dict(locals())
-    found = o.gather_prompts(prompt, prompts, column)
+    """Score or patch the heads of many models, checkpoints, seeds and lengths."""
     table = cp.sweep(
         models,
         out,
-        steps=o.integers("--steps", steps),
-        seeds=o.integers("--seeds", seeds) or [],
-        seq_lens=o.integers("--seq-lens", seq_lens),
-        prompts=found and found.prompts,
-        **o.repeat_options(given),
-        **o.pick(
-            given, "jobs", "scheduler", "truncate", "config", "tokenizer", "revision", "device"
-        ),
+        steps=integers("--steps", steps),
+        seeds=integers("--seeds", seeds) or [],
+        seq_lens=integers("--seq-lens", seq_lens),
+        jobs=jobs,
+        scheduler=scheduler,
+        **given(loading, prompts, repeats, running),
     )
-    emit(cp.read_table(out / "summary.csv"), None)
+    Output().emit(cp.read_table(out / "summary.csv"))
     counts = table.attrs["jobs"]
-    note(
-        f"{counts['computed']} job(s) computed, {counts['reused']} reused, {counts['failed']} "
-        f"failed. Head scores are in {out / 'scores.parquet'}"
-    )
+    note("{computed} job(s) computed, {reused} reused, {failed} failed.".format(**counts))
+    note(f"Every head is in {out / 'scores.parquet'}")
+    if len(table):
+        plot.draw("plot_sweep", table)
     if counts["failed"]:
         raise Exit(1)
 
@@ -83,9 +73,9 @@ def train(
     device: Annotated[str | None, Option(help="A GPU by default, if there is one.")] = None,
 ) -> None:
     """Train a tokenizer and an attention-only model."""
-    given = dict(locals())
+    options = dict(locals())
     if normalization_type.lower() == "none":
-        given["normalization_type"] = None
-    cp.train(**given)
-    emit(cp.read_table(out / "log.csv"), None)
+        options["normalization_type"] = None
+    cp.train(**options)
+    Output().emit(cp.read_table(out / "log.csv"))
     note(f"Saved the model in {out}")

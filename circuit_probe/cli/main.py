@@ -1,27 +1,27 @@
 """The `circuit-probe` command."""
 
-import io
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
-from circuit_probe.cli import analyses, jobs
-from circuit_probe.cli.output import note
+from circuit_probe.cli import circuits, heads, jobs, weights
+from circuit_probe.cli.flags import command
+from circuit_probe.cli.terminal import note, tolerate_any_encoding
 from circuit_probe.errors import InputError
 from circuit_probe.version import __version__
 
+_PANELS: dict[str, list[Callable[..., None]]] = {
+    "A model": [heads.score, weights.weights, circuits.circuit, heads.report],
+    "Long jobs": [jobs.sweep, jobs.train],
+}
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (
-    analyses.score,
-    analyses.weights,
-    analyses.circuit,
-    analyses.report,
-    jobs.sweep,
-    jobs.train,
-):
-    app.command()(command)
+for panel, functions in _PANELS.items():
+    for function in functions:
+        app.command(rich_help_panel=panel)(command(function))
 
 
 def _print_version(wanted: bool) -> None:
@@ -44,8 +44,7 @@ def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Tokens can be in any script.
+    tolerate_any_encoding()
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:

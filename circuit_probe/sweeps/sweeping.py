@@ -41,7 +41,7 @@ def sweep(
     scheduler: str | None = None,
     n_sequences: int | None = None,
     period: Period = None,
-    prepend_bos: bool = True,
+    prepend_bos: bool | None = None,
     truncate: bool = False,
     batch_size: int | None = None,
     config: Any = None,

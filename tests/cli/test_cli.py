@@ -1,5 +1,6 @@
 import inspect
 import io
+import re
 import subprocess
 import sys
 
@@ -14,6 +15,10 @@ def read(output):
     return pd.read_csv(io.StringIO(output))
 
 
+def unstyled(shown):
+    return re.sub(r"\x1b\[[\d;]*m", "", shown)
+
+
 def test_help_answers_without_torch():
     command = [sys.executable, "-X", "importtime", "-m", "circuit_probe", "score", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
@@ -23,7 +28,9 @@ def test_help_answers_without_torch():
 
 def test_a_pipe_gets_csv_of_the_default_model(cli):
     status, output, errors = cli("score", "--seed", 2, "--period", "20,30")
-    assert status == 0 and "Best induction heads: L1H" in errors
+    assert (
+        status == 0 and "Highest induction scores: L1H" in errors and "induction head" not in errors
+    )
     assert_scores(read(output), cp.score_heads("toy-2l", seed=2, period=(20, 30)), 1e-9)
 
 
@@ -81,6 +88,13 @@ def test_circuit_keeps_its_account_out_of_a_pipe(cli):
         (["report", "--out", "report.pdf"], ".html"),
         (["sweep", "toy-2l", "--out", "x", "--seeds", "a"], "--seeds"),
         (["train", "--out", "x", "--corpus", "missing"], "does not exist"),
+        (["score", "~nouser/x"], "unknown user"),
+        (["score", "--prompts", "~nouser/x.txt"], "unknown user"),
+        (["score", "--out", "~nouser/x.csv"], "unknown user"),
+        (["train", "--out", "~nouser/x"], "unknown user"),
+        (["score", "--device", "meta"], "holds no numbers"),
+        (["score", "--prompt", "a\udcff"], "surrogate"),
+        (["score", "--plot", "p.bmp"], ".svg"),
     ],
 )
 def test_bad_input_exits_with_2_and_a_message(cli, arguments, message, tmp_path, monkeypatch):
@@ -88,6 +102,73 @@ def test_bad_input_exits_with_2_and_a_message(cli, arguments, message, tmp_path,
     status, output, errors = cli(*arguments)
     assert (status, output) == (2, "") and message in errors and "Traceback" not in errors
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("command", "name"), [("score", "p.csv"), ("score", "link.csv"), ("report", "link.html")]
+)
+def test_an_input_is_never_overwritten(cli, tmp_path, command, name):
+    prompts = tmp_path / "p.csv"
+    prompts.write_text("prompt\nabab\n")
+    (tmp_path / "link.csv").symlink_to(prompts)
+    (tmp_path / "link.html").symlink_to(prompts)
+    status, _, errors = cli(command, "--prompts", prompts, "--out", tmp_path / name)
+    assert status == 2 and "overwritten" in errors and prompts.read_text() == "prompt\nabab\n"
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["score", "--out", "file/t.csv"],
+        ["circuit", "--plot", "file/c.png"],
+        ["report", "--out", "file/r.html"],
+        ["train", "--corpus", __file__, "--out", "file/run"],
+    ],
+)
+def test_an_output_that_cannot_be_written_is_refused_first(cli, tmp_path, monkeypatch, arguments):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cp, "load", None)
+    monkeypatch.setattr("circuit_probe.training.loop.train_tokenizer", None)
+    (tmp_path / "file").touch()
+    status, _, errors = cli(*arguments)
+    assert status == 2 and f"Cannot write {arguments[-1]}" in errors and "partial" not in errors
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "cp437", "ascii"])
+def test_a_console_with_a_code_page_gets_plain_text(cli, monkeypatch, encoding):
+    console = io.TextIOWrapper(io.BytesIO(), encoding, write_through=True)
+    console.isatty = lambda: True
+    monkeypatch.setattr(sys, "stdout", console)
+    assert cli("circuit", "wired-2l", "--n-sequences", 2, "--seq-len", 21)[0] == 0
+    assert cli("score", "wired-2l", "--prompt", "中→中→", "--by-prompt")[0] == 0
+    shown = console.buffer.getvalue().decode(encoding)
+    assert "L0H0->L1H0" in shown and '"\\u4e2d\\u2192\\u4e2d\\u2192"' in shown
+
+
+def test_no_input_can_act_on_the_terminal(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    (tmp_path / "p.csv").write_text("prompt,kind\nabab,\x1b[2J\u202e[red]\n", "utf-8")
+    arguments = ("--prompts", tmp_path / "p.csv", "--group-column", "kind")
+    shown = unstyled(cli("score", "wired-2l", *arguments)[1]) + cli("score", "./\x1b[2J")[2]
+    assert "\x1b" not in shown and "\\x1b[2J\\u202e[red]" in shown and "./\\x1b[2J" in shown
+
+
+@pytest.mark.parametrize("width", [100, 80, 50])
+def test_a_sweep_fits_the_terminal_with_no_word_split(cli, tmp_path, monkeypatch, wired, width):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", str(width))
+    folder = tmp_path / "a-long-name-for-an-experiment" / "second-attempt"
+    cp.save(wired, folder)
+    shown = unstyled(cli("sweep", folder, "--n-sequences", 2, "--out", tmp_path / "out")[1])
+    assert max(map(len, shown.splitlines())) <= width and "/second-attempt " in shown
+    words = {"best", "previous", "token", "induction", "loss", "repeats", "L0H0", "L1H0", "1.000"}
+    assert words <= set(shown.split())
+
+
+def test_train_prints_its_log(cli, tmp_path):
+    sizes = ("--d-model", 8, "--n-heads", 1, "--n-ctx", 24, "--vocab-size", 257, "--steps", 1)
+    status, output, _ = cli("train", "--out", tmp_path, "--corpus", __file__, *sizes)
+    assert status == 0 and read(output)["step"].tolist() == [0, 1]
 
 
 def test_the_train_command_has_the_functions_defaults():

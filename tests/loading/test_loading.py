@@ -85,6 +85,7 @@ def test_a_bare_state_dict_needs_what_weights_cannot_tell(field):
         ({"n_layers": 1}, r"tensor blocks\.1"),
         ({"d_vocab": 10**6}, r"embed\.W_E is .*\(50, 16\)"),
         ({"d_model": 10**12}, "d_model over the limit"),
+        ({"EPS ": 0.1}, "Is it 'eps'"),
         ({"tokenizer_name": 3}, "tokenizer_name"),
         ({"positional_embedding_type": "rotery"}, "Did you mean 'rotary'"),
         ({"n_ctx": "64"}, "config.json: n_ctx"),

@@ -116,6 +116,7 @@ class ModelConfig:
         self.attn_scale = check_number("attn_scale", self.attn_scale, 1e-12, 1e12)
         if self.bos_token_id is not None:
             check_integer("bos_token_id", self.bos_token_id, 0, self.d_vocab - 1)
+        self.model_name = str(self.model_name or "custom")
         if not isinstance(self.tokenizer_name, str | None):
             raise InputError(f"tokenizer_name is {self.tokenizer_name!r}, but must be text.")
         if self.positional_embedding_type == "rotary":
@@ -160,7 +161,7 @@ class ModelConfig:
                 refused = value not in neutral[name]
             elif name in ours or _PARAMETERS.match(name):
                 refused = False
-            elif near := difflib.get_close_matches(name, ours, n=1, cutoff=0.9):
+            elif near := difflib.get_close_matches(name.strip().lower(), ours, n=1, cutoff=0.9):
                 raise InputError(f"The config has an unknown field {name!r}. Is it {near[0]!r}?")
             else:
                 refused = bool(_COMPUTATION.search(name) and value)

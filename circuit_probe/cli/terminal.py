@@ -1,0 +1,136 @@
+"""Text and tables for a terminal of any width and encoding. No input can act on the terminal."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import json
+import sys
+from typing import TYPE_CHECKING, Any
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+SCORES = ("previous_token", "duplicate_token", "induction")
+STRONG = 0.3
+
+_ROWS, _GAP, _NARROWEST = 40, 2, 24
+_QUOTED = ("prompt", "token", "next_token", "attended_token", "destination", "output", "context")
+_PROSE = ("reason", "error", "context")
+_PLAIN = {"→": "->", "←": "<-", "±": "+/-", "…": "...", "−": "-", "–": "-", "×": "x", "≥": ">="}
+
+
+def tolerate_any_encoding() -> None:
+    """A Windows console, or a redirected one, may have only a code page."""
+
+    def spelled(error: Any) -> tuple[str, int]:
+        failed = error.object[error.start : error.end]
+        return "".join(_PLAIN.get(char) or ascii(char)[1:-1] for char in failed), error.end
+
+    codecs.register_error("spelled", spelled)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="spelled")
+
+
+def inert(text: str, keep: str = "") -> str:
+    """With escape codes and other control characters written out."""
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def say(message: str) -> None:
+    print(inert(message, keep="\n"), flush=True)
+
+
+def note(message: str) -> None:
+    print(inert(message, keep="\n"), file=sys.stderr, flush=True)
+
+
+def show(table: pd.DataFrame, *, best_by: str | None = None) -> None:
+    shown, which = table, "first"
+    if len(table) > _ROWS and best_by:
+        # An effect matters whichever its sign.
+        signed = best_by in ("effect", "loss_change")
+        order = (table[best_by].abs() if signed else table[best_by]).nlargest(_ROWS)
+        shown, which = table.loc[order.index], f"{'largest' if signed else 'highest'} by {best_by}"
+    rows = shown.head(_ROWS).to_dict("records")
+    _print({name: [_cell(name, row) for row in rows] for name in _worth_showing(table)}, table)
+    if len(rows) < len(table):
+        note(f"The {len(rows)} {which} of {len(table):,} rows. For all, use --out or a pipe.")
+
+
+def _worth_showing(table: pd.DataFrame) -> list[str]:
+    hidden = {
+        f"{name}_{part}" for name in table for part in ("id", "sem", "chance", "n", "queries")
+    }
+    for prefix in (name.removesuffix("label") for name in table if name.endswith("label")):
+        hidden |= {f"{prefix}layer", f"{prefix}head"}
+    hidden |= {"prompt_index"} if "prompt" in table else set()
+    hidden |= {name for name in ("step",) if name in table and table[name].isna().all()}
+    return [name for name in table if name not in hidden]
+
+
+def _print(columns: dict[str, list[Text]], table: pd.DataFrame) -> None:
+    """Where room is short: break the headers, shorten long names, then go on in another block."""
+    console = Console(highlight=False)
+
+    def measured(headers: dict[str, str]) -> dict[str, int]:
+        lines = {name: [*headers[name].split(), *map(str, columns[name])] for name in columns}
+        return {name: max(map(cell_len, lines[name])) for name in columns}
+
+    def excess(names: Any) -> int:
+        return sum(widths[name] + _GAP for name in names) - _GAP - console.width
+
+    headers = {name: name for name in columns}
+    widths = measured(headers)
+    if excess(columns) > 0:
+        widths = measured(headers := {name: name.replace("_", "\n") for name in columns})
+    for name in sorted(columns, key=lambda name: -widths[name]):
+        if widths[name] > _NARROWEST and excess(columns) > 0:
+            widths[name] = max(_NARROWEST, widths[name] - excess(columns))
+    keys = [name for name in columns if name in ("model", "step", "source_label", "label", "group")]
+    blocks: list[list[str]] = [[]]
+    for name in columns:
+        if excess([*blocks[-1], name]) > 0:
+            blocks.append([key for key in keys if key in blocks[0]])
+        blocks[-1].append(name)
+    for number, block in enumerate(blocks):
+        grid = Table(box=None, header_style="bold", pad_edge=False)
+        for name in block:
+            side: Any = "right" if table[name].dtype.kind in "if" else "left"
+            grid.add_column(headers[name], justify=side, max_width=widths[name])
+        for row in zip(*(columns[name] for name in block), strict=True):
+            grid.add_row(*map(_fitted, row, block, map(widths.get, block)))
+        console.print(*["\n"] * (number > 0), grid, end="")
+
+
+def _fitted(cell: Text, name: str, width: Any) -> Text:
+    """Prose is wrapped. Of a name, the end is kept: that is where paths differ."""
+    if name in _PROSE or cell.cell_len <= width:
+        return cell
+    text = cell.plain
+    while cell_len(text) > width - 3:
+        text = text[1:]
+    return Text(f"...{text}")
+
+
+def _cell(name: str, row: dict[str, Any]) -> Text:
+    value = row[name]
+    if value is None or value != value:
+        return Text("")
+    if isinstance(value, float):
+        sem = row.get(f"{name}_sem")
+        spread = f" ± {sem:.3f}" if sem is not None and sem == sem else ""
+        strong = name in SCORES and value >= STRONG
+        return Text(f"{value:.3f}{spread}", style="bold cyan" if strong else "")
+    if name in _QUOTED or f"{name}_id" in row:
+        # Quoted, so that spaces show. A token that the terminal lacks must not pass for another.
+        text = str(value) if name in _PROSE else str(value)[:40]
+        unicode = text.isprintable() and "utf" in (sys.stdout.encoding or "").lower()
+        return Text(json.dumps(text, ensure_ascii=not unicode))
+    return Text(inert(str(value)))
