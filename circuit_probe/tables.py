@@ -63,6 +63,13 @@ def mean_and_sem(values: Float[np.ndarray, "sample ..."]) -> tuple[Any, Any, Any
     return mean, np.where(count > 1, sem, np.nan)[()], count
 
 
+def margin(sem: Any, count: Any, level: float = 0.95) -> Any:
+    """Half the width of a mean's confidence interval, by Student's t. NaN with one sample."""
+    from scipy.special import stdtrit  # Slow to import, and most commands never need it.
+
+    return sem * stdtrit(np.asarray(count, dtype=np.float64) - 1, (1 + level) / 2)
+
+
 def require_columns(table: Any, columns: Iterable[str], origin: str) -> None:
     if not isinstance(table, pd.DataFrame):
         raise InputError(f"Expected the table from {origin}, not a {type(table).__name__}.")

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from circuit_probe.causal.replacements import Means
 from circuit_probe.data.heads import Head, by_layer
 from circuit_probe.errors import UnsupportedModelError, check_integer, check_number
 from circuit_probe.induction.account import InductionCircuit
 from circuit_probe.induction.verification import Trial, run_trials
 from circuit_probe.passes.head_scores import HeadScores
+from circuit_probe.passes.replacements import Means
 from circuit_probe.runtime.audience import run_passes
 from circuit_probe.runtime.entry import analysis
 from circuit_probe.runtime.losses import (

@@ -9,12 +9,12 @@ from functools import partial
 import numpy as np
 from jaxtyping import Float
 
-from circuit_probe.causal.replacements import Replacement, ablation
 from circuit_probe.data.batches import Batch, Prompts
 from circuit_probe.data.heads import Head, by_layer
 from circuit_probe.data.targets import induction_targets
 from circuit_probe.models.attention import Attention
 from circuit_probe.models.interception import Hook
+from circuit_probe.passes.replacements import Replacement, ablation
 from circuit_probe.runtime.audience import check_finite
 from circuit_probe.runtime.losses import (
     counted_positions,

@@ -104,3 +104,76 @@ def test_bad_input_is_named(wired):
         cp.ablate_heads(wired, "L0H0", [[1, 2], [1]])
     with pytest.raises(cp.InputError, match="cp.load"), cp.ablated("wired-2l", "L0H0"):
         pass
+
+
+@pytest.mark.parametrize("joint", [False, True])
+def test_rows_by_prompt_are_each_prompts_own_and_average_to_the_summary(joint):
+    model, prompts = tiny("gpt2"), [random_ids(n, seed=n) for n in (5, 20, 9)]
+    options = {"method": "zero", "joint": joint}
+    table = cp.ablate_heads(model, ["L1H3", "L0H0"], prompts, by_prompt=True, **options)
+    alone = pd.concat(cp.ablate_heads(model, ["L1H3", "L0H0"], [p], **options) for p in prompts)
+    expected = alone.iloc[:, :-1].reset_index(drop=True)
+    pd.testing.assert_frame_equal(table.iloc[:, 2:], expected, atol=1e-5)
+    assert table["prompt"].iloc[0] == " ".join(map(str, prompts[0].tolist()))
+    assert table["prompt_index"].tolist() == sorted([0, 1, 2] * (2 - joint))
+
+
+def test_controls_are_the_other_heads_of_each_layer_and_give_the_p_value():
+    model, prompts = random_toy(), random_ids(3, 12)
+    sets = [[(0, a), (1, b)] for a, b in [(1, 2), (0, 0), (0, 1), (2, 0), (2, 1)]]
+    own, *others = (cp.ablate_heads(model, s, prompts, joint=True)["loss_change"][0] for s in sets)
+    with pytest.warns(UserWarning, match="Only 4 different.*below 0.2"):
+        table = cp.ablate_heads(model, sets[0], prompts, joint=True, controls=20)
+    p_value = (1 + sum(abs(other) >= abs(own) for other in others)) / 5
+    expected = [np.mean(others), np.std(others, ddof=1), p_value, 4, 2]
+    np.testing.assert_allclose(table.iloc[0, -5:].tolist(), expected, atol=1e-6)
+
+
+def test_only_the_wired_head_stands_out_from_its_controls(wired):
+    table = cp.ablate_heads(wired, ["L1H0", "L1H1"], controls=3, n_sequences=2)
+    assert table["p_value"].tolist() == [0.25, 1] and table["control_mean"][0] == 0
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_controls_that_cannot_match_in_number_say_so_and_give_no_p_value(wired, size):
+    heads = [(1, head) for head in range(size)]
+    with pytest.warns(UserWarning, match=f"cannot match the {size} ablated"):
+        table = cp.ablate_heads(wired, heads, joint=True, controls=5, n_sequences=2)
+    assert table["p_value"].isna().all() and table["control_size"].item() == 4 - size
+
+
+@torch.no_grad()
+def test_keeping_patterns_equals_hooks_that_put_the_clean_ones_back():
+    model = random_toy(3, bos_token_id=0)
+    tokens = cp.repeated_tokens(model, n_sequences=2)
+    clean = model.run_with_cache(tokens)[1]
+    hooks = [(lambda name: name.endswith("pattern"), lambda pattern, hook: clean[hook.name])]
+    logits = model.run_with_hooks(tokens, fwd_hooks=[replacing(0, 1, 0), *hooks])
+    table = cp.ablate_heads(model, "L0H1", method="zero", keep_patterns=True, n_sequences=2)
+    expected = reference.repeat_losses(logits, tokens).mean()
+    assert table["loss_ablated"].item() == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_head_that_acts_only_through_keys_does_nothing_when_patterns_are_kept(wired):
+    table = cp.ablate_heads(wired, ["L0H0", "L1H0"], keep_patterns=True, n_sequences=2)
+    assert table["loss_change"][0] == 0 and table["loss_change"][1] > 5
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mistral"])
+def test_fused_and_eager_attention_keep_patterns_alike(family):
+    tables = [
+        cp.ablate_heads(tiny(family, attention), "L0H1", random_ids(2, 12), keep_patterns=True)
+        for attention in ("sdpa", "eager")
+    ]
+    pd.testing.assert_frame_equal(*tables, atol=1e-5)
+
+
+def test_the_loss_can_count_only_the_tokens_that_induction_predicts(wired):
+    texts, options = ["abcdabce", "xyz", "mnopmn"], {"where": "induction_predicts"}
+    with pytest.warns(UserWarning, match="no token of 1 prompt"):
+        table = cp.ablate_heads(wired, "L1H0", texts, **options)
+    tokens = cp.token_losses(wired, texts, ablate="L1H0").query("induction_predicts")
+    expected = tokens.groupby("prompt_index")["loss_change"].mean().mean()
+    assert table["loss_change"].item() == pytest.approx(expected, abs=1e-5)
+    with pytest.raises(cp.InputError, match="predicts none"):
+        cp.ablate_heads(wired, "L1H0", "xyz", **options)

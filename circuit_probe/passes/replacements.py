@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from circuit_probe.models.adapters.base import Call
 from circuit_probe.models.interception import Hook
 from circuit_probe.runtime.listening import CallHook
 from circuit_probe.runtime.session import Session
-from circuit_probe.runtime.sites import Site
+from circuit_probe.runtime.sites import Hooks, Site
 
 METHODS = ("mean", "zero", "resample")
 
@@ -64,6 +65,22 @@ def prepare(
     for batch in session.batches(reference, "Running the reference"):
         session.run(batch.tokens, collector.hooks(batch))
     return collector.replace
+
+
+def ablator(
+    session: Session, heads: Any, method: str, reference: Any, prompts: Prompts
+) -> tuple[Callable[[Batch], Hooks] | None, dict[str, Any]]:
+    """For an option `ablate=`: each batch's hooks, or `None` with no heads; and the settings."""
+    check_method(method)
+    if heads is None:
+        if reference is not None or method != "mean":
+            raise InputError("method and reference describe an ablation. Name its heads in ablate.")
+        return None, {}
+    chosen = session.heads(heads)
+    source = prompts if reference is None else session.own_prompts(reference)
+    settings = {"ablate": [head.label for head in chosen], "method": method}
+    hooks = partial(ablation, chosen, prepare(session, method, chosen, source))
+    return hooks, settings | {"seed": session.options.seed}
 
 
 def zeros(layer: int, heads: list[int], z: Outputs, call: Call) -> Tensor:

@@ -1,0 +1,138 @@
+"""Where in a corpus one head attends most to a score's targets."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+
+from circuit_probe.data.batches import Prompts
+from circuit_probe.data.heads import Head, parse_head
+from circuit_probe.data.targets import SCORES, Detector, detected
+from circuit_probe.errors import InputError, check_choice, check_integer, is_integer, warn
+from circuit_probe.runtime.audience import run_passes
+from circuit_probe.runtime.entry import analysis
+from circuit_probe.runtime.options import COMPUTE, TEXT
+from circuit_probe.runtime.protocol import AttentionView, Pass
+from circuit_probe.runtime.session import Session
+from circuit_probe.tables import make_table
+
+_PROMPTS_AT_ONCE = 1024
+_CONTEXT_TOKENS = 16
+
+
+class _Example(NamedTuple):
+    """Sorts strongest first, and then in the corpus's order."""
+
+    less_attention: float
+    prompt_index: int
+    position: int
+    attended_position: int
+    attended_id: int
+    context: list[int]
+
+
+@analysis(*TEXT, *COMPUTE)
+def top_examples(
+    session: Session,
+    head: Any,
+    prompts: Any,
+    *,
+    score: str | Detector = "induction",
+    top_k: int = 20,
+) -> pd.DataFrame:
+    """The `top_k` positions at which the head attends most to one of the score's targets.
+
+    `score` is a score's name or a detector. `prompts` may be a generator or a streamed dataset of
+    any size, which is read a part at a time. `context` is the text that ends at the position.
+    """
+    (chosen,), name = session.heads([parse_head(head)]), score_name(score)
+    best, settings = _Best(chosen, score, check_integer("top_k", top_k)), {}
+    for part in _parts(session, prompts):
+        run_passes(session, part, [best])
+        best.n_before += len(part)
+        settings = part.settings | {"n_prompts": best.n_before}
+    if not best.found:
+        warn(f"No position of these prompts has a target for {name}, so the table is empty.")
+
+    vocabulary, found = session.vocabulary, best.found
+
+    def tokens(name: str, ids: list[int]) -> dict[str, np.ndarray]:
+        strings = np.array(vocabulary.strings(ids), object)
+        return {name: strings, f"{name}_id": np.array(ids, np.int64)}
+
+    columns = {
+        "prompt_index": np.array([each.prompt_index for each in found], np.int64),
+        "position": np.array([each.position for each in found], np.int64),
+        **tokens("token", [each.context[-1] for each in found]),
+        "attended_position": np.array([each.attended_position for each in found], np.int64),
+        **tokens("attended_token", [each.attended_id for each in found]),
+        "attention": np.array([-each.less_attention for each in found]),
+        "context": np.array([vocabulary.text(each.context) for each in found], object),
+    }
+    settings |= {"head": chosen.label, "score": name, "top_k": best.top_k}
+    return make_table(columns, session.attrs(settings))
+
+
+def score_name(score: str | Detector) -> str:
+    if callable(score):
+        return getattr(score, "__name__", "detector")
+    check_choice("score", score, SCORES)
+    return score
+
+
+def visible_targets(
+    score: str | Detector, tokens: torch.Tensor, mask: torch.Tensor
+) -> torch.Tensor:
+    """A mask `[batch, query, key]`, for a score's name or a detector."""
+    if callable(score):
+        return detected(score_name(score), score, tokens, mask).tril()
+    return SCORES[score](tokens, mask).block(0, mask.shape[1])
+
+
+class _Best(Pass):
+    needs_values = False
+
+    def __init__(self, head: Head, score: str | Detector, top_k: int) -> None:
+        self.layers, self._head, self._score, self.top_k = [head.layer], head.head, score, top_k
+        self.found: list[_Example] = []
+        self.n_before = 0
+
+    def on_attention(self, view: AttentionView) -> None:
+        pattern = view.pattern([self._head])[:, 0]
+        targets = visible_targets(self._score, view.tokens, view.mask).to(pattern.device)
+        # Rows go in the corpus's order, so that ties fall the same way in any batching.
+        indices, order = view.prompt_index.cpu().sort()
+        attention, keys = (x.cpu()[order] for x in pattern.masked_fill_(~targets, -1).max(2))
+        tokens, new = view.tokens.cpu()[order], []
+        for place in attention.flatten().argsort(descending=True, stable=True)[: self.top_k]:
+            row, query = divmod(int(place), tokens.shape[1])
+            if (weight := float(attention[row, query])) >= 0:
+                index, key = self.n_before + int(indices[row]), int(keys[row, query])
+                context = tokens[row, : query + 1][-_CONTEXT_TOKENS:].tolist()
+                new.append(_Example(-weight, index, query, key, int(tokens[row, key]), context))
+        self.found = list(islice(heapq.merge(self.found, new), self.top_k))
+
+
+def _parts(session: Session, given: Any) -> Iterator[Prompts]:
+    """What is already in memory is one part."""
+    if hasattr(given, "__len__") or not hasattr(given, "__iter__"):
+        yield session.own_prompts(given)
+        return
+    rest, done = iter(given), 0
+    part = list(islice(rest, _PROMPTS_AT_ONCE))
+    if not part or is_integer(part[0]):  # No prompt at all, or the ids of one.
+        yield session.own_prompts(list(chain(part, rest)))
+        return
+    while part:
+        try:
+            read = session.own_prompts(part)
+        except InputError as error:
+            raise InputError(f"Counting from prompt {done}: {error}" if done else error) from None
+        yield read
+        done, part = done + len(part), list(islice(rest, _PROMPTS_AT_ONCE))

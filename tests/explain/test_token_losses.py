@@ -1,0 +1,66 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import torch.nn.functional as F
+from builders import random_ids, random_toy, tiny
+
+import circuit_probe as cp
+
+PROMPTS = [random_ids(n, high=4, seed=n) - 1 for n in (12, 30, 21)]
+
+
+@torch.no_grad()
+def plain_losses(model):
+    return [
+        F.cross_entropy(model(p[None]).logits[0, :-1], p[1:], reduction="none") for p in PROMPTS
+    ]
+
+
+def test_each_tokens_loss_is_the_models_own_with_and_without_heads():
+    model, heads = tiny("llama"), ["L1H0", "L1H2"]
+    table = cp.token_losses(model, PROMPTS, ablate=heads, batch_size=2)
+    clean = torch.cat(plain_losses(model))
+    with cp.ablated(model, heads, reference=PROMPTS):
+        ablated = torch.cat(plain_losses(model))
+    found = table[["loss", "loss_ablated", "loss_change"]].T
+    np.testing.assert_allclose(found, torch.stack([clean, ablated, ablated - clean]), atol=1e-5)
+    rows = []
+    for index, ids in enumerate(PROMPTS):
+        pairs = list(zip(ids.tolist(), ids[1:].tolist(), strict=False))
+        rows += [[index, i, *pair, pair in pairs[:i]] for i, pair in enumerate(pairs)]
+    columns = ["prompt_index", "position", "token_id", "next_token_id", "induction_predicts"]
+    assert table[columns].to_numpy().tolist() == rows
+
+
+def test_the_wired_head_matters_just_where_induction_predicts(wired):
+    table = cp.token_losses(wired, "abcdabce", ablate="L1H0", method="zero")
+    predicted = table[table["induction_predicts"]]
+    assert list(predicted["token"] + predicted["next_token"]) == ["ab", "bc"]
+    assert predicted["loss_change"].min() > 5 > 0.01 > predicted["loss"].max()
+    assert table.loc[~table["induction_predicts"], "loss_change"].max() < 0.01
+
+
+def test_a_prompt_of_one_token_has_no_row():
+    assert cp.token_losses(random_toy(), [[1], [1, 2]], batch_size=1)["prompt_index"].item() == 1
+
+
+@pytest.mark.parametrize("method", ["mean", "resample"])
+def test_the_ablated_in_context_score_is_paired_by_prompt(method):
+    model, windows = tiny("gpt2"), {"early": (1, 4), "late": (8, 12)}
+    table = cp.in_context_score(model, PROMPTS, ablate="L0H1", method=method, **windows)
+
+    def scores():
+        return np.array([loss[7:11].mean() - loss[:3].mean() for loss in plain_losses(model)])
+
+    with cp.ablated(model, "L0H1", method=method, reference=PROMPTS):
+        ablated = scores()
+    change = ablated - scores()
+    expected = [ablated.mean(), change.mean(), change.std(ddof=1) / 3**0.5]
+    np.testing.assert_allclose(table.iloc[0, 4:], expected, atol=1e-5)
+    pd.testing.assert_frame_equal(table.iloc[:, :4], cp.in_context_score(model, PROMPTS, **windows))
+
+
+def test_a_method_with_no_heads_to_ablate_is_refused(wired):
+    with pytest.raises(cp.InputError, match="Name its heads in ablate"):
+        cp.token_losses(wired, "abab", method="zero")
