@@ -2,6 +2,11 @@
 
 from .causal.ablation import ablate_heads as ablate_heads
 from .causal.ablation import ablated as ablated
+from .causal.edges import score_edges as score_edges
+from .causal.evaluation import evaluate_circuit as evaluate_circuit
+from .causal.pairs import make_task as make_task
+from .causal.patching import patch as patch
+from .causal.paths import patch_paths as patch_paths
 from .data.task import Task as Task
 from .data.task import read_task as read_task
 from .errors import InputError as InputError
