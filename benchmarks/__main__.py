@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from benchmarks import circuits, coverage, peers, scoring
+from benchmarks import circuits, coverage, interrupts, peers, scoring
 
 BENCHMARKS = {
     function.__name__: function
@@ -12,7 +12,7 @@ BENCHMARKS = {
         *([scoring.toy] if peers.CLASSIC else []),
         *(scoring.short, scoring.long, scoring.attached, scoring.scaling),
         *(circuits.trigrams, circuits.discovery, circuits.composition),
-        coverage.coverage,
+        *(coverage.coverage, interrupts.interrupts),
     )
 }
 

@@ -24,9 +24,10 @@ _SIZES = {
     "num_local_experts num_experts n_routed_experts moe_num_experts linear_num_value_heads "
     "linear_num_key_heads linear_num_heads index_n_heads zero_expert_num swa_num_attention_heads",
     2: "num_key_value_heads num_kv_heads kv_n_heads num_experts_per_tok moe_topk moe_k moe_top_k "
-    "top_k_experts num_global_key_value_heads swa_num_key_value_heads num_query_groups",
+    "attn_layer_period top_k_experts "
+    "num_global_key_value_heads swa_num_key_value_heads num_query_groups",
     1: "n_group topk_group mamba_n_groups n_groups mamba_ngroups first_k_dense_replace "
-    "num_dense_layers n_shared_experts",
+    "num_dense_layers n_shared_experts attn_layer_offset",
     0: "num_kv_shared_layers num_nextn_predict_layers",
     16: "head_dim d_head dim_head kv_channels v_head_dim kv_lora_rank q_lora_rank o_lora_rank "
     "linear_key_head_dim linear_value_head_dim linear_head_dim global_head_dim index_head_dim "
@@ -93,6 +94,10 @@ def _shrunk(config: Any, sizes: dict[str, int], depth: int | None, lists: str) -
                 given[name] = [sizes[name]] * depth
             if lists == "default":
                 del given[name]
+            elif set(map(str, given[name])) == {"linear_attention"}:
+                given[name][1] = "full_attention"
+        elif name == "attn_layer_indices":
+            given[name] = [1]
         elif name in sizes and (isinstance(value, int) or (value is None and _needed(name))):
             given[name] = sizes[name]
         elif name.endswith(("token_id", "_index")) and isinstance(value, int | list):

@@ -162,13 +162,13 @@ class Encoder(GPT):
         options = {"norm_first": norm_first, "batch_first": batch_first}
         layer = nn.TransformerEncoderLayer(WIDTH, HEADS, 40, **options)
         self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
-        self.flip = 0 if batch_first else 1
+        self.turn = lambda x: x if batch_first else x.transpose(0, 1)
 
     blocks = property(lambda self: self.encoder.layers)
 
     def stream(self, ids):
-        x = self.encoder(self.embed(ids).transpose(0, self.flip), mask=future(ids.shape[1]))
-        return self.norm(x.transpose(0, self.flip))
+        x = self.encoder(self.turn(self.embed(ids)), mask=future(ids.shape[1]))
+        return self.norm(self.turn(x))
 
 
 MODELS = {
@@ -211,5 +211,7 @@ def direct(model, ids, zero=None):
         mlp = block.mlp if ours else nn.Sequential(block.linear1, nn.ReLU(), block.linear2)
         x = x + mlp(block.norm2(x)) if before else block.norm2((y := block.norm1(x)) + mlp(y))
     writes, scale = torch.stack(writes), (x.var(1, correction=0, keepdim=True) + 1e-5).sqrt()
-    shares = (writes - writes.mean(3, keepdim=True)) / scale * model.norm.weight @ model.head.weight.T
+    shares = (
+        (writes - writes.mean(3, keepdim=True)) / scale * model.norm.weight @ model.head.weight.T
+    )
     return model.head(model.norm(x)), torch.stack(patterns), shares

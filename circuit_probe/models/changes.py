@@ -33,6 +33,7 @@ class _Thread(threading.local):
 
 this_thread = _Thread()
 _editing = threading.RLock()
+_shared: dict[Any, tuple[Changes, set[Changes]]] = {}
 
 
 class Mode(torch.overrides.TorchFunctionMode):
@@ -82,6 +83,15 @@ class Changes:
     def set(self, owner: Any, name: str, value: Any) -> None:
         self.later(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
+
+    def share(self, change: Callable[[Changes], None]) -> None:
+        """Change a setting of the whole process, until the last block that wants it has ended."""
+        with _editing:
+            common, holders = _shared.setdefault(change, (Changes(every_thread=True), set()))
+            self.later(_release, common, holders, self)
+            holders.add(self)
+            if not common._log:
+                change(common)
 
     def enter(self, mode: Mode) -> None:
         self.later(_leave, mode)
@@ -177,6 +187,13 @@ def _unwrap(table: MutableMapping[Any, Any], key: Any, wrapper: _Wrapper) -> Non
                 table[key] = top.__wrapped__
             else:
                 del table[key]
+
+
+def _release(common: Changes, holders: set[Changes], holder: Changes) -> None:
+    with _editing:
+        holders.discard(holder)
+        if not holders:
+            common.undo()
 
 
 def _undo_past(depth: int) -> None:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 from functools import cache
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -29,7 +30,6 @@ from circuit_probe.models.changes import Mode
 _SOFTMAXES = {F.softmax, torch.softmax, Tensor.softmax, torch.special.softmax}
 _PRODUCTS = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm}
 _ADDED_PRODUCTS = {torch.baddbmm, Tensor.baddbmm}
-_REDISPATCH = "redispatch_function"
 
 
 class Recogniser(Mode):
@@ -76,9 +76,9 @@ class Recogniser(Mode):
             return self._product(lambda a, b: func(args[0], a, b, **options), a, b)
         if func is torch.einsum and (product := self._einsum(*args)) is not None:
             return product
-        if func is F.multi_head_attention_forward and hasattr(torch.overrides, _REDISPATCH):
+        if func is F.multi_head_attention_forward:
             with self:
-                return getattr(torch.overrides, _REDISPATCH)(func, (), args, kwargs)
+                return _opened(func)(*args, **kwargs)
         result = func(*args, **kwargs)
         if func in _SOFTMAXES and self._operands is not None:
             if result.ndim >= 3 and result.shape[-2] == self._operands[0].shape[-2]:
@@ -107,11 +107,17 @@ class Recogniser(Mode):
 
     def _einsum(self, equation: Any, *operands: Any) -> Tensor | None:
         """An einsum that is one batched product, done as that product."""
-        letters = re.fullmatch(r"(\w+),(\w+)->(\w+)", str(equation).replace(" ", ""))
         operands = operands[0] if operands and not isinstance(operands[0], Tensor) else operands
+        equation = str(equation).replace(" ", "")
+        if "..." in equation and operands:  # No equation can have digits of its own.
+            n_named = len(equation.split(",")[0].replace("...", ""))
+            equation = equation.replace("...", "0123"[: max(0, operands[0].ndim - n_named)])
+        letters = re.fullmatch(r"(\w+),(\w+)->(\w+)", equation)
         if letters is None or {len(set(part)) for part in letters.groups()} not in ({3}, {4}):
             return None
         (first, second, out), (a, b) = letters.groups(), operands
+        if not a.ndim == b.ndim == len(first) == len(second) == len(out):
+            return None
         rows, columns = [x for x in first if x not in second], [x for x in second if x not in first]
         if len(rows) != 1 or len(columns) != 1 or not {*rows, *columns} <= set(out):
             return None
@@ -195,6 +201,13 @@ def regrouped(attention: Attention, n_heads: int) -> Attention:
     return replace(
         attention, q=attention.q.reshape(len(attention.q), n_heads, 1, -1), logsumexp=None
     )
+
+
+@cache
+def _opened(function: Any) -> Any:
+    """A function of torch's that would hand itself whole to a mode, made to run its own body."""
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    return FunctionType(function.__code__, names, argdefs=function.__defaults__)
 
 
 def _version(x: Tensor) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor
@@ -100,8 +101,13 @@ class Trace:
             raise unsupported(
                 f"{adapter.name} has no residual stream that is the sum of its layers' writes: "
                 f"{error}",
-                adapter.advice,
+                adapter.advice("blocks" if self._has_gaps() else None),
             ) from None
+
+    def _has_gaps(self) -> bool:
+        """Whether something acts on the stream between layers, as if one had been missed."""
+        visits = [self._visits[block] for block in self.anatomy.blocks if block in self._visits]
+        return any(a.result is not b.source for a, b in pairwise(visits))
 
     def _ends(self, sublayers: list[Sublayer]) -> Stream:
         """What comes before the first layer, and after the last."""

@@ -94,7 +94,7 @@ def in_session(subject: Subject, options: Options, work: Callable[[Session], T])
                 if torch.is_autocast_enabled(device):
                     changes.later(torch.set_autocast_enabled, device, True)
                     torch.set_autocast_enabled(device, False)
-            full_float32(changes)
+            changes.share(full_float32)
             for module in {*adapter.model.modules(), *adapter.network.modules()}:
                 if module.training:
                     changes.set(module, "training", False)
@@ -108,8 +108,12 @@ def in_session(subject: Subject, options: Options, work: Callable[[Session], T])
 def uncompiled(changes: Changes, subject: Subject) -> None:
     """Compiled code would not call our wrappers."""
     if subject.compiled:
-        stance = torch.compiler.set_stance("force_eager")
-        changes.later(stance.__exit__, None, None, None)
+        changes.share(_force_eager)
+
+
+def _force_eager(changes: Changes) -> None:
+    stance = torch.compiler.set_stance("force_eager")
+    changes.later(stance.__exit__, None, None, None)
 
 
 def _take_turn(changes: Changes, model: int) -> None:

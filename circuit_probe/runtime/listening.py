@@ -82,6 +82,7 @@ def listening(
     bound: dict[Site, Hook] = {Site("shape", site.layer): note_keys for site in hooks}
     bound |= {site: partial(fire, site) for site in hooks}
     with Changes(every_thread=True) as changes:
+        adapter.unfuse(changes)
         for module, reader in [*adapter.entries(), (anatomy.embed, read_tokens)]:
             changes.wrap(module, partial(calls.enter, module, reader))
         tap_attention(changes, anatomy.attention, bound, active)

@@ -21,6 +21,7 @@ from circuit_probe.models.anatomy import Stream
 from circuit_probe.models.changes import Changes
 from circuit_probe.models.precision import Precision, parse_dtype
 from circuit_probe.models.probe import Probe
+from circuit_probe.models.survey import find_anatomy
 from circuit_probe.models.tracing import Trace
 from circuit_probe.progress import Bar
 from circuit_probe.runtime.listening import ablations_of
@@ -40,7 +41,7 @@ _MAX_LOGITS = 2**28
 
 
 class Session:
-    """`entry.in_session` makes one. Its model has been probed, and can be run until that returns."""
+    """`entry.in_session` makes one. Its model is probed, and can be run until that returns."""
 
     run = run
 
@@ -48,10 +49,11 @@ class Session:
         self.subject, self.adapter, self.options = subject, subject.adapter, options
         self.name, self.dtype = self.adapter.name, parse_dtype(options.dtype)
         self.probe = Probe(self.adapter, self.dtype)
-        self.anatomy = self.probe.anatomy()
+        self.anatomy = find_anatomy(self.probe)
         self.adapter.prepare(changes, self.dtype)
         self.precision = Precision(self.adapter.network, self.dtype)
-        self.device, self.n_ctx = self.probe.device, self.anatomy.n_ctx
+        self.device = self.probe.device
+        self.n_ctx = self.adapter.n_ctx = self.anatomy.n_ctx
         self.n_layers, self.n_heads = len(self.anatomy.blocks), self.anatomy.n_heads
         self.d_vocab, self._width = next(self.anatomy.embed.parameters()).shape[:2]
         self._made: dict[Any, Any] = {}

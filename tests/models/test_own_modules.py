@@ -173,3 +173,43 @@ def test_a_wrongly_named_part_is_refused(parts, message):
     model = build(own.GPT)
     with pytest.raises(cp.InputError, match=message):
         cp.score_heads(cp.name_parts(model, **parts(model)), IDS)
+
+
+class Residual(nn.Module):
+    def __init__(self, norm, inner):
+        super().__init__()
+        self.norm, self.inner = norm, inner
+
+    def forward(self, x):
+        return x + self.inner(self.norm(x))
+
+
+def test_naming_the_layers_rescues_attribution_where_two_lists_take_turns():
+    model = build(own.GPT)
+    expected = cp.attribute_logits(model, IDS, 3).dropna(subset="head")["logit"]
+    blocks = model._modules.pop("blocks")
+    model.attentions = nn.ModuleList(Residual(block.norm1, block.attn) for block in blocks)
+    model.mlps = nn.ModuleList(Residual(block.norm2, block.mlp) for block in blocks)
+    steps = [model.attentions[0], model.mlps[0], model.attentions[1], model.mlps[1]]
+    model.stream = lambda ids: model.norm(nn.Sequential(*steps)(model.embed(ids)))
+    with pytest.raises(cp.UnsupportedModelError, match=r"name_parts\(model, blocks="):
+        cp.attribute_logits(model, IDS, 3)
+    table = cp.attribute_logits(cp.name_parts(model, blocks=steps), IDS, 3).dropna(subset="head")
+    np.testing.assert_allclose(table["logit"], expected, atol=1e-5)
+
+
+def test_a_context_that_is_only_a_weights_size_is_asked_for():
+    model = build(own.GPT)
+    model.embed.table = nn.Parameter(model.embed._modules.pop("positions").weight)
+    model.embed.positions = lambda at: model.embed.table[: len(at)]
+    with pytest.raises(cp.UnsupportedModelError, match=r"name_parts\(model, n_ctx="):
+        cp.score_heads(model)
+    assert cp.score_heads(cp.name_parts(model, n_ctx=32)).attrs["settings"]["seq_len"] <= 32
+
+
+def test_the_heads_of_a_model_with_one_attention_are_not_taken_for_layers():
+    parts = build(MODELS["a module a head"])
+    model = nn.Sequential(parts.embed, parts.blocks[0].norm1, parts.blocks[0].attn, parts.head)
+    table = cp.score_heads(model, PROMPTS)
+    assert table["label"].tolist() == ["L0H0", "L0H1", "L0H2"]
+    assert_scores(table, expected_scores(parts)[:, :3])

@@ -61,8 +61,8 @@ class Adapter(ABC):
     bos_id: int | None = None
     special_ids: Sequence[int] = ()
     default_prepend_bos: bool | None = None
-    advice: str = ""
-    """What the user can do if the probe fails."""
+    remembered: bool = True
+    """Whether its anatomy depends on nothing but the model, and so can be kept between calls."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -83,6 +83,14 @@ class Adapter(ABC):
     def prepare(self, changes: Changes, dtype: torch.dtype) -> None:
         """Whatever the model needs for our own runs, beside eval mode and cast weights."""
         return None
+
+    def unfuse(self, changes: Changes) -> None:
+        """Make the model call its parts, in the user's runs as in ours."""
+        return None
+
+    def advice(self, part: str | None) -> str:
+        """How the user can name a part that the probe did not find."""
+        return ""
 
     def check_watchable(self) -> None:
         """Refuse a model whose own runs, without `prepare`, cannot be read."""

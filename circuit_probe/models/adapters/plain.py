@@ -2,19 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
-from circuit_probe.errors import InputError, check_integer, is_integer
+from circuit_probe.errors import (
+    InputError,
+    UnsupportedModelError,
+    check_integer,
+    first_line,
+    is_integer,
+)
 from circuit_probe.models.adapters.base import Adapter, Call, CallReader
 from circuit_probe.models.changes import Changes
-from circuit_probe.models.ports import first_tensor
+from circuit_probe.models.probe import PROBE_LENGTH
 
 _CONTEXT_FIELDS = ("block_size", "n_ctx", "context_length", "max_seq_len", "max_len", "n_positions")
+_ADVICE = {
+    "logits": (
+        "Give a function from ids [batch, pos] to logits [batch, pos, vocabulary]",
+        "lambda ids: model(ids, mask=None)[0]",
+    ),
+    "blocks": (
+        "If modules take the stream and give it back, list them all in the order in which they run",
+        "[model.first, model.second]",
+    ),
+    "embed": ("Name the module that holds the table of tokens", "model.tokens"),
+    "unembed": ("Name the linear layer that gives the logits", "model.head"),
+    "n_ctx": ("If that is past its context, give the context", "64"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,12 +75,6 @@ def name_parts(
 
 
 class PlainAdapter(Adapter):
-    advice = (
-        " If it is a transformer, name what was not found, and pass that as the model: "
-        "cp.name_parts(model, blocks=[model.first, model.second], embed=model.tokens, "
-        "unembed=model.head, logits=lambda ids: model(ids)[0], n_ctx=256)."
-    )
-
     def __init__(self, parts: NamedParts) -> None:
         super().__init__(parts.model)
         self.name, self._logits = type(parts.model).__name__, parts.logits or parts.model
@@ -69,21 +83,50 @@ class PlainAdapter(Adapter):
         sizes = (getattr(holder, name, None) for holder in holders for name in _CONTEXT_FIELDS)
         self.n_ctx = parts.n_ctx or next(filter(is_integer, sizes), None)
 
+        self.remembered = all(
+            each is None for each in (self.blocks, self.embed, self.unembed, parts.logits)
+        )
+
     def call(self, tokens: Int[Tensor, "batch pos"]) -> Tensor:
-        result = self._logits(tokens)
-        logits = getattr(result, "logits", None)
-        logits = first_tensor(result) if logits is None else logits
+        try:
+            result = self._logits(tokens)
+        except (RuntimeError, IndexError, AssertionError, ValueError) as error:
+            ours = isinstance(error, InputError | torch.OutOfMemoryError)
+            if ours or self.n_ctx or tokens.shape[1] <= PROBE_LENGTH:
+                raise
+            raise UnsupportedModelError(
+                f"{self.name} cannot be run on {tokens.shape[1]} tokens ({first_line(error)})."
+                + self.advice("n_ctx")
+            ) from error
+        result = getattr(result, "logits", result)
+        listed = result.values() if isinstance(result, Mapping) else result
+        listed = listed if isinstance(result, Mapping | tuple | list) else [result]
+        # A loss may come first.
+        logits = next((x for x in listed if isinstance(x, Tensor) and x.ndim > 1), None)
         if logits is None:
-            raise TypeError(f"it returned a {type(result).__name__} that holds no tensor")
+            raise TypeError(f"it returned a {type(result).__name__} that holds no logits")
         return logits
 
     def entries(self) -> list[tuple[nn.Module, CallReader]]:
         return [(self.model, lambda args, kwargs: Call(mask=kwargs.get("attention_mask")))]
 
     def prepare(self, changes: Changes, dtype: Any) -> None:
-        # torch's own layers have a fused path that calls none of their parts.
-        if any(isinstance(module, nn.MultiheadAttention) for module in self.model.modules()):
-            from torch.backends import mha
+        self.unfuse(changes)
 
-            changes.later(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-            mha.set_fastpath_enabled(False)
+    def unfuse(self, changes: Changes) -> None:
+        if any(isinstance(module, nn.MultiheadAttention) for module in self.model.modules()):
+            changes.share(_no_fast_path)
+
+    def advice(self, part: str | None) -> str:
+        if part is None:
+            return ""
+        what, example = _ADVICE[part]
+        return f" {what}, and pass that as the model: cp.name_parts(model, {part}={example})."
+
+
+def _no_fast_path(changes: Changes) -> None:
+    """torch's own layers have a fused path that calls none of their parts."""
+    changes.later(
+        torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
+    )
+    torch.backends.mha.set_fastpath_enabled(False)
