@@ -14,7 +14,7 @@ from circuit_probe.explain.trace import require_linear_paths
 from circuit_probe.loading.live import take
 from circuit_probe.models.adapters.kinds import is_live
 from circuit_probe.models.refusals import SEE_CHECK
-from circuit_probe.runtime.entry import in_session
+from circuit_probe.runtime.entry import in_session, known_options
 from circuit_probe.runtime.options import Options
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Site, port
@@ -24,6 +24,7 @@ from circuit_probe.weights.folding import fold
 Need = Callable[[Session], Any]
 
 
+@known_options
 def check(model: Any, *, tokenizer: Any = None, dtype: Any = "float32") -> pd.DataFrame:
     """A row for each analysis: whether it is `supported` on this model, and if not the `reason`."""
     options = Options(tokenizer=tokenizer, dtype=dtype)

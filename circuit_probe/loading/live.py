@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
+from circuit_probe.data.conventions import is_outgrown
 from circuit_probe.data.vocabulary import Vocabulary
 from circuit_probe.errors import InputError, UnsupportedModelError
 from circuit_probe.loading import hub
@@ -52,10 +54,19 @@ class Subject:
         guessed = tokenizer is None and type(adapter) is TransformersAdapter
         if guessed:
             tokenizer = hub.tokenizer_of(adapter.network)
+            guessed = not (self.loaded_by_name or _was_given(tokenizer, adapter.network, size))
         return Vocabulary(
             *(size, tokenizer, adapter.bos_id, adapter.special_ids, adapter.default_prepend_bos),
-            guessed=guessed and not self.loaded_by_name,
+            guessed=guessed,
         )
+
+
+def _was_given(tokenizer: Any, network: Any, size: int) -> bool:
+    """Whether, for a resized model, `cp.load` was given more than the tokenizer under its name."""
+    if tokenizer is None or not is_outgrown(tokenizer, size):
+        return False
+    stored = hub.optional_tokenizer(network.config.name_or_path)
+    return stored is None or len(stored) != len(tokenizer)
 
 
 def take(model: Any, tokenizer: Any = None, dtype: Any = "float32") -> Subject:
@@ -64,7 +75,9 @@ def take(model: Any, tokenizer: Any = None, dtype: Any = "float32") -> Subject:
         return Subject(adapter_for(loaded), None, loaded_by_name=not isinstance(model, Mapping))
     adapter = adapter_for(model)
     compiled = any(
-        type(module).__name__ == "OptimizedModule" or vars(module).get("_compiled_call_impl")
+        hasattr(module.forward, "_torchdynamo_orig_callable")
+        or type(module).__name__ == "OptimizedModule"
+        or vars(module).get("_compiled_call_impl")
         for module in (model if hasattr(model, "modules") else adapter.model).modules()
     )
     replicated = isinstance(model, nn.DataParallel) and len(model.device_ids) > 1
@@ -80,4 +93,6 @@ def take_live(model: Any, caller: str, tokenizer: Any = None) -> Subject:
         )
     subject = take(model, tokenizer)
     subject.check_watchable()
+    # The model may be called from a compiled function, of which it shows no sign.
+    subject.compiled = "torch._dynamo" in sys.modules
     return subject

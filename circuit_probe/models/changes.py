@@ -147,6 +147,14 @@ def unwatched() -> Iterator[None]:
             mode.paused -= 1
 
 
+def own_forward(module: nn.Module) -> Any:
+    """The code that a module runs, whatever we have put around it."""
+    forward = vars(module).get("forward")
+    while isinstance(forward, _Wrapper):
+        forward = forward.__wrapped__ if forward.owned else None
+    return type(module).forward if forward is None else forward
+
+
 def has_hooks(modules: Iterator[nn.Module]) -> bool:
     return any(_hook_tables(modules))
 

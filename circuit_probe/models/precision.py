@@ -48,6 +48,9 @@ class Precision:
 def full_float32(changes: Changes) -> None:
     """Turn off TF32 and its like, under which "float32" products keep only ten bits."""
     backends = torch.backends
+    # The switches below inherit from this one, and would stop doing so if they were set.
+    if getattr(backends, "fp32_precision", "none") not in ("none", "ieee"):
+        changes.set(backends, "fp32_precision", "ieee")
     switches = [backends.cuda.matmul, getattr(backends.mkldnn, "matmul", None)]
     switches = [s for s in switches if getattr(s, "fp32_precision", "none") not in ("none", "ieee")]
     for switch in switches:

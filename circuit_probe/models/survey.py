@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from circuit_probe.errors import InputError, UnsupportedModelError, first_line
 from circuit_probe.models.anatomy import Anatomy
 from circuit_probe.models.attention import Attention, HeadVectors
-from circuit_probe.models.changes import Changes, Forward, unwatched
+from circuit_probe.models.changes import Changes, Forward, own_forward, unwatched
 from circuit_probe.models.layering import Layering, ModuleCall, Sighting
 from circuit_probe.models.ports import first_tensor, input_of
 from circuit_probe.models.probe import SHARED, Probe, differ
@@ -41,6 +41,7 @@ def _fingerprint(probe: Probe) -> list[Any]:
     adapter, modules = probe.adapter, probe.modules
     configs = {id(c): c for m in modules if hasattr(c := vars(m).get("config"), "__dict__")}
     key: list[Any] = [adapter.n_ctx, adapter.remembered, *map(id, adapter.network.buffers())]
+    key += [id(own_forward(module)) for module in modules]
     for owner in (*modules, *configs.values()):
         key += [id(owner), type(owner), *(v for v in vars(owner).values() if type(v) in _SETTINGS)]
     return key

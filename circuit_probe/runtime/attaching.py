@@ -21,7 +21,7 @@ from circuit_probe.models.attention import Attention
 from circuit_probe.models.changes import Forward, this_thread
 from circuit_probe.models.ports import first_tensor
 from circuit_probe.runtime.audience import ATTACHED, Audience, check_passes
-from circuit_probe.runtime.entry import in_session, uncompiled
+from circuit_probe.runtime.entry import in_session, known_options, uncompiled
 from circuit_probe.runtime.listening import CallHook, Calls, in_backward, listening
 from circuit_probe.runtime.losses import has_next, next_token_losses
 from circuit_probe.runtime.options import Options
@@ -30,6 +30,7 @@ from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Site
 
 
+@known_options
 @contextmanager
 def attach(model: Any, *passes: Pass, tokenizer: Any = None) -> Iterator[None]:
     """Show every forward pass inside the block to the passes, after the user's own hooks.

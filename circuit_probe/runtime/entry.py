@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -22,6 +22,7 @@ from circuit_probe.runtime.options import Options
 from circuit_probe.runtime.session import Session
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 _users: dict[int, int] = {}
 """By a model's id, the thread that has a session on it."""
@@ -29,6 +30,21 @@ _users: dict[int, int] = {}
 
 class UnknownOption(InputError, TypeError):
     pass
+
+
+def known_options(function: F) -> F:
+    """Answer a mistyped option with the nearest right one."""
+    names = inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        for name in kwargs.keys() - names.keys():
+            raise UnknownOption(
+                f"{function.__name__} has no option {name!r}.{nearest(name, names)}"
+            )
+        return function(*args, **kwargs)
+
+    return cast(F, checked)
 
 
 def analysis(*shared: str, **defaults: Any) -> Callable[[Callable[..., T]], Callable[..., T]]:
@@ -42,9 +58,6 @@ def analysis(*shared: str, **defaults: Any) -> Callable[[Callable[..., T]], Call
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> T:
-            for name in kwargs.keys() - signature.parameters.keys():
-                hint = nearest(name, signature.parameters)
-                raise UnknownOption(f"{function.__name__} has no option {name!r}.{hint}")
             signature.bind(*args, **kwargs)
             model, *rest = args or [kwargs.pop("model")]
             given = {name: kwargs.pop(name) for name in shared if name in kwargs}
@@ -55,7 +68,7 @@ def analysis(*shared: str, **defaults: Any) -> Callable[[Callable[..., T]], Call
             return in_session(subject, options, lambda session: function(session, *rest, **kwargs))
 
         call.__signature__ = signature  # type: ignore[attr-defined]
-        return call
+        return known_options(call)
 
     return decorate
 

@@ -125,10 +125,14 @@ class Session:
 
     def heads(self, given: Any) -> list[Head]:
         """The heads that the user named, checked against the model. `None` means all."""
-        heads = self.all_heads() if given is None else parse_heads(given)
+        labels = (each.label for each in self.all_heads())
+        try:
+            heads = self.all_heads() if given is None else parse_heads(given)
+        except InputError as error:
+            raise InputError(f"{error}{nearest(given, labels)}") from None
         for head in heads:
             if head.layer not in self.anatomy.attention or head.head >= self.n_heads:
-                hint = nearest(head.label, [each.label for each in self.all_heads()])
+                hint = nearest(head.label, labels)
                 raise InputError(f"{self.name} has no head {head.label}: {self._extent()}.{hint}")
         return heads
 

@@ -68,7 +68,7 @@ def _ov(weights: FoldedWeights, head: Head) -> FactoredMatrix:
 
 
 def _one(weights: FoldedWeights, head: Any) -> Head:
-    return weights.session.heads([parse_head(head)])[0]
+    return weights.session.heads(head if isinstance(head, str) else [parse_head(head)])[0]
 
 
 def _earlier(weights: FoldedWeights, source: Any, head: Head) -> Head:

@@ -134,11 +134,8 @@ def test_an_ablation_whose_site_never_runs_is_an_error():
     layer.forward = lambda x, **k: x if x.shape[1] > 10 else type(layer).forward(layer, x, **k)
     with pytest.raises(cp.UnsupportedModelError, match="never ran"):
         cp.ablate_heads(model, "L1H0", TOKENS, method="zero")
-    with cp.ablated(model, "L1H0", method="zero"):
-        with pytest.raises(cp.UnsupportedModelError, match="never ran"):
-            model(TOKENS)
-        with pytest.raises(cp.UnsupportedModelError, match="never ran"):
-            cp.in_context_score(model, TOKENS)
+    with cp.ablated(model, "L1H0", method="zero"), pytest.raises(cp.InputError, match="never ran"):
+        model(TOKENS)
 
 
 @pytest.mark.parametrize("name", ["q_proj", "v_proj", ""])

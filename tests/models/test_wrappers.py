@@ -101,7 +101,7 @@ def test_a_wrapped_model_is_scored_watched_and_ablated(kind):
     assert_scores(scores.table(), cp.score_heads(plain, TOKENS))
 
 
-def test_a_forward_method_that_was_compiled_and_run_is_still_read():
+def test_a_forward_method_that_was_compiled_is_still_read():
     model = tiny("gpt2")
     expected, graphs = cp.score_heads(model, TOKENS), []
     model.forward = torch.compile(model.forward, backend=lambda g, _: graphs.append(g) or g.forward)
@@ -110,6 +110,14 @@ def test_a_forward_method_that_was_compiled_and_run_is_still_read():
         model(TOKENS)
     assert_scores(scores.table(), expected)
     assert not graphs
+
+
+def test_a_model_that_a_compiled_function_calls_is_ablated():
+    model, expected = tiny("llama"), tiny("llama")
+    expected.model.layers[0].self_attn.o_proj.weight.data[:, 8:16] = 0
+    step = torch.compile(lambda ids: model(ids).logits, backend=lambda *_: pytest.fail("Compiled."))
+    with cp.ablated(model, "L0H1", method="zero"):
+        torch.testing.assert_close(step(TOKENS), expected(TOKENS).logits)
 
 
 @pytest.mark.parametrize("where", ["disk", "cpu"])

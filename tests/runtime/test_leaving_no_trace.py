@@ -117,7 +117,7 @@ def test_a_table_made_inside_an_ablation_says_so(wired):
         (lambda m: cp.ablate_heads(m, "L1H0", method="maen"), "'mean'"),
         (lambda m: cp.score_heads(m, dtype="float23"), "'float32'"),
         (lambda m: cp.ov_circuit(m, "L1H10"), "'L1H[01]'"),
-        (lambda m: cp.ov_circuit(m, "L1HO"), "'L1H0'"),
+        (lambda m: cp.ov_circuit(m, "L1-H2"), "'L1H2'"),
         (lambda m: cp.check(m, dtyp="float32"), "'dtype'"),
         (lambda m: cp.attach(m, cp.HeadScores(), tokeniser=None), "'tokenizer'"),
     ],
