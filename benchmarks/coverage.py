@@ -18,7 +18,9 @@ from benchmarks.shrinking import TYPES, Unbuildable, build
 
 _random = torch.Generator().manual_seed(0)
 PROMPTS = [torch.randint(2, 9, (length,), generator=_random) for length in (19, 11, 14)]
+CORRUPT = [torch.cat([ids[:4], ids[4:-2] + 9, ids[-2:]]) for ids in PROMPTS]
 ANSWER, WRONG = 3, 4
+TASK = cp.Task(PROMPTS, CORRUPT, ANSWER, WRONG)
 
 
 class Wrong(Exception):
@@ -26,11 +28,11 @@ class Wrong(Exception):
 
 
 class Softmaxes(torch.overrides.TorchFunctionMode):
-    """Keeps each token-by-token softmax of an eager run, and can zero one head of one of them."""
+    """Keeps an eager run's token-by-token softmaxes, and can replace one head of one of them."""
 
-    def __init__(self, length: int, zero: tuple[int, int] | None = None) -> None:
+    def __init__(self, length: int, edit: tuple[int, int, Any] | None = None) -> None:
         super().__init__()
-        self.length, self.zero, self.seen = length, zero, []
+        self.length, self.edit, self.seen = length, edit, []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, n = func(*args, **(kwargs or {})), self.length
@@ -41,8 +43,8 @@ class Softmaxes(torch.overrides.TorchFunctionMode):
             and result.shape[-2:] in ((n, n), (n, n + 1))
         ):
             by_head = result.view(-1, *result.shape[-2:])
-            if self.zero and self.zero[0] == len(self.seen):
-                by_head[self.zero[1]] = 0
+            if self.edit and self.edit[0] == len(self.seen):
+                by_head[self.edit[1], :, :n] = self.edit[2]
             self.seen.append(by_head[..., :n])
         return result
 
@@ -109,10 +111,10 @@ def ablation(model: Any) -> None:
     layers = sorted(set(table["layer"]))
     place = min(1, len(layers) - 1)
     found = cp.ablate_heads(model, [(layers[place], 1)], PROMPTS, method="zero")
-    for column, zero in (("loss_clean", None), ("loss_ablated", (place, 1))):
+    for column, edit in (("loss_clean", None), ("loss_ablated", (place, 1, 0))):
         losses = []
         for ids in PROMPTS:
-            with Softmaxes(len(ids), zero):
+            with Softmaxes(len(ids), edit):
                 logits = _run(model, ids).logits[0, :-1]
             losses.append(torch.nn.functional.cross_entropy(logits, ids[1:]))
         _agree(column, found[column].item(), np.mean(losses), 1e-5)
@@ -123,11 +125,54 @@ def attribution(model: Any) -> None:
     _agree("the sum", found, np.mean([_run(model, ids).logits[0, -1, ANSWER] for ids in PROMPTS]))
 
 
+def patching(model: Any) -> None:
+    layer = cp.score_heads(model, PROMPTS[0])["layer"].min()
+    found = cp.patch(model, TASK, "pattern", only=[(layer, 1)])
+    leads = []
+    for clean, corrupt in zip(PROMPTS, CORRUPT, strict=True):
+        with Softmaxes(len(clean)) as kept:
+            runs = [_run(model, clean), _run(model, corrupt)]
+        with Softmaxes(len(clean), (0, 1, kept.seen[0][1])):
+            runs.append(_run(model, corrupt))
+        leads.append([run.logits[0, -1, ANSWER] - run.logits[0, -1, WRONG] for run in runs])
+    clean, corrupt, patched = np.mean(leads, axis=0)
+    _agree("the gap", found.attrs["clean"] - found.attrs["corrupt"], clean - corrupt)
+    _agree("the change", found["effect"].item() * (clean - corrupt), patched - corrupt)
+
+
+def stream(model: Any) -> None:
+    found = cp.patch(model, TASK, "residual")
+    gap = found.attrs["clean"] - found.attrs["corrupt"]
+    _agree("the whole stream's change", found["effect"] * gap, [gap] * len(found))
+
+
+def edges(model: Any) -> None:
+    """All give the clean metric, none the corrupt, and all but a node's what noising it does."""
+    every = cp.score_edges(model, TASK, method="gradient")
+    node = next((name for name in sorted(every["source"]) if name.startswith("MLP")), "embed")
+    circuits = (every, every[:0], every[every["source"] != node])
+    whole, none, rest = (cp.evaluate_circuit(model, TASK, each).iloc[0] for each in circuits)
+    _agree("all edges and none", [whole["circuit"], none["circuit"]], whole[["clean", "corrupt"]])
+    effect = (
+        1
+        if node == "embed"
+        else cp.patch(model, TASK, "mlp", direction="noise", only=node)["effect"].item()
+    )
+    _agree(
+        f"all but {node}",
+        whole["clean"] - rest["circuit"],
+        effect * (whole["clean"] - whole["corrupt"]),
+    )
+
+
 CHECKS: dict[Callable[[Any], None], str] = {
     scores: "score_heads",
     fused: "score_heads",
     ablation: "ablate_heads",
     attribution: "attribute_logits",
+    patching: "patch pattern",
+    stream: "patch residual",
+    edges: "score_edges",
 }
 """Each, and the row of `cp.check` that must foretell whether it is refused."""
 

@@ -87,7 +87,12 @@ def subject() -> tuple[Any, dict[str, Work]]:
     )
     model = transformers.GPT2LMHeadModel(config).bfloat16().train()
     model.transformer.h[0].attn.c_attn.register_forward_hook(lambda *_: None)
-    return model, {"score_heads": lambda: cp.score_heads(model, [[1, 2, 3, 1, 2, 3]])}
+    task = cp.Task([[1, 2, 3, 4]], [[1, 5, 3, 4]], 3, 4)
+    return model, {
+        "score_heads": lambda: cp.score_heads(model, [[1, 2, 3, 1, 2, 3]]),
+        "patch": lambda: cp.patch(model, task, only="L0H1"),
+        "patch by gradient": lambda: cp.patch(model, task, "mlp", method="gradient"),
+    }
 
 
 def interrupts() -> None:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import pandas as pd
 
-from circuit_probe.errors import UnsupportedModelError
+from circuit_probe.causal.edges import check_size
+from circuit_probe.causal.graph import Graph
+from circuit_probe.causal.nodes import Nodes
+from circuit_probe.errors import InputError, UnsupportedModelError
 from circuit_probe.explain.trace import require_linear_paths
 from circuit_probe.loading.live import take
 from circuit_probe.models.adapters.kinds import is_live
@@ -43,7 +46,7 @@ def _rows(session: Session) -> pd.DataFrame:
     def lack(need: Need) -> str:
         try:
             need(session)
-        except UnsupportedModelError as refusal:
+        except InputError as refusal:
             return str(refusal).replace(SEE_CHECK, "")
         return ""
 
@@ -80,6 +83,11 @@ def _sites(kind: str, of: str) -> Need:
     return need
 
 
+def _edges(session: Session) -> None:
+    check_size(session.once(Nodes))
+    session.once(Graph)
+
+
 def _writes(session: Session) -> None:
     for each in session.stream.sublayers:
         if each.heads is not None:
@@ -111,12 +119,15 @@ _LOGITS: list[Need] = [Session.require_logits]
 _STREAM: list[Need] = [*_LOGITS, _stream]
 _OV: list[Need] = [fold, _writes, _values]
 
-NEEDS: dict[str, list[Need]] = {
+NEEDS: dict[str, Sequence[Need]] = {
     "score_heads": [],
     "attach": [_watchable],
     "ablated": [_heads, _watchable],
     "ablate_heads": [_heads, *_LOGITS],
     "in_context_score": _LOGITS,
+    "token_losses": _LOGITS,
+    "top_examples": [_heads],
+    "induction_profile": [],
     "find_induction_circuit": _LOGITS,
     **{
         f"patch {site}": [_heads, *_LOGITS] for site in ("head", "query", "key", "value", "pattern")
@@ -124,13 +135,16 @@ NEEDS: dict[str, list[Need]] = {
     "patch residual": [_heads, *_STREAM],
     "patch attention": [*_STREAM, _sites("attention", "attention")],
     "patch mlp": [*_STREAM, _sites("mlp", "mlp")],
+    "patch mixer": [*_STREAM, _sites("mixer", "mixer")],
     "patch neuron": [*_STREAM, _sites("neuron", "mlp")],
     "patch_paths": [_heads, *_STREAM],
-    "evaluate_circuit": [_heads, *_STREAM],
+    "evaluate_circuit nodes": _STREAM,
+    **dict.fromkeys(("evaluate_circuit edges", "score_edges", "find_circuit"), (*_STREAM, _edges)),
     "logit_lens": [fold],
     "attribute_logits": [fold, _writes],
     "expand_paths": [fold, _paths, *_OV],
     "term_importance": [fold, _paths, *_OV],
+    "explain_attention": [_heads, fold, _scores, _writes],
     "bigrams": [_tokens],
     "ov_circuit": [_heads, _tokens, *_OV],
     "copying_scores": [_tokens, *_OV],

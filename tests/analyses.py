@@ -1,34 +1,41 @@
 """A small real call of each analysis that `cp.check` has a row for."""
 
 import warnings
+from functools import partial
 
 import torch
 
 import circuit_probe as cp
+from circuit_probe.causal.places import SITES
+from circuit_probe.loading.live import take
+from circuit_probe.runtime.entry import in_session
+from circuit_probe.runtime.options import Options
 
 IDS = torch.tensor([1, 2, 3, 4, 2, 5, 3, 1, 2, 6, 4, 2])
+TASK = cp.Task([[1, 2, 3, 4], [1, 5, 6, 2]] * 2, [[1, 7, 3, 4], [1, 3, 6, 2]] * 2, 3, 4)
 
 
-def _within(block):
-    with block:
-        pass
-
-
-def calls(model, first="L0H0", last="L1H1"):
-    """`first` and `last` are heads of an earlier layer and of a later one."""
+def _calls(model, first, last):
     return {
         "score_heads": lambda: cp.score_heads(model, IDS),
-        "attach": lambda: _within(cp.attach(model, cp.HeadScores())),
-        "ablated": lambda: _within(cp.ablated(model, last, method="zero")),
         "ablate_heads": lambda: cp.ablate_heads(model, last, IDS),
         "in_context_score": lambda: cp.in_context_score(model, IDS),
+        "token_losses": lambda: cp.token_losses(model, IDS),
+        "top_examples": lambda: cp.top_examples(model, last, IDS),
+        "induction_profile": lambda: cp.induction_profile(model, n_sequences=1),
         "find_induction_circuit": lambda: cp.find_induction_circuit(
             model, n_sequences=2, seq_len=13
         ),
+        **{f"patch {s}": partial(cp.patch, model, TASK, s, method="gradient") for s in SITES},
+        "patch_paths": lambda: cp.patch_paths(model, TASK, f"{last}.k", only=first),
+        "evaluate_circuit nodes": lambda: cp.evaluate_circuit(model, TASK, [last]),
+        "evaluate_circuit edges": lambda: cp.evaluate_circuit(model, TASK, ["embed->logits"]),
+        "score_edges": lambda: cp.score_edges(model, TASK, method="gradient"),
         "logit_lens": lambda: cp.logit_lens(model, IDS),
         "attribute_logits": lambda: cp.attribute_logits(model, IDS, 3),
         "expand_paths": lambda: cp.expand_paths(model, IDS),
         "term_importance": lambda: cp.term_importance(model, IDS),
+        "explain_attention": lambda: cp.explain_attention(model, last, IDS),
         "bigrams": lambda: cp.bigrams(model, [3]),
         "ov_circuit": lambda: cp.ov_circuit(model, last),
         "copying_scores": lambda: cp.copying_scores(model, embedding="effective"),
@@ -41,15 +48,27 @@ def calls(model, first="L0H0", last="L1H1"):
     }
 
 
-def refusals(model, *heads):
-    """By analysis, why it was refused, or `""` if it ran."""
-    found = {}
-    for name, call in calls(model, *heads).items():
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                call()
-            found[name] = ""
-        except cp.UnsupportedModelError as refusal:
-            found[name] = str(refusal)
-    return found
+def _refusal(call):
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            call()
+    except cp.InputError as refusal:
+        return str(refusal)
+    return ""
+
+
+def refusals(model, first, last):
+    """By analysis, why it was refused, or `""` if it ran. `first` is a head below `last`."""
+
+    def within(block, *arguments, **options):
+        with block(model, *arguments, **options):
+            pass
+
+    def each(session):  # Sharing one, so that the model is probed once.
+        return {name: _refusal(call) for name, call in _calls(session, first, last).items()}
+
+    return in_session(take(model), Options(), each) | {
+        "attach": _refusal(partial(within, cp.attach, cp.HeadScores())),
+        "ablated": _refusal(partial(within, cp.ablated, last, method="zero")),
+    }

@@ -3,6 +3,7 @@
 import torch
 import transformers
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import circuit_probe as cp
 
@@ -133,6 +134,13 @@ def tiny(family, attention=None, **extra):
 def random_ids(*shape, high=8, seed=0):
     """From few enough ids that they repeat."""
     return torch.randint(1, high, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def letters(**special):
+    words = {word: index for index, word in enumerate(["<e>", *"abcdefg"])}
+    inner = Tokenizer(models.WordLevel(words, "<e>"))
+    inner.pre_tokenizer = pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<e>", **special)
 
 
 def boot_bridge(name):

@@ -20,6 +20,8 @@ def test_each_row_agrees_with_really_calling_the_analysis(kind):
     assert table["supported"].equals(table["reason"] == "")
     real = refusals(model, "L0H0", "L2H1" if kind in HYBRIDS else "L1H1")
     assert {name: not why for name, why in real.items()} == table["supported"][list(real)].to_dict()
+    assert set(table.index) - set(real) == {"find_circuit"}
+    assert table["reason"]["find_circuit"] == table["reason"]["score_edges"]
     assert not table["reason"].str.contains("cp.check").any()
 
 

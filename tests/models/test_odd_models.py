@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 import reference
 import torch
-import transformers
-from builders import random_ids, random_toy, tiny
+from builders import letters, random_ids, random_toy, tiny
 from reference import assert_scores
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 import circuit_probe as cp
 
@@ -15,13 +13,6 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 TOKENS = random_ids(2, 14)
 TEXT, IDS = "c d e c d e c", [3, 4, 5, 3, 4, 5, 3]
-
-
-def letters(**special):
-    words = {word: index for index, word in enumerate(["<e>", *"abcdefg"])}
-    inner = Tokenizer(models.WordLevel(words, "<e>"))
-    inner.pre_tokenizer = pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<e>", **special)
 
 
 def test_a_configs_bos_is_not_added_where_the_tokenizer_has_none():

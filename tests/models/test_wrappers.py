@@ -16,7 +16,6 @@ from reference import assert_scores
 import circuit_probe as cp
 
 TOKENS = random_ids(2, 14)
-OLD = transformers.__version__.startswith("4.")
 
 
 def with_lora(family, **options):
@@ -187,4 +186,5 @@ def test_attention_that_shows_no_pattern_is_switched_for_our_runs_alone(attentio
     assert model.config._attn_implementation == attention
     with pytest.raises(cp.UnsupportedModelError, match='"sdpa"'), cp.attach(model, cp.Patterns()):
         pass
-    assert cp.check(model).query("not supported")["analysis"].tolist() == ["attach", "ablated"]
+    refused = cp.check(model).query("not supported")["analysis"]
+    assert refused.tolist() == ["attach", "ablated", "patch mixer"]

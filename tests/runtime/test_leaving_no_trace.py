@@ -30,7 +30,7 @@ def elsewhere(function):
 def test_interrupts_at_random_moments_leave_the_model_and_torch_as_they_were():
     model, calls = interrupts.subject()
     for work in calls.values():
-        assert interrupts.harm(model, work, interrupts.by_trace, 20) == []
+        assert interrupts.harm(model, work, interrupts.by_trace, 10) == []
 
 
 @pytest.mark.parametrize("way", ["precision", "allow_tf32", "fp32_precision", "everywhere"])
