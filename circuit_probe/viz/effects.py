@@ -38,8 +38,7 @@ def plot_effects(table: pd.DataFrame, *, ax: Any = None) -> Figure:
     require_numbers(table, "effect")
     table = table.assign(node=_node_names(table))
     title, runs = facets(table, RUNS | {"site": "{}"}, ax)
-    direction = table.attrs.get("settings", {}).get("direction")
-    title += f", {direction[:-1]}ing" if title and direction else ""
+    title = ", ".join(filter(None, [title, *_how(table.attrs.get("settings", {}))]))
     keys = [key for key in ("node", "position", "prompt_index", "seed") if key in table]
     if any(rows.duplicated(keys).any() for rows in runs.values()):
         raise InputError("The table has a node twice. Draw each call's table on its own.")
@@ -66,9 +65,18 @@ def plot_effects(table: pd.DataFrame, *, ax: Any = None) -> Figure:
     return figure
 
 
+def _how(settings: dict[str, Any]) -> list[str | None]:
+    targets = settings.get("targets")
+    return [
+        targets and f"paths into {targets[0] if len(targets) == 1 else f'{len(targets)} targets'}",
+        {"denoise": "denoising", "noise": "noising"}.get(settings.get("direction", "")),
+        None if settings.get("method", "exact") == "exact" else "estimated",
+    ]
+
+
 def _node_names(table: pd.DataFrame) -> pd.Series:
     if "source" in table and "target" in table:
-        return table["source"] + " → " + table["target"]
+        return table["source"].astype(str) + " → " + table["target"].astype(str)
     if "label" in table:
         names = table["label"].astype(str)
     else:
@@ -130,7 +138,7 @@ def _canvas(
         for run, rows in runs.items()
     )
     upright = any(grid.columns.name.startswith("Position") for grid in grids.values())
-    height = min(0.125 * max(lines, 4), 4.5) + (1.3 if upright else 0.7)
+    height = min(0.125 * max(lines, 7), 4.5) + (1.3 if upright else 0.7)
     if ranked:
         return panels(ax, (COLUMN, height + 1.4), 2, 1, height_ratios=[height - 0.7, 1])
     wide = upright and max(len(grid.columns) for grid in grids.values()) > 22
@@ -143,9 +151,9 @@ def _draw_grid(axis: Any, grid: pd.DataFrame, scale: dict[str, Any]) -> Any:
     upright = grid.columns.name.startswith("Position")
     image = draw_grid(axis, grid, scale, (_MOST_ROWS, _MOST_POSITIONS if upright else 12))
     axis.set(xlabel=grid.columns.name, ylabel=grid.index.name)
-    if upright:
-        for text in axis.get_xticklabels():
-            text.set(rotation=90, **token_style())
+    crowded = len(grid.columns) * max(len(str(name)) for name in grid.columns) > 30
+    for text in axis.get_xticklabels() if upright else ():
+        text.set(rotation=90 if crowded else 0, **token_style())
     return image
 
 

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from circuit_probe.data.heads import parse_heads
 from circuit_probe.errors import InputError, check_integer
-from circuit_probe.viz.canvas import COLUMN, GREY, SERIES, entitle, legend, panels
+from circuit_probe.viz.canvas import COLUMN, SERIES, entitle, legend, panels
 from circuit_probe.viz.facets import flat, subject
 from circuit_probe.viz.marks import ERRORS, draw_bars, numbers, strongest
 
@@ -38,8 +38,8 @@ def plot_ablation(table: pd.DataFrame, *, top_k: int = 20, ax: Any = None) -> Fi
         entries.append((dots, "one prompt"))
     if "control_mean" in rows and rows["control_mean"].notna().any():
         mean, spread = numbers(rows["control_mean"]), numbers(rows["control_sd"])
-        style = ERRORS | {"ecolor": GREY, "color": "black", "mfc": "white", "markersize": 3.5}
-        controls = axis.errorbar(mean, np.arange(len(rows)), xerr=spread, fmt="D", **style)
+        style = ERRORS | {"color": "black", "mfc": "white", "markersize": 3.5}
+        controls = axis.errorbar(mean, np.arange(len(rows)) + 0.25, xerr=spread, fmt="D", **style)
         entries.append((controls, "random controls (mean ± standard deviation)"))
     legend(figure, ax, entries, 1)
     return figure
@@ -87,7 +87,7 @@ def _ranked_bars(
     ax: Any, table: pd.DataFrame, name: str, top_k: int, title: str
 ) -> tuple[Figure, Any, pd.DataFrame]:
     rows = strongest(table, name, check_integer("top_k", top_k))
-    figure, (axis,) = panels(ax, (COLUMN, 0.15 * len(rows) + 1))
+    figure, (axis,) = panels(ax, (COLUMN, 0.17 * len(rows) + 1))
     if len(rows) < len(table):
         axis.set_ylabel(f"Largest {len(rows)} of {len(table):,}")
     entitle(axis, title)

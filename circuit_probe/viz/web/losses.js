@@ -8,10 +8,11 @@ function lossView() {
   view(["prompt", "loss"], () => {
     const rows = all.filter((row) => String(row.prompt_index) === state.prompt);
     if (!rows.length) return show("losses", note("This file has no losses for this prompt."));
+    const { tokens } = data.recordings[Number(state.prompt)];
     const values = rows.map((row) => row[state.loss]);
     const scale = state.loss === "loss_change" ? centredScale(values) : colourScale(ORANGES, 0, largest(values));
     const chips = rows.map((row, index) => {
-      const chip = element("span", { title: `${fixed(values[index])} nats`, class: row.induction_predicts ? "marked" : "" }, visible(row.next_token));
+      const chip = element("span", { title: `${fixed(values[index])} nats`, class: row.induction_predicts ? "marked" : "" }, visible(tokens[row.position + 1]));
       scale.paint(chip, values[index]);
       return chip;
     });
