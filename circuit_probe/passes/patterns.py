@@ -17,7 +17,7 @@ from circuit_probe.runtime.protocol import AttentionView, Start
 from circuit_probe.tables import head_columns, make_table
 
 _BYTES_PER_ROW = 96
-_NOTEBOOK_WEIGHTS = 2_000_000
+_NOTEBOOK_BYTES = 5_500_000
 
 
 class Patterns(Recorder):
@@ -103,20 +103,21 @@ class Patterns(Recorder):
         return make_table(columns | {"attention": attention}, attrs)
 
     def _repr_html_(self) -> str | None:
+        from circuit_probe.viz.packing import Recording
         from circuit_probe.viz.pages import patterns_frame
 
         if not self._seen:
             return None
-        shown, room = [], _NOTEBOOK_WEIGHTS
+        shown, room = [], _NOTEBOOK_BYTES
         for number in self._numbers():
-            room -= len(self._heads) * len(self._seen[number].ids) ** 2 // 2
-            if room < 0:
-                break
-            shown.append(self._recording(number))
+            size = Recording.size(len(self._seen[number].ids), len(self._heads))
+            if size <= room:
+                shown.append(self._recording(number))
+                room -= size
         return patterns_frame(shown, len(self._seen), self._value_weighted)
 
     def _recording(self, number: int) -> Any:
-        from circuit_probe.viz.pages import Recording
+        from circuit_probe.viz.packing import Recording
 
         heads = [head for head in self._heads if (number, head) in self._patterns]
         return Recording(
@@ -125,6 +126,7 @@ class Patterns(Recorder):
             self.tokens(number),
             {head.label: self._patterns[number, head].numpy() for head in heads},
             {head.label: self._value_norms[number, head].numpy() for head in heads},
+            number,
         )
 
     def _check_room(self, lengths: list[int]) -> None:

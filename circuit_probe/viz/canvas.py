@@ -84,10 +84,10 @@ def legend(figure: Figure, ax: Any, entries: Sequence[tuple[Any, str]], columns:
         return
     below: dict[str, Any] = {"loc": "outside lower center", "ncols": columns}
     owner, place = (figure, below) if ax is None else (ax, {})
-    tight = {"columnspacing": 1.1, "handlelength": 1.6, "handletextpad": 0.5, "labelspacing": 0.3}
+    place |= {"columnspacing": 1.1, "handlelength": 1.6, "handletextpad": 0.5, "labelspacing": 0.3}
     # Labels are given outright, since matplotlib leaves out one that starts with an underscore.
     handles, labels = zip(*entries, strict=True)
-    made = owner.legend(handles, labels, frameon=False, fontsize=SMALL, **tight | place)
+    made = owner.legend(handles, labels, frameon=False, fontsize=SMALL, **place)
     for text in made.get_texts():
         text.set(**LITERAL)
 

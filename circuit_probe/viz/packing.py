@@ -15,6 +15,7 @@ from jinja2.utils import htmlsafe_json_dumps
 
 from circuit_probe.viz.layout import lay_out
 
+_MOST_CHARACTERS = 2000
 _LEVELS = 65535
 """Attention is stored in two bytes a weight."""
 
@@ -29,10 +30,10 @@ class Recording:
     tokens: list[str]
     patterns: Mapping[str, Float[np.ndarray, "query key"]]
     value_norms: Mapping[str, Float[np.ndarray, "key"]]
-    index: int | None = None
+    index: int
 
     @staticmethod
-    def size(n_tokens: int, n_heads: int) -> float:
+    def size(n_tokens: Any, n_heads: int) -> Any:
         """The bytes that one takes in a page, or a little more."""
         return n_heads * (4 / 3 * (n_tokens**2 + 5 * n_tokens) + 10) + 40 * n_tokens + 100
 
@@ -54,6 +55,7 @@ class Recording:
 
 @dataclass
 class RecordedPair:
+    index: int
     clean: Recording
     corrupt: Recording
     positions: Mapping[str, int]
@@ -84,9 +86,9 @@ class Section:
     description: str
     table: pd.DataFrame
 
-    def within(self, n_bytes: float) -> Section:
+    def within(self, n_bytes: int = 500_000) -> Section:
         """With as many of its first rows as fit, and saying so if that is not all."""
-        sample = self.table.head(int(n_bytes) // 20)  # No row is shorter.
+        sample = self.table.head(n_bytes // 20)  # No row is shorter.
         sizes = np.cumsum([len(htmlsafe_json_dumps(row)) for row in _rows(sample)])
         count = int(np.searchsorted(sizes, n_bytes))
         if count == len(self.table):
@@ -104,6 +106,11 @@ class Section:
         if f"{name}_id" in self.table or name in ("token", "next_token"):
             return "token"
         return {"f": "float", "i": "int", "b": "bool"}.get(self.table[name].dtype.kind, "text")
+
+
+def start_of(text: str) -> str:
+    """As much of a prompt as a page quotes."""
+    return text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "…"
 
 
 def packed_diagram(edges: pd.DataFrame) -> dict[str, Any]:

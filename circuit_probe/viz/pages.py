@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jinja2
-import numpy as np
 
 from circuit_probe.viz.canvas import EDGES, ROLES
 from circuit_probe.viz.graph import plot_circuit
@@ -20,7 +19,6 @@ SCORES = ["induction", "previous_token", "duplicate_token"]
 """The order of a `ScoredPrompt`'s scores."""
 
 _MOST_STOPS = 40
-_POSITION_BYTES = 500_000
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("circuit_probe.viz", "web"),
@@ -32,20 +30,17 @@ _templates = jinja2.Environment(
 _templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
 
 
-def report_page(
+def induction_page(
     circuit: Any,
-    sentences: Sequence[str],
     sections: Sequence[Section],
+    prompts: Sequence[ScoredPrompt],
     recordings: Sequence[Recording],
     notes: Mapping[str, str],
-    prompts: Sequence[ScoredPrompt] = (),
 ) -> str:
     """`recordings` are of the first of the `prompts`."""
-    unscored = np.full((len(circuit.heads), len(SCORES)), np.nan)
-    prompts = prompts or [ScoredPrompt(each.text, "", unscored) for each in recordings]
     return _templates.get_template("induction.html").render(
         attrs=circuit.heads.attrs,
-        sentences=sentences,
+        sentences=circuit._sentences(),
         diagram=_diagram(circuit),
         sections=sections,
         notes=notes,
@@ -66,7 +61,7 @@ def task_page(
     notes: Mapping[str, str],
 ) -> str:
     """`maps` are tables of `cp.patch`, which are drawn as well as listed."""
-    positions = Section("", "", "", circuit._position_effects).within(_POSITION_BYTES)
+    positions = Section("", "", "", circuit._position_effects).within()
     return _templates.get_template("task.html").render(
         attrs=circuit.attrs,
         sentences=circuit._sentences(),
@@ -78,7 +73,7 @@ def task_page(
             "positions": positions.packed(),
             "maps": [section.name for section in maps],
             "stops": _stops(circuit),
-            "pairs": {pair.clean.index: pair.packed() for pair in pairs},
+            "pairs": {pair.index: pair.packed() for pair in pairs},
             "style": {"roles": ROLES, "edges": EDGES, "node": [NODE_WIDTH, NODE_HEIGHT]},
         },
     )

@@ -1,49 +1,34 @@
 import os
-from contextlib import contextmanager
 
 import pandas as pd
 import pytest
-from browser import system_chromium
 from builders import random_toy, tiny
-from playwright.sync_api import sync_playwright
+from pages import HOSTILE, cells, downloaded, opened, strongest_key
 
 import circuit_probe as cp
 
-HOSTILE = "</script><img src=x onerror=alert(1)> 🙂 中文 </script><!--"
+PROMPT = "def spam(eggs): return spam(eggs)"
+PROMPTS = ["a b", PROMPT, "x = y" * 90, *(f"f({n}) + f({n})" for n in range(17))]
+
+pytestmark = pytest.mark.filterwarnings("ignore:Of .* prompt", "ignore:.*were cut")
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        flags = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
-        yield playwright.chromium.launch(executable_path=system_chromium(), args=flags)
+def report(tmp_path_factory):
+    path = tmp_path_factory.mktemp("report") / "r.html"
+    return cp.report("toy-2l", path, PROMPTS, seed=4, truncate=True)
 
 
-@contextmanager
-def opened(browser, path, width=1200):
-    """Fails on any console message, script error, dialog, or request beyond the file itself."""
-    page, faults = browser.new_page(viewport={"width": width, "height": 900}), []
-    for event in ("console", "pageerror", "dialog"):
-        page.on(event, lambda fault: faults.append(str(fault)))
-    own = (path.as_uri(), "data:", "blob:")
-    page.on("request", lambda request: request.url.startswith(own) or faults.append(request.url))
-    page.goto(path.as_uri())
-    yield page
-    page.close()
-    assert not faults
+@pytest.fixture(scope="module")
+def heads():
+    return cp.find_induction_circuit("toy-2l", seed=4).heads
 
 
-def strongest_key(page):
-    position, _, weight = page.locator("#readout tbody tr").first.locator("td").all_inner_texts()
-    return int(position), float(weight)
-
-
-def test_clicking_and_hovering_show_the_tables_numbers(browser, tmp_path):
-    prompt = "def spam(eggs): return spam(eggs)"
+def test_clicking_and_hovering_show_the_tables_numbers(browser, report):
     scores = cp.score_heads("toy-2l", seed=4).set_index("label")
     plain, weighted = cp.Patterns(), cp.Patterns(value_weighted=True)
-    cp.run("toy-2l", prompt, plain, weighted)
-    with opened(browser, cp.report("toy-2l", tmp_path / "r.html", ["a a", prompt], seed=4)) as page:
+    cp.run("toy-2l", PROMPT, plain, weighted)
+    with opened(browser, report) as page:
         assert "has an induction circuit" in page.inner_text(".headline")
         assert "Seed 4" in page.inner_text("footer") and cp.__version__ in page.inner_text("footer")
         page.select_option("#prompt", index=1)
@@ -56,9 +41,9 @@ def test_clicking_and_hovering_show_the_tables_numbers(browser, tmp_path):
             )
             copying = cp.copying_scores("toy-2l").set_index("label").loc[label, "copying"]
             assert f"{copying:.3f}" in page.inner_text("#copying")
-            assert f"{cp.skip_trigrams('toy-2l', label)['score'][0]:.3f}" in page.inner_text(
-                "#trigrams"
-            )
+            best = f"{cp.skip_trigrams('toy-2l', label)['score'][0]:.3f}"
+            assert (best in page.inner_text("#trigrams")) == (row.layer == 0)
+            assert page.is_visible("#too-deep") == (row.layer > 0)
             for patterns in (plain, weighted):
                 page.set_checked("#weighted", patterns is weighted)
                 page.hover("[data-position='10']")
@@ -68,20 +53,69 @@ def test_clicking_and_hovering_show_the_tables_numbers(browser, tmp_path):
                 )
 
 
-def test_tables_sort_and_download(browser, tmp_path):
-    heads = cp.find_induction_circuit("toy-2l").heads
-    with opened(browser, cp.report("toy-2l", tmp_path / "r.html")) as page:
+def test_tables_sort_and_download_in_the_order_shown(browser, report, heads):
+    with opened(browser, report, width=400) as page:
         section = page.locator("[data-table=heads]")
         section.locator("summary").click()
         for ascending in (False, True):
-            section.get_by_role("button", name="copying").press("Enter")
-            expected = heads.sort_values("copying", ascending=ascending)["label"].tolist()
-            assert section.locator("td:first-child").all_inner_texts() == expected
-        with page.expect_download() as download:
-            section.locator(".download").click()
-        download.value.save_as(tmp_path / "heads.csv")
-    in_order = heads.sort_values("copying", ignore_index=True)
-    pd.testing.assert_frame_equal(cp.read_table(tmp_path / "heads.csv"), in_order)
+            section.get_by_role("button", name="copying", exact=True).press("Enter")
+            expected = heads.sort_values("copying", ascending=ascending, ignore_index=True)
+            assert section.locator("td:first-child").all_inner_texts() == list(expected["label"])
+        pd.testing.assert_frame_equal(cp.read_table(downloaded(page, "heads")), expected)
+        assert section.locator(".scroll").evaluate("box => box.scrollLeft") > 300
+        assert 0 <= section.locator("td").first.bounding_box()["x"] < 30
+
+
+def test_every_prompt_has_its_scores_or_the_reason_that_it_has_none(browser, report):
+    scores = cp.score_heads("toy-2l", PROMPTS, by_prompt=True, truncate=True)
+    expected = scores.loc[scores["label"] == "L1H4", "induction"]
+    with opened(browser, report, "head=L1H4") as page:
+        rows = cells(page, "[data-table=prompts]")
+        assert [row[3] for row in rows] == [f"{x:.3f}".replace("nan", "n/a") for x in expected]
+        assert rows[0][-1] == "No induction or duplicate-token score: no token in it repeats."
+        assert rows[2][-1] == "Cut to its first 128 tokens."
+        assert "1 of 20 prompt(s) were cut" in page.inner_text("#detail")
+        page.click("[data-table=prompts] [data-key='19']")
+        assert page.inner_text("#prompt-text") == PROMPTS[19] and page.is_visible("#tokens")
+        page.select_option("#score", "prompt.induction")
+        assert page.get_attribute("[data-head=L1H4]", "title") == f"L1H4: {expected.iloc[19]:.3f}"
+
+
+def test_a_view_comes_back_whole_by_link_by_back_and_from_a_saved_page(browser, report, tmp_path):
+    def seen():
+        values = "controls => controls.map(each => [each.value, each.checked])"
+        controls = page.locator("select, input").evaluate_all(values)
+        return page.inner_text("main"), controls, page.locator("*").count()
+
+    with opened(browser, report) as page:
+        first = seen()
+        page.click("[data-head=L0H5]")
+        page.select_option("#prompt", "1")
+        page.check("#weighted")
+        page.click("[data-position='4']")
+        page.hover("[data-position='9']")
+        page.get_by_role("button", name="query_drop", exact=True).click()
+        assert "at position 4 " in page.inner_text("#readout")
+        chosen, link = seen(), page.url
+        (tmp_path / "saved.html").write_text(page.content(), encoding="utf-8")
+        page.goto("about:blank")
+        page.go_back()
+        assert seen() == chosen != first
+        page.goto(f"{report.as_uri()}#head=L9H9&prompt=99&token=x&sort.edges=nothing")
+        page.wait_for_url(f"{report.as_uri()}#")
+        assert seen() == first
+    for path, view in ((report, link.partition("#")[2]), (tmp_path / "saved.html", "")):
+        with opened(browser, path, view) as page:
+            assert seen() == chosen
+
+
+def test_the_page_follows_a_dark_theme_and_its_colours_have_legends(browser, report):
+    with opened(browser, report) as page:
+        for theme, paper in (("light", "rgb(255, 255, 255)"), ("dark", "rgb(23, 23, 23)")):
+            page.emulate_media(color_scheme=theme)
+            assert page.evaluate("getComputedStyle(document.body).backgroundColor") == paper
+        for legend in ("#map-legend", "#legend"):
+            assert page.inner_text(legend).split()[:2] == ["0.00", "1.00"]
 
 
 def test_the_keyboard_reaches_heads_and_tokens(browser, tmp_path):
@@ -98,13 +132,24 @@ def test_the_keyboard_reaches_heads_and_tokens(browser, tmp_path):
 
 def test_a_hostile_prompt_and_model_name_appear_as_text(browser, tmp_path, wired):
     wired.cfg.model_name = HOSTILE
-    with opened(browser, cp.report(wired, tmp_path / "r.html", HOSTILE)) as page:
+    formulas = ["=1+1", " @SUM(A1)", "'=x"]
+    words = ["-", "'s", "\n  ", 'a,"b"', "007", "a\u200b\u00a0"]
+    with opened(
+        browser, cp.report(wired, tmp_path / "r.html", [HOSTILE, *formulas, *words])
+    ) as page:
         assert page.locator("img[src=x]").count() == 0
         assert page.inner_text("h1") == page.text_content("#prompt-text") == HOSTILE
         tokens = "".join(page.locator("#tokens button").all_inner_texts())
         assert tokens == "<|BOS|>" + HOSTILE.replace(" ", "␣").replace("🙂", "🙂" * 4).replace(
             "中文", "中中中文文文"
         )
+        page.select_option("#prompt", index=9)
+        assert page.locator("#tokens button").all_inner_texts()[-3::2] == ["\\u200b", "\\u00a0"]
+        file = downloaded(page, "prompts")
+        assert "apostrophe" in page.inner_text("[data-table=prompts] .remarks")
+    raw = pd.read_csv(file, dtype=str)["prompt"].tolist()
+    assert raw == [HOSTILE, *(f"'{text}" for text in formulas), *words]
+    assert cp.read_table(file)["prompt"].tolist() == [HOSTILE, *formulas, *words]
 
 
 @pytest.mark.parametrize(
@@ -117,6 +162,9 @@ def test_any_model_gets_a_report_that_fits_a_narrow_window(browser, tmp_path, mo
         assert "induction" in page.inner_text(".headline")
         assert page.locator("[data-table] tbody tr").count() > 0
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        if "pythia" in str(model):
+            page.click("[data-head=L0H0]")
+            assert "different ones in the prompts were tried" in page.inner_text("#trigram-note")
 
 
 def test_many_heads_and_long_prompts_stay_under_ten_megabytes(browser, tmp_path):
@@ -125,6 +173,17 @@ def test_many_heads_and_long_prompts_stay_under_ten_megabytes(browser, tmp_path)
     assert os.path.getsize(path) < 10**7
     with opened(browser, path) as page:
         assert "only in part" in page.inner_text("#detail")
+
+
+def test_prompts_past_the_files_room_are_counted_and_still_scored(browser, tmp_path, monkeypatch):
+    monkeypatch.setattr("circuit_probe.reporting.prompts._SCORE_BYTES", 3500)
+    monkeypatch.setattr("circuit_probe.reporting.patterns.PATTERN_BYTES", 5000)
+    prompts = [f"a{n}a{n}" for n in range(10)] + ["aaaa"] * 30
+    scores = cp.score_heads("wired-2l", prompts).set_index("label")
+    with opened(browser, cp.report("wired-2l", tmp_path / "r.html", prompts), "prompt=9") as page:
+        assert "on 5 of 40 prompt(s), and lists the first 10" in page.inner_text("#detail")
+        assert "no attention for this prompt" in page.inner_text("#absent")
+        assert f"{scores.loc['L1H0', 'induction']:.3f}" in page.inner_text("#scores")
 
 
 def test_results_display_themselves_in_a_notebook(browser, tmp_path, wired):
@@ -138,3 +197,24 @@ def test_results_display_themselves_in_a_notebook(browser, tmp_path, wired):
         assert strongest_key(frame) == (14, 1)
         frame.locator("#head").select_option("L1H0")
         assert strongest_key(frame)[1] == 0.5
+        page.wait_for_function("document.querySelector('iframe').offsetHeight != 560")
+        content = frame.locator("body").bounding_box()["height"]
+        assert page.locator("iframe").bounding_box()["height"] == pytest.approx(content, abs=30)
+
+
+def test_a_notebook_shows_each_prompts_own_pattern_after_a_pass_that_stopped_early(
+    browser, tmp_path, wired
+):
+    patterns = cp.Patterns(["L0H0", "L1H0"])
+    with pytest.warns(UserWarning, match="stopped"), cp.attach(wired, patterns):
+        wired(wired.to_tokens("xyz"), stop_at_layer=1)
+        wired(wired.to_tokens("abcab"))
+    (tmp_path / "n.html").write_text(patterns._repr_html_(), encoding="utf-8")
+    with opened(browser, tmp_path / "n.html") as page:
+        frame = page.frame_locator("iframe")
+        assert strongest_key(frame) == (2, 1)
+        frame.locator("#head").select_option("L1H0")
+        assert "stopped early" in frame.locator("#absent").inner_text()
+        assert frame.locator("#readout").is_hidden()
+        frame.locator("#prompt").select_option("1")
+        assert strongest_key(frame) == (3, 1)

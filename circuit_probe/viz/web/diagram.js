@@ -1,6 +1,7 @@
 // The circuit of the chosen size, by layer. The chosen node's edges stand out.
 
-const nodeFacts = (label) => records("nodes").find((node) => node.label === label) ?? {};
+const circuitNodes = new Map(records("nodes").map((node) => [node.label, node]));
+const nodeFacts = (label) => circuitNodes.get(label) ?? {};
 
 function edgeShape([source, node, input, effect, strength, d]) {
   const style = { stroke: data.style.edges[input][1], "stroke-width": 0.3 + 3 * strength, "stroke-opacity": 0.3 + 0.7 * strength };
@@ -23,14 +24,14 @@ function nodeShape([label, x, y], { role, position }) {
 
 function diagramLegend(stop, roles) {
   const key = (style, name) => element("span", {}, element("b", { style }), name);
-  const inputs = new Set(stop.edges.map((edge) => edge[2]));
+  const inputs = Object.keys(data.style.edges).filter((input) => stop.edges.some((edge) => edge[2] === input));
   const cut = stop.edges.length < stop.size ? ` The strongest ${stop.edges.length} of ${stop.size} are drawn.` : "";
   return [
     element(
       "p",
       { class: "legend" },
       ...[...new Set(roles)].filter(Boolean).map((role) => key(`height: 11px; background: ${data.style.roles[role]}`, spoken(role))),
-      ...[...inputs].map((input) => key(`background: ${data.style.edges[input][1]}`, data.style.edges[input][0])),
+      ...inputs.map((input) => key(`background: ${data.style.edges[input][1]}`, data.style.edges[input][0])),
       key("border-top: 3px dashed #707070; height: 0", "negative effect"),
     ),
     note(`A wider edge has a larger effect.${cut}${stop.found ? " Under a node's name is the position where it matters most." : ""}`),

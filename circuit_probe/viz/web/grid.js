@@ -7,7 +7,7 @@ function heatGrid(id, cells, choose) {
   const buttons = cells.map((cell) =>
     at(element("button", { type: "button" }), rows.indexOf(cell.row), columns.indexOf(cell.column)),
   );
-  byId(id).style.gridTemplateColumns = `auto repeat(${columns.length}, minmax(24px, 44px))`;
+  byId(id).style.gridTemplateColumns = `auto repeat(${columns.length}, minmax(24px, 38px))`;
   show(
     id,
     ...columns.map((name, index) => at(element("span", { class: `axis${upright}` }, name), -1, index)),

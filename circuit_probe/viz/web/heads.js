@@ -61,6 +61,8 @@ function headDetail() {
     show("copying", copyingSentence(head));
     const columns = ["source", "destination", "output", "qk", "ov", "score"];
     const rows = trigrams.filter((row) => row.label === head.label).map((row) => columns.map((c) => cell(row[c], kindsOf("skip_trigrams")[c])));
+    byId("trigram-note").hidden = head.layer > 0;
+    byId("too-deep").hidden = head.layer === 0;
     show("trigrams", rows.length ? simpleTable(columns, rows) : "");
   });
   view(["head", "prompt"], () => {

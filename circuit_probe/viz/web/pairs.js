@@ -1,24 +1,25 @@
 // The task's pairs: each one's metric, and a head's attention on its two prompts.
 
 const pairs = records("pairs");
+const isHead = (label) => /^L\d+H/.test(label);
 const chosenPair = () => pairs.find((pair) => String(pair.prompt_index) === state.pair);
 
 // With no node chosen, the circuit's strongest head stands in.
-const shownHead = () => state.node || (Object.values(data.pairs)[0]?.clean.heads[0] ?? "");
+const standIn = [...sorted(records("nodes"), "-effect"), ...sorted(records("patch_head"), "-effect")].find(({ label }) => isHead(label));
+const shownHead = () => state.node || (standIn?.label ?? "");
 
 function pairSide(side) {
   const [pair, head] = [data.pairs[state.pair], shownHead()];
   const { position } = nodeFacts(head);
   const tokens = pair?.clean.tokens ?? [];
   const index = pair?.positions[position] ?? Number.parseInt(position);
-  const isHead = /^L\d+H/.test(head);
   return {
     recording: pair?.[side],
     head,
     text: chosenPair()[`${side}_prompt`],
     query: isMissing(index) ? undefined : index < 0 ? tokens.length + index : index,
     marked: [...tokens.keys()].filter((i) => tokens[i] !== pair.corrupt.tokens[i]),
-    absent: !head ? "" : isHead ? `To keep this file small, it has no attention of ${head} on this pair.` : `${head} has no attention. Choose a head.`,
+    absent: !head ? "" : isHead(head) ? `To keep this file small, it has no attention of ${head} on this pair.` : `${head} has no attention. Choose a head.`,
   };
 }
 

@@ -1,7 +1,6 @@
 // The notebook view of recorded patterns.
 
 if (data.recordings.length) {
-  data.recordings.forEach((recording, place) => (recording.index ??= place));
   const labels = [...new Set(data.recordings.flatMap((recording) => recording.heads))];
   labels.sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
   picker("head", labels.map((label) => [label, label]));

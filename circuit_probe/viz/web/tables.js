@@ -1,7 +1,7 @@
 // Tables that open, sort and download.
 
 const MOST_ROWS = 1000;
-const REPEATS_ANOTHER = /^(source_)?(layer|head)$|_id$/;
+const REPEATS_ANOTHER = /^(source_)?(layer|head)$|^site$|_id$/;
 
 const kindsOf = (name) => Object.fromEntries(data.tables[name].columns);
 
@@ -11,7 +11,7 @@ const records = (name) => (data.tables[name] ? unpacked(data.tables[name]) : [])
 function cell(value, kind) {
   if (isMissing(value)) return kind === "float" ? "n/a" : "";
   if (kind === "token") return tokenChip(value);
-  if (typeof value === "string") return element("span", { class: value.length > 30 ? "prose" : "" }, excerpt(value, 300));
+  if (typeof value === "string") return element("span", { class: value.length > 30 ? "prose" : "" }, excerpt(value, 140));
   if (typeof value === "boolean") return value ? "yes" : "no";
   return kind === "float" ? fixed(value) : String(value);
 }
@@ -41,7 +41,9 @@ function dataTable(name, kinds, rows, { follows = [], chooses } = {}) {
     return header;
   });
   const body = element("tbody");
-  section.querySelector(".scroll").replaceChildren(element("table", {}, element("thead", {}, element("tr", {}, ...headers)), body));
+  const ofEdges = ["source_label", "source"].includes(columns[0]);
+  const head = element("thead", {}, element("tr", {}, ...headers));
+  section.querySelector(".scroll").replaceChildren(element("table", { class: ofEdges ? "of-edges" : "" }, head, body));
   section.querySelector("summary").addEventListener("click", (event) => {
     event.preventDefault();
     update({ [open]: section.open ? "0" : "1" });

@@ -1,0 +1,53 @@
+"""The report on a model's induction circuit."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from circuit_probe.errors import UnsupportedModelError
+from circuit_probe.induction.discovery import find_induction_circuit
+from circuit_probe.reporting import prompts as listing
+from circuit_probe.reporting.patterns import record, starts_that_fit
+from circuit_probe.reporting.weights import weights_section
+from circuit_probe.runtime.session import Session
+from circuit_probe.viz.packing import ScoredPrompt, Section
+from circuit_probe.viz.pages import induction_page
+
+
+def induction_report(session: Session, prompts: Any) -> str:
+    given = listing.read(session, prompts)
+    circuit = find_induction_circuit(session)
+    sections = _circuit_sections(circuit)
+
+    texts = listing.texts_that_fit(session, given.prompts)
+    shown = starts_that_fit(given.prompts.ids[: len(texts)], len(circuit.heads))
+    recordings = record(session, shown) if len(circuit.heads) else []
+    scored: list[ScoredPrompt] = []
+    if recordings:
+        overall, scored = listing.score(session, given, texts, shown)
+        if overall is not None:
+            about = f"The head scores on your {len(given.prompts)} prompt(s)."
+            sections.append(Section("prompt_scores", "Heads on your prompts", about, overall))
+    notes = {"prompts": listing.coverage(given, len(texts), shown)}
+    try:
+        sections.append(weights_section(session, shown))
+        notes["trigrams"] = sections[-1].description
+    except UnsupportedModelError as error:
+        notes["trigrams"] = str(error)
+    filled = [section for section in sections if len(section.table)]
+    return induction_page(circuit, filled, scored, recordings, notes)
+
+
+def _circuit_sections(circuit: Any) -> list[Section]:
+    edges = (
+        "key_drop is the fall in induction score when only the keys come from a run without the "
+        "source. query_drop, the control, is the same for the queries."
+    )
+    losses = "Nats a token where induction can know the answer, with heads replaced by their mean."
+    joint = "The same falls, with all previous-token heads ablated together."
+    return [
+        Section("edges", "Edges", edges, circuit.edges).within(),
+        Section("losses", "Loss on repeats", losses, circuit.losses.dropna(subset="loss")),
+        Section("joint", "Joint ablation", joint, circuit.joint),
+        Section("heads", "Heads", "The head scores on repeated random tokens.", circuit.heads),
+    ]
