@@ -4,14 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
+from circuit_probe.data.batches import Ids, Prompts
 from circuit_probe.errors import UnsupportedModelError
+from circuit_probe.explain.losses import token_loss_table
 from circuit_probe.induction.discovery import find_induction_circuit
+from circuit_probe.passes.replacements import ablator
 from circuit_probe.reporting import prompts as listing
 from circuit_probe.reporting.patterns import record, starts_that_fit
 from circuit_probe.reporting.weights import weights_section
 from circuit_probe.runtime.session import Session
 from circuit_probe.viz.packing import ScoredPrompt, Section
 from circuit_probe.viz.pages import induction_page
+
+_MOST_LOSSES = 3000
 
 
 def induction_report(session: Session, prompts: Any) -> str:
@@ -28,6 +35,7 @@ def induction_report(session: Session, prompts: Any) -> str:
         if overall is not None:
             about = f"The head scores on your {len(given.prompts)} prompt(s)."
             sections.append(Section("prompt_scores", "Heads on your prompts", about, overall))
+        sections += _token_losses(session, circuit, shown)
     notes = {"prompts": listing.coverage(given, len(texts), shown)}
     try:
         sections.append(weights_section(session, shown))
@@ -36,6 +44,19 @@ def induction_report(session: Session, prompts: Any) -> str:
         notes["trigrams"] = str(error)
     filled = [section for section in sections if len(section.table)]
     return induction_page(circuit, filled, scored, recordings, notes)
+
+
+def _token_losses(session: Session, circuit: Any, shown: list[Ids]) -> list[Section]:
+    count = int((np.cumsum([len(ids) for ids in shown]) <= _MOST_LOSSES).sum())
+    if not any(len(ids) > 1 for ids in shown[:count]):
+        return []
+    heads = circuit.heads.loc[circuit.heads["role"] == "induction", "label"].tolist()
+    read = Prompts(shown[:count])
+    table = token_loss_table(session, read, *ablator(session, heads or None, "mean", None, read))
+    about = f"Nats in predicting next_token, on the part shown of the first {count} prompt(s)."
+    if heads:
+        about += " The ablation replaces all induction heads by their mean over those."
+    return [Section("token_losses", "Loss by token", about, table)]
 
 
 def _circuit_sections(circuit: Any) -> list[Section]:

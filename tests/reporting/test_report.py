@@ -81,6 +81,20 @@ def test_every_prompt_has_its_scores_or_the_reason_that_it_has_none(browser, rep
         assert page.get_attribute("[data-head=L1H4]", "title") == f"L1H4: {expected.iloc[19]:.3f}"
 
 
+def test_the_loss_by_token_is_that_of_ablating_the_induction_heads(browser, report, heads):
+    induction = heads.loc[heads["role"] == "induction", "label"].tolist()
+    losses = cp.token_losses("toy-2l", PROMPTS, ablate=induction, truncate=True)
+    own = losses[losses["prompt_index"] == 1]
+    with opened(browser, report, "prompt=1") as page:
+        for name in ("loss_change", "loss"):
+            page.select_option("#loss", name)
+            chips = page.locator("#losses .tokens span")
+            shown = chips.evaluate_all("chips => chips.map(chip => parseFloat(chip.title))")
+            assert shown == pytest.approx(own[name].tolist(), abs=6e-4)
+        predicted = own.loc[own["induction_predicts"], "next_token"].str.replace(" ", "␣")
+        assert page.locator("#losses .marked").all_inner_texts() == predicted.tolist() != []
+
+
 def test_a_view_comes_back_whole_by_link_by_back_and_from_a_saved_page(browser, report, tmp_path):
     def seen():
         values = "controls => controls.map(each => [each.value, each.checked])"
