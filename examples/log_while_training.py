@@ -13,6 +13,7 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 on_batches = cp.HeadScores()
 with cp.attach(model, on_batches):
     for step in range(1, 101):
+        on_batches.step = step
         tokens = cp.repeated_tokens(model, n_sequences=16, seed=step)
         loss = model(tokens, labels=tokens).loss
         optimizer.zero_grad()
@@ -20,11 +21,11 @@ with cp.attach(model, on_batches):
         optimizer.step()
 
         if step % 25 == 0:
-            # `on_batches` has watched the training steps themselves. `score_heads` makes a run of
-            # its own in eval mode, and leaves the mode and the random state as they were.
-            print(
-                f"step {step}: loss {loss.item():.2f}, best induction score "
-                f"{on_batches.table()['induction'].max():.2f} on the training batches and "
-                f"{cp.score_heads(model)['induction'].max():.2f} on fixed repeats"
-            )
-            on_batches.reset()
+            # `score_heads` makes a run of its own in eval mode, which `on_batches` does not see,
+            # and leaves the mode and the random state as they were.
+            best = cp.score_heads(model)["induction"].max()
+            print(f"step {step}: loss {loss.item():.2f}, best induction score {best:.2f}")
+
+# `on_batches` has watched the training steps themselves.
+best_by_step = on_batches.table(by_step=True).groupby("step")["induction"].max()
+print(best_by_step[[25, 50, 75, 100]].round(2))

@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import pandas as pd
 
+from circuit_probe.induction import roles
+from circuit_probe.induction.edges import feeds
+from circuit_probe.tables import margin
+
 _LISTED = 8
+_INPUTS = {"query": "Queries", "value": "Values"}
 
 
 @dataclass(repr=False, eq=False)
 class InductionCircuit:
     heads: pd.DataFrame
-    """The score table, with each head's `role` and `copying`."""
+    """The score table, with each head's `role` and the evidence for it."""
     edges: pd.DataFrame
     """Every edge that was tested, strongest first, whether `verified` or not."""
     joint: pd.DataFrame
     """Each induction head's drops with all previous-token heads ablated together."""
     losses: pd.DataFrame
-    """The loss on repeats in four conditions; NaN where there was no head to ablate."""
+    """The loss on repeats in each condition; NaN where there was no head to ablate."""
     _untested: int = 0
     _unreadable: str | None = None
 
@@ -41,28 +47,29 @@ class InductionCircuit:
         model, settings = self.heads.attrs["model"], self.heads.attrs["settings"]
         if self.heads.empty:
             return [f"{model} has no induction heads: it has no attention layers."]
-        previous = f"Previous-token heads: {self._named('previous_token')}."
-        if not (self.heads["role"] == "induction").any():
+        looks = roles.attention_roles(self.heads, settings["min_score"]) == "induction"
+        if (self.heads["role"] == "induction").any():
+            opening = [self._headline(model), f"Induction heads: {self._named('induction')}."]
+            circuit = [*self._edge_sentences(), self._departures()]
+        else:
+            opening, circuit = [f"{model} has no induction heads."], []
+        if not looks.any():
             best = self.heads.loc[self.heads["induction"].idxmax()]
-            return [
-                f"{model} has no induction heads.",
+            opening.append(
                 f"The best induction score is {best['induction']:.2f} ({best['label']}). Chance is "
-                f"{best['induction_chance']:.2f}, and a role needs {settings['min_score']:g}.",
-                previous,
-                self._loss_sentence(),
-            ]
+                f"{best['induction_chance']:.2f}, and a role needs {settings['min_score']:g}."
+            )
         return [
-            self._headline(model),
-            f"Induction heads: {self._named('induction')}.",
-            previous,
-            *self._edge_sentences(),
+            *opening,
+            *self._other_heads(self.heads[looks]),
+            *circuit,
             self._loss_sentence(),
-            *([f"Only the causal tests were run. {self._unreadable}"] if self._unreadable else []),
+            *(self._limits() if looks.any() else []),
         ]
 
     def _headline(self, model: str) -> str:
         count = _count((self.heads["role"] == "induction").sum(), "induction head")
-        verified = self.edges[self.edges["verified"]]
+        verified = self._to_induction_heads().query("verified")
         if verified.empty:
             return f"{model} has {count}, but no single earlier head was shown to feed the keys."
         return (
@@ -72,42 +79,103 @@ class InductionCircuit:
 
     def _named(self, role: str) -> str:
         chosen = self.heads[self.heads["role"] == role].sort_values(role, ascending=False)
-        return _listed([f"{row['label']} ({row[role]:.2f})" for _, row in chosen.iterrows()])
+        return _listed(f"{row['label']} ({row[role]:.2f})" for _, row in chosen.iterrows())
 
-    def _edge_sentences(self) -> list[str]:
+    def _other_heads(self, attending: pd.DataFrame) -> Iterator[str]:
+        if len(rows := attending[attending["role"] == "suppressor"]):
+            name = "direct_logit" if rows["direct_logit"].notna().all() else "loss_change"
+            counts = rows["induction_n" if name == "direct_logit" else "loss_change_n"]
+            figures = zip(
+                rows["label"], rows[name], margin(rows[f"{name}_sem"], counts), strict=True
+            )
+            yield (
+                "Suppressors attend in the same way, but push against the token. With their "
+                f"{name.replace('_', ' ')} and its 95% interval: "
+                f"{_listed(f'{label} ({x:.2f} ± {half:.2f})' for label, x, half in figures)}."
+            )
+        if len(rows := attending[attending["role"] == ""]):
+            yield (
+                "Attending like induction heads, with no clear effect on the token or the loss: "
+                f"{_listed(rows['label'])}."
+            )
+        yield f"Previous-token heads: {self._named('previous_token')}."
+        if len(labels := self.heads.loc[self.heads["borderline"], "label"]):
+            yield f"Borderline, so another seed may change the role: {', '.join(labels)}."
+
+    def _edge_sentences(self) -> Iterator[str]:
         verified = self.edges[self.edges["verified"]]
-        edges = [f"{e.source_label}→{e.label} ({e.key_drop:.2f})" for e in verified.itertuples()]
-        sentences = [
+        edges = (f"{e.source_label}→{e.label} ({e.key_drop:.2f})" for e in verified.itertuples())
+        yield (
             f"Verified edges, with the fall in induction score when the keys lose the source: "
             f"{_listed(edges)}. Rejected: {len(self.edges) - len(verified)}."
-        ]
+        )
         if self._untested:
-            sentences.append(
-                f"{_count(self._untested, 'candidate source')} did not fit max_sources."
-            )
+            yield f"{_count(self._untested, 'candidate source')} did not fit max_sources."
         if not self.joint.empty:
-            sentences.append(
+            yield (
                 "Without all previous-token heads, the mean fall is "
                 f"{self.joint['key_drop'].mean():.2f} through the keys and "
                 f"{round(self.joint['query_drop'].mean(), 2) + 0:.2f} through the queries."
             )
-        return sentences
+
+    def _departures(self) -> str:
+        """In the paper, a previous-token head feeds the keys, and the rest is the embedding's."""
+        heads, edges = self.heads.set_index("label"), self._to_induction_heads()
+        min_drop = self.heads.attrs["settings"]["min_drop"]
+        usual = edges["source_label"].map(heads["role"]) == "previous_token"
+        induction = heads[heads["role"] == "induction"]
+
+        def sources(chosen: pd.Series) -> list[str]:
+            costs = heads.loc[edges.loc[chosen, "source_label"].unique(), "loss_change"]
+            costs = costs.sort_values(ascending=False, kind="stable")
+            return [f"{label} ({round(cost, 2) + 0:.2f})" for label, cost in costs.items()]
+
+        others = {"Keys also read": sources(edges["verified"] & ~usual)}
+        others |= {
+            f"{said} read": sources(feeds(edges, n, min_drop)) for n, said in _INPUTS.items()
+        }
+        fed = edges.loc[edges["verified"] & usual, "label"]
+        indirect = (roles.logit_sign(induction) <= 0) & induction["direct_logit"].notna()
+        found = others | {
+            "No one previous-token head was shown to feed": induction.index.drop(fed.unique()),
+            "Only later layers raise the token for": induction.index[indirect],
+        }
+        said = [f"{words} {_listed(items, 4)}." for words, items in found.items() if len(items)]
+        if not said:
+            return "This is the paper's circuit: only previous-token heads feed it, through keys."
+        costs = ", with the nats that each source's ablation costs" if any(others.values()) else ""
+        return " ".join([f"How it departs from the paper's circuit{costs}:", *said])
+
+    def _to_induction_heads(self) -> pd.DataFrame:
+        labels = self.heads.loc[self.heads["role"] == "induction", "label"]
+        return self.edges[self.edges["label"].isin(labels)]
 
     def _loss_sentence(self) -> str:
-        controls = _count(len(self.losses["ablated"].iloc[-1].split()), "control head")
-        words = ("clean", "without the previous-token heads", "without the induction heads")
-        parts = [
-            f"{loss:.2f} {said}"
-            for loss, said in zip(self.losses["loss"], (*words, f"without {controls}"), strict=True)
-            if pd.notna(loss)
-        ]
-        return f"Loss on repeats, in nats: {', '.join(parts)}."
+        rows = self.losses.set_index("condition")
+        controls, wanted = rows.loc[["control", "induction_ablated"], "n_heads"]
+        words = {
+            "clean": "clean",
+            "previous_token_ablated": "without the previous-token heads",
+            "induction_ablated": "without the induction heads",
+            "control": f"without {_count(controls, 'control head')}",
+            "suppressor_ablated": "without the suppressors",
+        }
+        parts = [f"{loss:.2f} {words[name]}" for name, loss in rows["loss"].dropna().items()]
+        short = f" The same layers have too few other heads for a control of {wanted}."
+        return f"Loss on repeats, in nats: {', '.join(parts)}.{short if controls < wanted else ''}"
+
+    def _limits(self) -> Iterator[str]:
+        if self._unreadable:
+            yield f"Only the causal tests were run. {self._unreadable}"
+        if self.heads["direct_logit"].isna().all():
+            yield "No direct logit can be read in this model, so roles rest on the loss alone."
 
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def _listed(items: list[str]) -> str:
-    more = f" and {len(items) - _LISTED} more" if len(items) > _LISTED else ""
-    return ", ".join(items[:_LISTED]) + more or "none"
+def _listed(items: Iterable[str], most: int = _LISTED) -> str:
+    items = list(items)
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more or "none"

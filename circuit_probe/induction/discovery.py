@@ -2,37 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
+from circuit_probe.causal.controls import draw_controls
+from circuit_probe.data.batches import Batch, Prompts
 from circuit_probe.data.heads import Head, by_layer
 from circuit_probe.errors import UnsupportedModelError, check_integer, check_number
+from circuit_probe.induction import roles
 from circuit_probe.induction.account import InductionCircuit
-from circuit_probe.induction.verification import Trial, run_trials
+from circuit_probe.induction.candidates import Evidence, candidates, estimate_effects
+from circuit_probe.induction.direct import DirectLogits, DirectPath
+from circuit_probe.induction.edges import edge_table, joint_table
+from circuit_probe.induction.verification import Bench, Trial
 from circuit_probe.passes.head_scores import HeadScores
 from circuit_probe.passes.replacements import Means
 from circuit_probe.runtime.audience import run_passes
 from circuit_probe.runtime.entry import analysis
-from circuit_probe.runtime.losses import (
-    require_loss,
-)
+from circuit_probe.runtime.losses import counted_positions, require_loss
 from circuit_probe.runtime.options import COMPUTE, REPEATS
 from circuit_probe.runtime.session import Session
-from circuit_probe.tables import head_columns, make_table, mean_and_sem
+from circuit_probe.runtime.sites import Hooks
+from circuit_probe.tables import make_table, mean_and_sem
 from circuit_probe.weights.composition import Composer
 from circuit_probe.weights.copying import copying_table
 from circuit_probe.weights.folding import fold
 
-STANDARD_ERRORS = 3
-KEY_TO_QUERY_RATIO = 2
-SOURCES_PER_HEAD = 2
+T = TypeVar("T")
 
-Evidence = dict[Head, dict[Head, tuple[float, float]]]
-"""For each induction head and each earlier head, K-composition and the induction term."""
+_LARGE = 10**7
+"""Parameters. Past this, single heads are ablated on a quarter of the sequences."""
+_FEWEST_SEQUENCES, _GRADIENT_SEQUENCES = 8, 2
 
 
 @analysis(*REPEATS, "prepend_bos", "tokenizer", *COMPUTE, n_sequences=32)
@@ -49,149 +53,151 @@ def find_induction_circuit(
         "min_drop": check_number("min_drop", min_drop, 0, 1),
         "max_sources": check_integer("max_sources", max_sources, low=0),
     }
-    n, seed = (
-        check_integer(
-            "n_sequences",
-            32 if session.options.n_sequences is None else session.options.n_sequences,
-            low=2,
-        ),
-        session.options.seed,
+    choosing, fresh, few = _sequences(session, thresholds)
+    n, path = len(fresh), _attempt(lambda: DirectPath(session), [])
+    refusals: list[str] = []
+    heads, means = _measure(session, choosing, path)
+    copying = _attempt(lambda: _copying(session), refusals) or {}
+
+    looks, sign = roles.attention_roles(heads, min_score), roles.logit_sign(heads)
+    previous = roles.heads_where(heads, looks == "previous_token", "previous_token")
+    logits = dict(zip(session.all_heads(), heads["direct_logit"].where(sign != 0), strict=True))
+    readers = {head: logits[head] for head in roles.heads_where(heads, looks == "induction")}
+    evidence = _attempt(lambda: _composition(session, list(readers)), refusals) or {}
+    sample = replace(choosing, ids=choosing.ids[:_GRADIENT_SEQUENCES])
+    effects = estimate_effects(session, sample, readers, means.replace, path) if max_sources else {}
+    ranked = candidates(previous, list(readers), effects, evidence, min_drop)
+    sources = ranked[:max_sources]
+
+    # Where the direct logit is not clearly positive, the loss decides the role, and gets all.
+    sizes = dict.fromkeys(sources, few) | {h: few if readers[h] > 0 else n for h in readers}
+    singles = {head: Trial([head], size, head in sources) for head, size in sizes.items()}
+    conditions = {"previous_token_ablated": Trial(previous, n, wants_drops=True)}
+    bench = Bench(session, fresh, means.replace)
+    clean = bench.compare([*singles.values(), *conditions.values()], list(readers), path)
+    heads = _judged(heads, session.all_heads(), singles, clean, copying, min_score)
+
+    induction, suppressors = (
+        roles.heads_where(heads, heads["role"] == role) for role in ("induction", "suppressor")
     )
+    busy, seed = {*previous, *readers}, session.options.seed
+    (control,) = draw_controls(induction, busy, session.n_heads, 1, seed) or [()]
+    later = {"induction_ablated": Trial(induction, n), "control": Trial(list(control), n)}
+    later |= {"suppressor_ablated": Trial(suppressors, n)} if suppressors else {}
+    bench.measure_losses(list(later.values()))
+
+    attrs, targets = session.attrs(fresh.settings), {h: readers[h] for h in induction + suppressors}
+    edges = edge_table([singles[head] for head in sources], targets, evidence, min_drop)
+    joint = joint_table(conditions["previous_token_ablated"], {h: readers[h] for h in induction})
+    return InductionCircuit(
+        heads=heads,
+        edges=make_table(edges, attrs),
+        joint=make_table(joint, attrs),
+        losses=make_table(_losses(clean, conditions | later), attrs),
+        _untested=len(ranked) - len(sources),
+        _unreadable=next(iter(refusals), None),
+    )
+
+
+def _attempt(work: Callable[[], T], refusals: list[str]) -> T | None:
+    """The search goes on without a part that this model does not allow."""
+    try:
+        return work()
+    except UnsupportedModelError as error:
+        refusals.append(str(error))
+        return None
+
+
+def _sequences(session: Session, thresholds: dict[str, Any]) -> tuple[Prompts, Prompts, int]:
+    """Those that choose heads, those that test them, and on how many a single head is ablated."""
+    asked = session.options.n_sequences
+    n = few = check_integer("n_sequences", 32 if asked is None else asked, low=2)
+    if sum(weight.numel() for weight in session.adapter.network.parameters()) > _LARGE:
+        few = min(n, max(_FEWEST_SEQUENCES, n // 4))
     session.require_logits()
     drawn = session.with_options(n_sequences=2 * n).prompts(None)
     require_loss(drawn)
-    drawn.settings |= {"n_sequences": n, **thresholds}
+    drawn.settings |= {"n_sequences": n, "n_sequences_per_head": few, **thresholds}
     # Testing heads on the sequences that chose them would flatter them.
-    choosing, fresh = replace(drawn, ids=drawn.ids[:n]), replace(drawn, ids=drawn.ids[n:])
+    return replace(drawn, ids=drawn.ids[:n]), replace(drawn, ids=drawn.ids[n:]), few
 
-    scores, means = HeadScores(), Means(session.layers(None), session.vocabulary.bos_id)
-    run_passes(
-        session,
-        choosing,
-        [scores],
-        lambda batch, hooks: session.run(batch.tokens, [*hooks, *means.hooks(batch)]),
-    )
+
+def _measure(
+    session: Session, prompts: Prompts, path: DirectPath | None
+) -> tuple[pd.DataFrame, Means]:
+    """Every head's scores, direct logit and mean output, from one run."""
+    layers = session.layers(None)
+    scores, means = HeadScores(), Means(layers, session.vocabulary.bos_id)
+    logits = np.full((len(prompts), len(layers), session.n_heads), np.nan)
+
+    def forward(batch: Batch, hooks: Hooks) -> None:
+        at = counted_positions(batch, prompts)
+        direct = None if path is None else DirectLogits(path, batch, at, layers)
+        session.run(batch.tokens, [*hooks, *means.hooks(batch), *(direct.hooks if direct else [])])
+        for column, layer in enumerate(layers):
+            logits[batch.prompt_index.tolist(), column] = direct.of_heads(layer) if direct else None
+
+    run_passes(session, prompts, [scores], forward)
     heads = scores.table()
-    heads["role"] = _roles(heads, min_score)
-    previous, induction = _with_role(heads, "previous_token"), _with_role(heads, "induction")
-    heads["copying"], evidence, unreadable = _read_weights(session, induction)
+    mean, sem, _ = mean_and_sem(logits)
+    heads["direct_logit"], heads["direct_logit_sem"] = mean.ravel(), sem.ravel()
+    return heads, means
 
-    candidates = _candidates(previous, induction, evidence)
-    sources = [Trial.of([head], n, drops=True) for head in candidates[:max_sources]]
-    conditions = {
-        "previous_token_ablated": Trial.of(previous, n, drops=True, loss=True),
-        "induction_ablated": Trial.of(induction, n, loss=True),
-        "control": Trial.of(
-            _controls(session, {*previous, *induction}, induction, seed), n, loss=True
-        ),
+
+def _copying(session: Session) -> dict[str, Any]:
+    found = {"copying": copying_table(fold(session))["copying"]}
+    if any(sublayer.kind == "mlp" for sublayer in session.stream.sublayers):
+        found["copying_effective"] = copying_table(fold(session), "effective")["copying"]
+    return found
+
+
+def _composition(session: Session, readers: Sequence[Head]) -> Evidence:
+    weights, evidence, first = fold(session), {}, min(session.layers(None), default=0)
+    composer = Composer(weights)
+    for index, chosen in by_layer(head for head in readers if head.layer > first).items():
+        layer = weights.layer(index)
+        scores = composer.scores(index, layer, "K", chosen).T.tolist()
+        terms = composer.induction_terms(index, layer, chosen).T.tolist()
+        for head, score, term in zip(chosen, scores, terms, strict=True):
+            pairs = zip(score, term, strict=True)
+            evidence[Head(index, head)] = dict(zip(session.all_heads(), pairs, strict=False))
+    return evidence
+
+
+def _judged(
+    heads: pd.DataFrame,
+    order: list[Head],
+    singles: dict[Head, Trial],
+    clean: np.ndarray,
+    copying: dict[str, Any],
+    min_score: float,
+) -> pd.DataFrame:
+    changes = np.full((len(clean), len(heads)), np.nan)
+    for head, trial in singles.items():
+        changes[: trial.n, order.index(head)] = trial.losses - clean[: trial.n]
+    heads["loss_change"], heads["loss_change_sem"], heads["loss_change_n"] = mean_and_sem(changes)
+    columns = {
+        "role": roles.roles(heads, min_score),
+        "copying": np.nan,
+        "copying_effective": np.nan,
     }
-    trials = [*sources, *conditions.values()]
-    clean = run_trials(session, fresh, trials, induction, means.replace)
-
-    attrs = session.attrs(drawn.settings)
-    return InductionCircuit(
-        heads=heads,
-        edges=make_table(_edges(sources, evidence, min_drop), attrs),
-        joint=make_table(_joint(conditions["previous_token_ablated"], induction), attrs),
-        losses=make_table(_losses(clean, conditions), attrs),
-        _untested=len(candidates) - len(sources),
-        _unreadable=unreadable,
-    )
-
-
-def _roles(heads: pd.DataFrame, min_score: float) -> np.ndarray:
-    higher = np.where(heads["induction"] >= heads["previous_token"], "induction", "previous_token")
-    reached = np.maximum(heads["induction"], heads["previous_token"]) >= min_score
-    return np.where(reached, higher, "").astype(object)
-
-
-def _with_role(heads: pd.DataFrame, role: str) -> list[Head]:
-    """Strongest first."""
-    chosen = heads[heads["role"] == role].sort_values(role, ascending=False, kind="stable")
-    return [Head(*pair) for pair in chosen[["layer", "head"]].to_numpy().tolist()]
-
-
-def _read_weights(session: Session, induction: Sequence[Head]) -> tuple[Any, Evidence, str | None]:
-    """Copying scores, evidence for edges, and the reason if the weights cannot be read."""
-    evidence: Evidence = {}
-    copying: Any = np.nan
-    try:
-        weights = fold(session)
-        copying = copying_table(weights)["copying"]
-        composer, earlier, first = (
-            Composer(weights),
-            session.all_heads(),
-            min(session.layers(None), default=0),
-        )
-        for index, chosen in by_layer(head for head in induction if head.layer > first).items():
-            layer = weights.layer(index)
-            scores = composer.scores(index, layer, "K", chosen).T.tolist()
-            terms = composer.induction_terms(index, layer, chosen).T.tolist()
-            for head, score, term in zip(chosen, scores, terms, strict=True):
-                pairs = zip(score, term, strict=True)
-                evidence[Head(index, head)] = dict(zip(earlier, pairs, strict=False))
-        return copying, evidence, None
-    except UnsupportedModelError as error:
-        return copying, {}, str(error)
-
-
-def _candidates(previous: list[Head], induction: list[Head], evidence: Evidence) -> list[Head]:
-    last_layer = max((head.layer for head in induction), default=0)
-    found = [head for head in previous if head.layer < last_layer]
-    for head in induction:
-        scores = {source: np.nan_to_num(k) for source, (k, _) in evidence.get(head, {}).items()}
-        found += sorted(scores, key=lambda source: -scores[source])[:SOURCES_PER_HEAD]
-    return list(dict.fromkeys(found))
-
-
-def _controls(session: Session, busy: set[Head], induction: list[Head], seed: int) -> list[Head]:
-    """Heads with no role: in each layer as many as it has induction heads, or all that it has."""
-    random, controls = np.random.RandomState(seed % 2**32), []
-    for layer, chosen in by_layer(induction).items():
-        shuffled = [Head(layer, int(head)) for head in random.permutation(session.n_heads)]
-        controls += [head for head in shuffled if head not in busy][: len(chosen)]
-    return controls
-
-
-def _edges(sources: list[Trial], evidence: Evidence, min_drop: float) -> pd.DataFrame:
-    pairs = [(trial, head) for trial in sources for head in trial.key_drops]
-    read = [evidence.get(head, {}).get(trial.heads[0], (np.nan, np.nan)) for trial, head in pairs]
-    k_composition, induction_term = np.array(read, dtype=float).reshape(-1, 2).T
-    edges = pd.DataFrame(
-        {
-            **head_columns([trial.heads[0] for trial, _ in pairs], "source_"),
-            **head_columns([head for _, head in pairs]),
-            "k_composition": k_composition,
-            "induction_term": induction_term,
-            **_drops(pairs),
-        }
-    )
-    bars = [STANDARD_ERRORS * edges["key_drop_sem"], KEY_TO_QUERY_RATIO * edges["query_drop"]]
-    edges["verified"] = edges["key_drop"] >= np.maximum(np.maximum(*bars), min_drop)
-    return edges.sort_values("key_drop", ascending=False, kind="stable")
-
-
-def _joint(trial: Trial, induction: list[Head]) -> dict[str, Any]:
-    heads = sorted(induction) if trial.heads else []
-    return head_columns(heads) | _drops([(trial, head) for head in heads])
-
-
-def _drops(pairs: list[tuple[Trial, Head]]) -> dict[str, np.ndarray]:
-    """A head that comes before every ablated one loses nothing."""
-    columns = {}
-    for name in ("key_drop", "query_drop"):
-        drops = [getattr(trial, f"{name}s").get(head, np.zeros(2)) for trial, head in pairs]
-        found = np.array([mean_and_sem(each)[:2] for each in drops], dtype=float).reshape(-1, 2)
-        columns[name], columns[f"{name}_sem"] = found.T
-    return columns
+    for name, values in (columns | copying).items():
+        heads.insert(heads.columns.get_loc("direct_logit"), name, values)
+    heads["borderline"] = roles.borderline(heads, min_score)
+    return heads
 
 
 def _losses(clean: np.ndarray, conditions: dict[str, Trial]) -> dict[str, Any]:
-    loss, sem, _ = mean_and_sem(np.stack([clean, *(t.losses for t in conditions.values())], axis=1))
-    ablated = [" ".join(head.label for head in sorted(t.heads)) for t in conditions.values()]
+    losses = np.stack([clean, *(trial.losses for trial in conditions.values())], axis=1)
+    loss, sem, _ = mean_and_sem(losses)
+    change, change_sem, _ = mean_and_sem(losses - clean[:, None])
+    ablated = [[], *(sorted(trial.heads) for trial in conditions.values())]
     return {
         "condition": ["clean", *conditions],
         "loss": loss,
         "loss_sem": sem,
-        "ablated": ["", *ablated],
+        "ablated": [" ".join(head.label for head in heads) for heads in ablated],
+        "n_heads": list(map(len, ablated)),
+        "loss_change": change,
+        "loss_change_sem": change_sem,
     }

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 from jaxtyping import Float
+from torch import Tensor
 
 from circuit_probe.data.batches import Batch, Prompts
 from circuit_probe.data.heads import Head, by_layer
 from circuit_probe.data.targets import induction_targets
+from circuit_probe.induction.direct import DirectLogits, DirectPath
 from circuit_probe.models.attention import Attention
 from circuit_probe.models.interception import Hook
 from circuit_probe.passes.replacements import Replacement, ablation
 from circuit_probe.runtime.audience import check_finite
-from circuit_probe.runtime.losses import (
-    counted_positions,
-    per_sequence,
-    run_losses,
-)
+from circuit_probe.runtime.losses import counted_positions, per_sequence, run_losses
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.shortcuts import Shortcut
 from circuit_probe.runtime.sites import Site
@@ -28,62 +26,87 @@ from circuit_probe.runtime.sites import Site
 
 @dataclass
 class Trial:
-    """One set of heads to ablate, and what to measure. Results have a row for each sequence."""
+    """Heads to ablate together on the first `n` sequences, and what that did to each sequence."""
 
     heads: list[Head]
-    wants_drops: bool
-    wants_loss: bool
-    losses: Float[np.ndarray, "sequence"]
-    key_drops: dict[Head, Float[np.ndarray, "sequence"]]
-    query_drops: dict[Head, Float[np.ndarray, "sequence"]]
+    n: int
+    wants_drops: bool = False
+    drops: dict[tuple[str, Head], Float[np.ndarray, "sequence"]] = field(default_factory=dict)
+    """By input and reading head: the fall in its score, or through values in its direct logit."""
 
-    @classmethod
-    def of(cls, heads: Sequence[Head], n: int, *, drops: bool = False, loss: bool = False) -> Trial:
-        return cls(list(heads), drops, loss, np.full(n, np.nan), {}, {})
+    def __post_init__(self) -> None:
+        self.losses: Float[np.ndarray, "sequence"] = np.full(self.n, np.nan)
 
 
-def run_trials(
-    session: Session,
-    prompts: Prompts,
-    trials: Sequence[Trial],
-    induction_heads: Sequence[Head],
-    replacement: Replacement,
-) -> Float[np.ndarray, "sequence"]:
-    """Fill in the trials, and return the clean losses. A trial with no heads stays empty."""
-    trials = [trial for trial in trials if trial.heads]
-    clean_losses = np.empty(len(prompts))
-    for batch in session.batches(prompts, "Testing the circuit"):
-        at, rows = counted_positions(batch, prompts), batch.prompt_index.tolist()
-        comparison = _Comparison(batch, induction_heads)
-        memory = session.memory()
-        clean = run_losses(session, batch, at, comparison.clean(), remember=memory)
-        clean_losses[rows] = per_sequence(clean)
-        for trial in trials:
-            hooks = ablation(trial.heads, replacement, batch)
-            hooks += comparison.ablated(trial) if trial.wants_drops else []
-            resume = Shortcut(memory, min(trial.heads).layer)
-            if trial.wants_loss:
-                losses = run_losses(session, batch, at, hooks, shortcut=resume)
-                trial.losses[rows] = per_sequence(losses)
-            else:
-                session.run(batch.tokens, hooks, shortcut=resume)
-    return clean_losses
+@dataclass
+class Bench:
+    """Fills in trials. One with no heads stays empty."""
+
+    session: Session
+    prompts: Prompts
+    replacement: Replacement
+
+    def compare(
+        self, trials: Sequence[Trial], readers: Sequence[Head], path: DirectPath | None
+    ) -> Float[np.ndarray, "sequence"]:
+        """Return the clean losses."""
+        session, clean = self.session, np.empty(len(self.prompts))
+        for batch, due in self._batches(trials, "Testing heads"):
+            at, rows = counted_positions(batch, self.prompts), batch.prompt_index.tolist()
+            direct = None if path is None else DirectLogits(path, batch, at, [*by_layer(readers)])
+            comparison, memory = _Comparison(batch, readers, direct), session.memory()
+            losses = run_losses(session, batch, at, comparison.clean(), remember=memory)
+            clean[rows] = per_sequence(losses)
+            for trial in due:
+                hooks = comparison.ablated(trial) if trial.wants_drops else []
+                self._run(trial, batch, hooks, Shortcut(memory, min(trial.heads).layer))
+        return clean
+
+    def measure_losses(self, trials: Sequence[Trial]) -> None:
+        """Of the clean run, this needs only the layers before the first ablated head."""
+        for batch, due in self._batches(trials, "Testing the circuit"):
+            memory, start = self.session.memory(), min((min(t.heads).layer for t in due), default=0)
+            if start:
+                self.session.run(
+                    batch.tokens, [(Site("z", start), lambda _: None)], remember=memory
+                )
+            for trial in due:
+                self._run(trial, batch, [], Shortcut(memory, start))
+
+    def _run(
+        self, trial: Trial, batch: Batch, hooks: list[tuple[Site, Hook]], resume: Shortcut
+    ) -> None:
+        hooks = ablation(trial.heads, self.replacement, batch) + hooks
+        at = counted_positions(batch, self.prompts)
+        losses = run_losses(self.session, batch, at, hooks, shortcut=resume)
+        trial.losses[batch.prompt_index.tolist()] = per_sequence(losses)
+
+    def _batches(self, trials: Sequence[Trial], label: str) -> Iterator[tuple[Batch, list[Trial]]]:
+        """A batch ends where a trial does."""
+        stops = sorted({len(self.prompts), *(trial.n for trial in trials)})
+        for start, stop in zip([0, *stops], stops, strict=False):
+            part = replace(self.prompts, ids=self.prompts.ids[start:stop])
+            for batch in self.session.batches(part, label):
+                batch.prompt_index += start
+                yield batch, [trial for trial in trials if trial.heads and trial.n >= stop]
 
 
 class _Comparison:
-    """Scores induction heads with the queries of one run and the keys of another."""
+    """Gives reading heads one input from an ablated run, and the other two from the clean run."""
 
-    def __init__(self, batch: Batch, heads: Sequence[Head]) -> None:
-        self._batch, self._heads = batch, by_layer(heads)
+    def __init__(self, batch: Batch, heads: Sequence[Head], direct: DirectLogits | None) -> None:
+        self._batch, self._heads, self._direct = batch, by_layer(heads), direct
         self._targets = induction_targets(batch.tokens, batch.mask)
         self._clean: dict[int, tuple[Attention, Float[np.ndarray, "batch head"]]] = {}
+        self._value_readers: dict[int, Tensor] = {}
 
     def clean(self) -> list[tuple[Site, Hook]]:
         def read(layer: int, attention: Attention) -> None:
             check_finite(layer, attention, self._batch)
             self._clean[layer] = (attention, self._score(attention, attention, layer))
 
-        return [(Site("view", layer), partial(read, layer)) for layer in self._heads]
+        hooks = [(Site("view", layer), partial(read, layer)) for layer in self._heads]
+        return [*hooks, *(self._direct.hooks if self._direct else [])]
 
     def ablated(self, trial: Trial) -> list[tuple[Site, Hook]]:
         rows = self._batch.prompt_index.tolist()
@@ -91,13 +114,15 @@ class _Comparison:
         def read(layer: int, attention: Attention) -> None:
             check_finite(layer, attention, self._batch)
             clean, score = self._clean[layer]
-            for drops, queries, keys in (
-                (trial.key_drops, clean, attention),
-                (trial.query_drops, attention, clean),
-            ):
-                fall = score - self._score(queries, keys, layer)
+            falls = {
+                "key": score - self._score(clean, attention, layer),
+                "query": score - self._score(attention, clean, layer),
+                "value": self._value_fall(clean, attention, layer),
+            }
+            for name, fall in falls.items():
                 for head, column in zip(self._heads[layer], fall.T, strict=True):
-                    drops.setdefault(Head(layer, head), np.zeros(len(trial.losses)))[rows] = column
+                    key = (name, Head(layer, head))
+                    trial.drops.setdefault(key, np.zeros(trial.n))[rows] = column
 
         later = [layer for layer in self._heads if layer > min(trial.heads).layer]
         return [(Site("view", layer), partial(read, layer)) for layer in later]
@@ -108,3 +133,15 @@ class _Comparison:
         totals = queries.with_keys_of(keys, self._heads[layer]).on([self._targets])[0]
         counted = (self._targets.count > 0).sum(1, keepdim=True).cpu()
         return (totals.cpu().double().sum(1) / counted).numpy()
+
+    def _value_fall(
+        self, clean: Attention, ablated: Attention, layer: int
+    ) -> Float[np.ndarray, "batch head"]:
+        heads = self._heads[layer]
+        if self._direct is None:
+            return np.full((clean.shape[0], len(heads)), np.nan)
+        if layer not in self._value_readers:
+            self._value_readers[layer] = self._direct.value_reader(layer, heads, clean)
+        reader = self._value_readers[layer].transpose(1, 2)
+        lost = (clean.values()[:, heads] - ablated.values()[:, heads]).to(reader)
+        return (lost * reader).sum((2, 3)).cpu().double().numpy()

@@ -1,0 +1,141 @@
+"""Which earlier heads are worth an ablation, as sources for the heads that attend by induction."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import zip_longest
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuit_probe.data.batches import Batch, Prompts
+from circuit_probe.data.heads import Head, by_layer
+from circuit_probe.data.targets import induction_targets
+from circuit_probe.induction.direct import DirectLogits, DirectPath
+from circuit_probe.models.adapters.base import Call
+from circuit_probe.passes.replacements import Replacement
+from circuit_probe.runtime.losses import counted_positions
+from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.sites import Recording, Site
+from circuit_probe.runtime.wiring import INPUTS
+
+SOURCES_PER_HEAD = 2
+
+Evidence = dict[Head, dict[Head, tuple[float, float]]]
+"""For each reading head and each earlier head, K-composition and the induction term."""
+
+
+def candidates(
+    previous: Sequence[Head],
+    readers: Sequence[Head],
+    effects: Mapping[Head, float],
+    evidence: Evidence,
+    min_drop: float,
+) -> list[Head]:
+    """Three rankings take turns, so that a limit on their number cuts the weakest of each."""
+    last_layer = max((head.layer for head in readers), default=0)
+    measured = sorted((h for h in effects if effects[h] >= min_drop), key=lambda h: -effects[h])
+    composing: list[Head] = []
+    for head in readers:
+        scores = {source: np.nan_to_num(k) for source, (k, _) in evidence.get(head, {}).items()}
+        composing += sorted(scores, key=lambda source: -scores[source])[:SOURCES_PER_HEAD]
+    earlier = [head for head in previous if head.layer < last_layer]
+    turns = zip_longest(earlier, measured, dict.fromkeys(composing))
+    return list(dict.fromkeys(head for turn in turns for head in turn if head is not None))
+
+
+def estimate_effects(
+    session: Session,
+    prompts: Prompts,
+    readers: Mapping[Head, float],
+    replacement: Replacement,
+    path: DirectPath | None,
+) -> dict[Head, float]:
+    """To first order, what each head's ablation costs the readers, through its costliest input.
+
+    `readers` has each one's direct logit, or NaN. Through values, the cost is a share of that.
+    Through queries and keys it is a share of the targets' lead before the softmax, since a sharp
+    pattern has no gradient. Shares are summed over the readers.
+    """
+    last_layer = max((head.layer for head in readers), default=0)
+    sources = [head for head in session.all_heads() if head.layer < last_layer]
+    if not sources:
+        return {}
+    totals = torch.zeros(len(INPUTS), len(sources))
+    for batch in session.batches(prompts, "Looking for sources"):
+        layers, at = by_layer(readers), counted_positions(batch, prompts)
+        direct = None if path is None else DirectLogits(path, batch, at, list(layers))
+        run = _Run(session, batch, list(by_layer(sources)), list(layers), replacement, direct)
+        pulls: list[dict[Site, Tensor]] = [{}, {}, {}]
+        for layer, heads in layers.items():
+            q, k, v = (run.inputs[Site(kind, layer)].detach() for kind in INPUTS)
+            found = list(_lead_gradients(q[:, :, heads].float(), k[:, :, heads].float(), batch))
+            if direct is not None:
+                reader = direct.value_reader(layer, heads, run.views[Site("view", layer)])
+                whole = reader.new_tensor([readers[Head(layer, head)] for head in heads])
+                found.append(reader / whole[:, None])
+            for kind, x, pull, gradient in zip(INPUTS, (q, k, v), pulls, found, strict=False):
+                pull[Site(kind, layer)] = torch.zeros_like(x)
+                pull[Site(kind, layer)][:, :, heads] = gradient.nan_to_num(0, 0, 0).to(x)
+        for total, pull in zip(totals, pulls, strict=True):
+            total += run.effects(pull)
+    return dict(zip(sources, (totals.abs().amax(0) / len(prompts)).tolist(), strict=True))
+
+
+class _Run:
+    """A forward pass whose readers' inputs can be differentiated by every earlier head's output."""
+
+    def __init__(
+        self,
+        session: Session,
+        batch: Batch,
+        source_layers: list[int],
+        reader_layers: list[int],
+        replacement: Replacement,
+        direct: DirectLogits | None,
+    ) -> None:
+        self.inputs: dict[Site, Tensor] = {}
+        self.views = Recording()
+        self._leaves: dict[int, Tensor] = {}
+        self._removed: dict[int, Tensor] = {}
+
+        def open_up(layer: int, z: Tensor) -> Tensor:
+            mean = replacement(layer, list(range(z.shape[2])), z, Call(batch.tokens, batch.mask))
+            self._removed[layer] = z.detach() - mean.to(z)
+            self._leaves[layer] = torch.zeros_like(z, requires_grad=True)
+            return z + self._leaves[layer]
+
+        hooks = self.views.hooks(Site("view", layer) for layer in reader_layers)
+        hooks += [(Site("z", layer), partial(open_up, layer)) for layer in source_layers]
+        for site in (Site(kind, layer) for layer in reader_layers for kind in INPUTS):
+            hooks.append((site, partial(self.inputs.__setitem__, site)))
+        session.run(batch.tokens, hooks + (direct.hooks if direct else []), gradients=True)
+
+    def effects(self, pulls: dict[Site, Tensor]) -> Float[Tensor, "source"] | float:
+        # The first layer's inputs depend on no head.
+        if not (sites := [site for site in pulls if self.inputs[site].requires_grad]):
+            return 0.0
+        gradients = torch.autograd.grad(
+            [self.inputs[site] for site in sites],
+            list(self._leaves.values()),
+            [pulls[site] for site in sites],
+            retain_graph=True,
+            materialize_grads=True,
+        )
+        pairs = zip(gradients, self._removed.values(), strict=True)
+        return torch.cat([(a * b).float().sum((0, 1, 3)).cpu() for a, b in pairs])
+
+
+def _lead_gradients(q: Tensor, k: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Of the targets' score less the mean score, as a share of itself: by queries, and by keys."""
+    targets = induction_targets(batch.tokens, batch.mask)
+    marks, count = targets.block(0, q.shape[1]).to(q), targets.count[..., None].to(q)
+    earlier = torch.ones_like(marks[0]).tril()
+    contrast = (marks / count - earlier / earlier.sum(1, keepdim=True)).where(count > 0, 0)
+    by_query = torch.einsum("bqk,bkhe->bqhe", contrast, k)
+    by_key = torch.einsum("bqk,bqhe->bkhe", contrast, q)
+    lead = (q * by_query).sum((1, 3), keepdim=True)
+    return by_query / lead, by_key / lead

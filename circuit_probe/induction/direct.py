@@ -1,0 +1,83 @@
+"""What each head adds directly to the logit of the token that induction predicts."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from circuit_probe.data.batches import Batch
+from circuit_probe.errors import UnsupportedModelError
+from circuit_probe.models.attention import Attention
+from circuit_probe.models.interception import Hook
+from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.sites import Recording, Site
+from circuit_probe.weights.folding import fold
+
+Outputs = Float[Tensor, "batch pos head d_head"]
+
+
+class DirectPath:
+    """From heads' outputs to the logits. It refuses a model whose heads write to no stream."""
+
+    def __init__(self, session: Session) -> None:
+        self.session, self.weights = session, fold(session)
+        self.value_biases: dict[int, Float[Tensor, "head d_head"] | float] = {}
+        for index in session.layers(None):
+            layer, self.value_biases[index] = self.weights.layer(index), 0.0
+            _ = layer.wiring.output, layer.wiring.after  # Each refuses if it cannot be read.
+            with suppress(
+                UnsupportedModelError
+            ):  # Then no part of a value is known to be constant.
+                self.value_biases[index] = 0.0 if layer.wiring.heads.gated else layer.b_V
+
+
+class DirectLogits:
+    """Of one run of a batch of repeats, which must be given `hooks`."""
+
+    def __init__(
+        self, path: DirectPath, batch: Batch, at: Bool[Tensor, "batch pos"], layers: list[int]
+    ) -> None:
+        self._path, self._batch, self._at, self._kept = path, batch, at, Recording()
+        sites = [Site("residual", path.session.n_layers)]
+        for layer in layers:
+            heads = path.weights.layer(layer).wiring.heads
+            sites += [Site("head", layer), *[Site("z", layer)] * heads.gated]
+            if heads.sample.pattern().sum(3).min() < 1 - 1e-5:  # Some attention goes to a sink.
+                sites.append(Site("view", layer))
+        self.hooks: list[tuple[Site, Hook]] = self._kept.hooks(sites)
+
+    def of_heads(self, layer: int) -> Float[np.ndarray, "batch head"]:
+        """As in `attribute_logits`, what a head writes whatever its input is the layer's bias."""
+        bias = self._path.value_biases[layer]
+        if (view := self._kept.get(Site("view", layer))) is not None:
+            bias = view.pattern().sum(3).mT[..., None].to(self._at.device) * bias
+        shares = (self._here("head", layer) - bias) * self._reader(layer)
+        return shares.sum((1, 3)).cpu().double().numpy()
+
+    def value_reader(self, layer: int, heads: list[int], attention: Attention) -> Outputs:
+        """With the pattern held, these heads' direct logits are their values times this."""
+        reader = self._reader(layer)
+        if Site("z", layer) in self._kept:
+            reader *= (self._here("head", layer) / self._here("z", layer)).nan_to_num(0, 0, 0)
+        pattern = attention.of_heads(heads).pattern().to(reader)
+        return torch.einsum("bhqk,bqhe->bkhe", pattern, reader[:, :, heads])
+
+    def _reader(self, index: int) -> Outputs:
+        """Zero where a position does not count, and divided by the number that do."""
+        weights, at = self._path.weights, self._at
+        layer, z = weights.layer(index), self._here("head", index)
+        wiring, chosen = layer.wiring, z[at].flatten(1)
+        scale = weights.final.norm.scale(self._here("residual", weights.session.n_layers)[at])
+        scale *= wiring.after.scale(chosen if wiring.heads.after is None else wiring.output(chosen))
+        scale *= at.sum(1, keepdim=True).expand_as(at)[at][:, None]
+        direction = weights.unembed.W_U.T[self._batch.tokens.roll(-1, dims=1)[at]] / scale
+        reader = torch.zeros_like(z)
+        reader[at] = torch.einsum("td,hed->the", direction, layer.W_O)
+        return reader
+
+    def _here(self, kind: str, layer: int) -> Tensor:
+        return self._kept[Site(kind, layer)].to(self._at.device, self._path.weights.dtype)
