@@ -17,8 +17,8 @@ from circuit_probe.models.changes import Changes, Forward, guarded, this_thread,
 from circuit_probe.models.recognition import Recogniser, regrouped
 
 KINDS = ("query", "key", "value", "pattern", "z", "view")
-"""In the order in which they fire. `view` is an `Attention`, which can only be read; so is `shape`,
-which gives its shape before `z`."""
+"""In the order in which they fire. `view` is an `Attention`, which can only be read; so are
+`shape`, which gives its shape before `z`, and `output`, which is `z` after everyone's edits."""
 
 Hook = Callable[[Any], Tensor | None]
 """Takes an activation `[batch, pos, …]`, and returns one to go on with, or `None` to keep it."""
@@ -68,6 +68,7 @@ class _Watcher(Recogniser):
                 result, self.hooks = self._run_once(), hooks
         q, k, v, pattern = (self._gathered(kind).detach() for kind in KINDS[:4])
         finite = pattern.isfinite().all(3).all(1)
+        self._call_hooks("output", self._gathered("z"))
         self._call_hooks("view", ExplicitAttention(q, k, v, pattern, finite, self.rerun()))
         return result
 
@@ -121,6 +122,7 @@ class _Watcher(Recogniser):
         self._pieces.append({})
         self.n_products = 0
         if self.layer.pieces == 1:
+            self._call_hooks("output", z)
             self._call_hooks("view", attention)
         return z
 

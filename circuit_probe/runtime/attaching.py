@@ -72,7 +72,7 @@ class _Observer:
     def hooks(self) -> dict[Site, CallHook]:
         # The first layer counts the prompts, even of a forward pass that reaches no other.
         layers = {*list(self._session.anatomy.attention)[:1], *self.audience.layers}
-        hooks: dict[Site, CallHook] = {Site("z", i): self._z.__setitem__ for i in layers}
+        hooks: dict[Site, CallHook] = {Site("output", i): self._z.__setitem__ for i in layers}
         return hooks | {Site("view", i): partial(self._read, i) for i in layers}
 
     def _read(self, layer: int, call: Call, attention: Attention) -> None:
@@ -80,7 +80,7 @@ class _Observer:
         if in_backward():  # A layer that is repeated must not be counted again.
             return
         if call not in self._batches:
-            self._batches[call] = self._make_batch(call, attention)
+            self._batches[call] = self._make_batch(call, attention.shape)
         if (batch := self._batches[call]) is not None and layer in self.audience.layers:
             self._shown[layer] += len(batch.tokens)
             if attention.v.dtype.itemsize < 4:
@@ -93,7 +93,11 @@ class _Observer:
 
     def read_loss(self, calls: Calls, forward: Forward, args: Any, kwargs: Any) -> Any:
         result = forward(*args, **kwargs)
-        batch = None if this_thread.own_run else self._batches.pop(calls.last, None)
+        call, watched = calls.last, not this_thread.own_run
+        if watched and not self._session.anatomy.attention and call.tokens is not None:
+            rows, n = call.tokens.shape
+            self._batches[call] = self._make_batch(call, (rows, 0, n, n))
+        batch = self._batches.pop(call, None) if watched else None
         if batch is not None:
             logits = getattr(result, "logits", None)
             logits = first_tensor(result) if logits is None else logits
@@ -112,8 +116,8 @@ class _Observer:
         if missed := sorted(i for i in self.audience.layers if self._shown[i] < self._n_prompts):
             warn(f"Some forward passes stopped before layers {missed}, which did not see them.")
 
-    def _make_batch(self, call: Call, attention: Attention) -> Batch | None:
-        rows, _, queries, keys = attention.shape
+    def _make_batch(self, call: Call, shape: tuple[int, ...]) -> Batch | None:
+        rows, _, queries, keys = shape
         tokens, mask = call.tokens, call.mask
         if mask is not None and isinstance(mask, torch.Tensor):
             mask = torch.atleast_2d(mask)
