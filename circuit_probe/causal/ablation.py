@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from circuit_probe.causal.controls import Group, against_controls, controls_for
+from circuit_probe.causal.head_controls import Group, against_controls, controls_for
 from circuit_probe.data.batches import Prompts
 from circuit_probe.data.heads import Head, by_layer
 from circuit_probe.errors import (

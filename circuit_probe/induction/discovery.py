@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from circuit_probe.causal.controls import draw_controls
+from circuit_probe.causal.head_controls import draw_controls
 from circuit_probe.data.batches import Batch, Prompts
 from circuit_probe.data.heads import Head, by_layer
 from circuit_probe.errors import UnsupportedModelError, check_integer, check_number
