@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from benchmarks import circuits, coverage, interrupts, peers, scoring
+from benchmarks import circuits, coverage, induction, interrupts, peers, scoring
 
 BENCHMARKS = {
     function.__name__: function
@@ -12,6 +12,7 @@ BENCHMARKS = {
         *([scoring.toy] if peers.CLASSIC else []),
         *(scoring.short, scoring.long, scoring.attached, scoring.scaling),
         *(circuits.trigrams, circuits.discovery, circuits.composition),
+        *(induction.roles, induction.english),
         *(coverage.coverage, interrupts.interrupts),
     )
 }

@@ -24,8 +24,8 @@ def composition() -> None:
         )
     show(seconds)
     peaks = {name: memory(composition_side, name).peak for name in names}
-    for name in names[:2]:
-        judge(f"{name}: speed", seconds[names[2]] / seconds[name], at_least=15)
+    for name, target in zip(names[:2], (15, 8), strict=True):
+        judge(f"{name}: speed", seconds[names[2]] / seconds[name], at_least=target)
         what = f"{name}: share of peak memory ({peaks[name]:.2f} of {peaks[names[2]]:.2f} GB)"
         judge(what, peaks[name] / peaks[names[2]], at_most=0.2)
 

@@ -158,7 +158,13 @@ def test_gpt2_has_the_published_induction_scores(gpt2):
 
 
 def test_gpt2s_circuit_runs_through_l4h11_and_not_l4h7(gpt2):
-    circuit = cp.find_induction_circuit(gpt2, n_sequences=6)
+    circuit = cp.find_induction_circuit(gpt2, n_sequences=4, max_sources=3)
+    heads = circuit.heads.set_index("label")
+    assert heads.index[heads["role"] == "suppressor"].tolist() == ["L10H7", "L11H10"]
+    assert set(heads.loc[["L5H0", "L5H1", "L5H5", "L6H9", "L7H2", "L7H10"], "role"]) == {
+        "induction"
+    }
+    assert heads["copying"]["L11H10"] > 0.99 and heads["copying_effective"]["L11H10"] < -0.99
     edges = circuit.edges
     for label, drop in (("L5H1", 0.35), ("L5H5", 0.24)):
         best = edges[edges["label"] == label].nlargest(1, "key_drop").iloc[0]

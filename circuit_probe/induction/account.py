@@ -110,7 +110,7 @@ class InductionCircuit:
             f"{_listed(edges)}. Rejected: {len(self.edges) - len(verified)}."
         )
         if self._untested:
-            yield f"{_count(self._untested, 'candidate source')} did not fit max_sources."
+            yield f"{_count(self._untested, 'weaker candidate source')} did not fit max_sources."
         if not self.joint.empty:
             yield (
                 "Without all previous-token heads, the mean fall is "

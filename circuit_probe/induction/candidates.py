@@ -35,7 +35,10 @@ def candidates(
     evidence: Evidence,
     min_drop: float,
 ) -> list[Head]:
-    """Three rankings take turns, so that a limit on their number cuts the weakest of each."""
+    """Previous-token heads, which can be redundant, take turns with the largest measured effects.
+
+    Last come those that only the weights suggest, so that a false lead is seen to be one.
+    """
     last_layer = max((head.layer for head in readers), default=0)
     measured = sorted((h for h in effects if effects[h] >= min_drop), key=lambda h: -effects[h])
     composing: list[Head] = []
@@ -43,8 +46,8 @@ def candidates(
         scores = {source: np.nan_to_num(k) for source, (k, _) in evidence.get(head, {}).items()}
         composing += sorted(scores, key=lambda source: -scores[source])[:SOURCES_PER_HEAD]
     earlier = [head for head in previous if head.layer < last_layer]
-    turns = zip_longest(earlier, measured, dict.fromkeys(composing))
-    return list(dict.fromkeys(head for turn in turns for head in turn if head is not None))
+    turns = [head for turn in zip_longest(earlier, measured) for head in turn if head is not None]
+    return list(dict.fromkeys(turns + composing))
 
 
 def estimate_effects(

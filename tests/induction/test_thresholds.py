@@ -58,14 +58,14 @@ def test_min_drop_decides_which_edges_are_verified(faint):
 def test_max_sources_limits_the_sources_and_the_account_says_so(wired):
     circuit = cp.find_induction_circuit(wired, max_sources=1, **SMALL)
     assert circuit.edges["source_label"].tolist() == ["L0H0"]
-    assert "1 candidate source did not fit" in str(circuit)
+    assert "1 weaker candidate source did not fit" in str(circuit)
 
 
 def test_the_rankings_take_turns_and_leave_out_weak_sources():
     a, b, c, d, e, f, g, h = (Head(0, head) for head in range(8))
     reader, effects = Head(1, 0), {c: 0.06, d: 0.5, g: 0.04}
     evidence = {reader: {h: (0.1, 0), f: (0.2, 0), e: (0.3, 0)}}
-    assert candidates([a, b, Head(1, 1)], [reader], effects, evidence, 0.05) == [a, d, e, b, c, f]
+    assert candidates([a, b, Head(1, 1)], [reader], effects, evidence, 0.05) == [a, d, b, c, e, f]
 
 
 def table(induction=0.9, direct=(1, 0), loss=(0, 0), previous=0.0):
