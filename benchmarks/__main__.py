@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from benchmarks import circuits, coverage, induction, interrupts, peers, scoring
+from benchmarks import circuits, coverage, growth, induction, interrupts, peers, scoring
 
 BENCHMARKS = {
     function.__name__: function
@@ -13,7 +13,7 @@ BENCHMARKS = {
         *(scoring.short, scoring.long, scoring.attached, scoring.scaling),
         *(circuits.trigrams, circuits.discovery, circuits.composition),
         *(induction.roles, induction.english),
-        *(coverage.coverage, interrupts.interrupts),
+        *(coverage.coverage, growth.growth, interrupts.interrupts),
     )
 }
 

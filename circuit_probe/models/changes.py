@@ -16,9 +16,11 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from circuit_probe.models.wrappers import Around as Around
+from circuit_probe.models.wrappers import Forward as Forward
+from circuit_probe.models.wrappers import Wrapper, editing, hook_tables, unwrap
+
 T = TypeVar("T")
-Forward = Callable[..., Any]
-Around = Callable[[Forward, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class _Thread(threading.local):
@@ -32,7 +34,6 @@ class _Thread(threading.local):
 
 
 this_thread = _Thread()
-_editing = threading.RLock()
 _shared: dict[Any, tuple[Changes, set[Changes]]] = {}
 
 
@@ -86,7 +87,7 @@ class Changes:
 
     def share(self, change: Callable[[Changes], None]) -> None:
         """Change a setting of the whole process, until the last block that wants it has ended."""
-        with _editing:
+        with editing:
             common, holders = _shared.setdefault(change, (Changes(every_thread=True), set()))
             self.later(_release, common, holders, self)
             holders.add(self)
@@ -101,20 +102,20 @@ class Changes:
 
     def wrap(self, owner: Any, around: Around, method: str = "forward") -> None:
         """Unlike a hook, this sees direct calls of `forward`, and survives `reset_hooks()`."""
-        with _editing:
+        with editing:
             self._replace(vars(owner), method, getattr(owner, method), around)
 
     def wrap_hooks(self, modules: Iterator[nn.Module], around: Around) -> None:
-        with _editing:
-            for hooks in _hook_tables(modules):
+        with editing:
+            for hooks in hook_tables(modules):
                 for key, hook in list(hooks.items()):
                     self._replace(hooks, key, hook, around)
 
     def _replace(
         self, table: MutableMapping[Any, Any], key: Any, inner: Forward, around: Around
     ) -> None:
-        wrapper = _Wrapper(inner, around, self._thread, owned=key in table)
-        self.later(_unwrap, table, key, wrapper)
+        wrapper = Wrapper(inner, around, self._thread, owned=key in table)
+        self.later(unwrap, table, key, wrapper)
         table[key] = wrapper
 
 
@@ -147,58 +148,12 @@ def unwatched() -> Iterator[None]:
             mode.paused -= 1
 
 
-def own_forward(module: nn.Module) -> Any:
-    """The code that a module runs, whatever we have put around it."""
-    forward = vars(module).get("forward")
-    while isinstance(forward, _Wrapper):
-        forward = forward.__wrapped__ if forward.owned else None
-    return type(module).forward if forward is None else forward
-
-
 def has_hooks(modules: Iterator[nn.Module]) -> bool:
-    return any(_hook_tables(modules))
-
-
-def _hook_tables(modules: Iterator[nn.Module]) -> list[dict[Any, Any]]:
-    names = ("forward_hooks", "forward_pre_hooks")
-    tables = [getattr(module, f"_{name}", None) for module in modules for name in names]
-    tables += [getattr(nn.modules.module, f"_global_{name}", None) for name in names]
-    return [table for table in tables if table]
-
-
-class _Wrapper:
-    def __init__(self, inner: Forward, around: Around, thread: int | None, owned: bool) -> None:
-        self.__wrapped__ = inner  # `generate` chooses its arguments by the signature of `forward`.
-        self.thread, self.owned = thread, owned
-        self.around: Around | None = around
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        around = self.around
-        if around is None or self.thread not in (None, threading.get_ident()):
-            return self.__wrapped__(*args, **kwargs)
-        return around(self.__wrapped__, args, kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copied or pickled model must run its own weights, not call back into this one."""
-        return self.__wrapped__.__reduce_ex__(protocol)
-
-
-def _unwrap(table: MutableMapping[Any, Any], key: Any, wrapper: _Wrapper) -> None:
-    """Blocks may end in any order: a spent wrapper passes calls on until those above it go."""
-    with _editing:
-        wrapper.around = None
-        while isinstance(top := table.get(key), _Wrapper) and top.around is None:
-            if top.owned:
-                table[key] = top.__wrapped__
-            else:
-                del table[key]
+    return any(hook_tables(modules))
 
 
 def _release(common: Changes, holders: set[Changes], holder: Changes) -> None:
-    with _editing:
+    with editing:
         holders.discard(holder)
         if not holders:
             common.undo()

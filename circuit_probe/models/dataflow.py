@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from circuit_probe.models.anatomy import Part
 from circuit_probe.models.changes import Changes, Forward, Mode, unwatched
 from circuit_probe.models.ports import first_tensor, input_of
 
@@ -86,6 +87,19 @@ class Visit:
     @cached_property
     def has_matrix(self) -> bool:
         return any(sum(n > 1 for n in weight.shape) > 1 for weight in self.module.parameters())
+
+
+def part(visit: Visit) -> Part:
+    assert visit.x is not None and visit.y is not None
+    return Part(visit.module, visit.x, visit.y)
+
+
+def scaled(node: Node | None) -> tuple[Node | None, float]:
+    """The node that this one is a plain multiple of, and the multiple."""
+    gain = 1.0
+    while node is not None and (factor := node.factor) is not None:
+        node, gain = node.parents[0], gain * factor
+    return node, gain
 
 
 class Dataflow(Mode):

@@ -51,7 +51,7 @@ def full_float32(changes: Changes) -> None:
     # The switches below inherit from this one, and would stop doing so if they were set.
     if getattr(backends, "fp32_precision", "none") not in ("none", "ieee"):
         changes.set(backends, "fp32_precision", "ieee")
-    switches = [backends.cuda.matmul, getattr(backends.mkldnn, "matmul", None)]
+    switches: list[Any] = [backends.cuda.matmul, getattr(backends.mkldnn, "matmul", None)]
     switches = [s for s in switches if getattr(s, "fp32_precision", "none") not in ("none", "ieee")]
     for switch in switches:
         changes.later(setattr, switch, "fp32_precision", switch.fp32_precision)

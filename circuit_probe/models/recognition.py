@@ -7,16 +7,13 @@ all been applied, so nothing here depends on the model's family.
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
-from functools import cache
-from types import FunctionType
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend
 
 from circuit_probe.models.attention import (
     Attention,
@@ -26,6 +23,8 @@ from circuit_probe.models.attention import (
     per_query_head,
 )
 from circuit_probe.models.changes import Mode
+from circuit_probe.models.kernels import fused_attention
+from circuit_probe.models.spellings import as_product, opened
 
 _SOFTMAXES = {F.softmax, torch.softmax, Tensor.softmax, torch.special.softmax}
 _PRODUCTS = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm}
@@ -74,17 +73,20 @@ class Recogniser(Mode):
             options = dict(kwargs)
             a, b = (*args[1:], *(options.pop(k) for k in ("batch1", "batch2") if k in options))
             return self._product(lambda a, b: func(args[0], a, b, **options), a, b)
-        if func is torch.einsum and (product := self._einsum(*args)) is not None:
+        if (
+            func is torch.einsum
+            and (product := as_product(partial(self._product, torch.matmul), *args)) is not None
+        ):
             return product
         if func is F.multi_head_attention_forward:
             with self:
-                return _opened(func)(*args, **kwargs)
+                return opened(func)(*args, **kwargs)
         result = func(*args, **kwargs)
         if func in _SOFTMAXES and self._operands is not None:
             if result.ndim >= 3 and result.shape[-2] == self._operands[0].shape[-2]:
                 self._softmax = (args[0] if args else kwargs["input"], result)
         elif func is F.dropout and args and result is not args[0] and not result.is_inference():
-            self._dropout = (args[0], result, _version(result))
+            self._dropout = (args[0], result, version(result))
         return result
 
     def _edited(self, kind: str, x: Tensor, n_heads: int) -> Tensor:
@@ -105,31 +107,6 @@ class Recogniser(Mode):
         self._operands, self._softmax = (a.detach(), b.detach().mT), None
         return multiply(a, b)
 
-    def _einsum(self, equation: Any, *operands: Any) -> Tensor | None:
-        """An einsum that is one batched product, done as that product."""
-        operands = operands[0] if operands and not isinstance(operands[0], Tensor) else operands
-        equation = str(equation).replace(" ", "")
-        if "..." in equation and operands:  # No equation can have digits of its own.
-            n_named = len(equation.split(",")[0].replace("...", ""))
-            equation = equation.replace("...", "0123"[: max(0, operands[0].ndim - n_named)])
-        letters = re.fullmatch(r"(\w+),(\w+)->(\w+)", equation)
-        if letters is None or {len(set(part)) for part in letters.groups()} not in ({3}, {4}):
-            return None
-        (first, second, out), (a, b) = letters.groups(), operands
-        if not a.ndim == b.ndim == len(first) == len(second) == len(out):
-            return None
-        rows, columns = [x for x in first if x not in second], [x for x in second if x not in first]
-        if len(rows) != 1 or len(columns) != 1 or not {*rows, *columns} <= set(out):
-            return None
-        if out.index(rows[0]) > out.index(columns[0]):
-            first, second, a, b, rows, columns = second, first, b, a, columns, rows
-        shared = [x for x in first if x in second and x in out]
-        summed = [x for x in first if x not in out]
-        a = a.permute([first.index(x) for x in (*shared, *rows, *summed)])
-        b = b.permute([second.index(x) for x in (*shared, *summed, *columns)])
-        order = [*shared, *rows, *columns]
-        return self._product(torch.matmul, a, b).permute([order.index(x) for x in out])
-
     def _explicit(self, multiply: Any, pattern: Tensor, values: Tensor) -> Tensor:
         assert self._softmax is not None and self._operands is not None
         (scores, softmax), (q, k) = self._softmax, self._operands
@@ -140,7 +117,7 @@ class Recogniser(Mode):
         z = multiply(pattern, values)
         if self._dropout is not None and self._dropout[1] is pattern:
             # Passes see the pattern before dropout, unless a hook has since edited it in place.
-            pattern = self._dropout[0] if _version(pattern) == self._dropout[2] else pattern
+            pattern = self._dropout[0] if version(pattern) == self._dropout[2] else pattern
 
         # TransformerLens replaces a row of NaN by zeros, which is right only if all its keys were
         # masked. A NaN that a hook writes later shows in the heads' outputs.
@@ -169,13 +146,7 @@ class Recogniser(Mode):
             key, value = per_query_head(key, n_heads), per_query_head(value, n_heads)
         arguments = (query, key, value, attn_mask, dropout_p, is_causal)
         scale = query.shape[-1] ** -0.5 if options.get("scale") is None else options["scale"]
-        logsumexp = None
-        if _takes_cpu_kernel(arguments, options):
-            # The kernel that torch would choose anyway, asked for its logsumexp too.
-            z, logsumexp = _cpu_kernel()(query, key, value, 0.0, True, scale=options.get("scale"))
-            logsumexp = logsumexp.detach()
-        else:
-            z = F.scaled_dot_product_attention(*arguments, **options)
+        z, logsumexp = fused_attention(arguments, options)
         mask = None if attn_mask is None else attn_mask.detach()
         if mask is not None:
             stacked = mask.ndim == query.ndim == 3 and len(mask) > 1
@@ -203,35 +174,6 @@ def regrouped(attention: Attention, n_heads: int) -> Attention:
     )
 
 
-@cache
-def _opened(function: Any) -> Any:
-    """A function of torch's that would hand itself whole to a mode, made to run its own body."""
-    names = function.__globals__ | {"has_torch_function": lambda _: False}
-    return FunctionType(function.__code__, names, argdefs=function.__defaults__)
-
-
-def _version(x: Tensor) -> int:
+def version(x: Tensor) -> int:
+    """How often it has been written to in place."""
     return getattr(x, "_version", 0)
-
-
-def _takes_cpu_kernel(arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
-    query, _, _, mask, dropout, causal = arguments
-    plain = mask is None and causal and dropout == 0 and not torch.is_autocast_enabled("cpu")
-    if not (plain and query.is_cpu and query.dtype == torch.float32 and _cpu_kernel()):
-        return False
-    return torch._fused_sdp_choice(*arguments, **options) == SDPBackend.FLASH_ATTENTION.value
-
-
-@cache
-def _cpu_kernel() -> Any:
-    """A private entry point, so it is used only if it gives what public operations give."""
-    x = torch.arange(24.0, device="cpu").float().view(1, 1, 3, 8).cos()
-    scores = (x @ x.mT / 2).masked_fill(x.new_ones(3, 3).triu(1) > 0, -torch.inf)
-    try:
-        kernel = torch._scaled_dot_product_flash_attention_for_cpu
-        torch._fused_sdp_choice(x, x, x, None, 0.0, True, scale=0.5, enable_gqa=False)
-        z, logsumexp = kernel(x, x, x, 0.0, True, scale=0.5)
-        agrees = z.allclose(scores.softmax(-1) @ x, atol=1e-5)
-        return kernel if agrees and logsumexp.allclose(scores.logsumexp(-1), atol=1e-5) else None
-    except (AttributeError, TypeError, ValueError, RuntimeError):
-        return None

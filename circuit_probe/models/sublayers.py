@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from circuit_probe.models.anatomy import Heads, Part, Sublayer
+from circuit_probe.models.anatomy import Sublayer
 from circuit_probe.models.changes import Changes
-from circuit_probe.models.dataflow import Node, Visit
+from circuit_probe.models.dataflow import Node, Visit, part
+from circuit_probe.models.head_parts import find_heads
 from circuit_probe.models.interception import Stop
 from circuit_probe.models.ports import at_input, at_output, input_of, replaced
 from circuit_probe.models.probe import differ
@@ -21,19 +22,6 @@ if TYPE_CHECKING:
 
 class NoStream(Exception):
     """The message says what was found in its place."""
-
-
-def part(visit: Visit) -> Part:
-    assert visit.x is not None and visit.y is not None
-    return Part(visit.module, visit.x, visit.y)
-
-
-def scaled(node: Node | None) -> tuple[Node | None, float]:
-    """The node that this one is a plain multiple of, and the multiple."""
-    gain = 1.0
-    while node is not None and (factor := node.factor) is not None:
-        node, gain = node.parents[0], gain * factor
-    return node, gain
 
 
 class Block:
@@ -120,13 +108,13 @@ class Block:
             *(kind, self.layer, n_earlier + len(seen[0]), part(norms[0]) if norms else None),
             *([reader.module for reader in readers], writer.module, gain),
         )
-        if z is not None and attends:
-            found.heads = self._heads(z, write, body, sources, gain)
+        if attends:
+            found.heads = find_heads(self, write, body, sources, gain)
             if found.heads is not None and not self.trace.probe.adapter.inline_heads(self.layer):
                 parts = [*found.heads.projections, found.heads.output]
                 found.units = [each.module for each in parts]
         elif kind == "mlp":
-            units = self.visit.outermost(lambda v: self._in(v, body) and self._takes_tokens(v))
+            units = self.visit.outermost(lambda v: self._in(v, body) and self.takes_tokens(v))
             found.units = [unit.module for unit in units]
             found.neurons = self._neurons(body, write)
         return found
@@ -134,7 +122,7 @@ class Block:
     def _in(self, visit: Visit, body: set[Node]) -> bool:
         return any(each.result in body for each in visit.all())
 
-    def _takes_tokens(self, visit: Visit) -> bool:
+    def takes_tokens(self, visit: Visit) -> bool:
         """Whether a module is given one vector for each token, and nothing else."""
         n = self.trace.tokens.numel()
         shaped = all(
@@ -145,16 +133,20 @@ class Block:
 
     def _neurons(self, body: set[Node], write: Node) -> nn.Module | None:
         """The last projection, if all that the MLP writes goes through it."""
-        visits = [v for v in self.visit.all() if v.result in body and self._takes_tokens(v)]
-        ends = [v for v in visits if v.source in body and v.source is not None]
-        for last in sorted(ends, key=lambda v: (-v.result.order, -v.source.order))[:1]:  # type: ignore[union-attr]
-            assert last.result is not None
-            if not write.ancestors([last.result]) & self.states.keys() and not any(
-                v.has_matrix and v.source is not last.source for v in last.all()
-            ):
-                same = [v for v in ends if (v.source, v.result) == (last.source, last.result)]
-                return same[0].module
-        return None
+        visits = [v for v in self.visit.all() if v.result in body and self.takes_tokens(v)]
+        ends = [
+            (v.result.order, v.source.order, v)
+            for v in visits
+            if v.result and v.source and v.source in body
+        ]
+        if not ends:
+            return None
+        # Of modules with the same input and output, the first is the outermost.
+        last = max(ends, key=lambda end: end[:2])[2]
+        assert last.result is not None
+        bypassed = write.ancestors([last.result]) & self.states.keys()
+        deep = any(v.has_matrix and v.source is not last.source for v in last.all())
+        return None if bypassed or deep else last.module
 
     def _mixes(self, readers: list[Visit], writer: Visit) -> bool:
         """Whether another input at one token changes the write at others."""
@@ -173,7 +165,7 @@ class Block:
 
             def again() -> None:
                 args, kwargs = self.visit.args, self.visit.kwargs
-                old, new = input_of(args, kwargs), self.visit.x.clone()  # type: ignore[union-attr]
+                old, new = input_of(args, kwargs), part(self.visit).x.clone()
                 with Changes() as changes, suppress(Stop):
                     for module in {reader.module for reader in readers}:
                         changes.wrap(module, at_input(disturb))
@@ -185,53 +177,3 @@ class Block:
             before = writer.y.reshape(writes[0].shape)
             self.trace.mixes[key] = differ(writes[0][1:], before[1:], 1e-5)
         return self.trace.mixes[key]
-
-    def _heads(
-        self, z: Node, write: Node, body: set[Node], sources: set[Any], gain: float
-    ) -> Heads | None:
-        """`None` where the write is not a sum over heads."""
-        core = self.trace.anatomy.attention[self.layer].module
-        attention = next(v for v in self.visit.all() if v.module is core)
-        values = self.trace.z_values[self.layer]
-        if inline := self.trace.probe.adapter.inline_heads(self.layer):
-            by_module = {v.module: v for v in attention.all()}
-            assert attention.x is not None and attention.y is not None
-            normed = next((v.y for v in self.visit.all() if v.result in sources), self.visit.x)
-            projections = [
-                Part(module, normed, by_module[module].y.flatten(2))  # type: ignore[arg-type, union-attr]
-                for module, _, _ in inline.projections
-            ]
-            output = Part(inline.output[0], values.flatten(2), attention.y)
-            made, whole, gated = attention.result, attention, False
-        else:
-            later = {
-                node
-                for node in body
-                if node.order >= z.order and z in node.ancestors([z, *self.states])
-            }
-            outputs = self.visit.outermost(lambda v: v.has_matrix and v.source in later)
-            inputs = self.visit.outermost(
-                lambda v: v.has_matrix and v.source in sources and v.result in body - later
-            )
-            if len(outputs) != 1 or not self._takes_tokens(outputs[0]):
-                return None
-            output, made, source = part(outputs[0]), outputs[0].result, outputs[0].source
-            assert source is not None
-            gated = differ(output.x, values, 1e-6)
-            before_gate = (parent.value for parent in source.parents if parent in later)
-            if gated and (source.op != "mul" or all(differ(x, values, 1e-6) for x in before_gate)):
-                return None
-            inputs = inputs if all(map(self._takes_tokens, inputs)) else []
-            projections, whole = list(map(part, inputs)), attention
-            while whole.outer is not None and not all(map(whole.holds, inputs)):
-                whole = whole.outer
-
-        after = None
-        last, factor = scaled(write)
-        if last is not made:
-            norms = [v for v in self.visit.all() if v.source is made and v.result is last]
-            if not norms or norms[0].has_matrix:
-                return None
-            after = part(norms[0])
-        sample = self.trace.samples[self.layer]
-        return Heads(projections, output, after, gain * factor, whole.module, gated, sample)

@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from circuit_probe.errors import InputError, UnsupportedModelError, first_line
 from circuit_probe.models.anatomy import Anatomy
 from circuit_probe.models.attention import Attention, HeadVectors
-from circuit_probe.models.changes import Changes, Forward, own_forward, unwatched
+from circuit_probe.models.changes import Changes, Forward, unwatched
 from circuit_probe.models.layering import Layering, ModuleCall, Sighting
 from circuit_probe.models.ports import first_tensor, input_of
 from circuit_probe.models.probe import SHARED, Probe, differ
-from circuit_probe.models.recognition import Recogniser
+from circuit_probe.models.recognition import Recogniser, version
+from circuit_probe.models.wrappers import own_forward
 
 _SETTINGS = (bool, int, float, str, type(None))
 
@@ -40,7 +41,9 @@ def find_anatomy(probe: Probe) -> Anatomy:
 def _fingerprint(probe: Probe) -> list[Any]:
     adapter, modules = probe.adapter, probe.modules
     configs = {id(c): c for m in modules if hasattr(c := vars(m).get("config"), "__dict__")}
-    key: list[Any] = [adapter.n_ctx, adapter.remembered, *map(id, adapter.network.buffers())]
+    key: list[Any] = [adapter.n_ctx, adapter.remembered]
+    # A causal mask may be a buffer.
+    key += [(id(b), b.is_inference() or version(b)) for b in adapter.network.buffers()]
     key += [id(own_forward(module)) for module in modules]
     for owner in (*modules, *configs.values()):
         key += [id(owner), type(owner), *(v for v in vars(owner).values() if type(v) in _SETTINGS)]
@@ -49,7 +52,7 @@ def _fingerprint(probe: Probe) -> list[Any]:
 
 def _mapped(anatomy: Anatomy, change: Callable[[Any], Any]) -> Anatomy:
     names = ("embed", "unembed", "before_unembed")
-    parts = {n: None if (m := getattr(anatomy, n)) is None else change(m) for n in names}
+    parts: Any = {n: None if (m := getattr(anatomy, n)) is None else change(m) for n in names}
     layers = {i: replace(a, module=change(a.module)) for i, a in anatomy.attention.items()}
     return replace(anatomy, blocks=list(map(change, anatomy.blocks)), attention=layers, **parts)
 
@@ -131,12 +134,8 @@ class _Survey(Recogniser):
         if named is not None and _has_matrix(named):
             return named
         for module, x, _ in self.calls if named is None else ():
-            given = (
-                x is not None and x.numel() == self.tokens.numel() and _has_matrix(module, False)
-            )
-            if given and any(
-                ids.flatten().equal(x.flatten()) for ids in (self.tokens, self.tokens.T)
-            ):
+            ids = () if x is None else (x.flatten(), x.transpose(0, -1).flatten())
+            if _has_matrix(module, False) and any(map(self.tokens.flatten().equal, ids)):
                 return module
         raise self.probe.refusal("has no module that was seen to embed the token ids", "embed")
 
@@ -168,8 +167,8 @@ class _Survey(Recogniser):
         """The size of a table in which positions are looked up."""
         positions = torch.arange(self.tokens.shape[1], device=self.tokens.device)
         for module, x, _ in self.calls:
-            table = isinstance(module, nn.Embedding) and x is not None and x.ndim
-            if table and x.flatten()[: len(positions)].equal(positions):
+            first = None if x is None else x.flatten()[: len(positions)]
+            if isinstance(module, nn.Embedding) and first is not None and first.equal(positions):
                 return module.num_embeddings
         return None
 

@@ -13,11 +13,11 @@ from torch import Tensor
 from circuit_probe.models.anatomy import Anatomy, Stream, Sublayer
 from circuit_probe.models.attention import Attention
 from circuit_probe.models.changes import Changes, Forward
-from circuit_probe.models.dataflow import Dataflow, Node, Visit
-from circuit_probe.models.interception import AttentionLayer
+from circuit_probe.models.dataflow import Dataflow, Node, Visit, part, scaled
+from circuit_probe.models.interception import AttentionLayer, Hook
 from circuit_probe.models.probe import Probe, differ
 from circuit_probe.models.refusals import unsupported
-from circuit_probe.models.sublayers import Block, NoStream, part, scaled
+from circuit_probe.models.sublayers import Block, NoStream
 
 
 class Trace:
@@ -56,7 +56,7 @@ class Trace:
             if node := next(filter(is_z, self.flow.nodes[first:]), None):
                 self.z[layer.layer] = node
 
-        hooks = {"z": mark, "view": partial(self.samples.__setitem__, layer.layer)}
+        hooks: dict[str, Hook] = {"z": mark, "view": partial(self.samples.__setitem__, layer.layer)}
         return layer.run(partial(forward, *args, **kwargs), hooks)
 
     @cached_property
@@ -111,7 +111,7 @@ class Trace:
 
     def _ends(self, sublayers: list[Sublayer]) -> Stream:
         """What comes before the first layer, and after the last."""
-        unembed = self._visits.get(self.anatomy.unembed)  # type: ignore[arg-type]
+        unembed = None if self.anatomy.unembed is None else self._visits.get(self.anatomy.unembed)
         logits = self.flow.node(self.logits)
         assert logits is not None
         last = self.blocks[-1].result if self.blocks else self._last_without_layers(unembed)

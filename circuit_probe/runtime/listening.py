@@ -20,18 +20,17 @@ from circuit_probe.runtime.sites import Site, tap_attention
 CallHook = Callable[[Call, Any], torch.Tensor | None]
 """A hook that is also told of the forward pass that it is in."""
 
-_ablations: list[tuple[int, dict[str, Any]]] = []
+_ablations: dict[Changes, tuple[int, dict[str, Any]]] = {}
 
 
 def ablations_of(adapter: Adapter) -> list[dict[str, Any]]:
     """The `cp.ablated` blocks that are open on this model."""
-    return [dict(what) for model, what in _ablations if model == id(adapter.network)]
+    return [dict(what) for model, what in list(_ablations.values()) if model == id(adapter.network)]
 
 
 def note_ablation(changes: Changes, adapter: Adapter, what: dict[str, Any]) -> None:
-    entry = (id(adapter.network), what)
-    changes.later(lambda: entry in _ablations and _ablations.remove(entry))
-    _ablations.append(entry)
+    changes.later(_ablations.pop, changes, None)
+    _ablations[changes] = (id(adapter.network), what)
 
 
 class Calls(threading.local):

@@ -134,7 +134,7 @@ class AttentionWiring:
         energies = self._energies()
         reached = [[each.sum(0) > 0 for each in kind] for kind in energies]
         owners = [[i for i, columns in enumerate(kind) if columns.any()] for kind in reached]
-        overlap = any((sum(columns) > 1).any() for columns in zip(*reached, strict=True))
+        overlap = any(torch.stack(each).sum(0).max() > 1 for each in zip(*reached, strict=True))
         if overlap or any(len(each) != 1 for each in owners):
             raise self._refusal("makes its heads' queries, keys and values from shared columns")
         of = [each[0] for each in owners]
@@ -160,7 +160,8 @@ class AttentionWiring:
 
     def _energies(self) -> list[list[Float[Tensor, "head column"]]]:
         """For each kind and projection, how much each head depends on each column."""
-        session, leaves, made = self._session, {}, {}
+        session, leaves = self._session, {}
+        made: dict[str, Tensor] = {}
         if not self.heads.projections:
             raise self._refusal("has no projections that read the stream")
 

@@ -8,26 +8,26 @@ token. Layers are folded on demand, as copies, so a large model is never copied 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_probe.errors import InputError, check_integer
-from circuit_probe.models.probe import differ
+from circuit_probe.errors import InputError, UnsupportedModelError, check_integer
 from circuit_probe.models.reading import Norm
 from circuit_probe.models.refusals import unsupported
 from circuit_probe.runtime.readout import Embedding, unembedding
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Recording, Site
-from circuit_probe.runtime.wiring import AttentionWiring, Wiring
+from circuit_probe.runtime.wiring import Wiring
+from circuit_probe.weights.folded_layer import FoldedLayer as FoldedLayer
+from circuit_probe.weights.folded_layer import Reads as Reads
 from circuit_probe.weights.geometry import Geometry
 
 Stream = Float[Tensor, "... d_model"]
-Reads = Float[Tensor, "head d_model d_head"]
-HeadBias = Float[Tensor, "head d_head"]
 
 
 @dataclass
@@ -44,10 +44,17 @@ class FoldedWeights:
         self.session, self.dtype = session, session.probe.dtype
         self.final, self._wiring = session.once(unembedding), session.once(Wiring)
         self.d_model = session.stream.embedded.shape[-1]
-        # A write may be centred only if everything that reads it centres too.
-        norms = [self.final.norm, *map(self._wiring.norm, session.stream.sublayers[:1])]
-        self._centred = all(norm.centres for norm in norms)
         self.geometries: dict[int, Geometry] = {}
+
+    @cached_property
+    def _centred(self) -> bool:
+        """A write may be centred only if everything that reads it centres too."""
+        kinds = {type(s.norm and s.norm.module): s for s in self.session.stream.sublayers}
+        norms = chain([self.final.norm], map(self._wiring.norm, kinds.values()))
+        try:
+            return all(norm.centres for norm in norms)
+        except UnsupportedModelError:
+            return False
 
     @cached_property
     def W_E(self) -> Float[Tensor, "d_vocab d_model"]:
@@ -92,11 +99,14 @@ class FoldedWeights:
         for rows in W_E.split(1024):
             normed = norm(rows)[:, None]
             if mlp.readers == [mlp.writer] == mlp.units:
-                output = session.probe.quietly(lambda x=normed: mlp.writer(x))  # type: ignore[misc]
+                output = session.probe.quietly(partial(mlp.writer, normed))
                 rows += mlp.gain * (output if isinstance(output, Tensor) else output[0])[:, 0]
                 continue
             kept, tokens = Recording(), session.probe.tokens[:1, :1].expand(len(rows), 1)
-            hooks = [(Site("mlp_input", mlp.layer), lambda _, x=normed: x), *kept.hooks([written])]
+            hooks: Any = [
+                (Site("mlp_input", mlp.layer), lambda _, x=normed: x),
+                *kept.hooks([written]),
+            ]
             session.run_bare(tokens, hooks, shortcut=session.only(mlp.layer))
             rows += kept[written][:, 0]
         return self.written(W_E)
@@ -148,81 +158,6 @@ class FoldedWeights:
         if not weight.sum().isfinite():
             raise InputError(f"The weights of {self.session.name} hold NaN or infinity in {name}.")
         return weight
-
-
-class FoldedLayer:
-    """Keys and values that several heads share are repeated for each.
-
-    Each part is folded when asked for, and refuses if the model has no such thing.
-    """
-
-    def __init__(self, weights: FoldedWeights, wiring: AttentionWiring) -> None:
-        self._weights, self.wiring, self._name = weights, wiring, f"layer {wiring.layer}"
-
-    W_Q = property(lambda self: self._queries[0])
-    b_Q = property(lambda self: self._queries[1])
-    W_K = property(lambda self: self._keys[0])
-    W_V = property(lambda self: self._values[0])
-    b_V = property(lambda self: self._values[1])
-
-    @cached_property
-    def W_O(self) -> Float[Tensor, "head d_head d_model"]:
-        """With a norm after the attention, all that is left of it is a scale for each position."""
-        weight = self._weights.copy(self.wiring.output.weight, self._name)
-        return self._written(weight).unflatten(0, (self._weights.session.n_heads, -1))
-
-    @cached_property
-    def b_O(self) -> Float[Tensor, "d_model"]:
-        return self._written(self._weights.copy(self.wiring.output.bias, self._name))
-
-    @property
-    def geometry(self) -> Geometry:
-        known, layer = self._weights.geometries, self.wiring.layer
-        if layer not in known:
-            known[layer] = Geometry(self._weights.session, self.wiring)
-        return known[layer]
-
-    @property
-    def position_readers(self) -> tuple[Reads, Reads]:
-        """The `W_Q` and `W_K` that positions meet. Shortformer positions skip the norm's gain."""
-        if self._weights.session.adapter.query_key_positions is None:
-            return self.W_Q, self.W_K
-        return self._unfolded(0)[0], self._unfolded(1)[0]
-
-    @cached_property
-    def _queries(self) -> tuple[Reads, HeadBias]:
-        assert self.geometry is not None
-        return self._weights.fold(*self._unfolded(0), self.wiring.norm)
-
-    @cached_property
-    def _keys(self) -> tuple[Reads, HeadBias]:
-        assert self.geometry is not None
-        return self._weights.fold(*self._unfolded(1), self.wiring.norm)
-
-    def require_linear_values(self) -> None:
-        heads, wire = self.wiring.heads, self.wiring.wires[2]
-        given, met = wire.of(heads.projections[wire.projection].y), heads.sample.v.transpose(1, 2)
-        if differ(given, met[:, :, :: met.shape[2] // given.shape[2]], 1e-5):
-            raise unsupported(
-                f"{self._weights.session.name} normalises, scales or clips its values, so it has "
-                "no OV circuit that can be read"
-            )
-        _ = self.wiring.norm, self.wiring.projections  # Each refuses if it cannot be read.
-
-    @cached_property
-    def _values(self) -> tuple[Reads, HeadBias]:
-        self.require_linear_values()
-        return self._weights.fold(*self._unfolded(2), self.wiring.norm)
-
-    def _unfolded(self, index: int) -> tuple[Reads, HeadBias]:
-        weight, bias = (self._weights.copy(x, self._name) for x in self.wiring.reader(index))
-        group = self._weights.session.n_heads // len(weight)
-        return weight.repeat_interleave(group, dim=0), bias.repeat_interleave(group, dim=0)
-
-    def _written(self, x: Stream) -> Stream:
-        after = self.wiring.after
-        x = after.centred(x) * self.wiring.heads.gain
-        return self._weights.written(x if after.gain is None else x * after.gain.to(x))
 
 
 def fold(session: Session) -> FoldedWeights:

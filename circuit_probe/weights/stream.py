@@ -14,7 +14,7 @@ from circuit_probe.progress import track
 from circuit_probe.runtime.entry import analysis
 from circuit_probe.runtime.readout import Embedding
 from circuit_probe.runtime.session import Session
-from circuit_probe.runtime.sites import Site
+from circuit_probe.runtime.sites import Hooks, Site
 from circuit_probe.tables import head_columns, make_table
 from circuit_probe.weights.algebra import eigenvalue_positivity, frobenius, reduced
 from circuit_probe.weights.folding import Reads, fold
@@ -72,7 +72,7 @@ def positional_profile(session: Session, *, seq_len: int | None = None) -> pd.Da
             profiles.append(total.cpu() / torch.arange(n - 1, 0, -1))
 
     for index in track(session.layers(None), "Reading positions"):
-        hooks = [
+        hooks: Hooks = [
             (Site("residual", index), shift.to(session.probe.dtype).add),
             (Site("view", index), measure),
         ]
