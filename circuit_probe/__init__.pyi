@@ -2,6 +2,7 @@
 
 from .causal.ablation import ablate_heads as ablate_heads
 from .causal.ablation import ablated as ablated
+from .causal.discovery import find_circuit as find_circuit
 from .causal.edges import score_edges as score_edges
 from .causal.evaluation import evaluate_circuit as evaluate_circuit
 from .causal.pairs import make_task as make_task

@@ -219,4 +219,4 @@ def _added(
 
 def _is_dense(edges: Edges) -> bool:
     """Whether one matrix product costs less than adding the edges one by one."""
-    return edges.sum() > 2 * edges.shape[1] + edges.size / 12
+    return np.count_nonzero(edges) > 2 * edges.shape[1] + edges.size / 12

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -94,10 +94,13 @@ class Paired:
         prompts = Prompts([self.ids.clean[index] for index in among])
         return [[among[i] for i in rows] for rows in self.session.plan(prompts, self.budget)]
 
-    def batches(self, sites: Iterable[Site] = ()) -> Iterator[PairBatch]:
+    def batches(self, sites: Sequence[Site] = ()) -> Iterator[PairBatch]:
         """Both runs of each record these sites."""
         for indices in self.plan():
-            yield PairBatch(self, indices, list(sites))
+            yield self.batch(indices, sites)
+
+    def batch(self, indices: list[int], sites: Sequence[Site] = ()) -> PairBatch:
+        return PairBatch(self, indices, sites)
 
     def note(self, batch: PairBatch) -> None:
         unknown = np.isnan(self.clean).any()

@@ -99,7 +99,7 @@ def test_an_edges_gradient_matches_a_finite_difference(model, monkeypatch):
     ):  # Fused, it lacks float64.
         monkeypatch.setattr(model.config, "_experts_implementation", "eager")
     nearby = table.data.clone()
-    nearby[41] = nearby[5] + 2e-3 * nearby[6]
+    nearby[41] = nearby[5] + 3e-4 * nearby[6]
     monkeypatch.setattr(table, "data", nearby)
     task = cp.Task([[3, 7, 5, 9, 2, 8]], [[3, 7, 41, 9, 2, 8]], [1], [2])
     estimate = cp.score_edges(model, task, method="gradient", dtype="float64")

@@ -1,0 +1,145 @@
+"""Testing a circuit on pairs that its search never saw."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuit_probe.causal.circuit_runs import CircuitRunner, Outcome
+from circuit_probe.causal.controls import random_circuit
+from circuit_probe.causal.evaluation import faithfulness
+from circuit_probe.causal.graph import Graph
+from circuit_probe.causal.nodes import Edges
+from circuit_probe.causal.pairs import Paired
+from circuit_probe.causal.roles import describe_heads, positions_of, strongest
+from circuit_probe.causal.search import Runners
+from circuit_probe.causal.shares import Shares
+from circuit_probe.progress import Bar
+
+N_RANDOM = 5
+
+
+class HeldOut:
+    """One pass over the held-out batches measures the circuit, its parts and its rivals."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        paired: Paired,
+        pairs: list[int],
+        edges: Edges,
+        others: list[Edges],
+        seed: int,
+    ) -> None:
+        self.nodes, self.paired, self.pairs, self.edges = graph.nodes, paired, pairs, edges
+        self.sources = np.flatnonzero(edges.any(0)).tolist()
+        self.positions = positions_of(paired)
+        random, size = np.random.RandomState(seed % 2**32), int(edges.sum())
+        controls = [random_circuit(self.nodes, size, random) for _ in range(N_RANDOM)]
+        rivals = [*others, *([self.nodes.edges & ~edges, *controls] if size else [])]
+        self._values = np.full((1 + len(rivals), len(paired)), np.nan)
+        self._n_others, self._parts = len(others), Shares()
+        self._by_position = np.zeros((len(self.sources), len(self.positions)))
+
+        with Bar(
+            "Testing the circuit", len(pairs) * (size + len(self.sources) + len(rivals))
+        ) as bar:
+            for runner in Runners(graph, paired, pairs):
+                batch, whole = runner.batch, runner.run(edges)
+                metrics = [whole.metric]
+                for rival in rivals:
+                    metrics.append(runner.run(rival).metric)
+                    bar.advance(len(batch))
+                self._values[:, batch.indices] = batch.metric.finite(torch.stack(metrics))
+                if size:
+                    falls = batch.metric.finite(
+                        whole.metric - self._without_each(runner, whole, bar)
+                    )
+                    self._parts.add(falls, batch.gaps)
+                    self._locate(runner)
+
+    @property
+    def metrics(self) -> Float[np.ndarray, "pair"]:
+        return self._values[0]
+
+    def faithfulness(self, row: int | slice) -> dict[str, float]:
+        clean, corrupt = self.paired.clean[self.pairs], self.paired.corrupt[self.pairs]
+        values = np.atleast_2d(self._values[row])[:, self.pairs].mean(0)
+        return faithfulness(values, corrupt, clean, corrupt)
+
+    def checks(self) -> list[dict[str, Any]]:
+        rest = 1 + self._n_others
+        rows = {"circuit": 0, "without_circuit": rest, "random": slice(rest + 1, None)}
+        return [{"condition": name} | self.faithfulness(row) for name, row in rows.items()]  # type: ignore[arg-type]
+
+    def edge_columns(self) -> dict[str, Any]:
+        size = int(self.edges.sum())
+        return self.nodes.table(self.edges) | {
+            k: v[:size] for k, v in self._parts.columns().items()
+        }
+
+    def node_columns(self) -> dict[str, Any]:
+        nodes, size, effects = self.nodes, int(self.edges.sum()), self._parts.columns()
+        into_logits = np.flatnonzero(self.edges[-1]).tolist()
+        direct = dict(
+            zip(
+                into_logits, effects["effect"][size - len(into_logits) : size].tolist(), strict=True
+            )
+        )
+        names = list(self.positions)
+        at = {
+            s: strongest(row, names) for s, row in zip(self.sources, self._by_position, strict=True)
+        }
+        heads = describe_heads(self.paired, nodes, self.pairs, at, direct)
+        looks, roles = zip(*(heads.get(source, (None, "")) for source in self.sources), strict=True)
+        return {
+            "label": [nodes.sources[source] for source in self.sources],
+            "layer": pd.array([nodes.layers[source] for source in self.sources], dtype="Int64"),
+            "head": pd.array([nodes.heads[source] for source in self.sources], dtype="Int64"),
+            "effect": effects["effect"][size:],
+            "position": pd.Series(list(at.values()), dtype=object),
+            "attends_to": pd.Series(looks, dtype=object),
+            "role": list(roles),
+            "effect_sem": effects["effect_sem"][size:],
+        }
+
+    def position_columns(self) -> dict[str, Any]:
+        """By index where pairs have one length, and otherwise by name."""
+        gap = (self.paired.clean - self.paired.corrupt)[self.pairs].sum()
+        shown = [isinstance(name, str) != self.paired.one_length for name in self.positions]
+        names = [name for name, kept in zip(self.positions, shown, strict=True) if kept]
+        return {
+            "label": np.repeat([self.nodes.sources[source] for source in self.sources], len(names)),
+            "position": names * len(self.sources),
+            "effect": self._by_position[:, shown].ravel() / gap,
+        }
+
+    def _without_each(self, runner: CircuitRunner, whole: Outcome, bar: Bar) -> Tensor:
+        """The metric without each edge alone, and then without each node."""
+        metrics: dict[Any, Tensor] = {}
+        for target, source in [
+            *np.argwhere(self.edges).tolist(),
+            *((None, s) for s in self.sources),
+        ]:
+            readers = np.flatnonzero(self.edges[:, source]).tolist() if target is None else [target]
+            if target is None and len(readers) == 1:
+                metrics[None, source] = metrics[readers[0], source]
+            else:
+                fewer = self.edges.copy()
+                fewer[readers, source] = False
+                metrics[target, source] = runner.run(fewer, like=whole).metric
+            bar.advance(len(runner.batch))
+        return torch.stack(list(metrics.values()))
+
+    def _locate(self, runner: CircuitRunner) -> None:
+        by_token = (
+            runner.gradients(runner.run(self.edges, gradients=True))[1][self.sources].cpu().numpy()
+        )
+        pairs = np.array(runner.batch.indices)[runner.row]
+        here = np.stack([at[pairs] == runner.position for at in self.positions.values()], axis=1)
+        self._by_position += by_token @ here
