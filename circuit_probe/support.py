@@ -12,6 +12,7 @@ import pandas as pd
 from circuit_probe.causal.edges import check_size
 from circuit_probe.causal.graph import Graph
 from circuit_probe.causal.nodes import Nodes
+from circuit_probe.causal.places import SITES, places
 from circuit_probe.errors import InputError, UnsupportedModelError
 from circuit_probe.explain.trace import require_linear_paths
 from circuit_probe.loading.live import take
@@ -20,7 +21,6 @@ from circuit_probe.models.refusals import SEE_CHECK
 from circuit_probe.runtime.entry import in_session, known_options
 from circuit_probe.runtime.options import Options
 from circuit_probe.runtime.session import Session
-from circuit_probe.runtime.sites import Site, port
 from circuit_probe.tables import make_table, provenance
 from circuit_probe.weights.folding import fold
 
@@ -72,15 +72,8 @@ def _stream(session: Session) -> Any:
     return session.stream
 
 
-def _sites(kind: str, of: str) -> Need:
-    def need(session: Session) -> None:
-        layers = [each.layer for each in session.stream.sublayers if each.kind == of]
-        if not layers:
-            raise UnsupportedModelError(f"{session.name} has no {'MLP' if of == 'mlp' else of}.")
-        for layer in layers:
-            port(Site(kind, layer), session.anatomy, lambda: session.stream)
-
-    return need
+def _sites(kind: str) -> Need:
+    return lambda session: places(session, kind, None)
 
 
 def _edges(session: Session) -> None:
@@ -129,14 +122,7 @@ NEEDS: dict[str, Sequence[Need]] = {
     "top_examples": [_heads],
     "induction_profile": [],
     "find_induction_circuit": _LOGITS,
-    **{
-        f"patch {site}": [_heads, *_LOGITS] for site in ("head", "query", "key", "value", "pattern")
-    },
-    "patch residual": [_heads, *_STREAM],
-    "patch attention": [*_STREAM, _sites("attention", "attention")],
-    "patch mlp": [*_STREAM, _sites("mlp", "mlp")],
-    "patch mixer": [*_STREAM, _sites("mixer", "mixer")],
-    "patch neuron": [*_STREAM, _sites("neuron", "mlp")],
+    **{f"patch {site}": [*_LOGITS, _sites(site)] for site in SITES},
     "patch_paths": [_heads, *_STREAM],
     "evaluate_circuit nodes": _STREAM,
     **dict.fromkeys(("evaluate_circuit edges", "score_edges", "find_circuit"), (*_STREAM, _edges)),

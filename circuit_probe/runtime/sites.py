@@ -77,11 +77,6 @@ def port(site: Site, anatomy: Anatomy, stream: Callable[[], Stream]) -> Port:
             return Port([heads.output.module], at_input, (anatomy.n_heads, -1))
         if site.kind == "projection" and heads is not None:
             return Port([heads.projections[site.part].module], at_output)
-        if site.kind == "neuron":
-            raise unsupported(
-                f"The MLP of layer {site.layer} does not write through one projection, as a "
-                "mixture of experts does not, so it has no one set of neurons"
-            )
     raise unsupported(f"This model has no {site} that can be read")
 
 
