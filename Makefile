@@ -8,7 +8,7 @@ CLASSIC := .venv-classic
 # Packages are installed uncompiled, so each new process would otherwise compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench browser
+.PHONY: demo test lint bench browser lowest
 
 demo: $(MAIN)/.installed
 	@$(MAIN)/bin/python examples/demo.py
@@ -26,6 +26,10 @@ lint: $(MAIN)/.installed-dev
 bench: $(MAIN)/.installed $(CLASSIC)/.installed
 	$(CLASSIC)/bin/python -m benchmarks toy short long
 	$(MAIN)/bin/python -m benchmarks
+
+# Not part of the tests: this torch is a download of several gigabytes.
+lowest: .venv-lowest/.installed
+	.venv-lowest/bin/python tests/main_job.py
 
 browser: $(MAIN)/.installed-dev
 	@$(MAIN)/bin/python tests/browser.py
@@ -48,3 +52,6 @@ $(MAIN)/.installed-dev: pyproject.toml constraints.txt
 
 $(CLASSIC)/.installed: pyproject.toml constraints-classic.txt
 	$(call install,$(CLASSIC),constraints-classic.txt,.[test])
+
+.venv-lowest/.installed: pyproject.toml constraints-lowest.txt
+	$(call install,.venv-lowest,constraints-lowest.txt,.[cluster])

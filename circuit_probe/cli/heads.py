@@ -7,7 +7,7 @@ from typer import Option
 
 import circuit_probe as cp
 from circuit_probe.cli import options as o
-from circuit_probe.cli.flags import flag, given, integers
+from circuit_probe.cli.flags import flag, given, integers, refuse
 from circuit_probe.cli.output import Output, Plot
 from circuit_probe.cli.terminal import SCORES, STRONG, note, say
 
@@ -48,10 +48,16 @@ def _name_highest(table: Any) -> None:
         )
 
 
+def check(model: o.Model, output: Output) -> None:
+    """List the analyses that work on a model, and why the rest do not."""
+    output.emit(cp.check(model.load(), **given(model)))
+
+
 def report(
     out: Annotated[Path, flag("Output", "The .html file to write.")],
     model: o.Model,
     prompts: o.Prompts,
+    task: o.OptionalTask,
     bos: o.Bos,
     seed: o.Seed = None,
 ) -> None:
@@ -60,5 +66,9 @@ def report(
 
     check_writable(out)
     options = prompts.options()
+    if task.task is not None:
+        refuse(options, "with --task")
     loaded = model.load()
+    if task.task is not None:
+        options["task"] = task.fitted(loaded, bos, seed)
     say(str(cp.report(loaded, out, **options, **given(model, bos, seed=seed)).resolve()))

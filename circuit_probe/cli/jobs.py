@@ -7,6 +7,7 @@ from typer import Argument, Exit, Option
 
 import circuit_probe as cp
 from circuit_probe.cli import options as o
+from circuit_probe.cli.circuits import Direction, Method
 from circuit_probe.cli.flags import given, integers
 from circuit_probe.cli.output import Output, Plot
 from circuit_probe.cli.terminal import note
@@ -20,6 +21,7 @@ def sweep(
     loading: o.Loading,
     prompts: o.Prompts,
     repeats: o.RepeatShape,
+    task: o.OptionalTask,
     running: o.Running,
     plot: Plot,
     steps: Annotated[str | None, Option(help="Checkpoints, such as 0,512.")] = None,
@@ -27,6 +29,8 @@ def sweep(
     seq_lens: Annotated[str | None, Option(help="Such as 51,101.")] = None,
     jobs: Annotated[int, Option(help="Worker processes on this machine.")] = 1,
     scheduler: Annotated[str | None, Option(help="Address of a Dask scheduler.")] = None,
+    direction: Direction = None,
+    method: Method = None,
 ) -> None:
     """Score or patch the heads of many models, checkpoints, seeds and lengths."""
     table = cp.sweep(
@@ -37,7 +41,7 @@ def sweep(
         seq_lens=integers("--seq-lens", seq_lens),
         jobs=jobs,
         scheduler=scheduler,
-        **given(loading, prompts, repeats, running),
+        **given(loading, prompts, repeats, task, running, direction=direction, method=method),
     )
     Output().emit(cp.read_table(out / "summary.csv"))
     counts = table.attrs["jobs"]

@@ -7,14 +7,28 @@ from typing import Annotated, Any
 
 import typer
 
-from circuit_probe.cli import circuits, heads, jobs, weights
+from circuit_probe.cli import circuits, heads, induction, jobs, weights
 from circuit_probe.cli.flags import command
 from circuit_probe.cli.terminal import note, tolerate_any_encoding
 from circuit_probe.errors import InputError
 from circuit_probe.version import __version__
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
-    "A model": [heads.score, weights.weights, circuits.circuit, heads.report],
+    "A model": [heads.score, weights.weights, circuits.circuit, heads.report, heads.check],
+    "A task": [
+        circuits.patch,
+        circuits.patch_paths,
+        circuits.score_edges,
+        circuits.evaluate_circuit,
+    ],
+    "Heads in depth": [
+        induction.ablate_heads,
+        induction.token_losses,
+        induction.in_context_score,
+        induction.explain_attention,
+        induction.induction_profile,
+        induction.top_examples,
+    ],
     "Long jobs": [jobs.sweep, jobs.train],
 }
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument
 
 import circuit_probe as cp
-from circuit_probe.cli.flags import flag, given, one_or_range
+from circuit_probe.cli.flags import flag, given, one_or_range, refuse
 from circuit_probe.errors import InputError
 
 
@@ -100,3 +100,42 @@ class RepeatShape:
 class Repeats(RepeatShape):
     seq_len: Annotated[int | None, flag("Random repeats", "Their length; 101 by default.")] = None
     seed: Seed = None
+
+
+_TASK = flag("Task", "A file of pairs, or ioi, greater-than or induction.", metavar="FILE|NAME")
+
+
+@dataclass
+class OptionalTask:
+    task: Annotated[str | None, _TASK] = None
+    metric: Annotated[str | None, flag("Task", "logit_diff, prob_diff, log_prob or kl.")] = None
+    n_pairs: Annotated[int | None, flag("Task", "Pairs of a named task; 64 by default.")] = None
+
+    def __post_init__(self) -> None:
+        """A file is read at once, so that a fault in it shows before the model is loaded."""
+        if self.task is None:
+            refuse(given(metric=self.metric, n_pairs=self.n_pairs), "without --task")
+        else:
+            from circuit_probe.sweeps.tasks import TaskChoice
+
+            self.choice = TaskChoice.of(self.task, self.metric, self.n_pairs)
+
+    def fitted(self, model: Any, bos: Bos, seed: int | None) -> Any:
+        return self.choice.fitted(model, seed=seed or 0, prepend_bos=bos.prepend_bos)
+
+
+@dataclass
+class Task(OptionalTask):
+    seed: Annotated[int | None, flag("Task", "Seed of a named task; 0 by default.")] = None
+
+    def __post_init__(self) -> None:
+        if self.task is None:
+            raise InputError("This command needs --task: a file, ioi, greater-than or induction.")
+        super().__post_init__()
+        if not self.choice.is_named:
+            refuse(given(seed=self.seed), "to a task file")
+
+    def arguments(self, model: Model, bos: Bos) -> tuple[Any, Any]:
+        """The loaded model and its task."""
+        loaded = model.load()
+        return loaded, self.fitted(loaded, bos, self.seed)

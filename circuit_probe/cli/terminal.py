@@ -61,7 +61,7 @@ def show(table: pd.DataFrame, *, best_by: str | None = None) -> None:
     rows = shown.head(_ROWS).to_dict("records")
     _print({name: [_cell(name, row) for row in rows] for name in _worth_showing(table)}, table)
     if len(rows) < len(table):
-        note(f"The {len(rows)} {which} of {len(table):,} rows. For all, use --out or a pipe.")
+        note(f"These are {len(rows)} of {len(table):,} rows, the {which}. For all, use --out.")
 
 
 def _worth_showing(table: pd.DataFrame) -> list[str]:

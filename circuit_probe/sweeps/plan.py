@@ -40,7 +40,9 @@ class Bundle:
     source: Any
     step: int | None
     loading: dict[str, Any]
-    scoring: dict[str, Any]
+    options: dict[str, Any]
+    measured: dict[str, Any]
+    """The prompts to score, or a task and how to patch it."""
     jobs: list[Job] = field(default_factory=list)
     identity: str | None = None
     """`None` for a model in memory, which may carry hooks that no key could cover."""
@@ -50,16 +52,24 @@ class Bundle:
     def in_memory(self) -> bool:
         return not isinstance(self.source, str)
 
+    @property
+    def has_key(self) -> bool:
+        """Whether its jobs' keys cover everything that decides their results."""
+        task = self.measured.get("task")
+        return not self.in_memory and (task is None or task.identity is not None)
+
 
 def make_bundles(
     models: Any,
     steps: Sequence[int] | None,
     settings: Sequence[tuple[int | None, int | None]],
     loading: dict[str, Any],
-    scoring: dict[str, Any],
+    options: dict[str, Any],
+    measured: dict[str, Any],
 ) -> list[Bundle]:
     """A bundle whose model cannot be found has the cause on each of its jobs."""
-    shared = _digest([__version__, scoring, loading["config"], loading["dtype"], loading["device"]])
+    what = measured | ({"task": measured["task"].identity} if "task" in measured else {})
+    shared = _digest([__version__, options, what, loading["config"], loading["device"]])
     bundles = []
     for name, source in _named(models):
         local = isinstance(source, str) and source not in (toys.WIRED, *toys.TRAINED)
@@ -70,7 +80,7 @@ def make_bundles(
         except InputError:
             found = [None]  # `identify` meets the same fault, and it is recorded there.
         for step in found:
-            bundle, error = Bundle(name, source, step, loading, scoring), None
+            bundle, error = Bundle(name, source, step, loading, options, measured), None
             try:
                 bundle.identity = identify(bundle)
             except (InputError, OSError) as fault:

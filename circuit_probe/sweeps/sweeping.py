@@ -1,8 +1,7 @@
-"""`cp.sweep`: head scores over models, checkpoints, seeds and lengths."""
+"""`cp.sweep`: head scores or effects over models, checkpoints, seeds and lengths."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
@@ -12,7 +11,6 @@ from typing import Any
 import joblib
 import pandas as pd
 
-from circuit_probe.data.prompts import list_prompts
 from circuit_probe.data.repeats import Period
 from circuit_probe.errors import InputError, check_integer, warn
 from circuit_probe.files.atomic import PathLike, user_path
@@ -20,6 +18,8 @@ from circuit_probe.loading.checkpoints import read_fields
 from circuit_probe.loading.opening import parse_device
 from circuit_probe.models.precision import parse_dtype
 from circuit_probe.progress import Bar
+from circuit_probe.runtime.options import Options
+from circuit_probe.sweeps.arguments import integers, period_bounds, portable, what_to_measure
 from circuit_probe.sweeps.cluster import on_cluster
 from circuit_probe.sweeps.plan import Bundle, make_bundles
 from circuit_probe.sweeps.pool import in_pool
@@ -37,6 +37,11 @@ def sweep(
     seeds: Iterable[int] = (0,),
     seq_lens: Iterable[int] | None = None,
     prompts: Any = None,
+    task: Any = None,
+    metric: Any = None,
+    n_pairs: int | None = None,
+    direction: str | None = None,
+    method: str | None = None,
     jobs: int = 1,
     scheduler: str | None = None,
     n_sequences: int | None = None,
@@ -52,6 +57,7 @@ def sweep(
 ) -> pd.DataFrame:
     """The `score_heads` table of every model, step, seed and length, also saved in `out`.
 
+    With `task`, which is a `Task`, a file or a built-in task's name, it is the `patch` table.
     A training folder stands for all its checkpoints. Calling again does only what is missing.
     Failed jobs go to `out/failures.csv`, with a warning, and the rest finish.
     """
@@ -60,37 +66,35 @@ def sweep(
         raise InputError(
             "jobs= is for one machine, and scheduler= for a cluster. Give one of them."
         )
-    steps, seeds = _integers("steps", steps, 0), _integers("seeds", seeds, 0) or [0]
-    seq_lens = _integers("seq_lens", seq_lens, 4)
-    settings: list[Any] = list(product(seeds, seq_lens)) if seq_lens else [(s, None) for s in seeds]
-    if prompts is not None:
-        if seeds != [0] or seq_lens or n_sequences or period:
-            raise InputError(
-                "seeds, seq_lens, n_sequences and period describe repeated random tokens, so they "
-                "have no effect on your own prompts. Leave out one or the other."
-            )
-        prompts, settings = list_prompts(prompts), [(None, None)]
-    if isinstance(tokenizer, str | os.PathLike) and user_path(tokenizer).exists():
-        tokenizer = str(user_path(tokenizer).resolve())
+    steps, seeds = integers("steps", steps, 0), integers("seeds", seeds, 0) or [0]
+    seq_lens = integers("seq_lens", seq_lens, 4)
+    shape: dict[str, Any] = {
+        "n_sequences": None if n_sequences is None else check_integer("n_sequences", n_sequences),
+        "period": period_bounds(period),
+    }
+    patching = {"metric": metric, "n_pairs": n_pairs, "direction": direction, "method": method}
+    repeats = {"seeds": None if seeds == [0] else seeds, "seq_lens": seq_lens, **shape}
+    measured = what_to_measure(prompts, task, patching, repeats)
+    drawn = prompts is None if task is None else measured["task"].is_named
+    lengths: Sequence[int | None] = seq_lens or (None,)
+    settings: list[Any] = list(product(seeds, lengths)) if drawn else [(None, None)]
+    options: dict[str, Any] = shape | {"prepend_bos": prepend_bos, "truncate": truncate}
+    options["batch_size"] = batch_size
+    Options(**options)  # Which checks them.
     if scheduler is None or str(device) == "meta":  # Workers may have devices that are not here.
         parse_device(device)
     loading = {
         "config": None if config is None else read_fields(config),
-        "tokenizer": tokenizer,
+        "tokenizer": portable(tokenizer),
         "revision": revision,
         "device": device,
         "dtype": parse_dtype(dtype),
     }
-    options = {
-        "n_sequences": None if n_sequences is None else check_integer("n_sequences", n_sequences),
-        "period": _checked_period(period),
-        "prepend_bos": prepend_bos,
-        "truncate": truncate,
-        "batch_size": None if batch_size is None else check_integer("batch_size", batch_size),
-    }
     store = Store(user_path(out).resolve())
     store.check_free()
-    bundles = make_bundles(models, steps, settings, loading, options | {"prompts": prompts})
+    bundles = make_bundles(
+        models, steps, settings, loading, options | {"dtype": loading["dtype"]}, measured
+    )
 
     with store.claimed():
         results = _reusable(bundles, store)
@@ -98,10 +102,17 @@ def sweep(
         _complete(bundles, results, store, jobs, scheduler)
         scores, failures = score_table(bundles, results), failure_table(bundles, results)
         described = options | {"steps": steps, "seeds": seeds, "seq_lens": seq_lens}
+        if task is not None:
+            described |= measured | measured["task"].settings
         scores.attrs = _attrs(bundles, results, dtype, described)
         computed = len(bundles) * len(settings) - reused - len(failures)
         scores.attrs["jobs"] = {"computed": computed, "reused": reused, "failed": len(failures)}
-        store.publish(scores, summary_table(bundles, results), failures)
+        store.publish(scores, summary := summary_table(bundles, results), failures)
+    if task is not None and (idle := (~summary["does_task"].astype(bool)).sum()):
+        warn(
+            f"{idle} of {len(summary)} models or checkpoints do not do the task, so their effects "
+            "are shares of a gap that may be noise. See the column does_task."
+        )
     if len(failures):
         first = failures.iloc[0]
         warn(
@@ -168,27 +179,5 @@ def _attrs(
         for job in bundle.jobs[:1]
         if job.key in results
     ]
-    if isinstance(settings["period"], tuple | range):
-        settings = settings | {"period": [settings["period"][0], settings["period"][-1]]}
     attrs = provenance(", ".join(names), None, dtype, settings)
     return attrs | {"revision": revisions, "seed": settings["seeds"]}
-
-
-def _checked_period(period: Any) -> Any:
-    """Whether it fits depends on each model, but its form does not."""
-    if period is not None:
-        bounds = [period[0], period[-1]] if isinstance(period, range) and period else period
-        low, high = (
-            bounds if isinstance(bounds, tuple | list) and len(bounds) == 2 else [bounds] * 2
-        )
-        check_integer("period", high, check_integer("period", low))
-    return period
-
-
-def _integers(name: str, values: Any, low: int) -> list[int] | None:
-    if values is None:
-        return None
-    listed = list(values) if isinstance(values, Iterable) else [values]
-    if not listed:
-        raise InputError(f"{name} is empty. Give at least one value.")
-    return list(dict.fromkeys(check_integer(f"An entry of {name}", v, low) for v in listed))

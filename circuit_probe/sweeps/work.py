@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import math
 import threading
 from functools import partial
 from typing import Any
@@ -14,12 +13,10 @@ import torch
 from circuit_probe.errors import InputError
 from circuit_probe.loading.live import take
 from circuit_probe.loading.opening import load
-from circuit_probe.passes.head_scores import HeadScores
-from circuit_probe.runtime.audience import run_passes
 from circuit_probe.runtime.entry import in_session
-from circuit_probe.runtime.losses import counted_positions, lacking_loss, per_sequence, run_losses
 from circuit_probe.runtime.options import Options
 from circuit_probe.runtime.session import Session
+from circuit_probe.sweeps.measures import head_effects, head_scores
 from circuit_probe.sweeps.plan import Bundle, describe, identify
 from circuit_probe.sweeps.store import Store
 from circuit_probe.version import __version__
@@ -56,7 +53,8 @@ def _run_jobs(bundle: Bundle, store: Store | None) -> Outcomes:
     try:
         with _loading:
             model = load(bundle.source, step=bundle.step, **bundle.loading)
-        _uncollected_bytes.append(sum(weight.nbytes for weight in model.parameters()))
+        if not bundle.in_memory:
+            _uncollected_bytes.append(sum(weight.nbytes for weight in model.parameters()))
         if identify(bundle) != bundle.identity:
             raise InputError(
                 "The model's files are not those that were there when the sweep began."
@@ -67,10 +65,7 @@ def _run_jobs(bundle: Bundle, store: Store | None) -> Outcomes:
     outcomes: Outcomes = {}
     for job in bundle.jobs:
         try:
-            scoring = {k: v for k, v in bundle.scoring.items() if k != "prompts"}
-            options = Options(
-                seed=job.seed or 0, seq_len=job.seq_len, dtype=bundle.loading["dtype"], **scoring
-            )
+            options = Options(seed=job.seed or 0, seq_len=job.seq_len, **bundle.options)
             result = in_session(subject, options, partial(_run_job, bundle))
         except Exception as error:
             outcomes[job.key] = describe(error)
@@ -83,26 +78,14 @@ def _run_jobs(bundle: Bundle, store: Store | None) -> Outcomes:
 
 
 def _run_job(bundle: Bundle, session: Session) -> pd.DataFrame:
-    prompts, scores, losses = bundle.scoring["prompts"], HeadScores(), []
-    repeats = session.prompts(None)
-    has_loss = session.adapter.gives_logits and lacking_loss(repeats) is None
-
-    def with_loss(batch: Any, hooks: Any) -> None:
-        at = counted_positions(batch, repeats)
-        losses.extend(per_sequence(run_losses(session, batch, at, hooks)))
-
-    if prompts is not None or not has_loss:
-        run_passes(session, session.prompts(prompts), [scores])
-    if has_loss:
-        run_passes(session, repeats, [scores] if prompts is None else [], with_loss)
-    loss = math.fsum(losses) / len(losses) if has_loss else math.nan
-    result = scores.table()
+    result = (head_effects if "task" in bundle.measured else head_scores)(
+        session, **bundle.measured
+    )
     # Without the tokenizer that it names, which may download next time, other tokens are drawn.
     cfg = getattr(session.adapter.model, "cfg", None)
     names_tokenizer = (
         session.subject.revision if cfg is None else getattr(cfg, "tokenizer_name", None)
     )
     complete = session.vocabulary.tokenizer is not None or not names_tokenizer
-    result.attrs["loss_on_repeats"] = loss
-    result.attrs["reusable"] = complete and not bundle.in_memory
+    result.attrs["reusable"] = complete and bundle.has_key
     return result

@@ -95,6 +95,9 @@ def test_circuit_keeps_its_account_out_of_a_pipe(cli):
         (["score", "--device", "meta"], "holds no numbers"),
         (["score", "--prompt", "a\udcff"], "surrogate"),
         (["score", "--plot", "p.bmp"], ".svg"),
+        (["circuit", "--table", "curve"], "without --task it is one of edges"),
+        (["circuit", "--max-edges", 3], "--max-edges does not apply without --task"),
+        (["circuit", "--metric", "kl"], "--metric does not apply without --task"),
     ],
 )
 def test_bad_input_exits_with_2_and_a_message(cli, arguments, message, tmp_path, monkeypatch):

@@ -155,7 +155,7 @@ def test_a_model_that_kills_its_worker_is_recorded_and_the_rest_finish(tmp_path,
 
     def with_one_fatal(*arguments, make=sweeping.make_bundles):
         bundles = make(*arguments)
-        bundles[0].scoring = {"prompts": Fatal()}
+        bundles[0].measured = {"prompts": Fatal()}
         return bundles
 
     monkeypatch.setattr(sweeping, "make_bundles", with_one_fatal)
@@ -189,6 +189,12 @@ def test_a_dask_cluster_gives_the_same_rows_even_when_a_worker_is_killed(tmp_pat
     client, address = cluster(2)
     table = cp.sweep([run, "wired-2l"], tmp_path / "out", scheduler=address, **GRID)
     assert_rows_are_those_of_score_heads(table, 16)
+
+    task = {"task": "induction", "n_pairs": 4}
+    remote = cp.sweep("wired-2l", tmp_path / "remote", scheduler=address, **task)
+    pd.testing.assert_frame_equal(
+        remote, cp.sweep("wired-2l", tmp_path / "here", **task), atol=1e-5
+    )
 
     pids, seeds = client.run(os.getpid), range(10)
     with ThreadPoolExecutor(1) as thread:
@@ -230,6 +236,15 @@ def test_a_job_whose_file_has_any_bit_changed_is_done_again(tmp_path):
     ("options", "message"),
     [
         *(({"period": period}, "period") for period in (-1, 0, (5, 2), (1, 2, 3), 2.5, "4")),
+        ({"task": "inducton"}, "Did you mean 'induction'"),
+        ({"task": "missing.csv"}, "Cannot read"),
+        ({"task": "ioi", "method": "gradeint"}, "Did you mean 'gradient'"),
+        ({"task": "ioi", "metric": "loss"}, "metric"),
+        ({"task": "ioi", "prompts": "abab"}, "Give one"),
+        ({"task": "ioi", "seq_lens": [20]}, "seq_lens.*no effect"),
+        ({"task": cp.Task("ab", "ba"), "seeds": [1]}, "seeds.*no effect"),
+        ({"task": cp.Task("ab", "ba"), "n_pairs": 4}, "named task"),
+        ({"metric": "kl"}, "only to a task"),
         ({"device": "meta"}, "meta"),
         ({"device": "abacus"}, "abacus"),
         ({"models": ["wired-2l", "~nouser/x"]}, "unknown user"),

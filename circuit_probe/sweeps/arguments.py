@@ -1,0 +1,63 @@
+"""Checking a sweep's arguments, so that what no model could take is refused before any work."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from circuit_probe.data.prompts import list_prompts
+from circuit_probe.errors import InputError, check_choice, check_integer
+from circuit_probe.files.atomic import user_path
+from circuit_probe.sweeps.tasks import TaskChoice
+
+_NO_EFFECT = "describes repeated random tokens, so it has no effect on {}. Leave it out."
+
+
+def what_to_measure(
+    prompts: Any, task: Any, patching: dict[str, Any], repeats: dict[str, Any]
+) -> dict[str, Any]:
+    """`patching` has the options that need a task, and `repeats` those of random repeats."""
+    if task is None:
+        _refuse(patching, "applies only to a task. Add task=, or leave it out.")
+        if prompts is not None:
+            _refuse(repeats, _NO_EFFECT.format("your own prompts"))
+        return {"prompts": None if prompts is None else list_prompts(prompts)}
+    _refuse({"prompts": prompts}, "and task= each say what to measure. Give one of them.")
+    choice = TaskChoice.of(task, patching["metric"], patching["n_pairs"])
+    _refuse(repeats | ({"seeds": None} if choice.is_named else {}), _NO_EFFECT.format("this task"))
+    direction, method = patching["direction"] or "denoise", patching["method"] or "exact"
+    check_choice("direction", direction, ("denoise", "noise"))
+    check_choice("method", method, ("exact", "gradient"))
+    return {"task": choice, "direction": direction, "method": method}
+
+
+def integers(name: str, values: Any, low: int) -> list[int] | None:
+    if values is None:
+        return None
+    listed = list(values) if isinstance(values, Iterable) else [values]
+    if not listed:
+        raise InputError(f"{name} is empty. Give at least one value.")
+    return list(dict.fromkeys(check_integer(f"An entry of {name}", v, low) for v in listed))
+
+
+def period_bounds(period: Any) -> list[int] | None:
+    """Whether it fits depends on each model, but its form does not."""
+    if period is None:
+        return None
+    bounds = [period[0], period[-1]] if isinstance(period, range) and period else period
+    low, high = bounds if isinstance(bounds, tuple | list) and len(bounds) == 2 else [bounds] * 2
+    return [low := check_integer("period", low), check_integer("period", high, low)]
+
+
+def portable(tokenizer: Any) -> Any:
+    """Workers start in other folders."""
+    if isinstance(tokenizer, str | os.PathLike) and user_path(tokenizer).exists():
+        return str(user_path(tokenizer).resolve())
+    return tokenizer
+
+
+def _refuse(options: dict[str, Any], reason: str) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise InputError(f"{name}= {reason}")

@@ -1,0 +1,50 @@
+"""What one job measures on a prepared model: head scores, or head effects on a task."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from circuit_probe.causal.pairs import Paired
+from circuit_probe.causal.patching import patch
+from circuit_probe.passes.head_scores import HeadScores
+from circuit_probe.runtime.audience import run_passes
+from circuit_probe.runtime.losses import counted_positions, lacking_loss, per_sequence, run_losses
+from circuit_probe.runtime.session import Session
+from circuit_probe.sweeps.tasks import TaskChoice
+from circuit_probe.tables import mean_and_sem
+
+
+def head_scores(session: Session, prompts: Any) -> pd.DataFrame:
+    """With the loss on repeats, from the same forward passes where it can be."""
+    scores, repeats = HeadScores(), session.prompts(None)
+    has_loss = session.adapter.gives_logits and lacking_loss(repeats) is None
+    losses: list[float] = []
+
+    def with_loss(batch: Any, hooks: Any) -> None:
+        at = counted_positions(batch, repeats)
+        losses.extend(per_sequence(run_losses(session, batch, at, hooks)))
+
+    if prompts is not None or not has_loss:
+        run_passes(session, session.prompts(prompts), [scores])
+    if has_loss:
+        run_passes(session, repeats, [scores] if prompts is None else [], with_loss)
+    result = scores.table()
+    result.attrs["loss_on_repeats"] = math.fsum(losses) / len(losses) if has_loss else math.nan
+    return result
+
+
+def head_effects(session: Session, task: TaskChoice, **patching: Any) -> pd.DataFrame:
+    """With the gap's worth, since a warning reaches neither a worker's caller nor a later run."""
+    pairs = task.fitted(session, seed=session.options.seed)
+    result, paired = patch(session, pairs, **patching), Paired(session, pairs)
+    deque(paired.batches(), maxlen=0)
+    gap, sem, _ = mean_and_sem(paired.clean - paired.corrupt)
+    result.attrs["does_task"] = bool(gap > 2 * np.nan_to_num(sem))
+    for name in ("clean", "corrupt", "does_task"):
+        result[name] = result.attrs[name]
+    return result

@@ -1,0 +1,54 @@
+import pandas as pd
+import pytest
+from builders import random_toy
+
+import circuit_probe as cp
+
+
+def assert_effects(rows, expected):
+    found = rows[expected.columns].reset_index(drop=True)
+    pd.testing.assert_frame_equal(found, expected, atol=1e-6)
+
+
+def test_a_named_task_is_fitted_to_each_model_and_seed(tmp_path):
+    table = cp.sweep(["wired-2l", "toy-2l"], tmp_path, task="induction", n_pairs=8, seeds=[0, 1])
+    assert table.groupby(["model", "seed"]).ngroups == 4 and table["does_task"].all()
+    for (name, seed), rows in table.groupby(["model", "seed"]):
+        expected = cp.patch(name, cp.make_task("induction", name, n=8, seed=seed))
+        assert_effects(rows, expected)
+        assert rows["clean"].iloc[0] == pytest.approx(expected.attrs["clean"])
+    pd.testing.assert_frame_equal(cp.read_table(tmp_path / "scores.parquet"), table)
+    wired = cp.read_table(tmp_path / "summary.csv").iloc[0]
+    assert wired["best_effect"] in ("L0H0", "L1H0") and wired["effect"] == pytest.approx(
+        1, abs=0.05
+    )
+
+
+def test_a_job_is_reused_only_for_the_same_pairs_metric_and_method(tmp_path, wired):
+    def computed(task, **options):
+        table = cp.sweep("wired-2l", tmp_path / "out", task=task, **options)
+        return table.attrs["jobs"]["computed"]
+
+    task = cp.make_task("induction", wired, n=4)
+    cp.export(task.table(), tmp_path / "task.csv")
+    assert (computed(task), computed(tmp_path / "task.csv"), computed(task[:3])) == (1, 0, 1)
+    for options in ({"metric": "prob_diff"}, {"method": "gradient"}, {"direction": "noise"}):
+        assert (computed(task, **options), computed(task, **options)) == (1, 0)
+    expected = cp.patch(wired, task, direction="noise")
+    assert_effects(cp.read_table(tmp_path / "out" / "scores.parquet"), expected)
+
+    def metric(logits, index):
+        return logits[range(len(index)), [task.answers[i][0] for i in index]]
+
+    assert (computed(task, metric=metric), computed(task, metric=metric)) == (1, 1)
+
+
+def test_a_model_that_does_not_do_the_task_is_marked_each_time(tmp_path):
+    cp.save(random_toy(), tmp_path / "random")
+    for _ in range(2):
+        with pytest.warns(UserWarning) as warned:
+            table = cp.sweep(
+                [tmp_path / "random", "wired-2l"], tmp_path / "out", task="induction", n_pairs=8
+            )
+        assert "1 of 2 models" in str(warned[-1].message)
+        assert table.groupby("model", sort=False)["does_task"].all().tolist() == [False, True]
