@@ -113,7 +113,8 @@ class _Maker:
         rows = np.searchsorted(self._ordinary, block)
         similarity = self._directions[rows] @ self._directions.T
         similarity[range(len(rows)), rows] = -torch.inf
-        pairs, used = [], set()
+        pairs: list[tuple[int, int]] = []
+        used: set[int] = set()
         for token, row in zip(block, similarity.argmax(1).tolist(), strict=True):
             if used.isdisjoint(pair := (token, self._ordinary[row])):
                 pairs.append(pair)
