@@ -155,9 +155,8 @@ def _composition(session: Session, readers: Sequence[Head]) -> Evidence:
     weights, evidence, first = fold(session), {}, min(session.layers(None), default=0)
     composer = Composer(weights)
     for index, chosen in by_layer(head for head in readers if head.layer > first).items():
-        layer = weights.layer(index)
-        scores = composer.scores(index, layer, "K", chosen).T.tolist()
-        terms = composer.induction_terms(index, layer, chosen).T.tolist()
+        found = composer.key_scores_and_terms(index, weights.layer(index), chosen)
+        scores, terms = (each.T.tolist() for each in found)
         for head, score, term in zip(chosen, scores, terms, strict=True):
             pairs = zip(score, term, strict=True)
             evidence[Head(index, head)] = dict(zip(session.all_heads(), pairs, strict=False))

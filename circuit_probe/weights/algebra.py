@@ -25,6 +25,15 @@ def reduced(
     return inner @ torch.linalg.qr(outer, mode="r").R.mT
 
 
+def gram(rows: Float[Tensor, "row d_model"]) -> Float[Tensor, "d_model d_model"]:
+    """`rowsᵀ rows`. It is symmetric, so only the blocks on and above the diagonal are computed."""
+    width = rows.shape[1]
+    upper, size = rows.new_zeros(width, width), -(-width // 4)
+    for start in range(0, width, size):
+        upper[start : start + size, start:] = rows[:, start : start + size].T @ rows[:, start:]
+    return upper.triu() + upper.triu(1).T
+
+
 def frobenius(matrices: Float[Tensor, "*batch m n"]) -> Float[Tensor, "*batch"]:
     return torch.linalg.vector_norm(matrices, dim=-1).square().sum(-1).sqrt()
 

@@ -15,10 +15,17 @@ from circuit_probe.progress import track
 from circuit_probe.runtime.entry import analysis
 from circuit_probe.runtime.session import Session
 from circuit_probe.tables import head_columns, make_table
-from circuit_probe.weights.algebra import all_products, eigenvalue_positivity, frobenius, reduced
+from circuit_probe.weights.algebra import (
+    all_products,
+    eigenvalue_positivity,
+    frobenius,
+    gram,
+    reduced,
+)
 from circuit_probe.weights.folding import FoldedLayer, FoldedWeights, Reads, fold
 
 KINDS = ("Q", "K", "V")
+_ROUNDING = 1e-6
 
 PairScores = Float[Tensor, "source head"]
 Chosen = Sequence[int] | slice
@@ -36,10 +43,12 @@ def composition_scores(session: Session, *, induction_term: bool = True) -> pd.D
     pairs, scores, terms = [np.zeros((2, 0), int)], [torch.zeros(0)], [torch.zeros(0)]
     for index in track(layers[1:], "Reading composition"):
         layer, first = weights.layer(index), layers.index(index) * session.n_heads
-        by_kind = torch.stack([composer.scores(index, layer, kind) for kind in KINDS], dim=-1)
-        term = torch.full_like(by_kind, torch.nan)
-        if induction_term:
-            term[..., 1] = composer.induction_terms(index, layer)
+        by_kind, term = torch.full((2, first, session.n_heads, 3), torch.nan, dtype=weights.dtype)
+        for place, kind in enumerate(KINDS):
+            if kind == "K" and induction_term:
+                by_kind[..., place], term[..., place] = composer.key_scores_and_terms(index, layer)
+            else:
+                by_kind[..., place] = composer.scores(index, layer, kind)
         pairs.append(np.mgrid[:first, first : first + session.n_heads].reshape(2, -1))
         scores.append(by_kind.flatten())
         terms.append(term.flatten())
@@ -66,33 +75,38 @@ class Composer:
         self._writes: dict[int, Reads] = {}
         self._shifts: dict[int, tuple[Reads, Reads]] = {}
 
-    def scores(
-        self, index: int, layer: FoldedLayer, kind: str, heads: Chosen = slice(None)
-    ) -> PairScores:
+    def scores(self, index: int, layer: FoldedLayer, kind: str) -> PairScores:
         factors = {
             "Q": (layer.W_Q, layer.W_K),
             "K": (layer.W_K, layer.W_Q),
             "V": (layer.W_V, layer.W_O.mT),
         }
-        reads = _unit(reduced(*(factor[heads] for factor in factors[kind])))
-        reads = reads.transpose(0, 1).contiguous().transpose(0, 1)  # Or each product would copy it.
+        reads = _packed(_unit(reduced(*factors[kind])))
         found = [
             frobenius(all_products(self._written(source), reads)) for source in self._before(index)
         ]
         return torch.cat(found).cpu()
 
-    def induction_terms(
+    def key_scores_and_terms(
         self, index: int, layer: FoldedLayer, heads: Chosen = slice(None)
-    ) -> PairScores:
-        """`Σλ / Σ|λ|` of `W_E W_QK² W_OV¹ᵀ W_Eᵀ`: does the shifted key match the same token?"""
-        found = []
+    ) -> tuple[PairScores, PairScores]:
+        """K-composition, and `Σλ / Σ|λ|` of `W_E W_QK² W_OV¹ᵀ W_Eᵀ`.
+
+        The product whose norm is the score holds the triangular factors of `W_V¹` and `W_Q²`. Times
+        the product of their orthogonal factors through `W_Eᵀ W_E`, it has those same eigenvalues.
+        """
+        queries, triangle = torch.linalg.qr(layer.W_Q[heads])
+        queries, keys = _packed(queries), _packed(_unit(layer.W_K[heads] @ triangle.mT))
+        scores, terms = [], []
         for source in self._before(index):
             writes, embeds = self._shift(source)
-            into_keys = all_products(writes, layer.W_K[heads])
-            found.append(
-                eigenvalue_positivity(into_keys.mT @ all_products(embeds, layer.W_Q[heads]))
-            )
-        return torch.cat(found)
+            into_keys, into_queries = all_products(writes, keys), all_products(embeds, queries)
+            scores.append(frobenius(into_keys))
+            square = into_keys.mT @ into_queries
+            # What is only rounding has no sign.
+            real = frobenius(square) > _ROUNDING * scores[-1] * frobenius(into_queries)
+            terms.append(eigenvalue_positivity(square.where(real[..., None, None], 0)))
+        return torch.cat(scores).cpu(), torch.cat(terms)
 
     def _before(self, index: int) -> list[int]:
         return [layer for layer in self._weights.session.layers(None) if layer < index]
@@ -106,13 +120,19 @@ class Composer:
     def _shift(self, index: int) -> tuple[Reads, Reads]:
         if index not in self._shifts:
             layer = self._weights.layer(index)
-            self._shifts[index] = (layer.W_O.mT, self._gram @ layer.W_V)
+            values, triangle = torch.linalg.qr(layer.W_V)
+            self._shifts[index] = (_unit((triangle @ layer.W_O).mT), (values.mT @ self._gram).mT)
         return self._shifts[index]
 
     @cached_property
     def _gram(self) -> Float[Tensor, "d_model d_model"]:
-        return self._weights.W_E.T @ self._weights.W_E
+        return gram(self._weights.W_E)
 
 
 def _unit(factors: Reads) -> Reads:
     return factors / frobenius(factors)[:, None, None]
+
+
+def _packed(reads: Reads) -> Reads:
+    """Laid out so that `all_products` need not copy it each time."""
+    return reads.transpose(0, 1).contiguous().transpose(0, 1)

@@ -242,3 +242,11 @@ def test_with_no_stream_roles_rest_on_the_loss_and_the_account_says_so(all_roles
     circuit = cp.find_induction_circuit(model, **SMALL)
     assert circuit.heads["direct_logit"].isna().all() and "loss alone" in str(circuit)
     assert circuit.heads["loss_change"].notna().any()
+
+
+@torch.no_grad()
+def test_a_head_whose_queries_read_no_token_has_no_induction_term(wired):
+    wired.blocks[1].attn.W_Q[2] = wired.blocks[1].attn.W_Q[1]
+    wired.blocks[1].attn.W_K[2] = wired.blocks[1].attn.W_K[0]
+    rows = cp.composition_scores(wired).query("kind == 'K' and source_label == 'L0H0'")
+    assert rows["score"].iloc[2] > 0.05 and np.isnan(rows["induction_term"].iloc[2])
