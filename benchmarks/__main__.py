@@ -4,7 +4,17 @@ import sys
 
 import torch
 
-from benchmarks import circuits, coverage, growth, induction, interrupts, peers, scoring
+from benchmarks import (
+    circuits,
+    coverage,
+    growth,
+    induction,
+    interrupts,
+    patching,
+    peers,
+    scoring,
+    search,
+)
 
 BENCHMARKS = {
     function.__name__: function
@@ -12,6 +22,8 @@ BENCHMARKS = {
         *([scoring.toy] if peers.CLASSIC else []),
         *(scoring.short, scoring.long, scoring.attached, scoring.scaling),
         *(circuits.trigrams, circuits.discovery, circuits.composition),
+        *(patching.patches, patching.gradients, patching.pairs, patching.other_models),
+        *(search.greater_than, search.ioi),
         *(induction.roles, induction.english),
         *(coverage.coverage, growth.growth, interrupts.interrupts),
     )

@@ -28,15 +28,17 @@ class Memory(NamedTuple):
         return f"peak {self.peak:.2f} GB, of which the work added {self.added:.2f}"
 
 
-def race(sides: Mapping[str, Work], rounds: int) -> tuple[dict[str, float], dict[str, Any]]:
+def race(
+    sides: Mapping[str, Work], rounds: int, warm_up: bool = True
+) -> tuple[dict[str, float], dict[str, Any]]:
     """Median seconds after a warm-up, with the order reversed each round; and the results."""
-    results = {name: work() for name, work in sides.items()}
+    results = {name: work() for name, work in sides.items() if warm_up}
     times: dict[str, list[float]] = {name: [] for name in sides}
     for turn in range(rounds):
         for name in list(sides)[:: -1 if turn % 2 else 1]:
             gc.collect()
             start = time.perf_counter()
-            sides[name]()
+            results[name] = sides[name]()
             times[name].append(time.perf_counter() - start)
     return {name: statistics.median(found) for name, found in times.items()}, results
 

@@ -98,7 +98,7 @@ class Search:
             size = min(2 * size, limit)
             if found := self._tuned(self._try(first, size, 0.0, first.top(size, 0.0))[0]):
                 return found
-        near = [a for a in self.attempts if self._within(a, 0) and a.edges.sum() <= limit]
+        near = [a for a in self.attempts if self._near(a) and a.edges.sum() <= limit]
         return min(near, key=lambda each: each.edges.sum(), default=None)
 
     def integrated(self) -> Ranking:
@@ -116,7 +116,7 @@ class Search:
         low, high, seen = -_MOST_TILT, _MOST_TILT, [attempt.edges]
         for _ in range(_RETRIES):
             off = attempt.faithfulness - 1
-            if self._within(attempt, 1) or abs(off) > self.tolerance + _HOPELESS:
+            if self._surely_near(attempt) or abs(off) > self.tolerance + _HOPELESS:
                 break
             if attempt.sem >= self.tolerance:
                 break
@@ -128,11 +128,15 @@ class Search:
                 break
             seen.append(edges)
             attempt = self._try(attempt.ranking, attempt.size, tilt, edges)[0]
-        return attempt if self._within(attempt, 1) else None
+        return attempt if self._surely_near(attempt) else None
 
-    def _within(self, attempt: Attempt, standard_errors: int) -> bool:
-        margin = standard_errors * np.nan_to_num(attempt.sem)
+    def _near(self, attempt: Attempt, margin: float = 0) -> bool:
         return abs(attempt.faithfulness - 1) + margin <= self.tolerance + 1e-6
+
+    def _surely_near(self, attempt: Attempt) -> bool:
+        """A mean of pairs that are each far off could be anywhere on other pairs."""
+        sem = np.nan_to_num(attempt.sem)
+        return sem <= self.tolerance + 1e-6 and self._near(attempt, sem / 2)
 
     def _try(
         self, ranking: Ranking, size: int, tilt: float, edges: Edges, gradients: bool = False

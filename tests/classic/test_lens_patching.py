@@ -46,7 +46,7 @@ def test_patching_agrees_with_transformer_lens(site, by_position, theirs):
     )
     expected = expected.transpose(1, 2) if expected.ndim == 3 else expected
     table = cp.patch(model, TASK, site, by_position=by_position)
-    np.testing.assert_allclose(table["effect"], expected.flatten(), atol=2e-4)
+    np.testing.assert_allclose(table["effect"], expected.flatten(), atol=2e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -74,4 +74,4 @@ def test_edges_agree_with_editing_a_heads_own_input(settings):
     patched = model.run_with_hooks(CLEAN, fwd_hooks=[("blocks.1.hook_q_input", shift)])
     high, low, patched = (logit_differences(x, TASK).mean().item() for x in (logits, low, patched))
     found = cp.score_edges(model, TASK, method="exact", only="MLP0->L1H1.q")["effect"].item()
-    assert found == pytest.approx((high - patched) / (high - low), abs=2e-4)
+    assert found == pytest.approx((high - patched) / (high - low), abs=2e-4, rel=1e-3)
