@@ -147,3 +147,9 @@ def boot_bridge(name):
     from transformer_lens.model_bridge import TransformerBridge
 
     return TransformerBridge.boot_transformers(name, device="cpu")
+
+
+def tiny_bridge(family, folder):
+    tiny(family).save_pretrained(folder)
+    letters(bos_token="<e>", eos_token="<e>").save_pretrained(folder)
+    return boot_bridge(str(folder))

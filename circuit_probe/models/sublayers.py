@@ -120,7 +120,8 @@ class Block:
         return found
 
     def _in(self, visit: Visit, body: set[Node]) -> bool:
-        return any(each.result in body for each in visit.all())
+        """A module that only passes a tensor on, as a hook point does, has no part in making it."""
+        return any(v.result in body and v.result is not v.source for v in visit.all())
 
     def takes_tokens(self, visit: Visit) -> bool:
         """Whether a module is given one vector for each token, and nothing else."""

@@ -137,8 +137,9 @@ class Trace:
         start, scale = scaled(first.source)
         assert start is not None
         positions = None
-        if start.op == "add" and isinstance(start.constant, Tensor):
-            positions = (scale * start.constant).reshape(-1, *first.x.shape[1:])[:1]
+        added = start.constant if start.op == "add" else None
+        if isinstance(added, Tensor) and added.numel() % first.x[0].numel() == 0:
+            positions = (scale * added).reshape(-1, *first.x.shape[1:])[:1]
         return Stream(
             *(sublayers, first.x, positions, final.module, part(final) if norms else None, gain),
             *(None if unembed is None else part(unembed), normed[1], self.logits),

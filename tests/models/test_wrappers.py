@@ -10,7 +10,8 @@ import pytest
 import reference
 import torch
 import transformers
-from builders import random_ids, tiny
+from analyses import TASK
+from builders import random_ids, tiny, tiny_bridge
 from reference import assert_scores
 
 import circuit_probe as cp
@@ -73,6 +74,14 @@ def test_prompt_tuning_is_refused_and_its_advice_works():
     assert_same(
         cp.score_heads(model.get_base_model(), TOKENS), cp.score_heads(tiny("llama"), TOKENS)
     )
+
+
+@pytest.mark.parametrize("family", ["phi", "bloom"])
+def test_a_bridge_has_the_parts_of_the_model_inside_it(family, tmp_path):
+    """Its hook points pass tensors on, which does not make them parts of a parallel MLP."""
+    bridge, model = tiny_bridge(family, tmp_path), tiny(family)
+    assert_same(*(cp.attribute_logits(each, TOKENS, 3) for each in (bridge, model)))
+    assert_same(*(cp.patch_paths(each, TASK, "MLP1") for each in (bridge, model)))
 
 
 def compiled_in_place(model):

@@ -1,5 +1,5 @@
 import pytest
-from builders import boot_bridge, letters, random_toy, tiny
+from builders import random_toy, tiny, tiny_bridge
 from differences import assert_gradients
 from own_modules import MODELS, build
 
@@ -44,6 +44,4 @@ def test_a_gradient_goes_through_heads_that_are_modules():
 
 
 def test_a_gradient_goes_through_a_bridge(tmp_path):
-    tiny("gpt2").save_pretrained(tmp_path)
-    letters(bos_token="<e>", eos_token="<e>").save_pretrained(tmp_path)
-    assert assert_gradients(boot_bridge(str(tmp_path))) == OF_ATTENTION | OF_MLPS
+    assert assert_gradients(tiny_bridge("gpt2", tmp_path)) == OF_ATTENTION | OF_MLPS
