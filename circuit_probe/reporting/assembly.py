@@ -8,20 +8,25 @@ from typing import Any
 from circuit_probe.errors import InputError
 from circuit_probe.files.atomic import PathLike, check_writable, user_path, write_text
 from circuit_probe.reporting.induction import induction_report
+from circuit_probe.reporting.task import task_report
 from circuit_probe.runtime.entry import analysis
 from circuit_probe.runtime.options import TEXT
 from circuit_probe.runtime.session import Session
 
 
 @analysis("seed", *TEXT, "dtype")
-def report(session: Session, path: PathLike, prompts: Any = None) -> Path:
+def report(session: Session, path: PathLike, prompts: Any = None, *, task: Any = None) -> Path:
     """Write one HTML file that works offline, and return its path.
 
-    Without prompts, it shows attention on one short repeated text and one random repeat.
+    With `task`, it explores the circuit that does that task. Otherwise it is about the induction
+    circuit, and shows attention on `prompts`, or on one short repeated text and one random repeat.
     """
     target = user_path(path)
     if target.suffix.lower() not in (".html", ".htm") or target.is_dir():
         raise InputError(f"{path} must be the name of a file that ends in .html.")
+    if prompts is not None and task is not None:
+        raise InputError("Pass prompts or task, not both: a task's report shows its own prompts.")
     check_writable(target)
-    write_text(target, induction_report(session, prompts))
+    page = induction_report(session, prompts) if task is None else task_report(session, task)
+    write_text(target, page)
     return target

@@ -62,13 +62,16 @@ def _token_losses(session: Session, circuit: Any, shown: list[Ids]) -> list[Sect
 def _circuit_sections(circuit: Any) -> list[Section]:
     edges = (
         "key_drop is the fall in induction score when only the keys come from a run without the "
-        "source. query_drop, the control, is the same for the queries."
+        "source, and query_drop the same for the queries. value_drop is the share of its direct "
+        "logit that the head loses through its values. kind is the input that the source feeds; "
+        "only an edge into the keys is called verified."
     )
     losses = "Nats a token where induction can know the answer, with heads replaced by their mean."
+    heads = "On repeated random tokens. loss_change was measured only for the heads tested."
     joint = "The same falls, with all previous-token heads ablated together."
     return [
         Section("edges", "Edges", edges, circuit.edges).within(),
         Section("losses", "Loss on repeats", losses, circuit.losses.dropna(subset="loss")),
         Section("joint", "Joint ablation", joint, circuit.joint),
-        Section("heads", "Heads", "The head scores on repeated random tokens.", circuit.heads),
+        Section("heads", "Heads", heads, circuit.heads),
     ]

@@ -32,8 +32,8 @@ _DASHES = (0, (2.5, 1.2))
 def plot_circuit(circuit: Any, *, rejected: bool = False, ax: Any = None) -> Figure:
     """The result of `cp.find_circuit` or `cp.find_induction_circuit`, or a table of edges.
 
-    A wider edge has a larger effect. `rejected` adds the edges that an induction circuit's tests
-    did not verify.
+    A wider edge has a larger effect. `rejected` adds the edges that failed an induction
+    circuit's tests.
     """
     if isinstance(circuit, pd.DataFrame):
         return _draw(flat(circuit, ["source", "target"], "cp.score_edges"), pd.DataFrame(), ax)

@@ -36,7 +36,8 @@ def draw_induction(circuit: Any, with_rejected: bool, ax: Any) -> Figure:
     if not has_diagram(heads):
         model = plain(circuit.heads.attrs.get("model", "This model"))
         return message(ax, f"{model} has no induction heads, so there is no circuit to draw.")
-    verified, failed = edges[edges["verified"]], edges[~edges["verified"] & with_rejected]
+    feeds = edges["kind"].isin(list(INPUTS))
+    verified, failed = edges[feeds], edges[~feeds & with_rejected]
     rejected = failed if len(failed) <= _MOST_REJECTED else failed.drop_duplicates("source_label")
     drawn = pd.concat([rejected, verified[::-1]])
     previous = heads.index[heads["role"] == "previous_token"]
@@ -51,7 +52,6 @@ def draw_induction(circuit: Any, with_rejected: bool, ax: Any) -> Figure:
     figure, (axis,) = panels(ax, (COLUMN, 0.19 * rows + 0.135 * -(-len(entries) // 2) + 0.65))
     axis.set_axis_off()
     notes = {"induction": "induction\nscore", "direct_logit": "direct\nlogit"}
-    notes = {name: title for name, title in notes.items() if name in heads}
     axis.set(xlim=(-0.85, 1.45 + 0.42 * len(notes)), ylim=(rows - 0.4, -2))
     left = _column(axis, heads.loc[sources], rows, 0, {"previous_token": "previous-\ntoken score"})
     right = _column(axis, heads.loc[targets], rows, 1, notes)
@@ -59,19 +59,18 @@ def draw_induction(circuit: Any, with_rejected: bool, ax: Any) -> Figure:
     ease = along**2 * (3 - 2 * along)
     for edge in drawn.itertuples():
         start, end = left[edge.source_label], right[edge.label]
-        end += 0.2 * ("qkv".index(edge.kind) - 1)
-        style = _solid(edge.kind, edge.fall) if edge.verified else _REJECTED
+        end += {"q": -0.25, "v": 0.25}.get(edge.kind, 0)
+        style = _solid(edge.kind, edge.fall) if edge.kind in INPUTS else _REJECTED
         axis.plot(along, start + (end - start) * ease, **style)
     legend(figure, ax, entries, 2)
     return figure
 
 
 def _with_drops(edges: pd.DataFrame) -> pd.DataFrame:
-    """With `kind`, and `fall`: the drop through the input of that kind. The strongest first."""
-    edges = edges.assign(kind=edges.get("kind", "k"), fall=edges["key_drop"])
+    """With `fall`: the drop through the input that `kind` names. The strongest first."""
+    edges = edges.assign(fall=edges["key_drop"])
     for kind, (name, _) in INPUTS.items():
-        if f"{name}_drop" in edges:
-            edges["fall"] = edges["fall"].mask(edges["kind"] == kind, edges[f"{name}_drop"])
+        edges["fall"] = edges["fall"].mask(edges["kind"] == kind, edges[f"{name}_drop"])
     return edges.sort_values("fall", ascending=False, kind="stable")
 
 

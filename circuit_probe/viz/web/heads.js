@@ -55,6 +55,7 @@ function headDetail() {
   view(["head"], () => {
     const head = heads[headIndex()];
     show("chosen", head.label + (head.role ? `: ${spoken(head.role)}${head.role === "suppressor" ? "" : " head"}` : ""));
+    if (head.borderline) byId("chosen").append(" (borderline)");
     show("scores", scoreTable("On random repeats", head), own.length ? scoreTable("On your prompts", own[headIndex()]) : "");
     const measured = criteria.filter((name) => !isMissing(head[name]));
     show("criteria", ...measured.map((name) => element("p", {}, `${CRITERIA[name][0]} ${withError(head, name)}: ${CRITERIA[name][1]}.`)));

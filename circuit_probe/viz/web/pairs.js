@@ -32,19 +32,19 @@ function pairAttention() {
   view(["node"], () => show("attention-title", shownHead() ? `Attention of ${shownHead()}` : "Attention"));
   view(["pair"], () => {
     const pair = chosenPair();
-    const metrics = ["clean", "corrupt", "circuit"].map((name) => `${fixed(pair[name])} ${name === "circuit" ? "with the circuit alone" : name}`);
-    show("pair-readout", `The metric is ${metrics.join(", ")}. ${pair.held_out ? "This pair was held out." : "The search saw this pair."}`);
+    const metrics = ["clean", "corrupt", "circuit"].filter((name) => name in pair).map((name) => `${fixed(pair[name])} ${name === "circuit" ? "with the circuit alone" : name}`);
+    show("pair-readout", `The metric is ${metrics.join(", ")}. ${pair.held_out ? "This pair was held out." : "This pair was not held out."}`);
   });
 }
 
 function pairChart() {
-  const measured = pairs.filter((pair) => !isMissing(pair.circuit));
-  const values = pairs.flatMap((pair) => [pair.clean, pair.circuit]);
+  const [other, name] = "circuit" in pairs[0] ? ["circuit", "Metric of the circuit"] : ["corrupt", "Corrupt metric"];
+  const values = pairs.flatMap((pair) => [pair.clean, pair[other]]);
   const [low, high] = [Math.min, Math.max].map((pick) => pick(...values));
   let dots;
-  chart("pair-chart", 300, { name: "Metric of the whole model", values }, { name: "Metric of the circuit", values }, (x, y) => {
-    dots = measured.map((pair) => {
-      const dot = { class: `dot${pair.held_out ? "" : " seen"}`, cx: x(pair.clean), cy: y(pair.circuit), r: 4, "data-pair": pair.prompt_index };
+  chart("pair-chart", 300, { name: "Clean metric of the whole model", values }, { name, values }, (x, y) => {
+    dots = pairs.map((pair) => {
+      const dot = { class: `dot${pair.held_out ? "" : " seen"}`, cx: x(pair.clean), cy: y(pair[other]), r: 4, "data-pair": pair.prompt_index };
       return shape("circle", dot, shape("title", {}, `${pair.prompt_index}: ${excerpt(pair.clean_prompt, 100)}`));
     });
     return [shape("path", { class: "guide", d: `M${x(low)} ${y(low)}L${x(high)} ${y(high)}` }), ...dots];
