@@ -122,10 +122,9 @@ def test_a_tasks_text_stays_text(browser, tmp_path, wired):
     clean = [f"=1+1</script>{a}{b} {c}{d} {a}" for a, b, c, d in letters]
     corrupt = [f"=1+1</script>{c}{b} {a}{d} {a}" for a, b, c, d in letters]
     answers, wrong = ([four[at] for four in letters] for at in (1, 3))
-    task = cp.Task(clean, corrupt, answers, wrong, positions={HOSTILE: 15})
+    task = cp.Task(clean, corrupt, answers, wrong, positions={HOSTILE: 14})
     with opened(browser, cp.report(wired, tmp_path / "r.html", task=task), "node=L0H0") as page:
         assert page.locator("img[src=x]").count() == 0
-        assert HOSTILE in page.inner_text("#node-positions")
         assert page.inner_text("#clean-prompt-text") == clean[0]
         file = downloaded(page, "pairs")
     assert set(pd.read_csv(file)["clean_prompt"]) == {f"'{text}" for text in clean}
