@@ -65,6 +65,19 @@ def test_a_found_circuit_is_saved_drawn_and_evaluated(cli, task, tmp_path):
     assert_printed(cli("evaluate-circuit", *NAMED, "--circuit", edges), expected)
 
 
+def test_a_tasks_report_is_of_its_own_pairs(cli, task, tmp_path, monkeypatch):
+    asked = []
+
+    def report(*arguments, write=cp.report, **options):
+        asked.append(options["task"])
+        return write(*arguments, **options)
+
+    monkeypatch.setattr(cp, "report", report)
+    status, output, _ = cli("report", *NAMED, "--out", tmp_path / "r.html")
+    assert (status, output.strip(), asked) == (0, str(tmp_path / "r.html"), [task])
+    assert "L1H0.k" in (tmp_path / "r.html").read_text("utf-8")
+
+
 def test_a_task_is_swept(cli, tmp_path):
     figure = tmp_path / "sweep.png"
     status, output, _ = cli("sweep", *NAMED[:-2], "--out", tmp_path, "--plot", figure)
