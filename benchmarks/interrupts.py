@@ -98,6 +98,7 @@ def subject() -> tuple[Any, dict[str, Work]]:
 def interrupts() -> None:
     print("600 interrupts of each call, in each way")
     model, calls = subject()
+    sys.unraisablehook = lambda _: None  # Python drops an interrupt that comes in a finaliser.
     with torch.enable_grad():
         for name, work in calls.items():
             for interrupt in (by_signal, by_trace):

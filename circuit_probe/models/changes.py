@@ -10,7 +10,7 @@ import functools
 import threading
 import traceback
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -126,8 +126,7 @@ def guarded(work: Callable[[], T]) -> T:
         try:
             return work()
         except KeyboardInterrupt as interrupt:
-            # Its frames hold half-run context managers of torch's, which act when they are freed.
-            traceback.clear_frames(interrupt.__traceback__)
+            _clear_frames(interrupt)
             raise
         finally:
             _undo_past(depth)
@@ -150,6 +149,15 @@ def unwatched() -> Iterator[None]:
 
 def has_hooks(modules: Iterator[nn.Module]) -> bool:
     return any(hook_tables(modules))
+
+
+def _clear_frames(interrupt: BaseException) -> None:
+    """They hold half-run context managers of torch's, which act when they are freed."""
+    frames = [frame for frame, _ in traceback.walk_tb(interrupt.__traceback__)]
+    # A frame that a debugger stopped as it began is known only to the debugger's own.
+    for frame in filter(None, [*frames, frames[-1].f_back]):
+        with suppress(RuntimeError):  # It is still running.
+            frame.clear()
 
 
 def _release(common: Changes, holders: set[Changes], holder: Changes) -> None:

@@ -100,7 +100,9 @@ class FoldedWeights:
             normed = norm(rows)[:, None]
             if mlp.readers == [mlp.writer] == mlp.units:
                 output = session.probe.quietly(partial(mlp.writer, normed))
-                rows += mlp.gain * (output if isinstance(output, Tensor) else output[0])[:, 0]
+                rows += mlp.gain * (output if isinstance(output, Tensor) else output[0]).view_as(
+                    rows
+                )
                 continue
             kept, tokens = Recording(), session.probe.tokens[:1, :1].expand(len(rows), 1)
             hooks: Any = [

@@ -27,6 +27,7 @@ def elsewhere(function):
         return thread.submit(function).result(timeout=60)
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_interrupts_at_random_moments_leave_the_model_and_torch_as_they_were():
     model, calls = interrupts.subject()
     for work in calls.values():
