@@ -50,7 +50,7 @@ def search_side(name: str, most: int) -> Work:
         for row in circuit.curve.itertuples():
             theirs = cp.evaluate_circuit(model, task[held_out], top[: row.size])
             print(
-                f"  {row.size} edges: {row.faithfulness:.2f} (error {row.error:.2f}); the top edges "
+                f"  {row.size} edges: {row.faithfulness:.2f} (error {row.error:.2f}); top edges "
                 f"by integrated gradients {theirs['faithfulness'].item():.2f}",
                 flush=True,
             )

@@ -5,9 +5,9 @@ from .causal.ablation import ablated as ablated
 from .causal.discovery import find_circuit as find_circuit
 from .causal.edges import score_edges as score_edges
 from .causal.evaluation import evaluate_circuit as evaluate_circuit
-from .causal.pairs import make_task as make_task
 from .causal.patching import patch as patch
 from .causal.paths import patch_paths as patch_paths
+from .causal.tasks import make_task as make_task
 from .data.task import Task as Task
 from .data.task import read_task as read_task
 from .errors import InputError as InputError

@@ -83,8 +83,8 @@ class Circuit:
         error = self.curve.set_index("size").loc[len(self.edges), "error"]
         return [
             *sentences,
-            f"Without these edges the model keeps {rest:.2f}, and random circuits of this size keep "
-            f"{chance:.2f}. A pair is {error:.2f} of the gap from its clean metric, on average.",
+            f"Without them it is {rest:.2f}, and for random circuits {chance:.2f}. The mean error "
+            f"of a pair is {error:.2f}.",
             *self._role_sentences(),
             "Strongest edges: "
             + ", ".join(

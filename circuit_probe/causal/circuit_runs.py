@@ -14,9 +14,10 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from circuit_probe.causal.batches import Mask, PairBatch, Side
 from circuit_probe.causal.graph import Graph, Inputs, Taps, Vectors
 from circuit_probe.causal.nodes import Edges, Stage, by_node
-from circuit_probe.causal.pairs import Mask, PairBatch, Paired, Side
+from circuit_probe.causal.pairs import Paired
 from circuit_probe.errors import UnsupportedModelError
 from circuit_probe.models.anatomy import Sublayer
 from circuit_probe.runtime.shortcuts import Shortcut, Tokens
@@ -88,7 +89,7 @@ class CircuitRunner:
     def gradients(
         self, outcome: Outcome
     ) -> tuple[Float[Tensor, "target source pair"], Float[Tensor, "source token"]]:
-        """Of the metric by each edge's mask, kept or not, and by each node's write at each token."""
+        """Of the metric, by each edge's mask (kept or not) and by each write at each token."""
         sources, device = sorted(outcome.writes), self.tokens.device
         writes = torch.stack([outcome.writes[source] for source in sources])
         pulls = torch.zeros_like(writes)  # The metric's gradient at each write.

@@ -104,8 +104,8 @@ def _halves(paired: Paired, seed: int) -> tuple[list[int], list[int]]:
         alike.setdefault(frozenset(ids.tobytes() for ids in sides), []).append(index)
     if len(paired) < MIN_PAIRS or len(alike) < 2:
         raise InputError(
-            f"The search holds out half of the pairs, so it needs at least {MIN_PAIRS}, and not all "
-            f"of the same prompts. This task has {len(paired)}. Add more, or use cp.score_edges."
+            f"The search holds out half of the pairs, so it needs at least {MIN_PAIRS}, not all of "
+            f"the same prompts. This task has {len(paired)}. Add more, or use cp.score_edges."
         )
     groups, halves = list(alike.values()), ([], [])  # type: ignore[var-annotated]
     for index in np.random.RandomState(seed % 2**32).permutation(len(groups)):
@@ -119,8 +119,8 @@ def _why_no_search(paired: Paired, halves: tuple[list[int], list[int]]) -> str:
     if gap > STANDARD_ERRORS * sem and all(gaps[half].mean() > 0 for half in halves):
         return ""
     return (
-        f"It does not clearly do this task: the gap is {gap:.3g} ± {sem:.2g}, and a search needs it "
-        f"to be {STANDARD_ERRORS} standard errors above zero, and above zero in each half of the pairs."
+        f"It does not clearly do this task: the gap is {gap:.3g} ± {sem:.2g}. A search needs it to "
+        f"be {STANDARD_ERRORS} standard errors above zero, and positive in each half of the pairs."
     )
 
 

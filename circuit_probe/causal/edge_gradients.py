@@ -13,9 +13,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuit_probe.causal.batches import PairBatch
 from circuit_probe.causal.graph import Graph, Taps
 from circuit_probe.causal.nodes import Stage
-from circuit_probe.causal.pairs import PairBatch
 from circuit_probe.causal.patching import watch
 from circuit_probe.runtime.shortcuts import Shortcut, Tokens
 from circuit_probe.runtime.sites import Recording, Site
@@ -30,8 +30,8 @@ def edge_scores(
     tokens, nodes = batch.flat(batch.live), graph.nodes
     streams, gradients = _at_steps(graph, batch, tokens, fractions)
 
-    def both(site: Site) -> list[Tensor]:
-        return [graph.rows(side.at[site], tokens) for side in (batch.clean, batch.corrupt)]
+    def both(site: Site) -> tuple[Tensor, Tensor]:
+        return graph.rows(batch.clean.at[site], tokens), graph.rows(batch.corrupt.at[site], tokens)
 
     embed = torch.sub(*both(graph.first))
     writes = embed.new_empty(len(nodes.sources), *embed.shape)

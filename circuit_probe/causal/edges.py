@@ -11,11 +11,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuit_probe.causal.batches import PairBatch
 from circuit_probe.causal.circuit_runs import check_graph
 from circuit_probe.causal.edge_gradients import edge_scores
 from circuit_probe.causal.graph import Graph, Taps
 from circuit_probe.causal.nodes import Edges, Nodes
-from circuit_probe.causal.pairs import PairBatch, Paired
+from circuit_probe.causal.pairs import Paired
 from circuit_probe.causal.shares import Shares
 from circuit_probe.errors import InputError, check_choice, check_integer
 from circuit_probe.progress import Bar

@@ -12,10 +12,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuit_probe.causal.batches import PairBatch, Side
 from circuit_probe.causal.circuit_runs import CircuitRunner
 from circuit_probe.causal.edges import check_size, checked_graph
 from circuit_probe.causal.nodes import Nodes, listed
-from circuit_probe.causal.pairs import PairBatch, Paired, Side
+from circuit_probe.causal.pairs import Paired
 from circuit_probe.causal.shares import Shares
 from circuit_probe.data.batches import Prompts
 from circuit_probe.errors import InputError, check_choice, nearest
@@ -147,8 +148,9 @@ def _of_nodes(nodes: Nodes, kept: Kept, batch: PairBatch, base: Side | None) -> 
 
 
 def _means(paired: Paired, sites: list[Site]) -> dict[Site, Float[Tensor, "slot ..."]]:
-    """Over the corrupt prompts. Where lengths differ, one for the first position and one for the rest."""
-    session, sums = paired.session, {}
+    """Over the corrupt prompts. With mixed lengths, one for position 0 and one for the rest."""
+    session = paired.session
+    sums: dict[Site, Tensor] = {}
     slots = int(paired.lengths[0]) if paired.one_length else 2
     counts = torch.zeros(slots, dtype=torch.float64)
 

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache, partial
-from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from circuit_probe.causal.groups import Split
 from circuit_probe.causal.nodes import Nodes, Stage
 from circuit_probe.errors import UnsupportedModelError
-from circuit_probe.models.changes import Around, Forward
-from circuit_probe.models.interception import Hook, Stop
+from circuit_probe.models.changes import Around
+from circuit_probe.models.interception import Hook
 from circuit_probe.runtime.readout import unembedding
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.shortcuts import Tokens
@@ -113,7 +112,7 @@ class Graph:
     def feed(
         self, taps: Taps, stage: Stage, base: Recording, tokens: Tokens, given: Callable[[], Inputs]
     ) -> None:
-        """Have some of a stage's targets read these streams, and the others what they did in `base`."""
+        """Have some of a stage's targets read these streams, and the rest those of `base`."""
         norm = self.wiring.norm(stage.sublayer)
         if not stage.attends:
             (site,) = self.inputs(stage)
@@ -150,7 +149,7 @@ class Graph:
         The attention then runs up to its keys and values once for each, and keeps that head's.
         """
         wiring = self.heads(stage)
-        split = _Split(project, wiring.group)
+        split = Split(project, wiring.group)
         taps.hooks += [(site, partial(split.project, site.part)) for site in self.inputs(stage)]
         if wiring.group > 1:
             taps.hooks += [
@@ -164,41 +163,3 @@ class Graph:
         """The writes of its own layer that a stage reads."""
         seen = self.session.stream.sublayers[: stage.sublayer.sees]
         return [Site(s.kind, s.layer) for s in seen if s.layer == stage.sublayer.layer]
-
-
-class _Split:
-    def __init__(self, project: Callable[[int, Tensor], Tensor], group: int) -> None:
-        self._project, self._group, self._member = project, group, 0
-        self._outputs: dict[int, Tensor] = {}
-        self._shapes: dict[int, torch.Size] = {}
-        self._met: dict[str, list[Tensor]] = {"key": [], "value": []}
-
-    def project(self, part: int, y: Tensor) -> Tensor:
-        self._outputs[part] = self._project(part, y)
-        return self._own(part)
-
-    def again(self, part: int, forward: Forward, args: Any, kwargs: Any) -> Tensor:
-        if part in self._shapes:
-            return self._own(part).reshape(self._shapes[part])
-        result = forward(*args, **kwargs)
-        self._shapes[part] = result.shape
-        return result
-
-    def each_member(self, forward: Forward, args: Any, kwargs: Any) -> Any:
-        for self._member in reversed(range(1, self._group)):  # noqa: B020
-            with suppress(Stop):
-                forward(*args, **kwargs)
-        self._member = 0
-        return forward(*args, **kwargs)
-
-    def meet(self, kind: str, x: Float[Tensor, "batch pos head d_head"]) -> Tensor | None:
-        self._met[kind].insert(0, x[:, :, self._member :: self._group])
-        if not self._member:
-            return torch.stack(self._met[kind], dim=3).flatten(2, 3)
-        if kind == "value":
-            raise Stop
-        return None
-
-    def _own(self, part: int) -> Tensor:
-        outputs = self._outputs[part]
-        return outputs[self._member % len(outputs)].clone()

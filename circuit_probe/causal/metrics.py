@@ -61,8 +61,8 @@ class Metric:
         if broken.any():
             fix = "Check your metric, and the" if callable(self._kind) else "Check the"
             raise InputError(
-                f"Pair {self._indices[int(broken.nonzero()[0])]}: the metric or its gradient is NaN "
-                f"or infinite. {fix} model's weights, and compute in float32."
+                f"Pair {self._indices[int(broken.nonzero()[0])]}: the metric or its gradient is "
+                f"NaN or infinite. {fix} model's weights, and compute in float32."
             )
         return values
 
@@ -72,7 +72,7 @@ class Metric:
             got = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
             raise InputError(
                 f"The metric returned {got} for {rows} rows of logits, from pair "
-                f"{self._indices[0]} on. It must return a tensor of shape ({rows},): one value a row."
+                f"{self._indices[0]} on. It must return one value a row: a tensor of ({rows},)."
             )
         if logits.requires_grad and not values.requires_grad:
             raise InputError(

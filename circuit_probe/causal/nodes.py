@@ -18,13 +18,15 @@ from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Site
 
 Edges = Bool[np.ndarray, "target source"]
+Flags = Any
+"""One truth value for each source, or for each target."""
 
 _LISTED = 6
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """One sublayer's rows and columns. An attention's targets are its queries, keys, then values."""
+    """One sublayer's rows and columns. An attention's targets are queries, keys, then values."""
 
     sublayer: Sublayer
     sources: slice
@@ -48,7 +50,8 @@ class Nodes:
     """Source 0 is the embedding, and the last target is the logits."""
 
     def __init__(self, session: Session) -> None:
-        self.model, self.sources, self.targets = session.name, ["embed"], []
+        self.model, self.sources = session.name, ["embed"]
+        self.targets: list[str] = []
         self.layers: list[int | None] = [None]
         self.heads: list[int | None] = [None]
         self.stages: list[Stage] = []
@@ -94,7 +97,7 @@ class Nodes:
         return np.flatnonzero(self.owner == head).tolist() if head else [self.target(name)]
 
     def read_edges(self, given: Any) -> Edges:
-        """From a table with `source` and `target`, or pairs, or strings such as `"L9H9->logits"`."""
+        """From a table with `source` and `target`, pairs, or strings like `"L9H9->logits"`."""
         if isinstance(given, pd.DataFrame):
             if missing := [name for name in ("source", "target") if name not in given]:
                 hint = nearest(missing[0], given.columns)
@@ -150,7 +153,7 @@ class Nodes:
         return index
 
 
-def by_node(stage: Stage, of_targets: Bool[np.ndarray, "target"]) -> Bool[np.ndarray, "source"]:
+def by_node(stage: Stage, of_targets: Flags) -> Flags:
     """Whether it is true of any of a node's inputs."""
     return of_targets.reshape(3 if stage.attends else 1, -1).any(0)
 

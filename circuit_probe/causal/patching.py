@@ -12,8 +12,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from circuit_probe.causal.batches import PairBatch, Side
 from circuit_probe.causal.nodes import listed
-from circuit_probe.causal.pairs import PairBatch, Paired, Side
+from circuit_probe.causal.pairs import Paired
 from circuit_probe.causal.places import OF_HEADS, SITES, Place, places
 from circuit_probe.causal.shares import Shares
 from circuit_probe.errors import InputError, check_choice
@@ -61,17 +62,17 @@ def patch(
     with Bar("Patching", len(paired) * cells) as bar:
         for batch in paired.batches([place.site for place in chosen]):
             spans = torch.stack([batch.at(at) for at in positions.values()] or [batch.mask])
-            sides = (batch.corrupt, batch.clean)[:: 1 if direction == "denoise" else -1]
+            base, donor = (batch.corrupt, batch.clean)[:: 1 if direction == "denoise" else -1]
             measure = _exact if method == "exact" else _by_gradient
             kept = []
             for share, changes in zip(
-                shares, measure(batch, *sides, chosen, spans, bar), strict=True
+                shares, measure(batch, base, donor, chosen, spans, bar), strict=True
             ):
                 changes = batch.metric.finite(changes) * (1 if direction == "denoise" else -1)
                 share.add(changes, batch.gaps)
                 kept += [changes.flatten(0, 1)] if by_prompt else []
             each_pair += [(batch.indices, torch.cat(kept).T)] if by_prompt else []
-            del batch, sides  # Before the next is made.
+            del batch, base, donor  # Before the next is made.
 
     columns = _keys(paired, site, chosen, positions)
     if by_prompt:
@@ -175,7 +176,8 @@ def _check_work(
         paired.refuse_above_limit(cells, cheaper)
     elif paired.ids.metric == "kl" and direction == "noise":
         raise InputError(
-            'The gradient of kl is zero in the clean run. Use direction="denoise" or method="exact".'
+            'The gradient of kl is zero in the clean run. Use direction="denoise", or '
+            'method="exact".'
         )
     if (rows := cells * (len(paired) if by_prompt else 1)) > MAX_ROWS:
         raise InputError(

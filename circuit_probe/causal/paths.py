@@ -11,8 +11,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from circuit_probe.causal.nodes import Nodes, Stage, listed
-from circuit_probe.causal.pairs import Mask, PairBatch, Paired
+from circuit_probe.causal.batches import Mask, PairBatch
+from circuit_probe.causal.nodes import Flags, Nodes, Stage, listed
+from circuit_probe.causal.pairs import Paired
 from circuit_probe.causal.places import places
 from circuit_probe.causal.shares import Shares
 from circuit_probe.errors import InputError
@@ -39,7 +40,7 @@ def patch_paths(
     chosen = sorted({target for name in listed(targets) for target in nodes.inputs(name)})
     if not chosen:
         raise InputError('targets is empty. Name at least one, such as "logits".')
-    readable = nodes.edges[chosen].any(0)
+    readable: Flags = nodes.edges[chosen].any(0)
     stages = [stage for stage in nodes.stages if stage.attends and readable[stage.sources.start]]
     senders = {place.site.layer: place.units or [] for place in places(session, "head", only)}
     names = [nodes.targets[target] for target in chosen]

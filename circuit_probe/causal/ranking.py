@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jaxtyping import Float, Int
 
-from circuit_probe.causal.nodes import Edges, Nodes
+from circuit_probe.causal.nodes import Edges, Flags, Nodes
 
 Effects = Float[np.ndarray, "candidate fold"]
 """Each fold of the pairs' part of an edge's share of the gap."""
@@ -57,7 +57,7 @@ class Ranking:
         bar = scores[kept].min()
         without = _scores((total - self.effects) * folds / (folds - 1), tilt)
         # Other edges would be dropped anyway, as leading from or to nowhere.
-        inside = edges.any(0)
+        inside: Flags = edges.any(0)
         target, source = np.divmod(self.candidates, edges.shape[1])
         owner = self.nodes.owner[target]
         joined = inside[source] & (inside[owner] | (owner < 0))

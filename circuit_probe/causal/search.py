@@ -16,12 +16,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuit_probe.causal.batches import PairBatch
 from circuit_probe.causal.circuit_runs import CircuitRunner
 from circuit_probe.causal.edge_gradients import edge_scores
 from circuit_probe.causal.evaluation import faithfulness
 from circuit_probe.causal.graph import Graph
 from circuit_probe.causal.nodes import Edges
-from circuit_probe.causal.pairs import PairBatch, Paired
+from circuit_probe.causal.pairs import Paired
 from circuit_probe.causal.ranking import Ranking
 from circuit_probe.progress import Bar
 
@@ -83,7 +84,7 @@ class Search:
                 off = attempt.faithfulness - 1
                 lost = abs(off) > self.tolerance + _HOPELESS and size <= limit
                 misses = misses + 1 if lost and tilt > 2 * _FIRST_TILT else 0
-                # A vital edge into a saturated softmax has no gradient, so the first estimate stays.
+                # A vital edge into a saturated softmax has no gradient, so recall the first guess.
                 ranking = ranking.blended(gradient, _BLEND).blended(first.effects, _RECALL)
                 tilt = float(np.clip(tilt - _GAIN * np.clip(off, -1, 1), -_MOST_TILT, _MOST_TILT))
                 smaller = int(min(size, edges.sum()) * _SHRINK)

@@ -72,9 +72,10 @@ class HeadScores(Recorder):
         self._records["reached"][self._rows, column] = True
 
     def _begin(self, view: AttentionView) -> None:
-        """A score is the attention on a query's targets, averaged over the queries that have one."""
+        """A score is the attention on a query's targets, averaged over queries that have one."""
         marks = [detected(*named, view.tokens, view.mask) for named in self._detectors.items()]
-        self._targets: list[Targets] = [view.targets(each) for each in (*SCORES, *marks)]
+        wanted: list[Any] = [*SCORES, *marks]
+        self._targets: list[Targets] = [view.targets(each) for each in wanted]
         self._batch, self._rows = view.prompt_index, self._admit(view)
         self._make_room(int(self._rows.max()) + 1)
         queries = torch.stack([(each.count > 0).sum(1) for each in self._targets], dim=1)

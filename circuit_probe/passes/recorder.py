@@ -49,7 +49,7 @@ class Recorder(Pass):
         self._offset = max(self._seen, default=-1) + 1
         self._steps += start.prompts is not None
         # One run's settings do not describe a record of several.
-        several = {"settings": {}, "seed": None} if self._seen else {}
+        several: dict[str, Any] = {"settings": {}, "seed": None} if self._seen else {}
         self._attrs: dict[str, Any] = start.attrs | several
 
     def on_batch(self, view: NewBatch) -> None:

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from circuit_probe.causal.pairs import make_task
+from circuit_probe.causal.tasks import make_task
 from circuit_probe.data.builtin_tasks import MAX_PAIRS, TASK_NAMES
 from circuit_probe.data.task import Metric, Task, read_task
 from circuit_probe.data.task_ids import METRICS
