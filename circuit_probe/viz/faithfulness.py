@@ -15,7 +15,7 @@ from circuit_probe.viz.marks import ERRORS, numbers
 _CHECKS = {
     "circuit": ("the circuit", "*", "black", 8),
     "without_circuit": ("all edges but the circuit's", "X", RED, 5),
-    "random": ("random, of its size", "s", GREEN, 4),
+    "random": ("random, of its size", "s", GREEN, 7),
 }
 
 
@@ -34,6 +34,7 @@ def plot_faithfulness(circuit: Any, *, ax: Any = None) -> Figure:
         for condition, row in circuit.checks.groupby("condition", sort=False):
             name, marker, colour, size = _CHECKS[condition]
             style = {"color": colour, "marker": marker, "markersize": size, "linestyle": ""}
+            style["fillstyle"] = "none" if condition == "random" else "full"  # Both are near 0.
             entries.append((_points(axis, [len(circuit.edges)], row, style), name))
     if curve["size"].max() > 10 * max(curve["size"].min(), 1):
         axis.set_xscale("log" if curve["size"].min() > 0 else "symlog")

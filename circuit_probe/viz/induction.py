@@ -49,7 +49,9 @@ def draw_induction(circuit: Any, with_rejected: bool, ax: Any) -> Figure:
         some = f", {len(rejected)} of {len(failed)}" if rejected is not failed else ""
         entries.append((Line2D([], [], **_REJECTED), f"rejected{some}"))
     rows = max(len(sources), len(targets))
-    figure, (axis,) = panels(ax, (COLUMN, 0.19 * rows + 0.135 * -(-len(entries) // 2) + 0.65))
+    figure, (axis,) = panels(
+        ax, (COLUMN, max(0.19 * rows, min(0.32 * rows, 1.6)) + 0.135 * -(-len(entries) // 2) + 0.65)
+    )
     axis.set_axis_off()
     notes = {"induction": "induction\nscore", "direct_logit": "direct\nlogit"}
     axis.set(xlim=(-0.85, 1.45 + 0.42 * len(notes)), ylim=(rows - 0.4, -2))

@@ -81,6 +81,19 @@ def test_every_prompt_has_its_scores_or_the_reason_that_it_has_none(browser, rep
         assert page.get_attribute("[data-head=L1H4]", "title") == f"L1H4: {expected.iloc[19]:.3f}"
 
 
+def test_a_head_shows_both_criteria_and_a_suppressor_is_named(
+    browser, report, heads, tmp_path, wired
+):
+    row = heads.set_index("label").loc["L1H2"]
+    with opened(browser, report, "head=L1H2&score=repeats.direct_logit") as page:
+        for name in ("direct_logit", "loss_change"):
+            assert f"{row[name]:.3f} ± {row[f'{name}_sem']:.3f}" in page.inner_text("#criteria")
+        assert page.get_attribute("[data-head=L1H2]", "title") == f"L1H2: {row.direct_logit:.3f}"
+    wired.blocks[1].attn.W_O.data.neg_()
+    with opened(browser, cp.report(wired, tmp_path / "r.html")) as page:
+        assert page.inner_text("#chosen") == "L1H0: suppressor" and page.is_visible(".diagram")
+
+
 def test_the_loss_by_token_is_that_of_ablating_the_induction_heads(browser, report, heads):
     induction = heads.loc[heads["role"] == "induction", "label"].tolist()
     losses = cp.token_losses("toy-2l", PROMPTS, ablate=induction, truncate=True)

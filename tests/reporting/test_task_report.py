@@ -60,6 +60,7 @@ def test_a_node_shows_its_edges_positions_and_attention_on_both_prompts(
     edges = circuit.edges
     own = edges[(edges["source"] == label) | edges["target"].str.startswith(f"{label}.")]
     positions = circuit._position_effects.query("label == @label")
+    positions = positions.sort_values("effect", key=abs, ascending=False)
     with opened(browser, report) as page:
         page.click(f"[data-node={label}]")
         assert {tuple(row[:3]) for row in cells(page, "#node-edges")} == {
@@ -67,7 +68,7 @@ def test_a_node_shows_its_edges_positions_and_attention_on_both_prompts(
             for e in own.itertuples()
         }
         assert page.locator(".edge.own").count() == len(own)
-        assert [row[1] for row in cells(page, "#node-positions")] == list(
+        assert [row[2] for row in cells(page, "#node-positions")] == list(
             map(fixed, positions["effect"])
         )
         page.select_option("#pair", "3")

@@ -42,6 +42,8 @@ def test_the_diagram_tells_verified_edges_from_rejected(wired):
     ax = drawn(cp.plot_circuit(circuit, rejected=True))
     assert sorted(line.is_dashed() for line in ax.lines) == [False, True]
     assert {"L0H0", "L0H1", "L1H0"} <= {text.get_text() for text in ax.texts}
+    circuit.edges.loc[~circuit.edges["verified"], ["kind", "value_drop"]] = ["v", 0.25]
+    assert "value edge, drop 0.25" in legend_of(cp.plot_circuit(circuit))
     circuit.heads["role"] = circuit.heads["role"].replace("induction", "suppressor")
     assert "suppressor" in legend_of(cp.plot_circuit(circuit))
     empty = drawn(cp.plot_circuit(cp.find_induction_circuit("toy-1l")))

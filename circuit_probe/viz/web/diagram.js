@@ -32,7 +32,7 @@ function diagramLegend(stop, roles) {
       { class: "legend" },
       ...[...new Set(roles)].filter(Boolean).map((role) => key(`height: 11px; background: ${data.style.roles[role]}`, spoken(role))),
       ...inputs.map((input) => key(`background: ${data.style.edges[input][1]}`, data.style.edges[input][0])),
-      key("border-top: 3px dashed #707070; height: 0", "negative effect"),
+      stop.edges.some((edge) => edge[3] < 0) ? key("border-top: 3px dashed #707070; height: 0", "negative effect") : "",
     ),
     note(`A wider edge has a larger effect.${cut}${stop.found ? " Under a node's name is the position where it matters most." : ""}`),
   ];

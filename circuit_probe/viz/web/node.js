@@ -30,14 +30,17 @@ function nodeEdges(stop) {
 function nodePositions() {
   const own = unpacked(data.positions).filter((row) => row.label === state.node);
   if (!own.length) return note("This was measured only for the heads and MLPs of the circuit that was found.");
+  own.sort((a, b) => Math.abs(b.effect) - Math.abs(a.effect));
   const top = largest(own.map((row) => row.effect));
-  const rows = own.map((row) => [readable(String(row.position)), fixed(row.effect), signedBar(row.effect, top)]);
-  return element("div", { class: "scroll short" }, simpleTable(["position", "effect", ""], rows));
+  const pair = data.pairs[state.pair];
+  const token = (position) => pair?.clean.tokens.at(pair.positions[position] ?? position);
+  const rows = own.map(({ position, effect }) => [readable(String(position)), pair ? tokenChip(token(position)) : "", fixed(effect), signedBar(effect, top)]);
+  return element("div", { class: "scroll short" }, simpleTable(["position", `in pair ${state.pair}`, "effect", ""], rows));
 }
 
 function nodeView() {
   field("node", "", (value) => /^(embed|logits|L\d+H\d+|(MLP|MIX)\d+)$/.test(value));
-  view(["node", "size"], () => {
+  view(["node", "size", "pair"], () => {
     const facts = nodeFacts(state.node);
     byId("node-parts").hidden = !state.node;
     show("chosen", (state.node || "Choose a node") + (facts.role ? `: ${spoken(facts.role)}` : ""));
