@@ -139,6 +139,7 @@ def _attention(
     ]
     note = (
         f"To keep this file small, it has the attention of {n_heads} of {len(heads)} heads, the "
-        f"circuit's first, on {n_pairs} of {len(ids)} pairs, the worst first."
+        "circuit's first"
+        + (f", on the worst {n_pairs} of {len(ids)} pairs." if n_pairs < len(ids) else ".")
     )
     return recorded, note if n_heads < len(heads) or n_pairs < len(ids) else ""

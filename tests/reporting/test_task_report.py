@@ -39,6 +39,7 @@ def names(edges):
 def test_it_opens_with_the_finding_and_a_slider_moves_along_the_curve(browser, report, circuit):
     with opened(browser, report) as page:
         assert page.inner_text(".headline") == circuit._sentences()[0]
+        assert all(sentence in page.inner_text("main") for sentence in circuit._sentences())
         assert drawn_edges(page) == names(circuit.edges)
         assert page.locator("#diagram").bounding_box()["y"] < 600
         page.focus("#size")
