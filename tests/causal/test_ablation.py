@@ -159,7 +159,7 @@ def test_a_head_that_acts_only_through_keys_does_nothing_when_patterns_are_kept(
     assert table["loss_change"][0] == 0 and table["loss_change"][1] > 5
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mistral"])
+@pytest.mark.parametrize("family", ["opt", "mistral"])
 def test_fused_and_eager_attention_keep_patterns_alike(family):
     tables = [
         cp.ablate_heads(tiny(family, attention), "L0H1", random_ids(2, 12), keep_patterns=True)

@@ -54,7 +54,7 @@ def test_a_term_equals_the_dense_product_of_two_writes(positions):
             scores[q, k] = queries[q] @ dense.QK(1, 2, q - k) @ keys[k] / 2
         found.append(contrast(scores, ids, "duplicate_token"))
     table = cp.explain_attention(model, "L1H2", PROMPTS, score="duplicate_token")
-    row = table.query("query_source == 'embed' and key_source == 'L0H1'").iloc[0, 2:]
+    row = table.query("query_source == 'embed' and key_source == 'L0H1'").iloc[0, 2:].tolist()
     np.testing.assert_allclose(row, [np.mean(found), np.std(found, ddof=1) / 2**0.5], atol=1e-6)
     assert table["contribution"].abs().is_monotonic_decreasing
 

@@ -16,7 +16,7 @@ def all_roles(monkeypatch):
     """Give every head a role, so that a random model has edges to measure."""
 
     def roles(heads, min_score):
-        return np.where(heads["layer"] == 0, "previous_token", "induction")
+        return np.where(heads["layer"] == 0, "previous_token", "induction").astype(object)
 
     for name in ("attention_roles", "roles"):
         monkeypatch.setattr(f"circuit_probe.induction.roles.{name}", roles)
