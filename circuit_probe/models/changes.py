@@ -72,6 +72,9 @@ class Changes:
             self.undo()
 
     def undo(self) -> None:
+        # An inner block whose exit was interrupted must go first, or it would undo our undoing.
+        while self in this_thread.open[:-1]:
+            this_thread.open[-1].undo()
         while self._log:
             self._log[-1]()
             self._log.pop()

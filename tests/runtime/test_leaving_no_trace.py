@@ -1,3 +1,4 @@
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,8 @@ from reference import assert_scores
 
 import circuit_probe as cp
 from benchmarks import interrupts
+from circuit_probe.models.changes import Changes
+from circuit_probe.runtime.session import Session
 
 TOKENS = random_ids(2, 14)
 
@@ -32,6 +35,21 @@ def test_interrupts_at_random_moments_leave_the_model_and_torch_as_they_were():
     model, calls = interrupts.subject()
     for work in calls.values():
         assert interrupts.harm(model, work, interrupts.by_trace, 10) == []
+
+
+def test_an_interrupt_just_as_a_run_begins_to_clean_up_leaves_gradients_on(wired, monkeypatch):
+    leave = Changes.__exit__
+
+    def interrupted(self, *error):
+        if sys._getframe(1).f_code is Session.run.__code__:
+            raise KeyboardInterrupt
+        leave(self, *error)
+
+    monkeypatch.setattr(Changes, "__exit__", interrupted)
+    before = interrupts.state(wired)
+    with pytest.raises(KeyboardInterrupt):
+        cp.score_heads(wired, "abab")
+    assert interrupts.state(wired) == before and torch.is_grad_enabled()
 
 
 @pytest.mark.parametrize("way", ["precision", "allow_tf32", "fp32_precision", "everywhere"])
