@@ -117,8 +117,9 @@ class FusedAttention(Attention):
         scores = products.mul_(self.scale)
         queries, keys = scores.shape[-2:]
         if self.causal:
-            future = torch.ones(queries, keys, dtype=torch.bool, device=scores.device)
-            scores.masked_fill_(future.triu_(start + 1), -torch.inf)
+            later = scores[..., start:]
+            future = torch.ones(later.shape[-2:], dtype=torch.bool, device=scores.device)
+            later.masked_fill_(future.triu_(1), -torch.inf)
         if self.mask is None:
             return scores.softmax(-1)
         mask = self.mask.expand(-1, -1, *self.shape[2:])[:, :, start : start + queries, :keys]
