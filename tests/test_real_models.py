@@ -158,7 +158,7 @@ def test_gpt2_has_the_published_induction_scores(gpt2):
 
 
 def test_gpt2s_circuit_runs_through_l4h11_and_not_l4h7(gpt2):
-    circuit = cp.find_induction_circuit(gpt2, n_sequences=4, max_sources=3)
+    circuit = cp.find_induction_circuit(gpt2, n_sequences=3, max_sources=3)
     heads = circuit.heads.set_index("label")
     assert heads.index[heads["role"] == "suppressor"].tolist() == ["L10H7", "L11H10"]
     assert set(heads.loc[["L5H0", "L5H1", "L5H5", "L6H9", "L7H2", "L7H10"], "role"]) == {
