@@ -8,7 +8,7 @@ CLASSIC := .venv-classic
 # Packages are installed uncompiled, so each new process would otherwise compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench browser lowest
+.PHONY: demo test lint bench browser manual lowest
 
 demo: $(MAIN)/.installed
 	@$(MAIN)/bin/python examples/demo.py
@@ -23,13 +23,16 @@ lint: $(MAIN)/.installed-dev
 	$(MAIN)/bin/mypy
 	$(MAIN)/bin/lint-imports
 
-bench: $(MAIN)/.installed $(CLASSIC)/.installed
-	$(CLASSIC)/bin/python -m benchmarks toy short long
+bench: $(MAIN)/.installed-dev $(CLASSIC)/.installed
+	$(CLASSIC)/bin/python -m benchmarks toy short long patches gradients
 	$(MAIN)/bin/python -m benchmarks
 
 # Not part of the tests: this torch is a download of several gigabytes.
 lowest: .venv-lowest/.installed
 	.venv-lowest/bin/python tests/main_job.py
+
+manual: $(MAIN)/.installed-dev
+	$(MAIN)/bin/python tests/manual.py README.md docs/*.md
 
 browser: $(MAIN)/.installed-dev
 	@$(MAIN)/bin/python tests/browser.py

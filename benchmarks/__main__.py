@@ -12,6 +12,7 @@ from benchmarks import (
     interrupts,
     patching,
     peers,
+    released,
     scoring,
     search,
 )
@@ -20,7 +21,7 @@ BENCHMARKS = {
     function.__name__: function
     for function in (
         *([scoring.toy] if peers.CLASSIC else []),
-        *(scoring.short, scoring.long, scoring.attached, scoring.scaling),
+        *(scoring.short, scoring.long, scoring.attached, scoring.scaling, released.released),
         *(circuits.trigrams, circuits.discovery, circuits.composition),
         *(patching.patches, patching.gradients, patching.pairs, patching.other_models),
         *(search.greater_than, search.ioi),

@@ -1,4 +1,4 @@
-"""`make demo`: the bundled two-layer model's heads, its induction circuit, and a report."""
+"""`make demo`: the bundled two-layer model's heads, its induction circuit, a task's, and a report."""
 
 import circuit_probe as cp
 
@@ -9,4 +9,7 @@ print("The share of each head's attention on its targets, on repeated random tok
 columns = ["label", "previous_token", "duplicate_token", "induction", "role"]
 print(circuit.heads[columns].round(2).to_string(index=False))
 print(f"\n{circuit}\n")
+task = cp.make_task("induction", model)
+print("From pairs of prompts alone, with no knowledge of induction heads:\n")
+print(f"{cp.find_circuit(model, task)}\n")
 print(f"Report: {cp.report(model, 'report.html').resolve()}")

@@ -5,31 +5,21 @@ import runpy
 import sys
 from pathlib import Path
 
+import manual
 import pytest
 
 import circuit_probe as cp
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
-DECIMAL = re.compile(r"(-?\d+\.\d+)")
-
-
-def words(text):
-    parts = DECIMAL.split(text)
-    return "#".join(parts[::2]).split(), [float(number) for number in parts[1::2]]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_code_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch, capsys):
+def test_a_pages_code_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, names = page.read_text(encoding="utf-8"), {}
-    for code, shown in BLOCK.findall(text):
-        exec(compile(code, str(page), "exec"), names)
-        printed = capsys.readouterr().out
-        if shown:
-            assert words(printed)[0] == words(shown)[0]
-            assert words(printed)[1] == pytest.approx(words(shown)[1], abs=0.025)
+    text = page.read_text(encoding="utf-8")
+    for printed, shown in manual.outputs(page):
+        assert manual.agree(printed, shown), printed
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
 
@@ -46,3 +36,9 @@ def test_the_reference_names_exactly_what_is_public():
     documented = set(re.findall(r"`cp\.(\w+)", (ROOT / "docs/reference.md").read_text("utf-8")))
     assert documented == set(cp.__all__)
     assert all(hasattr(cp, name) for name in cp.__all__)
+
+
+def test_a_printed_number_must_match_to_its_last_shown_digit():
+    assert manual.agree("L0H5 0.96  -0.00", "L0H5 0.95 0.00")  # As near as processors allow.
+    assert not manual.agree("L0H5 0.97", "L0H5 0.95") and not manual.agree("0.953", "0.951")
+    assert not manual.agree("L0H4 0.95", "L0H5 0.95")

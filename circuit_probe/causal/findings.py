@@ -91,6 +91,9 @@ class HeldOut:
                 into_logits, effects["effect"][size - len(into_logits) : size].tolist(), strict=True
             )
         )
+        # A head that acts mostly through later ones is no mover, whatever else it writes.
+        totals = dict(zip(self.sources, effects["effect"][size:].tolist(), strict=True))
+        direct = {s: effect for s, effect in direct.items() if abs(effect) >= abs(totals[s]) / 2}
         names = list(self.positions)
         at = {
             s: strongest(row, names) for s, row in zip(self.sources, self._by_position, strict=True)

@@ -152,9 +152,9 @@ class Search:
                 gradient += self._by_fold(runner.batch, scores, ranking.candidates) / self._gap
         clean, corrupt = paired.clean[self.pairs], paired.corrupt[self.pairs]
         found = faithfulness(values[self.pairs], corrupt, clean, corrupt)
-        # Chance cannot have flattered a circuit by more than a few times its own spread.
+        # The estimate is linear, and runs high. Trusting more of it makes circuits overshoot.
         sem = found["faithfulness_sem"]
-        optimism = np.clip(ranking.optimism(edges, tilt), 0, 2 * np.nan_to_num(sem))
+        optimism = np.clip(ranking.optimism(edges, tilt), 0, np.nan_to_num(sem))
         self.attempts.append(
             Attempt(ranking, size, tilt, edges, found["faithfulness"] - optimism, sem)
         )
