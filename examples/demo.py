@@ -1,4 +1,4 @@
-"""`make demo`: the bundled two-layer model's heads, its induction circuit, a task's, and a report."""
+"""`make demo`: the bundled toy's heads, its circuit found in two ways, and a report."""
 
 import circuit_probe as cp
 

@@ -80,6 +80,9 @@ class Circuit:
         rest, chance = (
             round(checks.loc[c, "faithfulness"], 2) + 0 for c in ("without_circuit", "random")
         )
+        # Edges in a chain have one effect, and rounding error must not choose among them.
+        ranked = self.edges.assign(size=-self.edges["effect"].abs().round(3))
+        strongest = ranked.sort_values(["size", "source", "target"])[:_LISTED]
         error = self.curve.set_index("size").loc[len(self.edges), "error"]
         return [
             *sentences,
@@ -87,9 +90,7 @@ class Circuit:
             f"of a pair is {error:.2f}.",
             *self._role_sentences(),
             "Strongest edges: "
-            + ", ".join(
-                f"{e.source}→{e.target} ({e.effect:.2f})" for e in self.edges[:_LISTED].itertuples()
-            )
+            + ", ".join(f"{e.source}→{e.target} ({e.effect:.2f})" for e in strongest.itertuples())
             + ".",
             metric,
         ]

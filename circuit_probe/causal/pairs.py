@@ -81,6 +81,7 @@ class Paired:
 
     def attrs(self, **settings: Any) -> dict[str, Any]:
         metrics = {"clean": float(self.clean.mean()), "corrupt": float(self.corrupt.mean())}
+        metrics["gap_sem"] = float(mean_and_sem(self.clean - self.corrupt)[1])
         return self.session.attrs(self.ids.settings | settings) | metrics
 
     def position(self, given: Any) -> Int[np.ndarray, "pair"]:

@@ -31,9 +31,9 @@ LARGEST = 4096
 
 _STEPS, _FOLDS, _CANDIDATES = 4, 16, 32768
 _FIRST_SIZE, _SHRINK, _BLEND = 1024, 0.85, 0.2
-_RECALL = 0.05
+_RECALL, _CHEAP = 0.05, 200
 _FIRST_TILT, _MOST_TILT, _GAIN = 0.5, 1.5, 0.4
-_HOPELESS = 0.35
+_HOPELESS = 0.25
 """A circuit this far outside the tolerance is not worth another tilt."""
 _RETRIES = 4
 
@@ -82,12 +82,12 @@ class Search:
             while size and misses < 2 and (edges := ranking.top(size, tilt)).any():
                 attempt, gradient = self._try(ranking, size, tilt, edges, gradients=True)
                 off = attempt.faithfulness - 1
-                lost = abs(off) > self.tolerance + _HOPELESS and size <= limit
+                lost = not self._near(attempt, -_HOPELESS) and size <= limit
                 misses = misses + 1 if lost and tilt > 2 * _FIRST_TILT else 0
                 # A vital edge into a saturated softmax has no gradient, so recall the first guess.
                 ranking = ranking.blended(gradient, _BLEND).blended(first.effects, _RECALL)
                 tilt = float(np.clip(tilt - _GAIN * np.clip(off, -1, 1), -_MOST_TILT, _MOST_TILT))
-                smaller = int(min(size, edges.sum()) * _SHRINK)
+                smaller = int(min(size, edges.sum()) * self._shrink(attempt))
                 size = max(smaller, limit) if size > limit else smaller
                 bar.advance()
         rounds = [each for each in reversed(self.attempts) if each.edges.sum() <= limit]
@@ -102,6 +102,13 @@ class Search:
         near = [a for a in self.attempts if self._near(a) and a.edges.sum() <= limit]
         return min(near, key=lambda each: each.edges.sum(), default=None)
 
+    def _shrink(self, attempt: Attempt) -> float:
+        """Quickly while nothing is lost, and slowly near the bar, where rounds are cheap."""
+        if self._near(attempt, self.tolerance / 2 + np.nan_to_num(attempt.sem)):
+            return _SHRINK**2
+        close = attempt.size <= _CHEAP and self._near(attempt, -self.tolerance / 2)
+        return _SHRINK**0.25 if close else _SHRINK
+
     def integrated(self) -> Ranking:
         nodes, fractions = self.graph.nodes, [k / _STEPS for k in range(_STEPS)]
         everything, total = np.flatnonzero(nodes.edges), 0
@@ -114,21 +121,19 @@ class Search:
 
     def _tuned(self, attempt: Attempt) -> Attempt | None:
         """Look for a tilt at which this ranking's circuit of this size is surely near enough."""
-        low, high, seen = -_MOST_TILT, _MOST_TILT, [attempt.edges]
+        low, high, stride = -_MOST_TILT, _MOST_TILT, 1
         for _ in range(_RETRIES):
             off = attempt.faithfulness - 1
-            if self._surely_near(attempt) or abs(off) > self.tolerance + _HOPELESS:
+            if self._surely_near(attempt) or not self._near(attempt, -_HOPELESS):
                 break
             if attempt.sem >= self.tolerance:
                 break
             low, high = (low, attempt.tilt) if off > 0 else (attempt.tilt, high)
-            tilt = attempt.tilt - off
+            tilt, stride = attempt.tilt - stride * off, 4 * stride
             tilt = tilt if low < tilt < high else (low + high) / 2
             edges = attempt.ranking.top(attempt.size, tilt)
-            if not edges.any() or any((edges == each).all() for each in seen):
-                break
-            seen.append(edges)
-            attempt = self._try(attempt.ranking, attempt.size, tilt, edges)[0]
+            if edges.any() and (edges != attempt.edges).any():
+                attempt = self._try(attempt.ranking, attempt.size, tilt, edges)[0]
         return attempt if self._surely_near(attempt) else None
 
     def _near(self, attempt: Attempt, margin: float = 0) -> bool:

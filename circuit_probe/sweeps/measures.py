@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from circuit_probe.causal.pairs import Paired
 from circuit_probe.causal.patching import patch
 from circuit_probe.passes.head_scores import HeadScores
 from circuit_probe.runtime.audience import run_passes
 from circuit_probe.runtime.losses import counted_positions, lacking_loss, per_sequence, run_losses
 from circuit_probe.runtime.session import Session
 from circuit_probe.sweeps.tasks import TaskChoice
-from circuit_probe.tables import mean_and_sem
 
 
 def head_scores(session: Session, prompts: Any) -> pd.DataFrame:
@@ -41,9 +38,8 @@ def head_scores(session: Session, prompts: Any) -> pd.DataFrame:
 def head_effects(session: Session, task: TaskChoice, **patching: Any) -> pd.DataFrame:
     """With the gap's worth, since a warning reaches neither a worker's caller nor a later run."""
     pairs = task.fitted(session, seed=session.options.seed)
-    result, paired = patch(session, pairs, **patching), Paired(session, pairs)
-    deque(paired.batches(), maxlen=0)
-    gap, sem, _ = mean_and_sem(paired.clean - paired.corrupt)
+    result = patch(session, pairs, **patching)
+    gap, sem = result.attrs["clean"] - result.attrs["corrupt"], result.attrs["gap_sem"]
     result.attrs["does_task"] = bool(gap > 2 * np.nan_to_num(sem))
     for name in ("clean", "corrupt", "does_task"):
         result[name] = result.attrs[name]
