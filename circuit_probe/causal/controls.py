@@ -22,5 +22,7 @@ def random_circuit(nodes: Nodes, size: int, random: np.random.RandomState) -> Ed
         inside = edges.any(0) | (np.arange(edges.shape[1]) == 0)
         readers = inside[nodes.owner] | (nodes.owner < 0)
         spare = np.flatnonzero(nodes.edges & ~edges & inside & readers[:, None])
+        if not spare.size and room == 1:  # One edge cannot bring in a node, so start again.
+            edges[:] = False
         edges.flat[random.permutation(spare)[:room]] = True
     return edges

@@ -60,7 +60,7 @@ def score_edges(
         for batch in paired.batches([*graph.sites(), *(graph.input_sites() if exact else ())]):
             if exact:
                 found = batch.metric.finite(
-                    torch.stack(list(_without_each(graph, batch, chosen, bar)))
+                    torch.stack(list(without_each_edge(graph, batch, chosen, bar)))
                 )
                 shares.add(batch.clean.metric - found, batch.gaps)
             else:
@@ -102,7 +102,7 @@ def checked_graph(paired: Paired) -> Graph:
     return graph
 
 
-def _without_each(
+def without_each_edge(
     graph: Graph, batch: PairBatch, edges: Edges, bar: Bar
 ) -> Iterator[Float[Tensor, "pair"]]:
     """The metric of the clean run, in which one edge carries the corrupt write."""

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from circuit_probe.causal.circuit_runs import CircuitRunner, Outcome
 from circuit_probe.causal.controls import random_circuit
+from circuit_probe.causal.edges import without_each_edge
 from circuit_probe.causal.evaluation import faithfulness
 from circuit_probe.causal.graph import Graph
 from circuit_probe.causal.nodes import Edges
@@ -44,10 +45,14 @@ class HeldOut:
         rivals = [*others, *([self.nodes.edges & ~edges, *controls] if size else [])]
         self._values = np.full((1 + len(rivals), len(paired)), np.nan)
         self._n_others, self._parts = len(others), Shares()
+        self._direct = Shares()
+        """Each node's edge to the logits in the whole model, whose heads the roles describe."""
+        into_logits = np.zeros_like(edges)
+        into_logits[-1, self.sources] = True
         self._by_position = np.zeros((len(self.sources), len(self.positions)))
 
         with Bar(
-            "Testing the circuit", len(pairs) * (size + len(self.sources) + len(rivals))
+            "Testing the circuit", len(pairs) * (size + 2 * len(self.sources) + len(rivals))
         ) as bar:
             for runner in Runners(graph, paired, pairs):
                 batch, whole = runner.batch, runner.run(edges)
@@ -62,6 +67,8 @@ class HeldOut:
                     )
                     self._parts.add(falls, batch.gaps)
                     self._locate(runner)
+                    patched = torch.stack([*without_each_edge(graph, batch, into_logits, bar)])
+                    self._direct.add(batch.clean.metric - batch.metric.finite(patched), batch.gaps)
 
     @property
     def metrics(self) -> Float[np.ndarray, "pair"]:
@@ -85,15 +92,11 @@ class HeldOut:
 
     def node_columns(self) -> dict[str, Any]:
         nodes, size, effects = self.nodes, int(self.edges.sum()), self._parts.columns()
-        into_logits = np.flatnonzero(self.edges[-1]).tolist()
-        direct = dict(
-            zip(
-                into_logits, effects["effect"][size - len(into_logits) : size].tolist(), strict=True
-            )
-        )
         # A head that acts mostly through later ones is no mover, whatever else it writes.
-        totals = dict(zip(self.sources, effects["effect"][size:].tolist(), strict=True))
-        direct = {s: effect for s, effect in direct.items() if abs(effect) >= abs(totals[s]) / 2}
+        parts = zip(self.sources, self._direct.mean.tolist(), effects["effect"][size:], strict=True)
+        direct = {
+            source: effect for source, effect, whole in parts if abs(effect) >= abs(whole) / 2
+        }
         names = list(self.positions)
         at = {
             s: strongest(row, names) for s, row in zip(self.sources, self._by_position, strict=True)
@@ -112,9 +115,10 @@ class HeldOut:
         }
 
     def position_columns(self) -> dict[str, Any]:
-        """By index where pairs have one length, and otherwise by name."""
+        """By index where the pairs line up, and otherwise by name."""
         gap = (self.paired.clean - self.paired.corrupt)[self.pairs].sum()
-        shown = [isinstance(name, str) != self.paired.one_length for name in self.positions]
+        lined_up = all(np.ptp(at) == 0 for at in self.paired.ids.positions.values())
+        shown = [isinstance(name, str) != lined_up for name in self.positions]
         names = [name for name, kept in zip(self.positions, shown, strict=True) if kept]
         return {
             "label": np.repeat([self.nodes.sources[source] for source in self.sources], len(names)),

@@ -105,7 +105,7 @@ class Search:
     def _shrink(self, attempt: Attempt) -> float:
         """Quickly while nothing is lost, and slowly near the bar, where rounds are cheap."""
         if self._near(attempt, self.tolerance / 2 + np.nan_to_num(attempt.sem)):
-            return _SHRINK**2
+            return _SHRINK ** (2 if attempt.size > _CHEAP else 1)
         close = attempt.size <= _CHEAP and self._near(attempt, -self.tolerance / 2)
         return _SHRINK**0.25 if close else _SHRINK
 

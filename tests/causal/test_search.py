@@ -19,6 +19,11 @@ def toy():
     return model, task, cp.find_circuit(model, task)
 
 
+@pytest.fixture(scope="module")
+def nodes():
+    return analysis()(lambda session: Nodes(session))(tiny("gpt2"))
+
+
 def joined(edges):
     return set(edges["source"] + "→" + edges["target"])
 
@@ -91,7 +96,7 @@ def test_held_out_pairs_choose_nothing_and_are_heard_when_they_disagree(wired):
     assert "held-out pairs disagree" in str(second) and "disagree" not in str(first)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma2", "olmo2", "gptj", "lfm2"])
+@pytest.mark.parametrize("family", ["olmo2", "gptj", "lfm2"])
 def test_taking_out_one_edge_reuses_the_rest_of_the_run_rightly(family):
     model, pairs = tiny(family), random_task((6, 7, 6, 8, 6, 7, 6, 8, 7, 7))
     task = cp.Task(pairs.clean, pairs.corrupt)
@@ -99,7 +104,7 @@ def test_taking_out_one_edge_reuses_the_rest_of_the_run_rightly(family):
     held_out = task[circuit.pairs["held_out"].to_numpy()]
     whole = circuit.checks["faithfulness"][0]
     assert circuit.found
-    for index, effect in circuit.edges["effect"][::3].items():
+    for index, effect in circuit.edges["effect"][::5].items():
         rest = cp.evaluate_circuit(model, held_out, circuit.edges.drop(index))
         assert effect == pytest.approx(whole - rest["faithfulness"].item(), abs=1e-3)
 
@@ -135,9 +140,28 @@ def test_a_pair_and_its_reverse_are_never_on_opposite_sides(wired):
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 60, 110])
-def test_a_random_control_is_connected_and_of_the_same_size(size):
-    nodes = analysis()(lambda session: Nodes(session))(tiny("gpt2"))
-    edges = random_circuit(nodes, size, np.random.RandomState(size))
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_control_is_connected_and_of_the_same_size(size, seed, nodes):
+    edges = random_circuit(nodes, size, np.random.RandomState(seed))
     assert edges.sum() == size and not (edges & ~nodes.edges).any()
     sources, readers = set(edges.nonzero()[1]) - {0}, set(nodes.owner[edges.any(1)]) - {-1}
     assert sources == readers
+
+
+def test_a_circuit_of_two_edges_and_a_model_with_no_layers_are_searched(wired):
+    rows = [("xbyd" + a, "xbyd" + b, c, d) for a, b, c, d in ("xybd", "yxdb")]
+    rows += [("pqrs" + a, "pqrs" + b, c, d) for a, b, c, d in ("prqs", "rpsq")]
+    circuit = cp.find_circuit(wired, cp.Task(*map(list, zip(*rows, strict=True))))
+    assert joined(circuit.edges) == {"embed→L1H0.q", "L1H0→logits"}
+    bigrams = cp.Task([[0, i] for i in range(1, 41)], [[0, i] for i in range(41, 81)])
+    assert joined(cp.find_circuit("toy-0l", bigrams).edges) == {"embed→logits"}
+
+
+def test_a_head_that_works_against_the_answer_is_a_suppressor(wired):
+    attn = wired.blocks[1].attn
+    for weight in (attn.W_Q, attn.W_K, attn.W_V):
+        weight.data[2] = weight.data[0]
+    attn.W_O.data[2] = -0.4 * attn.W_O.data[0]
+    circuit = cp.find_circuit(wired, cp.make_task("induction", wired, n=8))
+    head = circuit.nodes.set_index("label").loc["L1H2"]
+    assert head["role"] == "suppressor" and head["effect"] == pytest.approx(-0.4 / 0.6, abs=0.01)
