@@ -93,6 +93,8 @@ class Stream:
     unembed: Part | None
     normed: Sample
     logits: Sample
+    final_call: int = 0
+    """How often `final` has run before, as when it norms the embedding too."""
 
     def find(self, kind: str, layer: int) -> Sublayer | None:
         return next((s for s in self.sublayers if (s.kind, s.layer) == (kind, layer)), None)

@@ -132,6 +132,10 @@ class Trace:
         if final.x.shape[:-1] != self.tokens.shape:
             raise NoStream("the stream is cut to its last position before the final norm")
 
+        earlier = [v for v in self.flow.root.all() if v.module is final.module and v is not final]
+        if any(block.holds(visit) for block in self.blocks for visit in earlier):
+            raise NoStream("its layers share its final norm")
+
         first = self.blocks[0] if self.blocks else final
         assert first.source is not None and first.x is not None
         start, scale = scaled(first.source)
@@ -143,6 +147,7 @@ class Trace:
         return Stream(
             *(sublayers, first.x, positions, final.module, part(final) if norms else None, gain),
             *(None if unembed is None else part(unembed), normed[1], self.logits),
+            final_call=len(earlier),
         )
 
     def _last_without_layers(self, unembed: Visit | None) -> Node | None:

@@ -21,6 +21,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -60,8 +61,9 @@ def in_attention(site: Site) -> bool:
 
 def port(site: Site, anatomy: Anatomy, stream: Callable[[], Stream]) -> Port:
     if site.kind == "residual":
-        final = site.layer == len(anatomy.blocks)
-        return Port([stream().final if final else anatomy.blocks[site.layer]], at_input)
+        if site.layer < len(anatomy.blocks):
+            return Port([anatomy.blocks[site.layer]], at_input)
+        return Port([stream().final], partial(_in_call, stream().final_call))
     of_heads = site.kind in ("head", "projection")
     kind = "attention" if of_heads else "mlp" if site.kind == "neuron" else site.kind
     sublayer = stream().find(kind.removesuffix("_input"), site.layer)
@@ -78,6 +80,11 @@ def port(site: Site, anatomy: Anatomy, stream: Callable[[], Stream]) -> Port:
         if site.kind == "projection" and heads is not None:
             return Port([heads.projections[site.part].module], at_output)
     raise unsupported(f"This model has no {site} that can be read")
+
+
+def _in_call(wanted: int, change: Callable[[Tensor], Tensor]) -> Around:
+    calls = count()
+    return at_input(lambda x: change(x) if next(calls) >= wanted else x)
 
 
 def tap_port(changes: Changes, found: Port, hook: Hook, size: tuple[int, ...]) -> None:

@@ -3,6 +3,7 @@ import own_modules as own
 import pytest
 import torch
 import torch.nn.functional as F
+from analyses import TASK
 from builders import SCORES, random_ids
 from own_modules import MODELS, build, direct
 from reference import assert_scores, sequence_score
@@ -213,3 +214,13 @@ def test_the_heads_of_a_model_with_one_attention_are_not_taken_for_layers():
     table = cp.score_heads(model, PROMPTS)
     assert table["label"].tolist() == ["L0H0", "L0H1", "L0H2"]
     assert_scores(table, expected_scores(parts)[:, :3])
+
+
+def test_a_final_norm_that_also_norms_the_embedding_is_tapped_only_at_the_end():
+    model = build(own.GPT)
+    model.stream = lambda ids: model.norm(
+        nn.Sequential(*model.blocks)(model.norm(model.embed(ids)))
+    )
+    every = cp.score_edges(model, TASK, method="gradient")
+    assert cp.evaluate_circuit(model, TASK, every)["faithfulness"][0] == pytest.approx(1, abs=1e-3)
+    np.testing.assert_allclose(cp.patch(model, TASK, "residual")["effect"], 1, atol=1e-3)
