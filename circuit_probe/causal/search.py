@@ -35,7 +35,7 @@ _RECALL, _CHEAP = 0.05, 200
 _FIRST_TILT, _MOST_TILT, _GAIN = 0.5, 1.5, 0.4
 _HOPELESS = 0.25
 """A circuit this far outside the tolerance is not worth another tilt."""
-_RETRIES = 4
+_RETRIES, _FEW, _IDLE = 4, 48, 0.005
 
 
 @dataclass
@@ -76,6 +76,23 @@ class Search:
 
     def run(self, max_edges: int | None) -> Attempt | None:
         """The smallest circuit found within the tolerance, if there is one."""
+        best = self._smallest(max_edges)
+        return best if best is None or best.edges.sum() > _FEW else self._trimmed(best)
+
+    def _trimmed(self, best: Attempt) -> Attempt:
+        """A ranking can put an idle edge above a vital one, so try each one's removal."""
+        for target, source in np.argwhere(best.edges):
+            fewer = best.edges.copy()
+            fewer[target, source] = False
+            fewer = self.graph.nodes.connected(fewer)
+            if best.edges[target, source] and fewer.any():
+                tried = self._try(best.ranking, best.size, best.tilt, fewer)[0]
+                self.attempts.pop()
+                if abs(tried.faithfulness - best.faithfulness) < _IDLE and self._surely_near(tried):
+                    best = tried
+        return best
+
+    def _smallest(self, max_edges: int | None) -> Attempt | None:
         limit, first = max_edges or LARGEST, self.integrated()
         size, tilt, ranking, misses = min(_FIRST_SIZE, 4 * limit), _FIRST_TILT, first, 0
         with Bar("Searching", int(np.log(size) / -np.log(_SHRINK))) as bar:
