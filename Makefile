@@ -5,6 +5,8 @@ MAIN := .venv
 # A second environment holds transformer-lens 2, which still has HookedTransformer.
 CLASSIC := .venv-classic
 
+PYTEST := -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+
 # Packages are installed uncompiled, so each new process would otherwise compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -14,8 +16,9 @@ demo: $(MAIN)/.installed
 	@$(MAIN)/bin/python examples/demo.py
 
 test: $(MAIN)/.installed-dev $(CLASSIC)/.installed browser
-	OMP_NUM_THREADS=1 $(MAIN)/bin/python -m pytest -q -n 2 --dist loadfile
-	$(CLASSIC)/bin/python -m pytest -q tests/classic tests/released/test_formats.py tests/files
+	OMP_NUM_THREADS=1 $(MAIN)/bin/python $(PYTEST)
+	OMP_NUM_THREADS=1 $(CLASSIC)/bin/python $(PYTEST) tests/classic/*.py tests/files \
+		tests/released/test_formats.py tests/models/test_odd_models.py
 
 lint: $(MAIN)/.installed-dev
 	$(MAIN)/bin/ruff check .

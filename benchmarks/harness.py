@@ -78,11 +78,11 @@ def _measure(prepare: Callable[..., Work], arguments: tuple[Any, ...]) -> Memory
     work = prepare(*arguments)
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")
-    before = _status("VmRSS")
+    before = status("VmRSS")
     work()
-    return Memory(_status("VmHWM"), _status("VmHWM") - before)
+    return Memory(status("VmHWM"), status("VmHWM") - before)
 
 
-def _status(field: str) -> float:
+def status(field: str) -> float:
     kilobytes = re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]
     return int(kilobytes) * 1024 / 1e9

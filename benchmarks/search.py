@@ -9,7 +9,7 @@ import torch
 
 import circuit_probe as cp
 from benchmarks import peers
-from benchmarks.harness import Work, judge, memory, race
+from benchmarks.harness import Work, judge, memory, race, status
 
 # From Wang et al. 2022.
 IOI_HEADS = {
@@ -20,11 +20,11 @@ IOI_HEADS = {
 
 
 def greater_than() -> None:
-    judge("peak memory in GB", memory(search_side, "greater-than", 110).peak, at_most=3)
+    memory(search_side, "greater-than", 110)
 
 
 def ioi() -> None:
-    judge("peak memory in GB", memory(search_side, "ioi", 400).peak, at_most=3)
+    memory(search_side, "ioi", 400)
 
 
 def search_side(name: str, most: int) -> Work:
@@ -40,6 +40,7 @@ def search_side(name: str, most: int) -> Work:
         circuit = cp.find_circuit(model, task)
         seconds, one = time.perf_counter() - start, (before + race(plain, 2, False)[0]["pass"]) / 2
         print(circuit)
+        judge("peak memory in GB", status("VmHWM"), at_most=3)
         judge(f"forward passes ({seconds:.0f} s)", seconds / one, at_most=60)
         judge("edges", len(circuit.edges), at_most=most)
         judge("held-out faithfulness", circuit.checks["faithfulness"][0], at_least=0.9, at_most=1.1)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import inspect
 import numbers
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _PACKAGE = str(Path(__file__).parent)
 
@@ -19,6 +22,25 @@ class InputError(ValueError):
 
 class UnsupportedModelError(InputError):
     """An analysis cannot treat this model correctly."""
+
+
+class UnknownOption(InputError, TypeError):
+    """Also what Python itself raises for one."""
+
+
+def known_options(function: F) -> F:
+    """Answer a mistyped option with the nearest right one."""
+    names = inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        for name in kwargs.keys() - names.keys():
+            raise UnknownOption(
+                f"{function.__name__} has no option {name!r}.{nearest(name, names)}"
+            )
+        return function(*args, **kwargs)
+
+    return cast(F, checked)
 
 
 def warn(message: str) -> None:

@@ -13,12 +13,12 @@ from circuit_probe.causal.edges import check_size
 from circuit_probe.causal.graph import Graph
 from circuit_probe.causal.nodes import Nodes
 from circuit_probe.causal.places import SITES, places
-from circuit_probe.errors import InputError, UnsupportedModelError
+from circuit_probe.errors import InputError, UnsupportedModelError, known_options
 from circuit_probe.explain.trace import require_linear_paths
 from circuit_probe.loading.live import take
 from circuit_probe.models.adapters.kinds import is_live
 from circuit_probe.models.refusals import SEE_CHECK
-from circuit_probe.runtime.entry import in_session, known_options
+from circuit_probe.runtime.entry import in_session
 from circuit_probe.runtime.options import Options
 from circuit_probe.runtime.session import Session
 from circuit_probe.tables import make_table, provenance

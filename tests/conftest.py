@@ -14,6 +14,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest file first, or one worker would be left to finish it alone."""
+    items.sort(key=lambda item: item.path.name != "test_real_models.py")
+
+
 @pytest.fixture
 def wired():
     return cp.load("wired-2l")

@@ -148,6 +148,10 @@ def test_a_processed_bridge_gives_the_same_tables():
     bridge.cfg.default_prepend_bos = True
     for read in (cp.subspaces, lambda model: cp.attribute_logits(model, TEXTS, " Mary", " John")):
         pd.testing.assert_frame_equal(read(bridge), read(plain), atol=5e-3)
+    task = cp.make_task("induction", plain, n=4)
+    for read in (cp.patch, lambda *given: cp.score_edges(*given).sort_values(["source", "target"])):
+        found, expected = (read(model, task)["effect"] for model in (bridge, plain))
+        np.testing.assert_allclose(found, expected, atol=0.02)
     found, expected = (cp.find_induction_circuit(m, n_sequences=4).edges for m in (bridge, plain))
     np.testing.assert_allclose(found["key_drop"], expected["key_drop"], atol=0.01)
 

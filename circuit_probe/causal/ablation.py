@@ -19,6 +19,7 @@ from circuit_probe.errors import (
     UnsupportedModelError,
     check_choice,
     check_integer,
+    known_options,
     warn,
 )
 from circuit_probe.explain.losses import induction_predicts
@@ -152,6 +153,7 @@ def _keys(
     return dict(keys.items())
 
 
+@known_options
 @contextmanager
 def ablated(
     model: Any,

@@ -56,11 +56,7 @@ def find_circuit(
     metrics, stops = np.full(len(paired), np.nan), {}
 
     if not (why_none := _why_no_search(paired, (seen, unseen))):
-        search = Search(graph, paired, seen, 1 - wanted)
-        best = search.run(max_edges)
-        for runner in search.runners if best is not None else ():
-            metrics[runner.batch.indices] = runner.run(best.edges).metric.cpu()  # type: ignore[union-attr]
-        curve, search = _spaced(search.attempts, best), None  # type: ignore[assignment]
+        best, curve, metrics = _search(Search(graph, paired, seen, 1 - wanted), max_edges)
         edges = np.zeros_like(nodes.edges) if best is None else best.edges
         tested = HeldOut(graph, paired, unseen, edges, [each.edges for each in curve], seed)
         rows = [
@@ -95,6 +91,17 @@ def find_circuit(
         *(largest_first(made["edges"]), made["nodes"], made["curve"], made["checks"]),
         *(make_table(pairs, attrs), stops, made["positions"], why_none),
     )
+
+
+def _search(
+    search: Search, max_edges: int | None
+) -> tuple[Attempt | None, list[Attempt], np.ndarray]:
+    """The best circuit, those for the curve, and each pair's metric. Its batch is then freed."""
+    best, metrics = search.run(max_edges), np.full(len(search.paired), np.nan)
+    if best is not None:
+        for runner in search.runners:
+            metrics[runner.batch.indices] = runner.run(best.edges).metric.cpu()
+    return best, _spaced(search.attempts, best), metrics
 
 
 def _halves(paired: Paired, seed: int) -> tuple[list[int], list[int]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from circuit_probe.data.builtin_tasks import TASK_NAMES, build_task
 from circuit_probe.data.task import Task, read_task
-from circuit_probe.errors import InputError, nearest
+from circuit_probe.errors import InputError, known_options, nearest
 from circuit_probe.runtime.entry import analysis
 from circuit_probe.runtime.session import Session
 
@@ -18,6 +18,7 @@ def _build(session: Session, name: str, n: int, seed: int) -> Task:
     return build_task(name, session.vocabulary, session.n_ctx, **options)  # type: ignore[arg-type]
 
 
+@known_options
 def make_task(
     name: str,
     model: Any,

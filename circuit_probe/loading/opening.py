@@ -9,7 +9,13 @@ from typing import Any
 import torch
 
 from circuit_probe import toys
-from circuit_probe.errors import InputError, UnsupportedModelError, check_integer, first_line
+from circuit_probe.errors import (
+    InputError,
+    UnsupportedModelError,
+    check_integer,
+    first_line,
+    known_options,
+)
 from circuit_probe.files.atomic import PathLike, user_path, visible_files
 from circuit_probe.loading import adapters, hub, saved
 from circuit_probe.loading.attention_only import open_checkpoint
@@ -22,6 +28,7 @@ from circuit_probe.models.toy.transformer import AttentionOnlyTransformer
 from circuit_probe.toys.wired import build_wired
 
 
+@known_options
 def load(
     source: Any,
     *,

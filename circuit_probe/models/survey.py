@@ -79,7 +79,11 @@ class _Survey(Recogniser):
 
     def _visit(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
         self.stack.append((module, self.n_products))
-        result = forward(*args, **kwargs)
+        if module is self.adapter.unembed and type(module) is nn.Linear and args:
+            # Scoring never needs this weight, so reading it would add to the memory in use.
+            result = args[0].new_zeros(*args[0].shape[:-1], module.out_features)
+        else:
+            result = forward(*args, **kwargs)
         self.stack.pop()
         with unwatched():
             output = first_tensor(result)
@@ -121,6 +125,7 @@ class _Survey(Recogniser):
 
     def _check_causal(self, blocks: list[nn.Module], logits: Tensor) -> None:
         outputs = [y for module, _, y in self.calls if module in blocks and y is not None]
+        outputs += [x for m, x, _ in self.calls if m is self.adapter.unembed and x is not None]
         by_position = [y for y in (*outputs, logits) if y.shape[:2] == self.tokens.shape]
         leaks = any(differ(y[0, :SHARED], y[1, :SHARED]) for y in by_position)
         if leaks or any(each.attention.pattern().triu(1).max() > 1e-6 for each in self.sightings):

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from circuit_probe.data.batches import Batch
 from circuit_probe.data.prompts import looks_padded
-from circuit_probe.errors import InputError, warn
+from circuit_probe.errors import InputError, known_options, warn
 from circuit_probe.loading.live import take_live
 from circuit_probe.models.adapters.base import Call
 from circuit_probe.models.attention import Attention
 from circuit_probe.models.changes import Forward, this_thread
 from circuit_probe.models.ports import first_tensor
 from circuit_probe.runtime.audience import ATTACHED, Audience, check_passes
-from circuit_probe.runtime.entry import in_session, known_options, uncompiled
+from circuit_probe.runtime.entry import in_session, uncompiled
 from circuit_probe.runtime.listening import CallHook, Calls, in_backward, listening
 from circuit_probe.runtime.losses import has_next, next_token_losses
 from circuit_probe.runtime.options import Options

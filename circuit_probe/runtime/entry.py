@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import fields
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 
-from circuit_probe.errors import InputError, nearest
+from circuit_probe.errors import known_options
 from circuit_probe.loading.live import Subject, take
 from circuit_probe.models.changes import Changes, guarded, this_thread
 from circuit_probe.models.kernels import use_faster_kernels
@@ -22,29 +22,9 @@ from circuit_probe.runtime.options import Options
 from circuit_probe.runtime.session import Session
 
 T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
 
 _users: dict[int, int] = {}
 """By a model's id, the thread that has a session on it."""
-
-
-class UnknownOption(InputError, TypeError):
-    pass
-
-
-def known_options(function: F) -> F:
-    """Answer a mistyped option with the nearest right one."""
-    names = inspect.signature(function).parameters
-
-    @functools.wraps(function)
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        for name in kwargs.keys() - names.keys():
-            raise UnknownOption(
-                f"{function.__name__} has no option {name!r}.{nearest(name, names)}"
-            )
-        return function(*args, **kwargs)
-
-    return cast(F, checked)
 
 
 def analysis(*shared: str, **defaults: Any) -> Callable[[Callable[..., T]], Callable[..., T]]:

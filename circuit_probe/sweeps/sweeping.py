@@ -12,7 +12,7 @@ import joblib
 import pandas as pd
 
 from circuit_probe.data.repeats import Period
-from circuit_probe.errors import InputError, check_integer, warn
+from circuit_probe.errors import InputError, check_integer, known_options, warn
 from circuit_probe.files.atomic import PathLike, user_path
 from circuit_probe.loading.checkpoints import read_fields
 from circuit_probe.loading.opening import parse_device
@@ -29,6 +29,7 @@ from circuit_probe.sweeps.work import Outcomes, run_bundle
 from circuit_probe.tables import provenance
 
 
+@known_options
 def sweep(
     models: Any,
     out: PathLike,

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from circuit_probe.errors import InputError, check_integer, first_line
+from circuit_probe.errors import InputError, check_integer, first_line, known_options
 from circuit_probe.explain.losses import in_context_score
 from circuit_probe.files.atomic import PathLike, user_path
 from circuit_probe.loading.opening import load, parse_device
@@ -25,6 +25,7 @@ from circuit_probe.training.recipe import initialize, make_optimizer, take_step
 from circuit_probe.training.settings import Settings
 
 
+@known_options
 def train(
     out: PathLike,
     *,

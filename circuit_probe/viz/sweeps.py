@@ -10,12 +10,12 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from circuit_probe.errors import InputError
+from circuit_probe.tables import margin
 from circuit_probe.viz.canvas import COLUMN, GREY, PAGE, SERIES, SMALL, entitle, legend, panels
 from circuit_probe.viz.facets import flat, require_numbers, run_names
 from circuit_probe.viz.lettering import LITERAL, plain, titled
 from circuit_probe.viz.marks import ERRORS, numbers
 
-_Z = 1.96
 _MARKERS = "osD^vP"
 _SHARES = ("previous_token", "duplicate_token", "induction")
 
@@ -82,14 +82,16 @@ def _best(rows: pd.DataFrame, name: str) -> pd.DataFrame:
         label="" if named is None else named.fillna(""),
         variance=rows.get(f"{name}_sem", np.nan) ** 2,
         chance=rows.get(f"{name}_chance", np.nan),
+        prompts=rows.get(f"{name}_n", np.inf),
     )
     heads = rows.groupby(["step", "label"]).agg(
         score=(name, "mean"),
         variance=("variance", "mean"),
         seeds=(name, "size"),
         chance=("chance", "mean"),
+        prompts=("prompts", "sum"),
     )
-    heads["margin"] = _Z * np.sqrt(heads["variance"] / heads["seeds"])
+    heads["margin"] = margin(np.sqrt(heads["variance"] / heads["seeds"]), heads["prompts"])
     ranked = heads.reset_index().sort_values("score", ascending=False)
     return ranked.drop_duplicates("step").sort_values("step")
 
@@ -100,10 +102,10 @@ def _draw_steps(axis: Any, best: dict[str, pd.DataFrame], name: str) -> None:
     for rows, colour, marker in zip(best.values(), cycle(SERIES), cycle(_MARKERS)):
         stepless = rows["step"].iloc[0] < 0
         x = steps[[0, -1]] if stepless else rows["step"].to_numpy()
-        y, margin = (np.resize(numbers(rows[column]), len(x)) for column in ("score", "margin"))
+        y, spread = (np.resize(numbers(rows[column]), len(x)) for column in ("score", "margin"))
         style = {"marker": "" if stepless else marker, "markersize": 2.5, "linewidth": 1.1}
         axis.plot(x, y, color=colour, **style)
-        axis.fill_between(x, y - margin, y + margin, color=colour, alpha=0.25, linewidth=0)
+        axis.fill_between(x, y - spread, y + spread, color=colour, alpha=0.25, linewidth=0)
     if every["chance"].notna().any():
         axis.axhline(every["chance"].mean(), color=GREY, linestyle=":", linewidth=1)
     if len(steps) > 3 and np.median(steps) < steps[-1] / 20:
@@ -118,10 +120,10 @@ def _draw_models(axis: Any, best: dict[str, pd.DataFrame], name: str) -> None:
     y, margins = np.arange(len(rows)), np.nan_to_num(numbers(rows["margin"]))
     errors = margins if margins.any() else None
     axis.barh(y, rows["score"], xerr=errors, color=SERIES[0], height=0.6, error_kw=ERRORS)
-    for place, margin, row in zip(y, margins, rows.itertuples(), strict=True):
+    for place, reach, row in zip(y, margins, rows.itertuples(), strict=True):
         if np.isfinite(row.score):
             text = f" {row.label} {row.score:.2f}"
-            axis.text(max(row.score + margin, 0), place, text, va="center", size=SMALL, **LITERAL)
+            axis.text(max(row.score + reach, 0), place, text, va="center", size=SMALL, **LITERAL)
     axis.set_yticks(y, [plain(label, 28) for label in best], **LITERAL)
     axis.set(xlabel=_measure(rows, name, "interval"), ylim=(len(rows) - 0.4, -0.6))
     if name in _SHARES:

@@ -259,16 +259,16 @@ def test_a_table_says_where_it_came_from(wired):
 
 @pytest.mark.parametrize("kind", ["toy", "gpt2", "llama"])
 def test_without_torchs_private_kernel_the_scores_are_the_same(kind, monkeypatch):
-    from circuit_probe.models import recognition
+    from circuit_probe.models import kernels
 
     model = random_toy() if kind == "toy" else tiny(kind)
     expected = cp.score_heads(model, n_sequences=2)
-    assert recognition._cpu_kernel() is not None
+    assert kernels._cpu_kernel() is not None
     monkeypatch.setattr(
         torch, "_scaled_dot_product_flash_attention_for_cpu", lambda q, *a, **k: (q, q)
     )
-    monkeypatch.setattr(recognition, "_cpu_kernel", recognition._cpu_kernel.__wrapped__)
-    assert recognition._cpu_kernel() is None
+    monkeypatch.setattr(kernels, "_cpu_kernel", kernels._cpu_kernel.__wrapped__)
+    assert kernels._cpu_kernel() is None
     assert_scores(cp.score_heads(model, n_sequences=2), expected)
 
 

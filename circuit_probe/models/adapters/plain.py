@@ -16,6 +16,7 @@ from circuit_probe.errors import (
     check_integer,
     first_line,
     is_integer,
+    known_options,
 )
 from circuit_probe.models.adapters.base import Adapter, Call, CallReader
 from circuit_probe.models.changes import Changes
@@ -47,6 +48,7 @@ class NamedParts:
     n_ctx: int | None = None
 
 
+@known_options
 def name_parts(
     model: nn.Module,
     *,
