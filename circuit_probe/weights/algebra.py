@@ -8,6 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuit_probe.models.products import product
+
 
 def eigenvalue_positivity(matrices: Float[Tensor, "*batch n n"]) -> Float[Tensor, "*batch"]:
     """`Σλ / Σ|λ|`: 1 if every eigenvalue is positive, −1 if negative, NaN if all are zero."""
@@ -42,5 +44,5 @@ def all_products(
     left: Float[Tensor, "source d_model m"], right: Float[Tensor, "head d_model n"]
 ) -> Float[Tensor, "source head m n"]:
     """`leftᵀ right` for every pair, as one matrix product."""
-    product = left.mT.flatten(0, 1) @ right.transpose(0, 1).flatten(1)
-    return product.view(len(left), left.shape[2], len(right), -1).transpose(1, 2)
+    found = product(left.mT.flatten(0, 1), right.transpose(0, 1).flatten(1))
+    return found.view(len(left), left.shape[2], len(right), -1).transpose(1, 2)
