@@ -74,11 +74,11 @@ class _Expansion:
         self._session, self._head, self._weights = session, head, fold(session)
         self._layer = layer = self._weights.layer(head.layer)
         self._reader = torch.cat([layer.W_Q[head.head], layer.W_K[head.head]], dim=1)
-        self._bias = torch.cat([layer.b_Q[head.head], layer._keys[1][head.head]])
+        self._bias = torch.cat([layer.b_Q[head.head], layer.b_K[head.head]])
         geometry, basis = layer.geometry, torch.eye(layer.W_Q.shape[2]).to(self._bias)
         length = longest if geometry.rotary else 1
         rows = basis.split(max(1, _TOKENS_AT_ONCE // length))
-        turns = [geometry._through(some, length) for some in rows]
+        turns = [geometry.through(some, length) for some in rows]
         self._turns = [_exact(torch.cat(side)) for side in zip(*turns, strict=True)]
         # Some models scale their queries before they meet the keys, which a turn then includes.
         prescale = self._turns[0][:, 0].norm() / self._turns[1][:, 0].norm()
@@ -99,7 +99,7 @@ class _Expansion:
         contrast = (_shares(targets) - _shares(visible)) * _shares(counted.mT).mT
         terms = self._scale * torch.einsum("sbqd,tbqd->bst", queries, contrast @ keys)
 
-        view = trace._kept[Site("view", self._head.layer)].of_heads([self._head.head])
+        view = trace.kept[Site("view", self._head.layer)].of_heads([self._head.head])
         q, k = _exact(view.q[:, 0]), _exact(view.k[:, 0])
         real = self._scale * (q * (contrast @ k)).sum((1, 2))
         size = self._scale * (q.abs() * (contrast.abs() @ k.abs())).sum((1, 2))

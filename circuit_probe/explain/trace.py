@@ -42,11 +42,11 @@ class Trace:
         for each in session.stream.sublayers:
             kinds = ("view", "head") if each.heads else (each.kind,)
             sites += [Site(kind, each.layer) for kind in kinds]
-        self._kept = Recording()
+        self.kept = Recording()
         self.logits: Float[Tensor, "chosen d_vocab"]
-        self.logits = session.run(batch.tokens, self._kept.hooks(sites), logits_at=at)
+        self.logits = session.run(batch.tokens, self.kept.hooks(sites), logits_at=at)
         for site in (site for site in sites if site.kind == "view"):
-            check_finite(site.layer, self._kept[site], batch)
+            check_finite(site.layer, self.kept[site], batch)
         self.final_scale: Scale = self.weights.final.norm.scale(self.stream(session.n_layers))
 
     def stream(self, layer: int) -> Stream:
@@ -68,7 +68,7 @@ class Trace:
                 yield f"L{layer}.{each.kind}", self._here(Site(each.kind, layer))
 
     def has_heads(self, layer: int) -> bool:
-        return Site("head", layer) in self._kept
+        return Site("head", layer) in self.kept
 
     def z(self, layer: int) -> Float[Tensor, "batch pos head d_head"]:
         return self._here(Site("head", layer))
@@ -86,7 +86,7 @@ class Trace:
         except UnsupportedModelError:  # Then no part of a value is known to be constant.
             b_V = torch.zeros_like(z[0, 0])
         if heads.sample.pattern().sum(3).min() < 1 - 1e-5:  # Some attention goes to a sink.
-            return self._kept[Site("view", layer.wiring.layer)].pattern().sum(3).mT[..., None] * b_V
+            return self.kept[Site("view", layer.wiring.layer)].pattern().sum(3).mT[..., None] * b_V
         return b_V.expand_as(z)
 
     def bias(self, layer: FoldedLayer, values: Tensor, scale: Scale) -> Stream:
@@ -100,7 +100,7 @@ class Trace:
         index, wiring = layer.wiring.layer, layer.wiring
         require_linear_paths(self.session, wiring)
         scale = self.out_scale(layer)
-        pattern = self._kept[Site("view", index)].pattern().to(scale)
+        pattern = self.kept[Site("view", index)].pattern().to(scale)
         bias = self.bias(layer, self.value_bias(layer), scale)
         return pattern / scale[:, None] / wiring.norm.scale(self.stream(index)).mT[:, None], bias
 
@@ -129,4 +129,4 @@ class Trace:
             )
 
     def _here(self, site: Site) -> Tensor:
-        return self._kept[site].to(self.session.device, self.weights.dtype)
+        return self.kept[site].to(self.session.device, self.weights.dtype)

@@ -39,6 +39,12 @@ class Attention(ABC):
     def pattern(self) -> Pattern:
         return self._rows(0, self.shape[2], self.shape[3])
 
+    def blocks(self) -> list[tuple[int, int]]:
+        """Runs of queries whose part of the pattern is small."""
+        batch, heads, queries, keys = self.shape
+        size = max(1, _BLOCK_ELEMENTS // (batch * heads * keys))
+        return [(start, min(queries, start + size)) for start in range(0, queries, size)]
+
     def values(self) -> HeadVectors:
         return per_query_head(self.v, self.shape[1]).float()
 
@@ -53,9 +59,7 @@ class Attention(ABC):
                 slots = pairs.row * queries + pairs.query
                 total.view(-1, heads).index_add_(0, slots, self._gather(pairs))
             return totals
-        size = max(1, _BLOCK_ELEMENTS // (batch * heads * keys))
-        for start in range(0, queries, size):
-            stop = min(queries, start + size)
+        for start, stop in self.blocks():
             marks = torch.stack([each.block(start, stop)[..., :stop] for each in targets])
             rows = self._rows(start, stop, stop)[..., :stop]
             totals[:, :, start:stop] = torch.einsum("bhqk,tbqk->tbqh", rows, marks.to(rows))

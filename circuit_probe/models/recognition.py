@@ -22,7 +22,8 @@ from circuit_probe.models.attention import (
     HeadVectors,
     per_query_head,
 )
-from circuit_probe.models.changes import Mode
+from circuit_probe.models.attention_gradients import with_exact_gradients
+from circuit_probe.models.changes import Mode, this_thread
 from circuit_probe.models.kernels import fused_attention
 from circuit_probe.models.spellings import as_product, opened
 
@@ -147,22 +148,23 @@ class Recogniser(Mode):
         arguments = (query, key, value, attn_mask, dropout_p, is_causal)
         scale = query.shape[-1] ** -0.5 if options.get("scale") is None else options["scale"]
         z, logsumexp = fused_attention(arguments, options)
-        mask = None if attn_mask is None else attn_mask.detach()
+        mask = attn_mask
         if mask is not None:
             stacked = mask.ndim == query.ndim == 3 and len(mask) > 1
             mask = self.by_head(mask) if stacked else mask[(None,) * (4 - mask.ndim)]
         # Under autocast, the kernel rounds its inputs to the type of its result.
         q, k, v = (self.by_head(x).to(z.dtype) for x in (query, key, value))
-        attention: Attention
-        attention = fused = FusedAttention(
-            q.detach(), k.detach(), v.detach(), mask, is_causal, scale, logsumexp
-        )
+        live = FusedAttention(q, k, v, mask, is_causal, scale, logsumexp)
+        detached: Any = [None if x is None else x.detach() for x in (q, k, v, mask)]
+        attention: Attention = FusedAttention(*detached, is_causal, scale, logsumexp)
         outputs = self.by_head(z)
         if self.wants("pattern"):
-            pattern = self.edit("pattern", fused.softmax(q @ per_query_head(k, n_heads).mT))
+            pattern = self.edit("pattern", live.softmax(q @ per_query_head(k, n_heads).mT))
             outputs = pattern @ per_query_head(v, n_heads)
-            parts = (fused.q, fused.k, fused.v, pattern.detach())
-            attention = ExplicitAttention(*parts, fused.finite(), self.rerun())
+            parts = (attention.q, attention.k, attention.v, pattern.detach())
+            attention = ExplicitAttention(*parts, attention.finite(), self.rerun())
+        elif z.requires_grad and this_thread.own_run and not dropout_p:
+            outputs = with_exact_gradients(live, outputs)
         return self.found(attention, outputs).reshape(z.shape)
 
 

@@ -15,6 +15,7 @@ from circuit_probe.errors import UnsupportedModelError
 from circuit_probe.models.changes import Around, Changes
 from circuit_probe.models.interception import Hook, Stop
 from circuit_probe.models.ports import at_input, at_output
+from circuit_probe.models.products import use_faster_products
 from circuit_probe.runtime.shortcuts import Memory, Shortcut
 from circuit_probe.runtime.sites import (
     Hooks,
@@ -73,9 +74,12 @@ def run(
             resume = shortcut.take(changes, {m for each in ports.values() for m in each.modules})
         if remember is not None:
             remember.record(changes)
-        tap_attention(
-            changes, anatomy.attention, {s: h for s, h in by_site.items() if s not in ports}
-        )
+        # Only an attention that is watched has exact gradients.
+        watched: dict[Site, Hook] = {
+            Site("shape", layer): lambda _: None for layer in anatomy.attention if gradients
+        }
+        watched |= {site: hook for site, hook in by_site.items() if site not in ports}
+        tap_attention(changes, anatomy.attention, watched)
         for site, found in ports.items():
             tap_port(changes, found, by_site[site], tokens.shape)
         for module, wrapper in around:
@@ -84,6 +88,7 @@ def run(
             resume()
         changes.later(torch.set_grad_enabled, torch.is_grad_enabled())
         torch.set_grad_enabled(gradients)
+        use_faster_products(changes, next(anatomy.embed.parameters()))
         session.precision.apply(changes, gradients=gradients)
         logits = session.adapter.call(tokens)
     if waiting:

@@ -32,6 +32,7 @@ class FoldedLayer:
     W_Q = property(lambda self: self._queries[0])
     b_Q = property(lambda self: self._queries[1])
     W_K = property(lambda self: self._keys[0])
+    b_K = property(lambda self: self._keys[1])
     W_V = property(lambda self: self._values[0])
     b_V = property(lambda self: self._values[1])
 

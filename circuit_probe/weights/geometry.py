@@ -39,7 +39,7 @@ class Geometry:
             if given[0].shape[-1] != given[1].shape[-1]:
                 raise self._refusal("it normalises its queries and keys, or gates them")
             basis = torch.eye(given[0].shape[-1]).to(given[0])
-            self._turns = turns = self._through(basis, given[0].shape[1])
+            self._turns = turns = self.through(basis, given[0].shape[1])
             for x, turn, real in zip(given, turns, met, strict=True):
                 if differ(torch.einsum("bphw,wpd->bphd", x, turn), real):
                     raise self._refusal("it normalises or clips its queries and keys")
@@ -59,11 +59,11 @@ class Geometry:
             mixes = (turns != 0).any(1)
             linked = mixes.float() @ mixes.float().T > 0
             second = linked.tril(-1).any(1).long()
-            both = self._through(torch.stack([1 - second, second]).to(turns), position + 1)
+            both = self.through(torch.stack([1 - second, second]).to(turns), position + 1)
             turn = both[kind][second, -1] * mixes
         return x @ (turn / (1 if kind else self._prescale)).to(x)
 
-    def _through(self, vectors: Float[Tensor, "row width"], length: int) -> list[Tensor]:
+    def through(self, vectors: Float[Tensor, "row width"], length: int) -> list[Tensor]:
         """What the first head's query and key are, at each position, if projected to these."""
         layer, kept = self._wiring.layer, Recording()
 

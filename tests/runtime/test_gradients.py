@@ -1,7 +1,13 @@
+import numpy as np
 import pytest
+import torch
 from builders import random_toy, tiny, tiny_bridge
 from differences import assert_gradients
 from own_modules import MODELS, build
+from tasks import random_task
+
+import circuit_probe as cp
+from circuit_probe.models import attention as attentions
 
 OF_ATTENTION = {
     "residual",
@@ -29,6 +35,29 @@ OF_MLPS = {"mlp", "mlp_input", "neuron"}
 )
 def test_a_gradient_through_each_site_is_a_finite_difference(family, attention):
     assert assert_gradients(tiny(family, attention)) == OF_ATTENTION | OF_MLPS
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mistral"])
+def test_a_gradient_is_the_same_a_few_queries_at_a_time(family, monkeypatch):
+    monkeypatch.setattr(attentions, "_BLOCK_ELEMENTS", 100)
+    assert assert_gradients(tiny(family, "sdpa")) == OF_ATTENTION | OF_MLPS
+
+
+@pytest.mark.filterwarnings("ignore:.*(does not do this task|higher on the corrupt)")
+@pytest.mark.parametrize("call", [cp.score_edges, cp.patch])
+def test_huge_attention_scores_do_not_spoil_a_float32_gradient(call):
+    """As in Pythia, where the biases of queries and keys add a huge constant to a row of scores."""
+    fused, eager = (tiny("gpt2", attention) for attention in ("sdpa", "eager"))
+    for block in (*fused.transformer.h, *eager.transformer.h):
+        with torch.no_grad():
+            block.attn.c_attn.weight[:, 32:64:8] = 0  # One column of each head's keys.
+            block.attn.c_attn.bias[:64:8] = torch.tensor([10.0] * 4 + [1e4] * 4)
+    found, expected = (
+        call(model, random_task((40, 40, 40)), method="gradient", dtype=dtype)
+        for model, dtype in ((fused, "float32"), (eager, "float64"))
+    )
+    found, expected = (t.sort_values(list(t)[:4])["effect"] for t in (found, expected))
+    np.testing.assert_allclose(found, expected, atol=0.02 * expected.abs().max())
 
 
 def test_a_gradient_goes_through_a_hybrids_mixer():
