@@ -31,7 +31,7 @@ def use_faster_products(changes: Changes, embedding: Tensor) -> None:
 
 class _Products(Mode):
     def handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        linear = None
+        linear: Any = None
         if func is F.linear and not kwargs:
             linear = (*args, None)[:3]
         elif func is torch.addmm and not kwargs:
@@ -77,7 +77,7 @@ def _onednn() -> bool:
 
 @cache
 def _is_faster() -> bool:
-    processor = getattr(torch.cpu, "get_capabilities", dict)()
+    processor: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return "AMD" in processor.get("cpu_name", "") and bool(processor.get("avx512_f"))
 
 

@@ -155,8 +155,8 @@ class Recogniser(Mode):
         # Under autocast, the kernel rounds its inputs to the type of its result.
         q, k, v = (self.by_head(x).to(z.dtype) for x in (query, key, value))
         live = FusedAttention(q, k, v, mask, is_causal, scale, logsumexp)
-        detached: Any = [None if x is None else x.detach() for x in (q, k, v, mask)]
-        attention: Attention = FusedAttention(*detached, is_causal, scale, logsumexp)
+        detached: Any = {n: x.detach() for n, x in vars(live).items() if isinstance(x, Tensor)}
+        attention: Attention = replace(live, **detached)
         outputs = self.by_head(z)
         if self.wants("pattern"):
             pattern = self.edit("pattern", live.softmax(q @ per_query_head(k, n_heads).mT))
