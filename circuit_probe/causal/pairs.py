@@ -15,6 +15,7 @@ from circuit_probe.causal.tasks import as_task
 from circuit_probe.data.batches import Prompts
 from circuit_probe.errors import InputError, UnsupportedModelError, is_integer, nearest, warn
 from circuit_probe.models.changes import has_hooks
+from circuit_probe.runtime.listening import ablations_of
 from circuit_probe.runtime.readout import Unembedding, unembedding
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Site
@@ -26,6 +27,11 @@ MAX_PATCHES, MAX_PATCHED_PROMPTS = 20_000, 5_000_000
 class Paired:
     def __init__(self, session: Session, task: Any) -> None:
         session.require_logits()
+        if any(each["method"] == "resample" for each in ablations_of(session.adapter)):
+            raise InputError(
+                'Inside cp.ablated(method="resample"), the two prompts of a pair get different '
+                'donors, which would count as part of every effect. Use "mean" or "zero".'
+            )
         self.session, prepend_bos = session, session.options.prepend_bos
         self.ids = as_task(session, task).encode(
             session.vocabulary, session.n_ctx, prepend_bos=prepend_bos

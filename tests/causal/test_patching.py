@@ -373,6 +373,16 @@ def test_a_users_hook_is_part_of_the_model_and_one_that_breaks_the_stream_refuse
         cp.score_edges(model, TASK)
 
 
+def test_patching_inside_an_ablation_is_of_the_ablated_model_unless_it_resamples():
+    model = tiny("llama")
+    with cp.ablated(model, "L0H1"):
+        table = cp.patch(model, TASK, "residual")
+        expected = metric(model, CORRUPT).mean().item()
+    assert table.attrs["corrupt"] == pytest.approx(expected, abs=1e-5)
+    with cp.ablated(model, "L0H1", method="resample"), pytest.raises(cp.InputError, match="donors"):
+        cp.patch(model, TASK, "residual")
+
+
 def with_metric(function):
     return cp.Task(CLEAN, CORRUPT, metric=function)
 
