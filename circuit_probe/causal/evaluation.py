@@ -158,7 +158,8 @@ def _means(paired: Paired, sites: list[Site]) -> dict[Site, Float[Tensor, "slot 
         total = torch.einsum("bps,bp...->s...", weights.to(x.device), x.double())
         sums[site] = sums.get(site, 0) + total.cpu()
 
-    for batch in session.batches(Prompts(paired.ids.corrupt), "Taking means"):
+    for indices in track(paired.plan(), "Taking means"):
+        batch = Prompts(paired.ids.corrupt).batch(indices, session.device)
         slot = torch.arange(batch.mask.shape[1]).clamp(max=slots - 1)
         weights = (batch.mask.cpu()[..., None] & (slot[:, None] == torch.arange(slots))).double()
         counts += weights.sum((0, 1))

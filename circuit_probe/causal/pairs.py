@@ -38,6 +38,7 @@ class Paired:
         )
         self.lengths = np.array([len(ids) for ids in self.ids.clean])
         self.one_length = len(set(self.lengths.tolist())) == 1
+        self.hooked = has_hooks(iter(session.probe.modules))
         self.clean, self.corrupt = np.full((2, len(self)), np.nan)
         """Each pair's metric, once its batch has been run."""
         # Two runs are remembered, and more are stacked, so a batch is half of the usual.
@@ -49,7 +50,9 @@ class Paired:
     def plan(self, among: Sequence[int] | None = None) -> list[list[int]]:
         among = range(len(self)) if among is None else among
         prompts = Prompts([self.ids.clean[index] for index in among])
-        return [[among[i] for i in rows] for rows in self.session.plan(prompts, self.budget)]
+        # A hook that edits the last position would edit a shorter prompt's padding.
+        plan = self.session.plan(prompts, self.budget, unpadded=self.hooked)
+        return [[among[i] for i in rows] for rows in plan]
 
     def batches(self, sites: Sequence[Site] = ()) -> Iterator[PairBatch]:
         """Both runs of each record these sites."""

@@ -22,6 +22,11 @@ from circuit_probe.models.wrappers import Wrapper, editing, hook_tables, unwrap
 
 T = TypeVar("T")
 
+_INERT = (
+    "transformers.utils.output_capturing",
+    "transformer_lens.model_bridge.generalized_components.block",
+)
+
 
 class _Thread(threading.local):
     def __init__(self) -> None:
@@ -151,7 +156,9 @@ def unwatched() -> Iterator[None]:
 
 
 def has_hooks(modules: Iterator[nn.Module]) -> bool:
-    return any(hook_tables(modules))
+    """Not counting transformers' own, which only read, or a bridge's, which call hook points."""
+    hooks = (hook for table in hook_tables(modules) for hook in table.values())
+    return any(getattr(hook, "__module__", None) not in _INERT for hook in hooks)
 
 
 def _clear_frames(interrupt: BaseException) -> None:

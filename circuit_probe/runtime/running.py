@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from circuit_probe.errors import UnsupportedModelError
-from circuit_probe.models.changes import Around, Changes
+from circuit_probe.models.changes import Around, Changes, has_hooks, this_thread
 from circuit_probe.models.interception import Hook, Stop
 from circuit_probe.models.ports import at_input, at_output
 from circuit_probe.models.products import use_faster_products
@@ -108,6 +108,11 @@ def _unembed_only(changes: Changes, session: Session, at: Int[Tensor, "chosen"])
     """The list is filled if the unembedding ran."""
     anatomy, whole, chosen = session.anatomy, [], []
     session.require_logits()
+    # A hook on the logits expects every position.
+    last = () if anatomy.unembed is None else anatomy.unembed.modules()
+    outermost = (session.adapter.model, session.adapter.network)
+    if not this_thread.probing and has_hooks(iter((*last, *outermost))):
+        return chosen
 
     def keep(stream: Tensor) -> Tensor:
         whole.append(stream)

@@ -177,9 +177,12 @@ class Session:
         tokens = min(tokens, _MAX_PATTERN_ELEMENTS // (self.n_heads * longest))
         return min(tokens, _MAX_LOGITS // self.d_vocab)
 
-    def plan(self, prompts: Prompts, tokens: int | None = None) -> Iterator[list[int]]:
+    def plan(
+        self, prompts: Prompts, tokens: int | None = None, *, unpadded: bool = False
+    ) -> Iterator[list[int]]:
         tokens = tokens or self.batch_tokens(max(map(len, prompts.ids)))
-        return prompts.plan(tokens, self.options.batch_size, self.adapter.length_matters)
+        one_length = unpadded or self.adapter.length_matters
+        return prompts.plan(tokens, self.options.batch_size, one_length)
 
     def batches(self, prompts: Prompts, label: str) -> Iterator[Batch]:
         with Bar(label, len(prompts)) as bar:

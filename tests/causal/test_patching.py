@@ -383,6 +383,17 @@ def test_patching_inside_an_ablation_is_of_the_ablated_model_unless_it_resamples
         cp.patch(model, TASK, "residual")
 
 
+@pytest.mark.parametrize("module", ["model.layers.0", "lm_head"])
+def test_a_users_hook_on_the_last_position_meets_every_prompts_own(module):
+    model, task = tiny("llama"), random_task((6, 8, 8))
+    model.get_submodule(module).register_forward_hook(
+        lambda m, x, y: torch.cat([y[:, :-1], -y[:, -1:]], dim=1)
+    )
+    logits = [model(torch.tensor(list(ids))[None]).logits[:, -1:] for ids in task.clean]
+    expected = logit_differences(torch.cat(logits), task).mean().item()
+    assert cp.patch(model, task, "mlp").attrs["clean"] == pytest.approx(expected, abs=1e-5)
+
+
 def with_metric(function):
     return cp.Task(CLEAN, CORRUPT, metric=function)
 

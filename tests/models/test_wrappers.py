@@ -15,6 +15,7 @@ from builders import random_ids, tiny, tiny_bridge
 from reference import assert_scores
 
 import circuit_probe as cp
+from circuit_probe.models.changes import has_hooks
 
 TOKENS = random_ids(2, 14)
 
@@ -82,6 +83,7 @@ def test_a_bridge_has_the_parts_of_the_model_inside_it(family, tmp_path):
     bridge, model = tiny_bridge(family, tmp_path), tiny(family)
     assert_same(*(cp.attribute_logits(each, TOKENS, 3) for each in (bridge, model)))
     assert_same(*(cp.patch_paths(each, TASK, "MLP1") for each in (bridge, model)))
+    assert not has_hooks(bridge.modules()), "Its own hooks would turn off padding."
 
 
 def compiled_in_place(model):
