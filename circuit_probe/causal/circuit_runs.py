@@ -20,7 +20,9 @@ from circuit_probe.causal.nodes import Edges, Stage, by_node
 from circuit_probe.causal.pairs import Paired
 from circuit_probe.errors import UnsupportedModelError
 from circuit_probe.models.anatomy import Sublayer
+from circuit_probe.models.probe import differ
 from circuit_probe.runtime.shortcuts import Shortcut, Tokens
+from circuit_probe.runtime.sites import Site
 
 Sources = Bool[np.ndarray, "source"]
 
@@ -197,11 +199,51 @@ def check_graph(graph: Graph, paired: Paired) -> None:
     allowed = 0.05 * (clean - corrupt).norm() + rounding * clean.norm()
     off = abs(float(outcome.metric) - float(batch.clean.metric))
     slack = 0.05 * abs(float(batch.gaps)) + 100 * rounding * (1 + abs(float(batch.clean.metric)))
-    if (outcome.final - clean).norm() > allowed or off > slack:
+    broken = paired.hooked and not _adds_up(graph, batch, rounding)
+    if broken or (outcome.final - clean).norm() > allowed or off > slack:
         raise UnsupportedModelError(
             f"With every edge kept, {graph.session.name} does not give its clean output, so the "
             "effects of edges would be wrong. Does a hook change the stream, a norm or the logits?"
         )
+
+
+def _adds_up(graph: Graph, batch: PairBatch, rounding: float) -> bool:
+    """Whether each step of both runs is the graph's arithmetic.
+
+    Rounding grows along a whole run, and would hide a hook on a minor node.
+    """
+    whole = batch.side(batch.corrupt.tokens, list(batch.clean.at))  # With no shortcut.
+    tokens, runs = batch.flat(batch.mask), (batch.clean.at, whole.at)
+
+    def both(site: Site) -> Float[Tensor, "side token ..."]:
+        return torch.stack([graph.rows(run[site], tokens) for run in runs])
+
+    def explains(change: Tensor, real: Float[Tensor, "side token width"]) -> bool:
+        gap = (real[0] - real[1] - change).norm(dim=1)
+        return bool((gap <= rounding * real.norm(dim=2).sum(0)).all())
+
+    stream = both(graph.first)
+    for layer in range(graph.session.n_layers):
+        change = stream[0] - stream[1]
+        for stage in (each for each in graph.nodes.stages if each.sublayer.layer == layer):
+            change = change + graph.difference(stage, *both(stage.site)).sum(0)
+            norm = graph.wiring.norm(stage.sublayer)
+            read = torch.stack([norm(graph.stream(run, stage, tokens)) for run in runs])
+            for site in graph.inputs(stage):
+                real = both(site)
+                if stage.attends:
+                    weight = graph.heads(stage).projections[site.part].weight.to(read)
+                    if not explains((read[0] - read[1]) @ weight, real):
+                        return False
+                elif differ(read, real, 10 * rounding):
+                    return False
+        stream = both(Site("residual", layer + 1))
+        if not explains(change, stream):
+            return False
+    ends = batch.flat(batch.end)
+    real = graph.session.run(batch.clean.tokens, logits_at=ends)
+    ours = graph.readout.logits(graph.rows(batch.clean.at[graph.last], ends))
+    return not differ(ours, real.to(ours), rounding)
 
 
 def _added(

@@ -394,6 +394,24 @@ def test_a_users_hook_on_the_last_position_meets_every_prompts_own(module):
     assert cp.patch(model, task, "mlp").attrs["clean"] == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.parametrize("module", ["h.1.attn", "h.1.mlp", "h.1.ln_1", "h.1.ln_2", "h.0", "ln_f"])
+def test_even_a_slight_hook_that_edges_would_miss_is_refused(module):
+    def slightly(module, x, y):
+        return (0.99 * y[0], *y[1:]) if isinstance(y, tuple) else 0.99 * y
+
+    model = tiny("gpt2")
+    model.transformer.get_submodule(module).register_forward_hook(slightly)
+    with pytest.raises(cp.UnsupportedModelError, match="every edge kept"):
+        cp.score_edges(model, TASK, method="gradient")
+
+
+def test_steering_between_layers_keeps_the_edges():
+    model = tiny("gemma2")
+    model.model.layers[0].register_forward_hook(lambda m, x, y: y + torch.arange(32).cos())
+    kept = cp.evaluate_circuit(model, TASK, cp.score_edges(model, TASK, method="gradient"))
+    assert kept["circuit"].item() == pytest.approx(metric(model, CLEAN).mean().item(), abs=1e-4)
+
+
 def with_metric(function):
     return cp.Task(CLEAN, CORRUPT, metric=function)
 
