@@ -146,7 +146,9 @@ class Block:
         last = max(ends, key=lambda end: end[:2])[2]
         assert last.result is not None
         bypassed = write.ancestors([last.result]) & self.states.keys()
-        deep = any(v.has_matrix and v.source is not last.source for v in last.all())
+        # A low-rank adapter has two matrices in a row, which are still one linear map.
+        read = {v.source for v in last.all() if v.has_matrix} - {last.source, None}
+        deep = any(x and (x.op != "linear" or x.parents != (last.source,)) for x in read)
         return None if bypassed or deep else last.module
 
     def _mixes(self, readers: list[Visit], writer: Visit) -> bool:

@@ -60,6 +60,14 @@ def test_a_lora_model_reads_as_the_merged_model(family, options):
         assert_same(table, expected)
 
 
+@pytest.mark.parametrize("dora", [False, True])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_lora_model_has_the_merged_models_neurons(dora):
+    model = with_lora("llama", use_dora=dora)
+    found = cp.patch(model, TASK, "neuron", method="gradient")
+    assert_same(found, cp.patch(model.eval().merge_and_unload(), TASK, "neuron", method="gradient"))
+
+
 def test_a_disabled_adapter_reads_as_the_base_model():
     model = with_lora("llama")
     cp.copying_scores(model)
