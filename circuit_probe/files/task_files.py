@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from circuit_probe.errors import InputError, warn
+from circuit_probe.errors import InputError, is_integer, warn
 from circuit_probe.files.atomic import PathLike
 from circuit_probe.files.columns import folded, matches, nearest_column, require
 from circuit_probe.files.export import read_table
@@ -29,6 +29,7 @@ _NAMES = {
 }
 _POSITION = "position_"
 _INTEGER = re.compile(r"\s*[-+]?\d{1,18}(\.0+)?\s*")
+_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d+)\s*,?""")
 _SPAN = re.compile(r".*\b(\d\d)(\d\d)\D+\1")
 
 Columns = dict[str, list[Any]]
@@ -53,20 +54,22 @@ def task_columns(fields: Mapping[str, Any]) -> Columns:
 
 def read_task_file(path: PathLike, metric: Any) -> dict[str, Any]:
     """The arguments of `Task`."""
-    suffix, around = checked_suffix(path, "task", SUFFIXES), dict[str, Any]()
+    suffix = checked_suffix(path, "task", SUFFIXES)
     if suffix == ".parquet":
         columns = {str(name): cells.tolist() for name, cells in read_table(path).items()}
     elif suffix in (".csv", ".tsv"):
         columns = _sheet_columns(read_input(path), path)
     else:
-        columns, around = _json_columns(read_input(path), path)
+        columns = _json_columns(read_input(path), path)
     header, fields = list(columns), dict[str, Any]()
     if not any(columns.values()):
         raise InputError(f"{path} holds no pairs.")
     for field, names in _NAMES.items():
         if field in ("clean", "corrupt") or matches(header, names):
             name = header[require(header, names, str(path), "Give one column that name")]
-            fields[field] = _values(name, columns.pop(name), field, path)
+            fields[field] = _values(name, columns[name], field, path)
+            if field in ("answers", "wrong"):
+                _check_numbers(name, columns[name], field, fields["clean"], path)
         elif field != "metric" and (hint := nearest_column(_unknown(header), names)):
             warn(f"{path} has no column named {names[0]}, so the task has none.{hint}")
 
@@ -75,8 +78,8 @@ def read_task_file(path: PathLike, metric: Any) -> dict[str, Any]:
         for name, cells in columns.items()
         if folded(name).startswith(_POSITION)
     }
-    stored = {str(name).strip() for name in fields.pop("metric", [around.get("metric")]) if name}
-    stored = _read_spans(fields, columns) or stored
+    stored = {str(name).strip() for name in fields.pop("metric", []) if name}
+    stored = _read_spans(fields, columns, path) or stored
     if metric is None and (len(stored) > 1 or FUNCTION in stored):
         raise InputError(
             f"{path} gives the metric as {' and '.join(sorted(stored))}. Pass metric=."
@@ -86,7 +89,7 @@ def read_task_file(path: PathLike, metric: Any) -> dict[str, Any]:
             f"{path} has no column named answers, only {_unknown(header)!r:.200}: the metric is kl."
         )
     metric = next(iter(stored), None) if metric is None else metric
-    return fields | {"metric": metric, "positions": positions or around.get("positions")}
+    return fields | {"metric": metric, "positions": positions}
 
 
 def _sheet_columns(data: bytes, path: PathLike) -> Columns:
@@ -112,21 +115,33 @@ def _sheet_columns(data: bytes, path: PathLike) -> Columns:
     }
 
 
-def _json_columns(data: bytes, path: PathLike) -> tuple[Columns, dict[str, Any]]:
+def _json_columns(data: bytes, path: PathLike) -> Columns:
     items, around = json_items(data, path)
     rows = []
     for where, item in items:
         if not isinstance(item, dict):
             raise InputError(f"{where}: a pair must be an object, with clean and corrupt.")
-        if isinstance(item.get("positions"), dict):
-            item |= {_POSITION + name: place for name, place in item.pop("positions").items()}
-        rows.append(item)
-    names = dict.fromkeys(name for row in rows for name in row)
-    clean = rows[0].get("clean") if len(rows) == 1 else None
-    if isinstance(clean, list) and all(isinstance(prompt, str) for prompt in clean):
+        rows.append(_flat(item))
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    columns = {name: [row.get(name) for row in rows] for name in names}
+    shared = {name: value for name, value in _flat(around).items() if not _unknown([name])}
+    found = matches(names, _NAMES["clean"])
+    clean = columns[names[found[0]]][0] if found and len(rows) == 1 else None
+    if isinstance(clean, list) and all(isinstance(prompt, str | list) for prompt in clean):
         # An object of columns, as the arguments of `Task` are.
-        return {name: v for name, v in rows[0].items() if isinstance(v, list)}, rows[0]
-    return {name: [row.get(name) for row in rows] for name in names}, around
+        columns, shared, rows = {}, shared | rows[0], clean
+    return {
+        name: value if isinstance(value, list) else [value] * len(rows)
+        for name, value in shared.items()
+        if value is not None
+    } | columns
+
+
+def _flat(item: dict[str, Any]) -> dict[str, Any]:
+    """With a key for each position."""
+    if isinstance(item.get("positions"), dict):
+        item |= {_POSITION + name: place for name, place in item.pop("positions").items()}
+    return item
 
 
 def _values(name: str, cells: list[Any], field: str, path: PathLike) -> list[Any]:
@@ -139,24 +154,44 @@ def _values(name: str, cells: list[Any], field: str, path: PathLike) -> list[Any
                 f"ids. For text, name the column {field}."
             )
         return values
-    if field in ("answers", "wrong"):
-        if all(isinstance(cell, str) and cell.isdecimal() for cell in cells):
-            warn(
-                f"{path}: the numbers under {name} were read as text, such as {cells[0]!r}. If "
-                f"they are token ids, name the column {_NAMES[field][-1]}."
-            )
-        return list(map(_list, cells))
-    return cells
+    return list(map(_list, cells)) if field in ("answers", "wrong") else cells
 
 
-def _read_spans(fields: dict[str, Any], others: Columns) -> set[str]:
+def _check_numbers(name: str, cells: list[Any], field: str, clean: Any, path: PathLike) -> None:
+    """After "1+1=", the answer 2 could be a text or an id."""
+    start, ids = f"{path}: the numbers under {name} were read as", _NAMES[field][-1]
+    if folded(name) == ids or not cells:
+        return
+    if all(isinstance(cell, str) and cell.isdecimal() for cell in cells):
+        warn(f"{start} text, such as {cells[0]!r}. If they are token ids, name the column {ids}.")
+    elif all(map(is_integer, cells)) and any(isinstance(prompt, str) for prompt in clean):
+        warn(
+            f"{start} token ids. If they are, name the column {ids}. If they are text, store "
+            f'them as such: "{cells[0]}", or " {cells[0]}" with its space.'
+        )
+
+
+def _read_spans(fields: dict[str, Any], columns: Columns, path: PathLike) -> set[str]:
     """EAP-IG's greater-than file gives the first year's last two digits, in place of answers."""
-    given = fields.get("answers", others.get("label"))
-    spans = [_SPAN.fullmatch(text) if isinstance(text, str) else None for text in fields["clean"]]
-    years = [int(span[2]) for span in spans if span]
-    as_label = "answers" not in fields
-    if "wrong" in fields or not given or years != [_integer(y) if as_label else y for y in given]:
+    header = list(columns)
+    found = matches(header, ("correct_idx", "label"))
+    if "wrong" in fields or not found or matches(header, ("answers", "answer")):
         return set()
+    years = list(map(_integer, columns[header[found[0]]]))
+    spans = [_SPAN.fullmatch(text) if isinstance(text, str) else None for text in fields["clean"]]
+    fits = [
+        span is not None and is_integer(year) and year == int(span[2])
+        for span, year in zip(spans, years, strict=False)
+    ]
+    if sum(fits) <= len(spans) / 2:
+        return set()
+    if not all(fits):
+        odd = fits.index(False)
+        raise InputError(
+            f"{path}: Pair {odd}: {header[found[0]]} is {years[odd]!r:.60} for "
+            f"{fields['clean'][odd]!r:.200}. In the other pairs it is the first year's last two "
+            "digits, and the prompt ends with that century. Correct the pair, or remove it."
+        )
     fields["answers"] = [[f"{later:02}" for later in range(year + 1, 100)] for year in years]
     fields["wrong"] = [[f"{rest:02}" for rest in range(year + 1)] for year in years]
     return {"prob_diff"}
@@ -174,11 +209,12 @@ def _is_word(row: list[Any]) -> bool:
 
 
 def _list(cell: Any) -> Any:
-    """The list that a cell spells, as JSON or Python does; or else the cell."""
+    """The list that a cell spells, as JSON, Python or numpy does; or else the cell."""
     if isinstance(cell, str) and cell.startswith("["):
-        for parse in (json.loads, ast.literal_eval):
+        # numpy writes no commas, and Python would join ['3' '4'] into one string.
+        for parse, text in ((json.loads, cell), (ast.literal_eval, _ITEM.sub(r"\1,", cell))):
             try:
-                return parse(cell) or cell
+                return parse(text) or cell
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
     return cell

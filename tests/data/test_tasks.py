@@ -161,11 +161,12 @@ ROWS = [
         ("t.json", json.dumps(ROWS)),
         ("t.json", json.dumps(pd.DataFrame(ROWS).to_dict("list"))),
         ("t.jsonl", "\n".join(map(json.dumps, ROWS))),
+        ("t.csv", pd.DataFrame(ROWS).to_csv().replace("', '", "' '")),
         ("t.csv", pd.DataFrame(ROWS).to_csv()),
         ("t.tsv", pd.DataFrame(ROWS).to_csv(sep="\t", index=False)),
         ("t.csv", "Mine\nClean;Corrupted;Answer;Wrong\na, b;c, b; é; y\n;;;\nd;e;[' p', ' q']; r"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_task_file_reads_the_same_however_it_was_saved(tmp_path, name, text, encoding):
     (tmp_path / name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
@@ -180,6 +181,22 @@ def test_numbers_are_ids_only_where_the_column_says_so(tmp_path):
     file.write_text("clean,corrupt,answer\n5+2=,5+1=,07\n")
     with pytest.warns(UserWarning, match="read as text.*correct_idx"):
         assert cp.read_task(file).answers == [["07"]]
+    (file := tmp_path / "t.json").write_text('{"clean": "5+2=", "corrupt": "5+1=", "answer": 7}')
+    with pytest.warns(UserWarning, match='read as token ids.*"7"'):
+        assert cp.read_task(file).answers == [[7]]
+
+
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        {"Clean": ["a", "b"], "Corrupt": ["c", "d"], "metric": None},
+        {"prompts": [{"clean": "a", "corrupt": "c"}, {"clean": "b", "corrupt": "d"}]},
+    ],
+)
+def test_one_json_value_stands_for_every_pair(tmp_path, pairs):
+    shared = {"answers": ["x", "y"], "wrong": "z", "positions": {"p": 0, "q": [1, 0]}}
+    (tmp_path / "t.json").write_text(json.dumps(pairs | shared))
+    assert cp.read_task(tmp_path / "t.json") == cp.Task(["a", "b"], ["c", "d"], **shared)
 
 
 @pytest.mark.parametrize("column", ["label", "correct_idx"])
@@ -187,6 +204,17 @@ def test_a_span_of_years_with_its_first_year_is_the_greater_than_task(tmp_path, 
     (tmp_path / "t.csv").write_text(f"clean,corrupted,{column}\nFrom 1397 to 13,From 1301 to 13,97")
     task = cp.read_task(tmp_path / "t.csv")
     assert (task.metric, task.answers, len(task.wrong[0])) == ("prob_diff", [["98", "99"]], 98)
+    rows = [f"clean,corrupted,{column}", *["1397 to 13,a,97"] * 2, "1397 to 13 ,a,97"]
+    (tmp_path / "t.csv").write_text("\n".join(rows))
+    with pytest.raises(cp.InputError, match=r"Pair 2: .*first year"):
+        cp.read_task(tmp_path / "t.csv")
+
+
+def test_stored_answers_are_not_taken_for_first_years(tmp_path):
+    for answers in ([[97]], [[97, 98]]):
+        task = cp.Task("From 1397 to 13", "From 1301 to 13", answers)
+        cp.export(task.table(), tmp_path / "t.parquet")
+        assert cp.read_task(tmp_path / "t.parquet") == task
 
 
 @pytest.mark.parametrize(
