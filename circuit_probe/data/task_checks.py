@@ -32,7 +32,7 @@ def tokens(name: str, given: Any, n: int) -> list[list[Token]] | None:
     """Each pair's tokens. A single token stands for every pair."""
     if given is None:
         return None
-    if isinstance(given, Mapping | Set):
+    if isinstance(given, Mapping | Set | pd.DataFrame):
         raise InputError(f"{name} is a {type(given).__name__}, but must be a list, in order.")
     rows = _listed(given) if _is_several(given) else [given] * n
     if n == 1 and not any(map(_is_several, rows)):
@@ -113,7 +113,7 @@ def _pair_tokens(given: Any, name: str) -> list[Token]:
 
 
 def _is_several(value: Any) -> bool:
-    return not isinstance(value, str | bytes) and not is_scalar(value)
+    return not isinstance(value, str | bytes | Mapping) and not is_scalar(value)
 
 
 def _listed(values: Any) -> list[Any]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,10 @@ from circuit_probe.errors import InputError, warn
 
 if TYPE_CHECKING:
     from circuit_probe.data.task import Task
+
+# A prompt's last two characters, and then the start of a token.
+_NO_SPACE = re.compile(r"(?s).[A-Za-z,:][A-Za-z]")
+_TWO_SPACES = re.compile(r"\S  \w")
 
 
 def encode_task(
@@ -39,8 +43,7 @@ def encode_task(
                 f"Pair {index}: {vocabulary.strings(both)[0]!r} is both an answer and wrong. "
                 "Take it out of one."
             )
-    if task.answers is not None:
-        _check_spaces(task.clean, task.answers, single_id)
+    _check_spaces(task, cache(vocabulary.find))
 
     lengths = np.array([len(ids) for ids in clean])
     positions = {name: _from_start(name, at, lengths) for name, at in task.positions.items()}
@@ -117,23 +120,23 @@ def _token_ids(
     return found
 
 
-def _check_spaces(
-    prompts: list[Any], answers: list[list[Any]], single_id: Callable[[Any], int]
-) -> None:
+def _check_spaces(task: Task, find: Callable[[str], int | None]) -> None:
     """A word without its space is often a token too, but one that the model would not choose."""
-    joints = [
-        prompt[-1] + token[0] if isinstance(prompt, str) and isinstance(token, str) else ""
-        for prompt, row in zip(prompts, answers, strict=True)
-        for token in row
-    ]
-    if all(joint.isascii() and joint.isalpha() for joint in joints):
-        word = answers[0][0]
-        with suppress(InputError):
-            single_id(" " + word)
-            warn(
-                f"The answers have no leading space, so in pair 0 {word!r} continues the prompt's "
-                f"last word. For a new word, write {' ' + word!r}."
-            )
+    for name, rows in (("answer", task.answers), ("wrong token", task.wrong)):
+        for index, (prompt, row) in enumerate(zip(task.clean, rows or [], strict=False)):
+            if not all(isinstance(text, str) for text in (prompt, *row)):
+                continue
+            joints = [prompt[-2:].rjust(2) + token[:2] for token in row]
+            if all(map(_TWO_SPACES.match, joints)):
+                return warn(
+                    f"In pair {index} the prompt ends with a space, and the {name} {row[0]!r} "
+                    "starts with another. Take the space off the prompts."
+                )
+            if all(map(_NO_SPACE.match, joints)) and find(" " + row[0]) is not None:
+                return warn(
+                    f"In pair {index} the {name} {row[0]!r} has no leading space, so it continues "
+                    f"the prompt's last word. For a new word, write {' ' + row[0]!r}."
+                )
 
 
 def _from_start(

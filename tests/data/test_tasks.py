@@ -98,6 +98,8 @@ def test_a_slice_keeps_its_pairs_and_their_numbers():
         ({"answers": ["b", 1.5]}, "Pair 1: answers holds 1.5"),
         ({"answers": ["b", np.nan]}, "Pair 1: answers is empty"),
         ({"answers": ["b", []]}, "Pair 1: answers is empty"),
+        ({"answers": ["b", {"y": 1}]}, "Pair 1: answers holds {"),
+        ({"answers": pd.DataFrame({"b": ["x", "x"], "y": ["z", "z"]})}, "is a DataFrame"),
         ({"answers": ["b"] * 3}, "3 entries for 2 pairs"),
         ({"wrong": ["d", ["q", "y"]]}, "Pair 1: 'y' is both"),
         ({"answers": None, "wrong": "d"}, "no answers"),
@@ -120,6 +122,11 @@ def test_likely_slips_get_a_warning(words):
         encode(cp.Task(CLEAN, [CORRUPT[0], CLEAN[1]]))
     with pytest.warns(UserWarning, match="write ' Mary'"):
         encode(cp.Task("John gave it to", "Tom gave it to", "Mary"), words)
+    with pytest.warns(UserWarning, match="pair 1 the wrong token 'John'"):
+        encode(cp.Task(["a to", "a:"], ["b to", "b:"], " Mary", [" John", "John"]), words)
+    with pytest.warns(UserWarning, match="ends with a space"):
+        encode(cp.Task("John gave it to ", "Tom gave it to ", " Mary"), words)
+    encode(cp.Task(["a to", "a("], ["b to", "b("], [["Mary", " Mary"], "Mary"]), words)
 
 
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1, max_size=6)
