@@ -53,8 +53,26 @@ def read_prompts(
         warn(f"{len(cut)} prompt(s), first prompt {cut[0]}, were cut to {n_ctx} tokens.")
     if not isinstance(items[0], str | Unpadded) and looks_padded(ids, vocabulary.pad_id):
         warn(PADDED)
-    settings = {"n_prompts": len(ids), **vocabulary.bos_settings(prepend_bos), "truncate": truncate}
-    return Prompts(ids, texts, settings=settings)
+    if texts is None:
+        start = start_of_ids(ids, vocabulary, prepend_bos)
+    else:
+        start = vocabulary.bos_settings(prepend_bos)
+    return Prompts(ids, texts, settings={"n_prompts": len(ids), **start, "truncate": truncate})
+
+
+def start_of_ids(
+    rows: Sequence[Ids], vocabulary: Vocabulary, prepend_bos: bool | None
+) -> dict[str, Any]:
+    """For a table's `attrs`. Nothing is added to ids, so they have a BOS only if they came so."""
+    first = int(rows[0][0])
+    is_bos = first in (vocabulary.bos_id, *vocabulary.start(None)[:1])
+    has_bos = is_bos and all(row[0] == first for row in rows)
+    if prepend_bos not in (None, has_bos) and vocabulary.bos_id is not None:
+        warn(
+            f"Token ids are used exactly as given, so prepend_bos={prepend_bos} has no effect. "
+            "Change the ids, or pass text."
+        )
+    return {"prepend_bos": has_bos, "bos_token_id": first if has_bos else None}
 
 
 PADDED = (

@@ -12,7 +12,14 @@ from jaxtyping import Int
 
 from circuit_probe.data.batches import Ids
 from circuit_probe.data.containers import is_chat
-from circuit_probe.data.prompts import PADDED, checked_ids, encode_texts, looks_padded, token_count
+from circuit_probe.data.prompts import (
+    PADDED,
+    checked_ids,
+    encode_texts,
+    looks_padded,
+    start_of_ids,
+    token_count,
+)
 from circuit_probe.data.task_ids import TaskIds
 from circuit_probe.data.vocabulary import Vocabulary
 from circuit_probe.errors import InputError, warn
@@ -47,12 +54,16 @@ def encode_task(
 
     lengths = np.array([len(ids) for ids in clean])
     positions = {name: _from_start(name, at, lengths) for name, at in task.positions.items()}
+    if isinstance(task.clean[0], str) or is_chat(task.clean[0]):
+        start = vocabulary.bos_settings(prepend_bos)
+    else:
+        start = start_of_ids(clean, vocabulary, prepend_bos)
     settings = {
         "task": task.name,
         "task_digest": task.digest(),
         "n_pairs": len(task),
         "metric": task.metric_name,
-        **vocabulary.bos_settings(prepend_bos),
+        **start,
     }
     return TaskIds(clean, corrupt, answers, wrong, task.metric, positions, settings)
 

@@ -65,6 +65,18 @@ def test_bos_follows_the_tokenizer_and_the_model_unless_told(tokenizer, default,
     assert repeats.settings["bos_token_id"] == (usual[0] if usual else None)
 
 
+def test_ids_are_recorded_with_the_start_that_they_have(wired):
+    for first, bos in ((0, 0), (5, None)):
+        task = cp.Task([first, 1, 2, 1], [first, 3, 2, 1], 2)
+        settings = [
+            cp.score_heads(wired, task.clean).attrs["settings"],
+            task.encode(Vocabulary(9, None, 0), 9, prepend_bos=None).settings,
+        ]
+        assert {(s["prepend_bos"], s["bos_token_id"]) for s in settings} == {(bos == 0, bos)}
+        with pytest.warns(UserWarning, match="has no effect"):
+            cp.score_heads(wired, task.clean, prepend_bos=bos is None)
+
+
 def test_text_that_starts_with_bos_gets_the_tokenizers_own_ids():
     assert read(["<s>a b", "<s><s>a", "a b"], pieces(bos_token="<s>")) == [
         [1, 4, 5],
