@@ -37,7 +37,8 @@ def list_prompts(given: Any) -> list[Any]:
 
 
 def is_chat(item: Any) -> bool:
-    return isinstance(item, list | tuple) and bool(item) and _is_message(item[0])
+    listed = isinstance(item, list | tuple) or (isinstance(item, np.ndarray) and item.ndim == 1)
+    return listed and len(item) > 0 and _is_message(item[0])
 
 
 def is_scalar(item: Any) -> bool:
@@ -74,7 +75,9 @@ def _as_list(given: Any) -> list[Any]:
     if hasattr(given, "column_names") and hasattr(given, "features"):
         if not hasattr(given, "__len__"):
             raise InputError("A streamed dataset may never end. Pass list(dataset.take(n)).")
-        return _from_columns(given, given.column_names)
+        if given.format["type"] == "custom":  # Its transform decides what the columns are.
+            return _as_list(given[:])
+        return _from_columns(given.with_format(None), given.column_names)
     unordered = isinstance(given, Set | pd.DataFrame | bytes)
     if unordered or is_scalar(given):
         raise InputError(

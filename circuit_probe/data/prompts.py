@@ -126,6 +126,7 @@ def checked_ids(item: Any, name: str, d_vocab: int) -> Ids:
         ids = as_array(item)
     except ValueError as error:
         raise InputError(f"{name} is not a flat sequence of token ids.") from error
+    ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids  # One text, tokenized to a tensor.
     if ids.size == 0:
         raise InputError(f"{name} is empty. Remove it.")
     if ids.ndim != 1 or ids.dtype.kind not in "iu":

@@ -124,6 +124,8 @@ def test_a_tokenizers_output_loses_what_its_mask_hides(side, tensors):
     output = tokenizer(["a b a", "b</s>"], padding=True, return_tensors=tensors)
     assert read(output, tokenizer) == [[3, 5, 3], [5, 2]]
     assert read(tokenizer("a b"), tokenizer) == [[3, 5]]
+    apart = [tokenizer(text, return_tensors=tensors).input_ids for text in ("a b", "a")]
+    assert read(apart, tokenizer) == [[3, 5], [3]]
     assert read([tokenizer("a</s>"), tokenizer("a b")], tokenizer) == [[3, 2], [3, 5]]
 
 
@@ -136,11 +138,17 @@ def test_a_dataset_gives_its_text():
         list_prompts(dataset.to_iterable_dataset())
 
 
+def test_a_dataset_is_read_whichever_columns_its_format_shows():
+    dataset = datasets.Dataset.from_dict({"input_ids": [[3, 2]], "attention_mask": [[1, 0]]})
+    assert list_prompts(dataset.with_format("torch", columns=["input_ids"])) == [[3]]
+    assert list_prompts(dataset.with_transform(lambda rows: {"text": ["a"]})) == ["a"]
+
+
 def test_chats_go_through_the_template():
     tokenizer = pieces(bos_token="<s>", chat_template=EVERY_TURN)
     question = [{"role": "user", "content": "a"}]
     answered = [*question, {"role": "assistant", "content": "b"}]
-    assert read(question, tokenizer) == [[1, 7, 3, 1, 8]]
+    assert read(question, tokenizer) == read([np.array(question)], tokenizer) == [[1, 7, 3, 1, 8]]
     chats = datasets.Dataset.from_dict({"messages": [question, answered]})
     assert read(list_prompts(chats), tokenizer) == [[1, 7, 3, 1, 8], [1, 7, 3, 1, 8, 5]]
     with pytest.raises(cp.InputError, match="no chat template"):
