@@ -20,7 +20,9 @@ from circuit_probe.loading.sources import Source, local_steps
 from circuit_probe.models.adapters.kinds import adapter_for
 from circuit_probe.version import __version__
 
-_DESCRIPTIONS = r"config\.json|.*token.*\.(json|model)|vocab\..*|merges\.txt|spiece\.model"
+_DESCRIPTIONS = (
+    r"config\.json|.*token.*\.(json|model)|vocab\..*|merges\.txt|spiece\.model|chat_template\..*"
+)
 _TRANSFORMERS_WEIGHTS = r"|.*\.safetensors|pytorch_model.*|.*\.index\.json|adapter_.*"
 
 
@@ -147,11 +149,15 @@ def _tokenizer_identity(tokenizer: Any) -> Any:
         if (path := Path(tokenizer)).is_dir():
             return _folder_digest(path, _DESCRIPTIONS)
         return _file_digest(path) if path.is_file() else tokenizer
+    if tokenizer is None:
+        return None
     if hasattr(tokenizer, "backend_tokenizer"):
         # Padding and truncation are left over from its last call.
         rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": 0, "truncation": 0}
-        return [rules, tokenizer.special_tokens_map]
-    return None if tokenizer is None else sorted(tokenizer.get_vocab().items())
+    else:
+        # What it puts before a text is no part of its vocabulary.
+        rules = [sorted(tokenizer.get_vocab().items()), tokenizer("a")["input_ids"]]
+    return [rules, tokenizer.special_tokens_map, getattr(tokenizer, "chat_template", None)]
 
 
 def _folder_digest(folder: Path, names: str) -> dict[str, str]:

@@ -174,11 +174,21 @@ def _attrs(
     bundles: Sequence[Bundle], results: Results, dtype: Any, settings: dict[str, Any]
 ) -> dict[str, Any]:
     names = list(dict.fromkeys(bundle.name for bundle in bundles))
-    revisions = [
-        {"model": bundle.name, "step": bundle.step, "revision": results[job.key].attrs["revision"]}
+    firsts = [
+        (bundle, results[job.key].attrs)
         for bundle in bundles
         for job in bundle.jobs[:1]
         if job.key in results
     ]
+    revisions = [
+        {"model": bundle.name, "step": bundle.step, "revision": found["revision"]}
+        for bundle, found in firsts
+    ]
+    ablated = [
+        {"model": bundle.name, **one}
+        for bundle, found in firsts
+        for one in found.get("ablated", ())
+    ]
     attrs = provenance(", ".join(names), None, dtype, settings)
+    attrs |= {"ablated": ablated} if ablated else {}
     return attrs | {"revision": revisions, "seed": settings["seeds"]}

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 import reference
 import torch
-from builders import random_toy, tiny, toy_parts
+from builders import letters, random_toy, tiny, toy_parts
 from joblib.externals.loky import get_reusable_executor
 from processes import dask_worker, forked, running, wait_for
 
@@ -281,3 +281,22 @@ def test_a_version_2_sweep_opens_and_its_job_is_whole(tmp_path):
     assert Store(out).get(job.stem)["induction"].equals(stored["induction"])
     table = cp.sweep("wired-2l", out, n_sequences=2, seq_lens=[21])
     pd.testing.assert_frame_equal(table[stored.columns], stored, atol=1e-5)
+
+
+@pytest.mark.parametrize("saved", [True, False])
+def test_another_chat_template_is_scored_anew(tmp_path, saved):
+    tiny("llama").save_pretrained(tmp_path / "model")
+    for start in ("a", "c d"):
+        tokenizer = letters(chat_template=start + " {{ messages[0].content }}")
+        if saved:
+            tokenizer.save_pretrained(tmp_path / "model")
+        given = {"prompts": [{"role": "user", "content": "b b"}]}
+        given |= {} if saved else {"tokenizer": tokenizer}
+        table = cp.sweep(tmp_path / "model", tmp_path / "out", **given)
+        assert table.attrs["jobs"]["computed"] == 1
+
+
+def test_a_sweep_of_an_ablated_model_says_so(tmp_path, wired):
+    with cp.ablated(wired, ["L0H0"], method="zero"):
+        table = cp.sweep({"mine": wired}, tmp_path, n_sequences=2)
+    assert table.attrs["ablated"] == [{"model": "mine", "heads": ["L0H0"], "method": "zero"}]
