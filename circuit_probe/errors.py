@@ -35,9 +35,8 @@ def known_options(function: F) -> F:
     @functools.wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
         for name in kwargs.keys() - names.keys():
-            raise UnknownOption(
-                f"{function.__name__} has no option {name!r}.{nearest(name, names)}"
-            )
+            called = function.__qualname__.removesuffix(".__init__")
+            raise UnknownOption(f"{called} has no option {name!r}.{nearest(name, names)}")
         return function(*args, **kwargs)
 
     return cast(F, checked)

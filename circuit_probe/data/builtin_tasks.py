@@ -123,7 +123,7 @@ def _greater_than(vocabulary: Vocabulary, dice: Dice) -> Callable[[], Pair]:
         raise InputError(
             "The task 'greater-than' needs a year such as 1732 to be split after its century, as "
             f"17, 32 or digit by digit, and this tokenizer gives {_pieces(vocabulary, ' 1732')}. "
-            "Use the task 'ioi', or write a Task of your own."
+            "Use another task, or write a Task of your own."
         )
     endings = [f"{number:0{width}}" for number in range(10**width)]
     endings = [ending for ending in endings if vocabulary.find(ending) is not None]

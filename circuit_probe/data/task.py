@@ -16,7 +16,7 @@ from circuit_probe.data import task_checks
 from circuit_probe.data.task_encoding import encode_task
 from circuit_probe.data.task_ids import TaskIds
 from circuit_probe.data.vocabulary import Vocabulary
-from circuit_probe.errors import InputError
+from circuit_probe.errors import InputError, known_options
 from circuit_probe.files import task_files
 from circuit_probe.files.atomic import PathLike
 
@@ -34,6 +34,7 @@ class Task:
     one for each pair; BOS counts, and a negative index counts from the end.
     """
 
+    @known_options
     def __init__(
         self,
         clean: Any,
@@ -113,6 +114,7 @@ class Task:
         return {name: getattr(self, name) for name in names}
 
 
+@known_options
 def read_task(path: PathLike, *, metric: Metric | None = None) -> Task:
     """Read a task from `.csv`, `.tsv`, `.json`, `.jsonl` or `.parquet`."""
     fields = task_files.read_task_file(path, metric)

@@ -28,7 +28,14 @@ def export(table: pd.DataFrame, path: PathLike) -> None:
     if table.columns.has_duplicates or table.columns.nlevels > 1:
         raise InputError("The table's columns have repeated or nested names. Give each its own.")
     if suffix != ".parquet" and (any(table.index.names) or table.index.dtype.kind not in "iu"):
-        table = table.reset_index(drop=table.empty)  # Such an index is data, as after a groupby.
+        # Such an index is data, as after a groupby.
+        try:
+            table = table.reset_index(drop=table.empty)
+        except ValueError as error:
+            raise InputError(
+                "The table's index has the name of a column. Pass table.reset_index(drop=True), "
+                "or rename the index."
+            ) from error
     if suffix == ".jsonl" and table.empty:
         raise InputError(f"A table with no rows would lose its columns in {path}. Use .csv.")
     try:

@@ -70,7 +70,11 @@ def locate(
     if step is not None:
         raise InputError(f"step= needs a folder of checkpoints, and {name} is one file.")
     folder = path.parent.parent if path.parent.name == "checkpoints" else path.parent
-    return Source(name, _existing(folder / CONFIG), path, folder=folder)
+    config = _existing(folder / CONFIG)
+    own_file = path.name in (CONFIG, "model.safetensors", "pytorch_model.bin")
+    if own_file and config is not None and _is_transformers(config):
+        raise InputError(f"{name} is one file of a transformers model. Pass its folder, {folder}.")
+    return Source(name, config, path, folder=folder)
 
 
 def local_steps(source: str | os.PathLike[str]) -> list[int]:

@@ -117,6 +117,13 @@ def test_a_bad_task_names_the_pair(changes, message):
         encode(cp.Task(**{"clean": CLEAN, "corrupt": CORRUPT, "answers": ["b", "y"], **changes}))
 
 
+def test_a_mistyped_option_of_a_task_gets_the_nearest():
+    with pytest.raises(cp.InputError, match=r"Task has no option 'answer'.*'answers'"):
+        cp.Task(CLEAN, CORRUPT, answer="b")
+    with pytest.raises(cp.InputError, match="Did you mean 'metric'"):
+        cp.read_task("t.csv", metrics="kl")
+
+
 def test_likely_slips_get_a_warning(words):
     with pytest.warns(UserWarning, match="first pair 1.* same tokens"):
         encode(cp.Task(CLEAN, [CORRUPT[0], CLEAN[1]]))

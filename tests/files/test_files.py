@@ -245,3 +245,9 @@ def test_numbers_never_turn_into_text_in_silence(tmp_path):
     (tmp_path / "t.csv").write_text("layer, induction\n0, 0.5\n")
     with pytest.raises(cp.InputError, match="spaces beside its separators"):
         cp.read_table(tmp_path / "t.csv")
+
+
+def test_an_index_with_a_columns_name_is_refused(tmp_path):
+    table = pd.DataFrame({"label": ["L0H0"]}).set_index("label", drop=False)
+    with pytest.raises(cp.InputError, match="reset_index"):
+        cp.export(table, tmp_path / "t.csv")

@@ -223,3 +223,10 @@ def test_tutorial_code_runs_on_our_model(wired):
     _, cache = wired.run_with_cache("abab", remove_batch_dim=True)
     assert cache["pattern", 0][0, 3, 2] > 0.99
     torch.testing.assert_close(cache["result", 1].sum(1), cache["attn_out", 1])
+
+
+def test_one_file_of_a_transformers_model_asks_for_its_folder(tmp_path):
+    tiny("gpt2").save_pretrained(tmp_path)
+    for name in ("model.safetensors", "config.json"):
+        with pytest.raises(cp.InputError, match="Pass its folder"):
+            cp.load(tmp_path / name)
