@@ -86,8 +86,8 @@ class Circuit:
         error = self.curve.set_index("size").loc[len(self.edges), "error"]
         return [
             *sentences,
-            f"Without them it is {rest:.2f}, and for random circuits {chance:.2f}. The mean error "
-            f"of a pair is {error:.2f}.",
+            f"All other edges together have {rest:.2f}, and random circuits {chance:.2f}. The mean "
+            f"error of a pair is {error:.2f}.",
             *self._role_sentences(),
             "Strongest edges: "
             + ", ".join(f"{e.source}→{e.target} ({e.effect:.2f})" for e in strongest.itertuples())

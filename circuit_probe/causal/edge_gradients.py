@@ -89,8 +89,12 @@ def _at_steps(
             gradients[site].append(
                 at_tokens(found.movedim(0, 2) if site.kind == "projection" else found)
             )
-    joined = Recording({site: torch.cat(parts) for site, parts in streams.items()})
-    return joined, {site: torch.cat(parts) for site, parts in gradients.items()}
+    return Recording(_joined(streams)), _joined(gradients)
+
+
+def _joined(parts: dict[Site, list[Tensor]]) -> AtSteps:
+    """Each site's parts are dropped once joined, so that they are not all held twice."""
+    return {site: torch.cat(parts.pop(site)) for site in list(parts)}
 
 
 def _members(

@@ -129,10 +129,11 @@ class HeldOut:
     def _without_each(self, runner: CircuitRunner, whole: Outcome, bar: Bar) -> Tensor:
         """The metric without each edge alone, and then without each node."""
         metrics: dict[Any, Tensor] = {}
-        for target, source in [
-            *np.argwhere(self.edges).tolist(),
-            *((None, s) for s in self.sources),
-        ]:
+        edges = [tuple(edge) for edge in np.argwhere(self.edges).tolist()]
+        nodes = [(None, source) for source in self.sources]
+        # Early edges cost the most. In order, they would make the time left far too long.
+        mixed = [edges[index] for index in np.random.RandomState(0).permutation(len(edges))]
+        for target, source in (*mixed, *nodes):
             readers = np.flatnonzero(self.edges[:, source]).tolist() if target is None else [target]
             if target is None and len(readers) == 1:
                 metrics[None, source] = metrics[readers[0], source]
@@ -141,7 +142,7 @@ class HeldOut:
                 fewer[readers, source] = False
                 metrics[target, source] = runner.run(fewer, like=whole).metric
             bar.advance(len(runner.batch))
-        return torch.stack(list(metrics.values()))
+        return torch.stack([metrics[key] for key in (*edges, *nodes)])
 
     def _locate(self, runner: CircuitRunner) -> None:
         by_token = (

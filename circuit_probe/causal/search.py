@@ -50,6 +50,11 @@ class Attempt:
     sem: float
 
 
+def _rounds(size: int) -> int:
+    """About how many rounds prune a circuit away."""
+    return int(np.log(max(size, 1)) / -np.log(_SHRINK))
+
+
 class Runners:
     """The batches of some pairs. A single one is kept, and more are made again each time."""
 
@@ -95,7 +100,7 @@ class Search:
     def _smallest(self, max_edges: int | None) -> Attempt | None:
         limit, first = max_edges or LARGEST, self.integrated()
         size, tilt, ranking, misses = min(_FIRST_SIZE, 4 * limit), _FIRST_TILT, first, 0
-        with Bar("Searching", int(np.log(size) / -np.log(_SHRINK))) as bar:
+        with Bar("Searching", _rounds(size)) as bar:
             while size and misses < 2 and (edges := ranking.top(size, tilt)).any():
                 attempt, gradient = self._try(ranking, size, tilt, edges, gradients=True)
                 off = attempt.faithfulness - 1
@@ -106,6 +111,7 @@ class Search:
                 tilt = float(np.clip(tilt - _GAIN * np.clip(off, -1, 1), -_MOST_TILT, _MOST_TILT))
                 smaller = int(min(size, edges.sum()) * self._shrink(attempt))
                 size = max(smaller, limit) if size > limit else smaller
+                bar.total = bar.n + 1 + _rounds(size)
                 bar.advance()
         rounds = [each for each in reversed(self.attempts) if each.edges.sum() <= limit]
         for attempt in rounds:
