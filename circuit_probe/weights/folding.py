@@ -17,6 +17,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuit_probe.errors import InputError, UnsupportedModelError, check_integer
+from circuit_probe.models.changes import Changes
+from circuit_probe.models.products import use_faster_products
 from circuit_probe.models.reading import Norm
 from circuit_probe.models.refusals import unsupported
 from circuit_probe.runtime.readout import Embedding, unembedding
@@ -58,7 +60,7 @@ class FoldedWeights:
 
     @cached_property
     def W_E(self) -> Float[Tensor, "d_vocab d_model"]:
-        return self.written(self._embedded())
+        return self._centre(self._embedded())
 
     @cached_property
     def W_pos(self) -> Float[Tensor, "n_ctx d_model"] | None:
@@ -99,7 +101,9 @@ class FoldedWeights:
         for rows in W_E.split(1024):
             normed = norm(rows)[:, None]
             if mlp.readers == [mlp.writer] == mlp.units:
-                output = session.probe.quietly(partial(mlp.writer, normed))
+                with Changes() as changes:
+                    use_faster_products(changes, W_E)
+                    output = session.probe.quietly(partial(mlp.writer, normed))
                 rows += mlp.gain * (output if isinstance(output, Tensor) else output[0]).view_as(
                     rows
                 )
@@ -111,7 +115,7 @@ class FoldedWeights:
             ]
             session.run_bare(tokens, hooks, shortcut=session.only(mlp.layer))
             rows += kept[written][:, 0]
-        return self.written(W_E)
+        return self._centre(W_E)
 
     def normalized_tokens(self, norm: Norm) -> Float[Tensor, "d_vocab d_model"]:
         return self.W_E / norm.scale(self.W_E)
@@ -150,6 +154,10 @@ class FoldedWeights:
         raise unsupported(
             f"{self.session.name} {cause}, so its weights cannot be read as tables of tokens"
         )
+
+    def _centre(self, x: Stream) -> Stream:
+        """`written`, in place."""
+        return x.sub_(x.mean(-1, keepdim=True)) if self._centred else x
 
     def _embedded(self) -> Float[Tensor, "d_vocab d_model"]:
         self.require_token_tables()
