@@ -135,18 +135,19 @@ def _check_spaces(task: Task, find: Callable[[str], int | None]) -> None:
     """A word without its space is often a token too, but one that the model would not choose."""
     for name, rows in (("answer", task.answers), ("wrong token", task.wrong)):
         for index, (prompt, row) in enumerate(zip(task.clean, rows or [], strict=False)):
-            if not all(isinstance(text, str) for text in (prompt, *row)):
+            words = [token for token in row if isinstance(token, str)]
+            if not isinstance(prompt, str) or len(words) < len(row):
                 continue
-            joints = [prompt[-2:].rjust(2) + token[:2] for token in row]
+            joints = [prompt[-2:].rjust(2) + word[:2] for word in words]
             if all(map(_TWO_SPACES.match, joints)):
                 return warn(
-                    f"In pair {index} the prompt ends with a space, and the {name} {row[0]!r} "
+                    f"In pair {index} the prompt ends with a space, and the {name} {words[0]!r} "
                     "starts with another. Take the space off the prompts."
                 )
-            if all(map(_NO_SPACE.match, joints)) and find(" " + row[0]) is not None:
+            if all(map(_NO_SPACE.match, joints)) and find(" " + words[0]) is not None:
                 return warn(
-                    f"In pair {index} the {name} {row[0]!r} has no leading space, so it continues "
-                    f"the prompt's last word. For a new word, write {' ' + row[0]!r}."
+                    f"In pair {index} the {name} {words[0]!r} has no leading space, so it "
+                    f"continues the prompt's last word. For a new word, write {' ' + words[0]!r}."
                 )
 
 

@@ -106,7 +106,7 @@ def run(
 
 def _unembed_only(changes: Changes, session: Session, at: Int[Tensor, "chosen"]) -> list[Tensor]:
     """The list is filled if the unembedding ran."""
-    anatomy, whole, chosen = session.anatomy, [], []
+    anatomy, whole, chosen = session.anatomy, list[Tensor](), list[Tensor]()
     session.require_logits()
     # A hook on the logits expects every position.
     last = () if anatomy.unembed is None else anatomy.unembed.modules()
