@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -17,6 +19,11 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """The longest file first, or one worker would be left to finish it alone."""
     items.sort(key=lambda item: item.path.name != "test_real_models.py")
+
+
+def pytest_collection_finish():
+    """Each full garbage collection would otherwise walk every library that was imported."""
+    gc.freeze()
 
 
 @pytest.fixture

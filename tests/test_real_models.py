@@ -81,11 +81,12 @@ def test_plain_bridged_and_direct_scores_agree(pair):
 def test_attribution_sums_to_the_real_logit(pair):
     plain, bridge = pair
     tokens, answer = bridge.to_tokens(TEXTS[1]), bridge.to_single_token(" Mary")
+    # Pythia's logit is 1074, where two float32 kernels each fall 7e-4 from the float64 value.
     for model, logits in ((plain, plain(tokens).logits), (bridge, bridge(tokens))):
         total = cp.attribute_logits(model, tokens, " Mary")["logit"].sum()
-        assert total == pytest.approx(logits[0, -1, answer].item(), abs=1e-3)
+        assert total == pytest.approx(logits[0, -1, answer].item(), abs=1e-3, rel=3e-6)
     total = cp.expand_paths(bridge, tokens, token=answer, max_order=1)["logit"].sum()
-    assert total == pytest.approx(logits[0, -1, answer].item(), abs=1e-3)
+    assert total == pytest.approx(logits[0, -1, answer].item(), abs=1e-3, rel=3e-6)
 
 
 @torch.no_grad()

@@ -154,7 +154,7 @@ def test_each_metric_follows_its_definition(name):
     z = model.run_with_cache(CLEAN)[1]["z", 1]
     hooks = [("blocks.1.attn.hook_z", lambda x, hook: torch.cat([z[:, :, :1], x[:, :, 1:]], 2))]
     runs = (model(CLEAN), model(CORRUPT), model.run_with_hooks(CORRUPT, fwd_hooks=hooks))
-    high, low, patched = (np.array(define(run[:, -1].detach())) for run in runs)
+    high, low, patched = (np.asarray(define(run[:, -1].detach())) for run in runs)
     assert [table.attrs["clean"], table.attrs["corrupt"]] == pytest.approx(
         [high.mean(), low.mean()], abs=1e-5
     )

@@ -216,6 +216,7 @@ def test_the_heads_of_a_model_with_one_attention_are_not_taken_for_layers():
     assert_scores(table, expected_scores(parts)[:, :3])
 
 
+@pytest.mark.filterwarnings("ignore:The metric is higher")
 def test_a_final_norm_that_also_norms_the_embedding_is_tapped_only_at_the_end():
     model = build(own.GPT)
     model.stream = lambda ids: model.norm(
