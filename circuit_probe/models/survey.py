@@ -80,8 +80,10 @@ class _Survey(Recogniser):
     def _visit(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
         self.stack.append((module, self.n_products))
         if module is self.adapter.unembed and type(module) is nn.Linear and args:
-            # Scoring never needs this weight, so reading it would add to the memory in use.
-            result = args[0].new_zeros(*args[0].shape[:-1], module.out_features)
+            # Scoring never needs this weight, so reading it would add to the memory in use. The
+            # input's own columns still show whether a position's logits depend on later ones.
+            columns = torch.arange(module.out_features, device=args[0].device)
+            result = args[0][..., columns % module.in_features]
         else:
             result = forward(*args, **kwargs)
         self.stack.pop()

@@ -108,6 +108,19 @@ def test_a_model_that_comes_to_see_later_positions_is_refused():
         cp.score_heads(model, TOKENS)
 
 
+def test_a_model_whose_logits_alone_see_later_positions_is_refused():
+    model = tiny("llama")
+
+    def forward(**given):
+        output = type(model).forward(model, **given)
+        output.logits = output.logits - output.logits.mean(1, keepdim=True)
+        return output
+
+    model.forward = forward
+    with pytest.raises(cp.UnsupportedModelError, match="sees later ones"):
+        cp.ablate_heads(model, "L0H0", TOKENS)
+
+
 def test_a_forward_method_that_is_replaced_by_one_that_sees_ahead_is_refused():
     model = tiny("llama", "eager")
     cp.score_heads(model, TOKENS)
