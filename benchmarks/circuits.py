@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from functools import partial
 
 import torch
@@ -72,6 +73,9 @@ def discovery() -> None:
         "search": partial(cp.find_induction_circuit, model),
         "forward pass": partial(model, cp.repeated_tokens(model), use_cache=False),
     }
-    seconds, _ = race(sides, 2)
+    with tempfile.TemporaryDirectory() as folder:
+        sides["report"] = partial(cp.report, model, f"{folder}/report.html")
+        seconds, _ = race(sides, 2)
     show(seconds)
     judge("forward passes", seconds["search"] / seconds["forward pass"], at_most=12)
+    judge("the report, against its search", seconds["report"] / seconds["search"], at_most=1.3)

@@ -52,10 +52,10 @@ def released() -> None:
             for name, folder in (("now", root), ("released", old))
         }
         for what, job, rounds in (
-            ("toy-2l, 32 × 101", ["toy-2l", False, 32, 101], 21),
-            ("GPT-2, 16 × 101", ["gpt2", False, 16, 101], 3),
-            ("GPT-2, 2 × 1023", ["gpt2", False, 2, 1023], 3),
-            ("attached to GPT-2, 16 × 101", ["gpt2", True, 16, 101], 3),
+            ("toy-2l, 32 × 101", ["toy-2l", False, 32, 101], 101),
+            ("GPT-2, 16 × 101", ["gpt2", False, 16, 101], 9),
+            ("GPT-2, 2 × 1023", ["gpt2", False, 2, 1023], 9),
+            ("attached to GPT-2, 16 × 101", ["gpt2", True, 16, 101], 9),
         ):
             seconds, results = race({k: partial(_ask, w, job) for k, w in workers.items()}, rounds)
             (peak, now), (old_peak, then) = results.values()
