@@ -126,7 +126,9 @@ def test_each_step_gets_the_scores_of_its_own_batches(names):
         expected = cp.score_heads(
             model, torch.cat([batches[i] for i in np.flatnonzero(steps == step)])
         )
-        pd.testing.assert_frame_equal(rows.drop(columns="step").reset_index(drop=True), expected)
+        found = rows.drop(columns="step").reset_index(drop=True)
+        # The model's own pass and the shortened one round differently in float32.
+        pd.testing.assert_frame_equal(found, expected, atol=1e-6)
     by_prompt = scores.table(by_prompt=True, by_step=True).drop_duplicates("prompt_index")
     assert by_prompt["step"].tolist() == steps.repeat(2).tolist()
 
