@@ -18,7 +18,7 @@ demo: $(MAIN)/.installed
 test: $(MAIN)/.installed-dev $(CLASSIC)/.installed browser
 	OMP_NUM_THREADS=1 $(MAIN)/bin/python $(PYTEST)
 	OMP_NUM_THREADS=1 $(CLASSIC)/bin/python $(PYTEST) tests/classic/*.py tests/files \
-		tests/released/test_formats.py tests/models/test_odd_models.py
+		tests/released/test_formats.py tests/anatomy/test_odd_models.py
 
 lint: $(MAIN)/.installed-dev
 	$(MAIN)/bin/ruff check .

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from circuit_probe.data.heads import Head
 from circuit_probe.errors import InputError
+from circuit_probe.labels import Head
 from circuit_probe.version import __version__
 
 

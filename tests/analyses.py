@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 import circuit_probe as cp
-from circuit_probe.causal.places import SITES
 from circuit_probe.loading.live import take
+from circuit_probe.patching.patch_sites import SITES
 from circuit_probe.runtime.entry import in_session
 from circuit_probe.runtime.options import Options
 

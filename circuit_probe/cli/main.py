@@ -7,29 +7,41 @@ from typing import Annotated, Any
 
 import typer
 
-from circuit_probe.cli import circuits, heads, induction, jobs, weights
-from circuit_probe.cli.flags import command
+from circuit_probe.cli import (
+    head_commands,
+    job_commands,
+    model_commands,
+    task_commands,
+    weights_command,
+)
+from circuit_probe.cli.flag_groups import command
 from circuit_probe.cli.terminal import note, tolerate_any_encoding
 from circuit_probe.errors import InputError
 from circuit_probe.version import __version__
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
-    "A model": [heads.score, weights.weights, circuits.circuit, heads.report, heads.check],
+    "A model": [
+        model_commands.score,
+        weights_command.weights,
+        task_commands.circuit,
+        model_commands.report,
+        model_commands.check,
+    ],
     "A task": [
-        circuits.patch,
-        circuits.patch_paths,
-        circuits.score_edges,
-        circuits.evaluate_circuit,
+        task_commands.patch,
+        task_commands.patch_paths,
+        task_commands.score_edges,
+        task_commands.evaluate_circuit,
     ],
     "Heads in depth": [
-        induction.ablate_heads,
-        induction.token_losses,
-        induction.in_context_score,
-        induction.explain_attention,
-        induction.induction_profile,
-        induction.top_examples,
+        head_commands.ablate_heads,
+        head_commands.token_losses,
+        head_commands.in_context_score,
+        head_commands.explain_attention,
+        head_commands.induction_profile,
+        head_commands.top_examples,
     ],
-    "Long jobs": [jobs.sweep, jobs.train],
+    "Long jobs": [job_commands.sweep, job_commands.train],
 }
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

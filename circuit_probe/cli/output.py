@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import circuit_probe as cp
-from circuit_probe.cli.flags import flag
+from circuit_probe.cli.flag_groups import flag
 from circuit_probe.cli.terminal import note, say, show
 from circuit_probe.errors import InputError
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from circuit_probe.induction import roles
-from circuit_probe.induction.edges import feeds
+from circuit_probe.induction import head_roles
+from circuit_probe.induction.edge_tables import feeds
 from circuit_probe.tables import margin
 
 _LISTED = 8
@@ -47,7 +47,7 @@ class InductionCircuit:
         model, settings = self.heads.attrs["model"], self.heads.attrs["settings"]
         if self.heads.empty:
             return [f"{model} has no induction heads: it has no attention layers."]
-        looks = roles.attention_roles(self.heads, settings["min_score"]) == "induction"
+        looks = head_roles.attention_roles(self.heads, settings["min_score"]) == "induction"
         if (self.heads["role"] == "induction").any():
             opening = [self._headline(model), f"Induction heads: {self._named('induction')}."]
             circuit = [*self._edge_sentences(), self._departures()]
@@ -135,7 +135,7 @@ class InductionCircuit:
             f"{said} read": sources(feeds(edges, n, min_drop)) for n, said in _INPUTS.items()
         }
         fed = edges.loc[edges["verified"] & usual, "label"]
-        indirect = (roles.logit_sign(induction) <= 0) & induction["direct_logit"].notna()
+        indirect = (head_roles.logit_sign(induction) <= 0) & induction["direct_logit"].notna()
         found = others | {
             "No one previous-token head was shown to feed": induction.index.drop(fed.unique()),
             "Only later layers raise the token for": induction.index[indirect],

@@ -11,16 +11,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_probe.data.batches import Batch, Prompts
-from circuit_probe.data.heads import Head, by_layer
-from circuit_probe.data.targets import induction_targets
+from circuit_probe.adapters.base import Call
 from circuit_probe.induction.direct import DirectLogits, DirectPath
-from circuit_probe.models.adapters.base import Call
-from circuit_probe.passes.replacements import Replacement
-from circuit_probe.runtime.losses import counted_positions
+from circuit_probe.labels import Head, by_layer
+from circuit_probe.prompts.batches import Batch, Prompts
+from circuit_probe.prompts.score_targets import induction_targets
+from circuit_probe.runtime.ablation_values import Replacement
+from circuit_probe.runtime.head_weights import INPUTS
+from circuit_probe.runtime.next_token_loss import counted_positions
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Recording, Site
-from circuit_probe.runtime.wiring import INPUTS
 
 SOURCES_PER_HEAD = 2
 

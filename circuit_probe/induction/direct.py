@@ -9,10 +9,10 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from circuit_probe.data.batches import Batch
 from circuit_probe.errors import UnsupportedModelError
-from circuit_probe.models.attention import Attention
-from circuit_probe.models.interception import Hook
+from circuit_probe.hooks.attention import Attention
+from circuit_probe.hooks.attention_hooks import Hook
+from circuit_probe.prompts.batches import Batch
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Recording, Site
 from circuit_probe.weights.folding import fold

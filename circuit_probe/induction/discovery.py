@@ -9,24 +9,24 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from circuit_probe.causal.head_controls import draw_controls
-from circuit_probe.data.batches import Batch, Prompts
-from circuit_probe.data.heads import Head, by_layer
 from circuit_probe.errors import UnsupportedModelError, check_integer, check_number
-from circuit_probe.induction import roles
+from circuit_probe.induction import head_roles
 from circuit_probe.induction.account import InductionCircuit
 from circuit_probe.induction.candidates import Evidence, candidates, estimate_effects
 from circuit_probe.induction.direct import DirectLogits, DirectPath
-from circuit_probe.induction.edges import edge_table, joint_table
+from circuit_probe.induction.edge_tables import edge_table, joint_table
 from circuit_probe.induction.verification import Bench, Trial
+from circuit_probe.labels import Head, by_layer
 from circuit_probe.passes.head_scores import HeadScores
-from circuit_probe.passes.replacements import Means
-from circuit_probe.runtime.audience import run_passes
+from circuit_probe.prompts.batches import Batch, Prompts
+from circuit_probe.runtime.ablation_values import Means
 from circuit_probe.runtime.entry import analysis
-from circuit_probe.runtime.losses import counted_positions, require_loss
+from circuit_probe.runtime.next_token_loss import counted_positions, require_loss
 from circuit_probe.runtime.options import COMPUTE, REPEATS
+from circuit_probe.runtime.pass_runner import run_passes
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Hooks
+from circuit_probe.steering.ablation_controls import draw_controls
 from circuit_probe.tables import make_table, mean_and_sem
 from circuit_probe.weights.composition import Composer
 from circuit_probe.weights.copying import copying_table
@@ -59,10 +59,10 @@ def find_induction_circuit(
     heads, means = _measure(session, choosing, path)
     copying = _attempt(lambda: _copying(session), refusals) or {}
 
-    looks, sign = roles.attention_roles(heads, min_score), roles.logit_sign(heads)
-    previous = roles.heads_where(heads, looks == "previous_token", "previous_token")
+    looks, sign = head_roles.attention_roles(heads, min_score), head_roles.logit_sign(heads)
+    previous = head_roles.heads_where(heads, looks == "previous_token", "previous_token")
     logits = dict(zip(session.all_heads(), heads["direct_logit"].where(sign != 0), strict=True))
-    readers = {head: logits[head] for head in roles.heads_where(heads, looks == "induction")}
+    readers = {head: logits[head] for head in head_roles.heads_where(heads, looks == "induction")}
     evidence = _attempt(lambda: _composition(session, list(readers)), refusals) or {}
     sample = replace(choosing, ids=choosing.ids[:_GRADIENT_SEQUENCES])
     effects = estimate_effects(session, sample, readers, means.replace, path) if max_sources else {}
@@ -78,7 +78,7 @@ def find_induction_circuit(
     heads = _judged(heads, session.all_heads(), singles, clean, copying, min_score)
 
     induction, suppressors = (
-        roles.heads_where(heads, heads["role"] == role) for role in ("induction", "suppressor")
+        head_roles.heads_where(heads, heads["role"] == role) for role in ("induction", "suppressor")
     )
     busy, seed = {*previous, *readers}, session.options.seed
     (control,) = draw_controls(induction, busy, session.n_heads, 1, seed) or [()]
@@ -176,13 +176,13 @@ def _judged(
         changes[: trial.n, order.index(head)] = trial.losses - clean[: trial.n]
     heads["loss_change"], heads["loss_change_sem"], heads["loss_change_n"] = mean_and_sem(changes)
     columns = {
-        "role": roles.roles(heads, min_score),
+        "role": head_roles.roles(heads, min_score),
         "copying": np.nan,
         "copying_effective": np.nan,
     }
     for name, values in (columns | copying).items():
         heads.insert(heads.columns.get_loc("direct_logit"), name, values)
-    heads["borderline"] = roles.borderline(heads, min_score)
+    heads["borderline"] = head_roles.borderline(heads, min_score)
     return heads
 
 

@@ -14,13 +14,13 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_probe.data.batches import Prompts
-from circuit_probe.data.targets import Marked
 from circuit_probe.errors import warn
-from circuit_probe.runtime.audience import run_passes
+from circuit_probe.prompts.batches import Prompts
+from circuit_probe.prompts.score_targets import Marked
 from circuit_probe.runtime.entry import analysis
 from circuit_probe.runtime.options import COMPUTE
-from circuit_probe.runtime.protocol import AttentionView, NewBatch, Pass
+from circuit_probe.runtime.pass_protocol import AttentionView, NewBatch, Pass
+from circuit_probe.runtime.pass_runner import run_passes
 from circuit_probe.runtime.session import Session
 from circuit_probe.tables import head_columns, make_table, mean_and_sem
 

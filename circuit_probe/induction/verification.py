@@ -10,15 +10,15 @@ import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_probe.data.batches import Batch, Prompts
-from circuit_probe.data.heads import Head, by_layer
-from circuit_probe.data.targets import induction_targets
+from circuit_probe.hooks.attention import Attention
+from circuit_probe.hooks.attention_hooks import Hook
 from circuit_probe.induction.direct import DirectLogits, DirectPath
-from circuit_probe.models.attention import Attention
-from circuit_probe.models.interception import Hook
-from circuit_probe.passes.replacements import Replacement, ablation
-from circuit_probe.runtime.audience import check_finite
-from circuit_probe.runtime.losses import counted_positions, per_sequence, run_losses
+from circuit_probe.labels import Head, by_layer
+from circuit_probe.prompts.batches import Batch, Prompts
+from circuit_probe.prompts.score_targets import induction_targets
+from circuit_probe.runtime.ablation_values import Replacement, ablation
+from circuit_probe.runtime.next_token_loss import counted_positions, per_sequence, run_losses
+from circuit_probe.runtime.pass_runner import check_finite
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.shortcuts import Shortcut
 from circuit_probe.runtime.sites import Site

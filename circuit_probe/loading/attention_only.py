@@ -10,8 +10,8 @@ from circuit_probe.files.text import check_format_version
 from circuit_probe.loading import checkpoints, classic, hub, saved
 from circuit_probe.loading.sources import Source
 from circuit_probe.loading.state_files import config_in, state_in
-from circuit_probe.models.toy.config import ModelConfig, merge_fields
-from circuit_probe.models.toy.transformer import AttentionOnlyTransformer
+from circuit_probe.toys.config import ModelConfig, merge_fields
+from circuit_probe.toys.transformer import AttentionOnlyTransformer
 
 
 def open_checkpoint(

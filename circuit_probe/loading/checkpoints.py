@@ -14,9 +14,9 @@ from torch import Tensor
 from circuit_probe.errors import InputError, UnsupportedModelError
 from circuit_probe.files.text import read_json_object
 from circuit_probe.loading.state_files import WEIGHT_SUFFIXES
-from circuit_probe.models.toy.config import ModelConfig, attention_window
-from circuit_probe.models.toy.positions import rotary_turn
-from circuit_probe.models.toy.transformer import AttentionOnlyTransformer
+from circuit_probe.toys.config import ModelConfig, attention_window
+from circuit_probe.toys.rotary import rotary_turn
+from circuit_probe.toys.transformer import AttentionOnlyTransformer
 
 # Buffers, and the norm before an MLP that is not there.
 _UNUSED = re.compile(r"blocks\.\d+\.(attn\.(mask|IGNORE|rotary_sin|rotary_cos)|ln2\.[wb])")

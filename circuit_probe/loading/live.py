@@ -10,14 +10,14 @@ from typing import Any
 
 from torch import nn
 
-from circuit_probe.data.conventions import is_outgrown
-from circuit_probe.data.vocabulary import Vocabulary
+from circuit_probe.adapters.base import Adapter
+from circuit_probe.adapters.huggingface import TransformersAdapter
+from circuit_probe.adapters.selection import adapter_for, is_live
 from circuit_probe.errors import InputError, UnsupportedModelError
 from circuit_probe.loading import hub
 from circuit_probe.loading.opening import load
-from circuit_probe.models.adapters.base import Adapter
-from circuit_probe.models.adapters.huggingface import TransformersAdapter
-from circuit_probe.models.adapters.kinds import adapter_for, is_live
+from circuit_probe.prompts.tokenizer_conventions import is_outgrown
+from circuit_probe.prompts.vocabulary import Vocabulary
 
 
 @dataclass

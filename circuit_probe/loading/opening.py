@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from circuit_probe import toys
+from circuit_probe.adapters.huggingface import check_causal
+from circuit_probe.adapters.selection import adapter_for, is_live
 from circuit_probe.errors import (
     InputError,
     UnsupportedModelError,
@@ -17,14 +19,12 @@ from circuit_probe.errors import (
     known_options,
 )
 from circuit_probe.files.atomic import PathLike, user_path, visible_files
-from circuit_probe.loading import adapters, hub, saved
+from circuit_probe.hooks.precision import parse_dtype
+from circuit_probe.loading import hub, peft_folders, saved
 from circuit_probe.loading.attention_only import open_checkpoint
 from circuit_probe.loading.sources import Source, locate
 from circuit_probe.loading.state_files import read_tensors
-from circuit_probe.models.adapters.huggingface import check_causal
-from circuit_probe.models.adapters.kinds import adapter_for, is_live
-from circuit_probe.models.precision import parse_dtype
-from circuit_probe.models.toy.transformer import AttentionOnlyTransformer
+from circuit_probe.toys.transformer import AttentionOnlyTransformer
 from circuit_probe.toys.wired import build_wired
 
 
@@ -122,10 +122,10 @@ def _transformers_model(source: Source, tokenizer: Any, dtype: torch.dtype) -> A
     if tokenizer is None and source.folder is not None:
         tokenizer = hub.optional_tokenizer(str(source.folder))
     if source.base is not None:
-        adapters.import_peft(source.name)
+        peft_folders.import_peft(source.name)
         base = _transformers_model(source.base, tokenizer, dtype)
         tokenizer = hub.tokenizer_of(base)
-        model = adapters.merge_adapter(base, source.config.parent, source.name)
+        model = peft_folders.merge_adapter(base, source.config.parent, source.name)
     else:
         hub.check_size(source.config, local=source.commit is None)
         config = hub.load_config(source.name, source.revision)

@@ -17,8 +17,8 @@ from circuit_probe.files.atomic import make_folder, replacing
 from circuit_probe.files.text import read_json, read_json_object
 from circuit_probe.loading import hub
 from circuit_probe.loading.fetching import explained
-from circuit_probe.models.toy.config import ModelConfig
-from circuit_probe.models.toy.transformer import AttentionOnlyTransformer
+from circuit_probe.toys.config import ModelConfig
+from circuit_probe.toys.transformer import AttentionOnlyTransformer
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"

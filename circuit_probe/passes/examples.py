@@ -11,14 +11,14 @@ import numpy as np
 import pandas as pd
 import torch
 
-from circuit_probe.data.batches import Prompts
-from circuit_probe.data.heads import Head, parse_head
-from circuit_probe.data.targets import SCORES, Detector, detected
 from circuit_probe.errors import InputError, check_choice, check_integer, is_integer, warn
-from circuit_probe.runtime.audience import run_passes
+from circuit_probe.labels import Head, parse_head
+from circuit_probe.prompts.batches import Prompts
+from circuit_probe.prompts.score_targets import SCORES, Detector, detected
 from circuit_probe.runtime.entry import analysis
 from circuit_probe.runtime.options import COMPUTE, TEXT
-from circuit_probe.runtime.protocol import AttentionView, Pass
+from circuit_probe.runtime.pass_protocol import AttentionView, Pass
+from circuit_probe.runtime.pass_runner import run_passes
 from circuit_probe.runtime.session import Session
 from circuit_probe.tables import make_table
 

@@ -10,11 +10,11 @@ import pandas as pd
 import torch
 from jaxtyping import Float, Shaped
 
-from circuit_probe.data.heads import parse_layers
-from circuit_probe.data.targets import SCORES, Detector, Targets, detected, real_positions
 from circuit_probe.errors import InputError, warn
+from circuit_probe.labels import parse_layers
 from circuit_probe.passes.recorder import Recorder
-from circuit_probe.runtime.protocol import AttentionView, Start
+from circuit_probe.prompts.score_targets import SCORES, Detector, Targets, detected, real_positions
+from circuit_probe.runtime.pass_protocol import AttentionView, Start
 from circuit_probe.tables import head_columns, make_table, mean_and_sem
 
 _KEYS = ("layer", "head", "label", "prompt", "prompt_index", "group")

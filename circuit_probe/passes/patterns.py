@@ -10,10 +10,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_probe.data.heads import Head, by_layer, parse_head, parse_heads
 from circuit_probe.errors import InputError, check_integer, check_number
+from circuit_probe.labels import Head, by_layer, parse_head, parse_heads
 from circuit_probe.passes.recorder import Recorder
-from circuit_probe.runtime.protocol import AttentionView, Start
+from circuit_probe.runtime.pass_protocol import AttentionView, Start
 from circuit_probe.tables import head_columns, make_table
 
 _BYTES_PER_ROW = 96
@@ -103,7 +103,7 @@ class Patterns(Recorder):
         return make_table(columns | {"attention": attention}, attrs)
 
     def _repr_html_(self) -> str | None:
-        from circuit_probe.viz.packing import Recording
+        from circuit_probe.viz.page_data import Recording
         from circuit_probe.viz.pages import patterns_frame
 
         if not self._seen:
@@ -117,7 +117,7 @@ class Patterns(Recorder):
         return patterns_frame(shown, len(self._seen), self._value_weighted)
 
     def _recording(self, number: int) -> Any:
-        from circuit_probe.viz.packing import Recording
+        from circuit_probe.viz.page_data import Recording
 
         heads = [head for head in self._heads if (number, head) in self._patterns]
         return Recording(

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from circuit_probe.data.batches import Batch, Ids
 from circuit_probe.errors import InputError
-from circuit_probe.runtime.protocol import BatchView, NewBatch, Pass, Start
+from circuit_probe.prompts.batches import Batch, Ids
+from circuit_probe.runtime.pass_protocol import BatchView, NewBatch, Pass, Start
 
 
 @dataclass

@@ -11,12 +11,12 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from circuit_probe.data.targets import Detector
 from circuit_probe.errors import InputError
 from circuit_probe.passes.head_scores import HeadScores
-from circuit_probe.runtime.audience import run_passes
+from circuit_probe.prompts.score_targets import Detector
 from circuit_probe.runtime.entry import analysis
 from circuit_probe.runtime.options import COMPUTE, REPEATS, TEXT
+from circuit_probe.runtime.pass_runner import run_passes
 from circuit_probe.runtime.session import Session
 
 

@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 import torch
 
 from circuit_probe.errors import known_options
+from circuit_probe.hooks.changes import Changes, guarded, this_thread
+from circuit_probe.hooks.fast_kernels import use_faster_kernels
+from circuit_probe.hooks.precision import full_float32
 from circuit_probe.loading.live import Subject, take
-from circuit_probe.models.changes import Changes, guarded, this_thread
-from circuit_probe.models.kernels import use_faster_kernels
-from circuit_probe.models.precision import full_float32
 from circuit_probe.runtime.options import Options
 from circuit_probe.runtime.session import Session
 

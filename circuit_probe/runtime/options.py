@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from circuit_probe.data.repeats import Period
 from circuit_probe.errors import check_choice, check_integer
-from circuit_probe.models.precision import parse_dtype
+from circuit_probe.hooks.precision import parse_dtype
+from circuit_probe.prompts.repeats import Period
 
 REPEATS = ("n_sequences", "seq_len", "period", "seed")
 TEXT = ("prepend_bos", "truncate", "tokenizer")

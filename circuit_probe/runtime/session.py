@@ -10,25 +10,25 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from circuit_probe.data.batches import Batch, Prompts
-from circuit_probe.data.heads import Head, parse_heads, parse_layers
-from circuit_probe.data.prompts import read_prompts
-from circuit_probe.data.repeats import random_repeats
-from circuit_probe.data.vocabulary import Vocabulary
+from circuit_probe.anatomy.find_attention import find_anatomy
+from circuit_probe.anatomy.find_stream import Trace
+from circuit_probe.anatomy.parts import Stream
+from circuit_probe.anatomy.trial_run import Probe
 from circuit_probe.errors import InputError, UnsupportedModelError, nearest
+from circuit_probe.hooks.changes import Changes
+from circuit_probe.hooks.precision import Precision, parse_dtype
+from circuit_probe.labels import Head, parse_heads, parse_layers
 from circuit_probe.loading.live import Subject
-from circuit_probe.models.anatomy import Stream
-from circuit_probe.models.changes import Changes
-from circuit_probe.models.precision import Precision, parse_dtype
-from circuit_probe.models.probe import Probe
-from circuit_probe.models.survey import find_anatomy
-from circuit_probe.models.tracing import Trace
 from circuit_probe.progress import Bar
-from circuit_probe.runtime.listening import ablations_of
+from circuit_probe.prompts.batches import Batch, Prompts
+from circuit_probe.prompts.encoding import read_prompts
+from circuit_probe.prompts.repeats import random_repeats
+from circuit_probe.prompts.vocabulary import Vocabulary
+from circuit_probe.runtime.forward_pass import run
 from circuit_probe.runtime.options import Options
-from circuit_probe.runtime.running import run
 from circuit_probe.runtime.shortcuts import Memory, Shortcut, hollow
 from circuit_probe.runtime.sites import Hooks
+from circuit_probe.runtime.user_runs import ablations_of
 from circuit_probe.tables import provenance
 
 T = TypeVar("T")

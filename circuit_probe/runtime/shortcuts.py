@@ -15,9 +15,9 @@ import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
-from circuit_probe.models.anatomy import Sublayer
-from circuit_probe.models.changes import Changes, Forward, has_hooks, unwatched
-from circuit_probe.models.ports import at_input, first_tensor, input_of, replaced
+from circuit_probe.anatomy.parts import Sublayer
+from circuit_probe.hooks.changes import Changes, Forward, has_hooks, unwatched
+from circuit_probe.hooks.module_io import at_input, first_tensor, input_of, replaced
 
 Tokens = Int[Tensor, "token"]
 """Indices into a batch's flattened `[batch, pos]`."""

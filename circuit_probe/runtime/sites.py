@@ -26,12 +26,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from circuit_probe.anatomy.parts import Anatomy, Stream
+from circuit_probe.anatomy.refusals import unsupported
 from circuit_probe.errors import UnsupportedModelError
-from circuit_probe.models.anatomy import Anatomy, Stream
-from circuit_probe.models.changes import Around, Changes, Forward, unwatched
-from circuit_probe.models.interception import KINDS, AttentionLayer, Hook
-from circuit_probe.models.ports import at_input, at_output
-from circuit_probe.models.refusals import unsupported
+from circuit_probe.hooks.attention_hooks import KINDS, AttentionLayer, Hook
+from circuit_probe.hooks.changes import Around, Changes, Forward, unwatched
+from circuit_probe.hooks.module_io import at_input, at_output
 
 
 class Site(NamedTuple):

@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from circuit_probe.data.prompts import list_prompts
 from circuit_probe.errors import InputError, check_choice, check_integer
 from circuit_probe.files.atomic import user_path
-from circuit_probe.sweeps.tasks import TaskChoice
+from circuit_probe.prompts.encoding import list_prompts
+from circuit_probe.sweeps.task_source import TaskChoice
 
 _NO_EFFECT = "describes repeated random tokens, so it has no effect on {}. Leave it out."
 

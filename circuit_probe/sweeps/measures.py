@@ -8,12 +8,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from circuit_probe.causal.patching import patch
 from circuit_probe.passes.head_scores import HeadScores
-from circuit_probe.runtime.audience import run_passes
-from circuit_probe.runtime.losses import counted_positions, lacking_loss, per_sequence, run_losses
+from circuit_probe.patching.activation_patching import patch
+from circuit_probe.runtime.next_token_loss import (
+    counted_positions,
+    lacking_loss,
+    per_sequence,
+    run_losses,
+)
+from circuit_probe.runtime.pass_runner import run_passes
 from circuit_probe.runtime.session import Session
-from circuit_probe.sweeps.tasks import TaskChoice
+from circuit_probe.sweeps.task_source import TaskChoice
 
 
 def head_scores(session: Session, prompts: Any) -> pd.DataFrame:

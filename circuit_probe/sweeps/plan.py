@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from circuit_probe import toys
+from circuit_probe.adapters.selection import adapter_for
 from circuit_probe.errors import InputError
 from circuit_probe.files.atomic import user_path
 from circuit_probe.loading.opening import find_source
 from circuit_probe.loading.sources import Source, local_steps
-from circuit_probe.models.adapters.kinds import adapter_for
 from circuit_probe.version import __version__
 
 _DESCRIPTIONS = (

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from circuit_probe.data.targets import SCORES
+from circuit_probe.prompts.score_targets import SCORES
 from circuit_probe.sweeps.plan import Bundle
 from circuit_probe.tables import head_columns
 

@@ -11,13 +11,13 @@ from typing import Any
 import joblib
 import pandas as pd
 
-from circuit_probe.data.repeats import Period
 from circuit_probe.errors import InputError, check_integer, known_options, warn
 from circuit_probe.files.atomic import PathLike, user_path
+from circuit_probe.hooks.precision import parse_dtype
 from circuit_probe.loading.checkpoints import read_fields
 from circuit_probe.loading.opening import parse_device
-from circuit_probe.models.precision import parse_dtype
 from circuit_probe.progress import Bar
+from circuit_probe.prompts.repeats import Period
 from circuit_probe.runtime.options import Options
 from circuit_probe.sweeps.arguments import integers, period_bounds, portable, what_to_measure
 from circuit_probe.sweeps.cluster import on_cluster

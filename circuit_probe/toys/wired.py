@@ -20,10 +20,10 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_probe.models.toy.byte_pairs import N_BYTE_TOKENS, train_tokenizer
-from circuit_probe.models.toy.config import ModelConfig
-from circuit_probe.models.toy.transformer import AttentionOnlyTransformer
 from circuit_probe.toys import WIRED
+from circuit_probe.toys.byte_pairs import N_BYTE_TOKENS, train_tokenizer
+from circuit_probe.toys.config import ModelConfig
+from circuit_probe.toys.transformer import AttentionOnlyTransformer
 
 DECOY_DISTANCE = 39
 

@@ -27,7 +27,7 @@ from circuit_probe.files.text import check_format_version, read_json_object
 from circuit_probe.loading import saved
 from circuit_probe.loading.sources import local_steps
 from circuit_probe.loading.state_files import read_tensors
-from circuit_probe.models.toy.transformer import AttentionOnlyTransformer
+from circuit_probe.toys.transformer import AttentionOnlyTransformer
 from circuit_probe.training.corpus import Corpus
 from circuit_probe.training.settings import Settings
 

@@ -10,14 +10,14 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from circuit_probe.attribution.token_losses import in_context_score
 from circuit_probe.errors import InputError, check_integer, first_line, known_options
-from circuit_probe.explain.losses import in_context_score
 from circuit_probe.files.atomic import PathLike, user_path
 from circuit_probe.loading.opening import load, parse_device
-from circuit_probe.models.toy.byte_pairs import train_tokenizer
-from circuit_probe.models.toy.transformer import AttentionOnlyTransformer
 from circuit_probe.passes.scoring import score_heads
 from circuit_probe.progress import Bar
+from circuit_probe.toys.byte_pairs import train_tokenizer
+from circuit_probe.toys.transformer import AttentionOnlyTransformer
 from circuit_probe.training.corpus import read_corpus
 from circuit_probe.training.data import TrainingData
 from circuit_probe.training.folder import RunFolder

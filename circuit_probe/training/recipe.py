@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuit_probe.errors import InputError
-from circuit_probe.models.toy.transformer import AttentionOnlyTransformer
+from circuit_probe.toys.transformer import AttentionOnlyTransformer
 from circuit_probe.training.settings import Settings
 
 

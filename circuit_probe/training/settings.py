@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from circuit_probe.errors import InputError, check_integer, check_number
-from circuit_probe.models.toy.byte_pairs import N_BYTE_TOKENS
-from circuit_probe.models.toy.config import ModelConfig
+from circuit_probe.toys.byte_pairs import N_BYTE_TOKENS
+from circuit_probe.toys.config import ModelConfig
 
 MAX_PARAMETERS = 10**9
 MIN_CONTEXT = 24

@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from circuit_probe.data.heads import parse_head
 from circuit_probe.errors import InputError, nearest
+from circuit_probe.labels import parse_head
 from circuit_probe.tables import require_columns
 from circuit_probe.viz.lettering import plain
 

@@ -10,10 +10,16 @@ from typing import Any
 import jinja2
 
 from circuit_probe.viz.canvas import EDGES, ROLES
-from circuit_probe.viz.graph import plot_circuit
-from circuit_probe.viz.induction import has_diagram
-from circuit_probe.viz.layout import NODE_HEIGHT, NODE_WIDTH
-from circuit_probe.viz.packing import RecordedPair, Recording, ScoredPrompt, Section, packed_diagram
+from circuit_probe.viz.circuit_diagram import plot_circuit
+from circuit_probe.viz.diagram_layout import NODE_HEIGHT, NODE_WIDTH
+from circuit_probe.viz.induction_diagram import has_diagram
+from circuit_probe.viz.page_data import (
+    RecordedPair,
+    Recording,
+    ScoredPrompt,
+    Section,
+    packed_diagram,
+)
 
 SCORES = ["induction", "previous_token", "duplicate_token"]
 """The order of a `ScoredPrompt`'s scores."""

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_probe.models.probe import differ
-from circuit_probe.models.refusals import unsupported
-from circuit_probe.runtime.wiring import AttentionWiring
+from circuit_probe.anatomy.refusals import unsupported
+from circuit_probe.anatomy.trial_run import differ
+from circuit_probe.runtime.head_weights import AttentionWiring
 from circuit_probe.weights.geometry import Geometry
 
 if TYPE_CHECKING:

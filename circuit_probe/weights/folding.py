@@ -16,15 +16,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuit_probe.anatomy.read_weights import Norm
+from circuit_probe.anatomy.refusals import unsupported
 from circuit_probe.errors import InputError, UnsupportedModelError, check_integer
-from circuit_probe.models.changes import Changes
-from circuit_probe.models.products import use_faster_products
-from circuit_probe.models.reading import Norm
-from circuit_probe.models.refusals import unsupported
-from circuit_probe.runtime.readout import Embedding, unembedding
+from circuit_probe.hooks.changes import Changes
+from circuit_probe.hooks.fast_matmul import use_faster_products
+from circuit_probe.runtime.head_weights import Wiring
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Recording, Site
-from circuit_probe.runtime.wiring import Wiring
+from circuit_probe.runtime.stream_ends import Embedding, unembedding
 from circuit_probe.weights.folded_layer import FoldedLayer as FoldedLayer
 from circuit_probe.weights.folded_layer import Reads as Reads
 from circuit_probe.weights.geometry import Geometry

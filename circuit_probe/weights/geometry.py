@@ -14,12 +14,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuit_probe.anatomy.refusals import unsupported
+from circuit_probe.anatomy.trial_run import differ
 from circuit_probe.errors import UnsupportedModelError
-from circuit_probe.models.probe import differ
-from circuit_probe.models.refusals import unsupported
+from circuit_probe.runtime.head_weights import INPUTS, AttentionWiring
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Recording, Site
-from circuit_probe.runtime.wiring import INPUTS, AttentionWiring
 
 Turn = Float[Tensor, "width d_head"]
 

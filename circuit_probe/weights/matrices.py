@@ -6,8 +6,8 @@ from typing import Any
 
 from transformer_lens import FactoredMatrix
 
-from circuit_probe.data.heads import Head, parse_head
 from circuit_probe.errors import InputError, check_choice
+from circuit_probe.labels import Head, parse_head
 from circuit_probe.runtime.entry import analysis
 from circuit_probe.runtime.session import Session
 from circuit_probe.weights.folding import FoldedWeights, fold

@@ -9,12 +9,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuit_probe.errors import check_integer
-from circuit_probe.models.attention import Attention
+from circuit_probe.hooks.attention import Attention
 from circuit_probe.progress import track
 from circuit_probe.runtime.entry import analysis
-from circuit_probe.runtime.readout import Embedding
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Hooks, Site
+from circuit_probe.runtime.stream_ends import Embedding
 from circuit_probe.tables import head_columns, make_table
 from circuit_probe.weights.algebra import eigenvalue_positivity, frobenius, reduced
 from circuit_probe.weights.folding import Reads, fold

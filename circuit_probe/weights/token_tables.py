@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Int
 from torch import Tensor
 
-from circuit_probe.data.vocabulary import Vocabulary
 from circuit_probe.errors import InputError
+from circuit_probe.prompts.vocabulary import Vocabulary
 
 MAX_ROWS = 20_000_000
 BLOCK_ELEMENTS = 2**23

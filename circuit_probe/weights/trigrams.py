@@ -11,10 +11,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuit_probe.data.heads import by_layer
-from circuit_probe.data.vocabulary import Vocabulary
 from circuit_probe.errors import InputError, check_integer, warn
+from circuit_probe.labels import by_layer
 from circuit_probe.progress import Bar
+from circuit_probe.prompts.vocabulary import Vocabulary
 from circuit_probe.runtime.entry import analysis
 from circuit_probe.runtime.session import Session
 from circuit_probe.tables import head_columns, make_table

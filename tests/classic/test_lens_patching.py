@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from builders import random_ids
-from tasks import both_sides, logit_differences, random_task
+from pairs import both_sides, logit_differences, random_task
 from transformer_lens import HookedTransformer, HookedTransformerConfig, patching
 
 import circuit_probe as cp

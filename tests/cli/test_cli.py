@@ -175,7 +175,7 @@ def test_train_prints_its_log(cli, tmp_path):
 
 
 def test_the_train_command_has_the_functions_defaults():
-    from circuit_probe.cli.jobs import train
+    from circuit_probe.cli.job_commands import train
 
     def defaults(function):
         return {name: p.default for name, p in inspect.signature(function).parameters.items()}

@@ -19,7 +19,7 @@ def all_roles(monkeypatch):
         return np.where(heads["layer"] == 0, "previous_token", "induction").astype(object)
 
     for name in ("attention_roles", "roles"):
-        monkeypatch.setattr(f"circuit_probe.induction.roles.{name}", roles)
+        monkeypatch.setattr(f"circuit_probe.induction.head_roles.{name}", roles)
 
 
 def verified(circuit):

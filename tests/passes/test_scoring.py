@@ -259,7 +259,7 @@ def test_a_table_says_where_it_came_from(wired):
 
 @pytest.mark.parametrize("kind", ["toy", "gpt2", "llama"])
 def test_without_torchs_private_kernel_the_scores_are_the_same(kind, monkeypatch):
-    from circuit_probe.models import kernels
+    from circuit_probe.hooks import fast_kernels as kernels
 
     model = random_toy() if kind == "toy" else tiny(kind)
     expected = cp.score_heads(model, n_sequences=2)

@@ -4,10 +4,10 @@ import torch
 from builders import random_toy, tiny, tiny_bridge
 from differences import assert_gradients
 from own_modules import MODELS, build
-from tasks import random_task
+from pairs import random_task
 
 import circuit_probe as cp
-from circuit_probe.models import attention as attentions
+from circuit_probe.hooks import attention as attentions
 
 OF_ATTENTION = {
     "residual",

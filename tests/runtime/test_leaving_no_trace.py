@@ -9,7 +9,7 @@ from reference import assert_scores
 
 import circuit_probe as cp
 from benchmarks import interrupts
-from circuit_probe.models.changes import Changes
+from circuit_probe.hooks.changes import Changes
 from circuit_probe.runtime.session import Session
 
 TOKENS = random_ids(2, 14)

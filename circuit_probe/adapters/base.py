@@ -1,0 +1,113 @@
+"""What every kind of model offers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from circuit_probe.hooks.changes import Changes
+
+PROBE_LENGTH = 7
+"""Tokens in each row of the trial run, from which a model's parts are found."""
+
+
+@dataclass(eq=False)
+class Call:
+    """What is known of the forward pass in progress."""
+
+    tokens: Tensor | None = None
+    mask: Tensor | None = None
+    position_ids: Tensor | None = None
+    n_keys: int | None = None
+    """More than the number of tokens when a key-value cache holds earlier ones."""
+    layers: set[int] = field(default_factory=set)
+    """Those whose hooks have fired."""
+
+    def learn(self, other: Call) -> None:
+        for name in ("tokens", "mask", "position_ids"):
+            if getattr(self, name) is None:
+                setattr(self, name, getattr(other, name))
+
+
+CallReader = Callable[[tuple[Any, ...], dict[str, Any]], Call]
+
+
+@dataclass
+class InlineHeads:
+    """An attention that multiplies by its own weights, and shows the results to these modules."""
+
+    projections: list[tuple[nn.Module, Float[Tensor, "head d_model d_head"], Tensor]]
+    """For queries, keys and values: the module, the weight and the bias."""
+    output: tuple[nn.Module, Float[Tensor, "head d_head d_model"], Tensor]
+
+
+class Adapter(ABC):
+    """A view of a live model. A part that is `None` here is left for the probe to find."""
+
+    name: str
+    n_ctx: int | None = None
+    blocks: Sequence[nn.Module] | None = None
+    embed: nn.Module | None = None
+    unembed: nn.Module | None = None
+    gives_logits: bool = True
+    needs_position_ids: bool = False
+    length_matters: bool = False
+    """Whether a token's position is coded by how long its batch is, so that padding changes it."""
+    query_key_positions: Float[Tensor, "n_ctx d_model"] | None = None
+    """Shortformer positions, which are added to what queries and keys read, after the norm."""
+    bos_id: int | None = None
+    special_ids: Sequence[int] = ()
+    default_prepend_bos: bool | None = None
+    remembered: bool = True
+    """Whether its anatomy depends on nothing but the model, and so can be kept between calls."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    @abstractmethod
+    def call(self, tokens: Int[Tensor, "batch pos"]) -> Tensor:
+        """The logits, with every token taken as real."""
+
+    @abstractmethod
+    def entries(self) -> list[tuple[nn.Module, CallReader]]:
+        """Modules through which a forward pass goes, and how to read their arguments."""
+
+    @property
+    def network(self) -> nn.Module:
+        """The module that holds every weight."""
+        return self.model
+
+    def prepare(self, changes: Changes, dtype: torch.dtype) -> None:
+        """Whatever the model needs for our own runs, beside eval mode and cast weights."""
+        return None
+
+    def unfuse(self, changes: Changes) -> None:
+        """Make the model call its parts, in the user's runs as in ours."""
+        return None
+
+    def advice(self, part: str | None) -> str:
+        """How the user can name a part that the probe did not find."""
+        return ""
+
+    def check_watchable(self) -> None:
+        """Refuse a model whose own runs, without `prepare`, cannot be read."""
+        return None
+
+    def inline_heads(self, layer: int) -> InlineHeads | None:
+        return None
+
+    def skip_values(self, changes: Changes, layer: int) -> None:
+        """A run that ends at this layer's pattern may be spared the layer's values."""
+        return None
+
+
+def read_tokens(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """The reader for an embedding module."""
+    tokens = next(iter((*args, *kwargs.values())), None)
+    return Call(tokens=tokens if isinstance(tokens, Tensor) and tokens.ndim == 2 else None)

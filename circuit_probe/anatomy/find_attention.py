@@ -1,0 +1,184 @@
+"""One probe run, which finds a model's attention and its ends, and checks that it is causal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from circuit_probe.anatomy.find_layers import Layering, ModuleCall, Sighting
+from circuit_probe.anatomy.parts import Anatomy
+from circuit_probe.anatomy.trial_run import SHARED, Probe, differ
+from circuit_probe.errors import InputError, UnsupportedModelError, first_line
+from circuit_probe.hooks.attention import Attention, HeadVectors
+from circuit_probe.hooks.attention_recognition import Recogniser, version
+from circuit_probe.hooks.changes import Changes, Forward, unwatched
+from circuit_probe.hooks.module_io import first_tensor, input_of
+from circuit_probe.hooks.wrappers import own_forward
+
+_SETTINGS = (bool, int, float, str, type(None))
+
+# With modules as numbers, so that a remembered anatomy keeps no model alive.
+_known: WeakKeyDictionary[nn.Module, tuple[Any, Anatomy]] = WeakKeyDictionary()
+
+
+def find_anatomy(probe: Probe) -> Anatomy:
+    """Found again whenever a module, or a setting of one, has changed."""
+    key, network = _fingerprint(probe), probe.adapter.network
+    if network in _known and _known[network][0] == key:
+        return _mapped(_known[network][1], probe.modules.__getitem__)
+    found = probe.quietly(_Survey(probe).run)
+    if probe.adapter.remembered:
+        _known[network] = (key, _mapped(found, probe.modules.index))
+    return found
+
+
+def _fingerprint(probe: Probe) -> list[Any]:
+    adapter, modules = probe.adapter, probe.modules
+    configs = {id(c): c for m in modules if hasattr(c := vars(m).get("config"), "__dict__")}
+    key: list[Any] = [adapter.n_ctx, adapter.remembered]
+    # A causal mask may be a buffer.
+    key += [(id(b), b.is_inference() or version(b)) for b in adapter.network.buffers()]
+    key += [id(own_forward(module)) for module in modules]
+    for owner in (*modules, *configs.values()):
+        key += [id(owner), type(owner), *(v for v in vars(owner).values() if type(v) in _SETTINGS)]
+    return key
+
+
+def _mapped(anatomy: Anatomy, change: Callable[[Any], Any]) -> Anatomy:
+    names = ("embed", "unembed", "before_unembed")
+    parts: Any = {n: None if (m := getattr(anatomy, n)) is None else change(m) for n in names}
+    layers = {i: replace(a, module=change(a.module)) for i, a in anatomy.attention.items()}
+    return replace(anatomy, blocks=list(map(change, anatomy.blocks)), attention=layers, **parts)
+
+
+class _Survey(Recogniser):
+    def __init__(self, probe: Probe) -> None:
+        super().__init__()
+        self.probe, self.adapter, self.tokens = probe, probe.adapter, probe.tokens
+        self.stack: list[tuple[nn.Module, int]] = [(nn.Module(), 0)]
+        self.sightings: list[Sighting] = []
+        self.calls: list[ModuleCall] = []
+
+    def by_head(self, x: Tensor) -> HeadVectors:
+        if x.ndim == 4:
+            return x
+        return x[:, None] if len(x) % len(self.tokens) else x.unflatten(0, (len(self.tokens), -1))
+
+    def found(self, attention: Attention, z: HeadVectors) -> HeadVectors:
+        stack = [module for module, _ in self.stack[1:]]
+        if not stack:
+            raise self.probe.refusal("computes attention outside its modules")
+        self.sightings.append(Sighting(stack, self.n_products - self.stack[-1][1], attention))
+        return z
+
+    def _visit(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+        self.stack.append((module, self.n_products))
+        if module is self.adapter.unembed and type(module) is nn.Linear and args:
+            # Scoring never needs this weight, so reading it would add to the memory in use. The
+            # input's own columns still show whether a position's logits depend on later ones.
+            columns = torch.arange(module.out_features, device=args[0].device)
+            result = args[0][..., columns % module.in_features]
+        else:
+            result = forward(*args, **kwargs)
+        self.stack.pop()
+        with unwatched():
+            output = first_tensor(result)
+            kept = None if output is None else output.clone()
+        self.calls.append(ModuleCall(module, input_of(args, kwargs), kept))
+        return result
+
+    def run(self) -> Anatomy:
+        logits, refusal = self._logits(), self.probe.refusal
+        if not self.sightings and self.adapter.blocks != []:
+            raise refusal(
+                "shows no heads: it calls neither scaled_dot_product_attention, nor a softmax "
+                "between two matrix products"
+            )
+        layering = Layering(self.probe, self.sightings, self.calls)
+        blocks = layering.blocks()
+        attention = layering.layers(blocks)
+        self._check_causal(blocks, logits)
+        sizes = {each.n_heads for each in attention.values()}
+        if len(sizes) > 1:
+            raise refusal(f"has layers of {min(sizes)} heads and layers of {max(sizes)}")
+        embed, unembed = self._embed(), self._unembed(logits)
+        before = self._before_unembed(unembed, logits)
+        n_ctx = self.adapter.n_ctx or self._n_ctx()
+        return Anatomy(blocks, attention, max(sizes, default=1), embed, unembed, before, n_ctx)
+
+    def _logits(self) -> Tensor:
+        try:
+            with Changes() as changes:
+                for module in self.probe.modules:
+                    changes.wrap(module, partial(self._visit, module))
+                changes.enter(self)
+                return self.adapter.call(self.tokens)
+        except (InputError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # A model can fail in any way on what it was not made for.
+            cause = f"cannot be run on token ids alone ({first_line(error)})"
+            raise self.probe.refusal(cause, "logits") from error
+
+    def _check_causal(self, blocks: list[nn.Module], logits: Tensor) -> None:
+        outputs = [y for module, _, y in self.calls if module in blocks and y is not None]
+        outputs += [x for m, x, _ in self.calls if m is self.adapter.unembed and x is not None]
+        by_position = [y for y in (*outputs, logits) if y.shape[:2] == self.tokens.shape]
+        leaks = any(differ(y[0, :SHARED], y[1, :SHARED]) for y in by_position)
+        if leaks or any(each.attention.pattern().triu(1).max() > 1e-6 for each in self.sightings):
+            raise UnsupportedModelError(
+                f"In {self.adapter.name}, a position sees later ones, so it is not causal. Pass a "
+                "causal, decoder-only language model, such as gpt2."
+            )
+
+    def _embed(self) -> nn.Module:
+        named = self.adapter.embed
+        if named is not None and _has_matrix(named):
+            return named
+        for module, x, _ in self.calls if named is None else ():
+            ids = () if x is None else (x.flatten(), x.transpose(0, -1).flatten())
+            if _has_matrix(module, False) and any(map(self.tokens.flatten().equal, ids)):
+                return module
+        raise self.probe.refusal("has no module that was seen to embed the token ids", "embed")
+
+    def _unembed(self, logits: Tensor) -> nn.Module | None:
+        """`None` if no module gives the logits, as when the model multiplies by a weight itself."""
+        named = self.adapter.unembed
+        for module, x, y in reversed(self.calls if self.adapter.gives_logits else []):
+            if x is None or y is None or y.shape[:-1] != logits.shape[:-1]:
+                continue
+            fits = x.is_floating_point() and y.shape == logits.shape and _has_matrix(module, False)
+            if (fits and named is None) or (module is named and _has_matrix(module)):
+                return module
+        if named is not None and not _has_matrix(named):
+            raise self.probe.refusal(f"does not unembed with a {type(named).__name__}", "unembed")
+        return None
+
+    def _before_unembed(self, unembed: nn.Module | None, logits: Tensor) -> nn.Module | None:
+        if logits.ndim == 3 and logits.shape[:2] == self.tokens.shape:
+            return None
+        last = next((x for module, x, _ in self.calls if module is unembed), None)
+        for module, _, y in reversed(self.calls):
+            whole = y is not None and y.shape[:2] == self.tokens.shape
+            if last is not None and y is not None and whole and not differ(y[:, -1], last, 0):
+                return module
+        cause = f"returns {tuple(logits.shape)}, not logits [batch, pos, vocabulary]"
+        raise self.probe.refusal(cause, "logits")
+
+    def _n_ctx(self) -> int | None:
+        """The size of a table in which positions are looked up."""
+        positions = torch.arange(self.tokens.shape[1], device=self.tokens.device)
+        for module, x, _ in self.calls:
+            first = None if x is None else x.flatten()[: len(positions)]
+            if isinstance(module, nn.Embedding) and first is not None and first.equal(positions):
+                return module.num_embeddings
+        return None
+
+
+def _has_matrix(module: nn.Module, recurse: bool = True) -> bool:
+    return any(weight.ndim == 2 for weight in module.parameters(recurse=recurse))

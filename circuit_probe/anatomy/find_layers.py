@@ -1,0 +1,112 @@
+"""Which of a model's modules are its layers, judged by where a probe run computed attention."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from circuit_probe.anatomy.trial_run import Probe
+from circuit_probe.hooks.attention import Attention
+from circuit_probe.hooks.attention_hooks import AttentionLayer
+
+
+@dataclass
+class Sighting:
+    """One computation of attention, and the modules that it was inside, outermost first."""
+
+    stack: list[nn.Module]
+    product: int
+    attention: Attention
+
+
+class ModuleCall(NamedTuple):
+    module: nn.Module
+    x: Tensor | None
+    y: Tensor | None
+
+
+class Layering:
+    def __init__(self, probe: Probe, sightings: list[Sighting], calls: list[ModuleCall]) -> None:
+        self.probe, self.sightings = probe, sightings
+        self.runs = Counter(call.module for call in calls)
+        self.inputs = {call.module: call.x for call in calls}
+
+    def blocks(self) -> list[nn.Module]:
+        if self.probe.adapter.blocks is None:
+            return next(filter(self._fits, self._candidates()), None) or self._attentions()
+        named = list(self.probe.adapter.blocks)
+        if [module for module in self.runs if module in named] != [
+            m for m in named if m in self.runs
+        ]:
+            raise self.probe.refusal("does not run its layers in the order given", "blocks")
+        return named
+
+    def layers(self, blocks: list[nn.Module]) -> dict[int, AttentionLayer]:
+        layers, (rows, n), refusal = {}, self.probe.tokens.shape, self.probe.refusal
+        if any(set(blocks).isdisjoint(each.stack) for each in self.sightings):
+            raise refusal("computes attention outside its layers", "blocks")
+        for layer, block in enumerate(blocks):
+            if not (seen := self._inside(block)):
+                continue
+            module, shape = _common(seen)[-1], seen[0].attention.shape
+            if self.runs[module] > 1:
+                raise refusal(f"runs the attention of layer {layer} more than once")
+            if not self._one_layer(seen):
+                raise refusal(f"computes more than one pattern a head in layer {layer}")
+            if (shape[0], *shape[2:]) != (rows, n, n):
+                part = "logits" if (shape[0], *shape[2:]) == (n, rows, rows) else None
+                raise refusal(f"has a pattern in layer {layer} that is not token by token", part)
+            n_heads = shape[1] * len(seen)
+            layers[layer] = AttentionLayer(layer, module, n_heads, seen[0].product, len(seen))
+        return layers
+
+    def _candidates(self) -> Iterator[list[nn.Module]]:
+        """The lists that hold every attention, outermost first; then modules that are in none."""
+        lists = [m for m in self.probe.modules if isinstance(m, nn.ModuleList | nn.Sequential)]
+        for module in self.sightings[0].stack:
+            for listed in (list(each) for each in lists if module in set(each)):
+                used = [index for index, item in enumerate(listed) if item in self.runs]
+                holders = [index for index in used if self._inside(listed[index])]
+                # A Sequential may hold the embedding and the unembedding too.
+                alike = [i for i in used if type(listed[i]) is type(module) or i in holders]
+                whole = any(isinstance(m, nn.ModuleList) and module in set(m) for m in lists)
+                yield listed[: used[-1] + 1] if whole else [listed[index] for index in alike]
+        depth = len(_common(self.sightings))
+        for each in (depth, 1):
+            if all(len(seen.stack) > each for seen in self.sightings):
+                yield list(dict.fromkeys(seen.stack[each] for seen in self.sightings))
+
+    def _fits(self, blocks: list[nn.Module]) -> bool:
+        holders = [block for block in blocks if self._inside(block)]
+        # Modules that are all given one tensor are a layer's heads.
+        parallel = len(holders) > 1 and len({id(self.inputs[block]) for block in holders}) == 1
+        covered = all(not set(blocks).isdisjoint(each.stack) for each in self.sightings)
+        return covered and not parallel and all(self._one_layer(self._inside(b)) for b in holders)
+
+    def _attentions(self) -> list[nn.Module]:
+        """Where a layer has several attentions, each counts as one."""
+        alone = [
+            next((m for m in each.stack[1:] if len(self._inside(m)) == 1), each.stack[-1])
+            for each in self.sightings
+        ]
+        return list(dict.fromkeys(alone))
+
+    def _inside(self, module: nn.Module) -> list[Sighting]:
+        return [each for each in self.sightings if module in each.stack]
+
+    def _one_layer(self, seen: list[Sighting]) -> bool:
+        """One attention, or single heads of which none waits for another."""
+        if len(seen) == 1:
+            return True
+        depth = len(_common(seen))
+        sources = {id(self.inputs[each.stack[depth]]) for each in seen if len(each.stack) > depth}
+        return all(each.attention.shape[1] == 1 for each in seen) and len(sources) < 2
+
+
+def _common(seen: list[Sighting]) -> list[nn.Module]:
+    """The modules that all of these were inside, outermost first."""
+    return [module for module in seen[0].stack if all(module in each.stack for each in seen)]

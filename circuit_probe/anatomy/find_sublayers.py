@@ -1,0 +1,182 @@
+"""Taking one traced block apart, into sublayers that each read the stream and add to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from circuit_probe.anatomy.dataflow import Node, Visit, part
+from circuit_probe.anatomy.find_heads import find_heads
+from circuit_probe.anatomy.parts import Sublayer
+from circuit_probe.anatomy.trial_run import differ
+from circuit_probe.hooks.attention_hooks import Stop
+from circuit_probe.hooks.changes import Changes
+from circuit_probe.hooks.module_io import at_input, at_output, input_of, replaced
+
+if TYPE_CHECKING:
+    from circuit_probe.anatomy.find_stream import Trace
+
+
+class NoStream(Exception):
+    """The message says what was found in its place."""
+
+
+class Block:
+    def __init__(self, trace: Trace, layer: int, visit: Visit) -> None:
+        assert visit.source is not None and visit.result is not None
+        self.trace, self.layer, self.visit = trace, layer, visit
+        self.start, self.end = visit.source, visit.result
+        self.makers: dict[Node | None, Visit] = {}
+        """The outermost module that gave each tensor, and did not merely pass it on."""
+        for inner in list(visit.all())[1:]:
+            if inner.result is not inner.source:
+                self.makers.setdefault(inner.result, inner)
+        self.states: dict[Node, set[Node]] = {self.start: set()}
+        """Each stage of the stream, and the writes that it holds."""
+
+    def sublayers(self, n_earlier: int) -> list[Sublayer]:
+        terms = list(self._terms(self.end, 1.0))
+        if [gain for node, gain in terms if node is self.start] != [1]:
+            raise NoStream(f"layer {self.layer} norms or scales the stream itself")
+        writes = sorted((t for t in terms if t[0] is not self.start), key=lambda t: t[0].order)
+        total: Any = self.visit.x
+        for node, gain in writes:
+            maker = self.makers.get(node)
+            if maker is None or maker.y is None or self.trace.runs[maker.module] > 1:
+                raise NoStream(f"layer {self.layer} adds something that no one module gives")
+            if maker.y.numel() == total.numel():
+                total = total + gain * maker.y.reshape(total.shape).to(total)
+        if self.visit.y is None or differ(total, self.visit.y, 1e-4):
+            raise NoStream(f"the writes of layer {self.layer} do not sum to its output")
+        order = [node for node, _ in writes]
+        found = [self._sublayer(node, gain, order, n_earlier) for node, gain in writes]
+        kinds = [each.kind for each in found]
+        if len(set(kinds)) < len(kinds) or ("attention" in kinds) != (
+            self.layer in self.trace.samples
+        ):
+            raise NoStream(f"layer {self.layer} has writes of the kinds {', '.join(kinds)}")
+        return found
+
+    def _terms(self, node: Node, gain: float) -> Iterator[tuple[Node, float]]:
+        if node is self.start or (node in self.makers and not self._carries(node)):
+            yield node, gain
+        elif node.op == "add" and len(node.parents) == 2:
+            terms = [term for parent in node.parents for term in self._terms(parent, gain)]
+            if self._carries(node):
+                self.states[node] = {each for each, _ in terms} - {self.start}
+            yield from terms
+        elif node.factor is not None:
+            yield from self._terms(node.parents[0], gain * node.factor)
+        else:
+            yield node, gain
+
+    def _carries(self, node: Node) -> bool:
+        linear = node.op == "add" or node.factor is not None
+        return node is self.start or (linear and any(map(self._carries, node.parents)))
+
+    def _sublayer(self, write: Node, gain: float, order: list[Node], n_earlier: int) -> Sublayer:
+        reached = write.ancestors(self.states)
+        states, body = reached & self.states.keys(), reached - self.states.keys()
+        seen = [self.states[state] for state in states]
+        if len(states) != 1 or seen[0] != set(order[: len(seen[0])]):
+            raise NoStream(f"a part of layer {self.layer} reads more than one stage of the stream")
+        (state,) = states
+        norms = self.visit.outermost(
+            lambda v: v.source is state and v.result in body and not v.has_matrix
+        )
+        sources = {norm.result for norm in norms} or {state}
+        writer = self.makers[write]
+        z = self.trace.z.get(self.layer)
+
+        def reads_stream(visit: Visit) -> bool:
+            return visit.has_matrix and visit.source in sources and self._in(visit, body)
+
+        readers = self.visit.outermost(reads_stream)
+        attends = z in body
+        # Whatever uses the stream must do so inside these, or an edit of their input would miss it.
+        users = [node for node in body if {state, *sources} & set(node.parents)]
+        covered = all(any(v.holds(node.visit) for v in (*norms, *readers)) for node in users)
+        if len({norm.module for norm in norms}) > 1 or not (attends or (readers and covered)):
+            raise NoStream(
+                f"a part of layer {self.layer} does not read the stream through one norm"
+            )
+        kind = "attention" if attends else "mixer" if self._mixes(readers, writer) else "mlp"
+        found = Sublayer(
+            *(kind, self.layer, n_earlier + len(seen[0]), part(norms[0]) if norms else None),
+            *([reader.module for reader in readers], writer.module, gain),
+        )
+        if attends:
+            found.heads = find_heads(self, write, body, sources, gain)
+            if found.heads is not None and not self.trace.probe.adapter.inline_heads(self.layer):
+                parts = [*found.heads.projections, found.heads.output]
+                found.units = [each.module for each in parts]
+        elif kind == "mlp":
+            units = self.visit.outermost(lambda v: self._in(v, body) and self.takes_tokens(v))
+            found.units = [unit.module for unit in units]
+            found.neurons = self._neurons(body, write)
+        return found
+
+    def _in(self, visit: Visit, body: set[Node]) -> bool:
+        """A module that only passes a tensor on, as a hook point does, has no part in making it."""
+        return any(v.result in body and v.result is not v.source for v in visit.all())
+
+    def takes_tokens(self, visit: Visit) -> bool:
+        """Whether a module is given one vector for each token, and nothing else."""
+        n = self.trace.tokens.numel()
+        shaped = all(
+            t is not None and t.ndim > 1 and t.shape[:-1].numel() == n for t in (visit.x, visit.y)
+        )
+        alone = sum(isinstance(each, Tensor) for each in (*visit.args, *visit.kwargs.values())) == 1
+        return visit.has_matrix and shaped and alone and self.trace.runs[visit.module] == 1
+
+    def _neurons(self, body: set[Node], write: Node) -> nn.Module | None:
+        """The last projection, if all that the MLP writes goes through it."""
+        visits = [v for v in self.visit.all() if v.result in body and self.takes_tokens(v)]
+        ends = [
+            (v.result.order, v.source.order, v)
+            for v in visits
+            if v.result and v.source and v.source in body
+        ]
+        if not ends:
+            return None
+        # Of modules with the same input and output, the first is the outermost.
+        last = max(ends, key=lambda end: end[:2])[2]
+        assert last.result is not None
+        bypassed = write.ancestors([last.result]) & self.states.keys()
+        # A low-rank adapter has two matrices in a row, which are still one linear map.
+        read = {v.source for v in last.all() if v.has_matrix} - {last.source, None}
+        deep = any(x and (x.op != "linear" or x.parents != (last.source,)) for x in read)
+        return None if bypassed or deep else last.module
+
+    def _mixes(self, readers: list[Visit], writer: Visit) -> bool:
+        """Whether another input at one token changes the write at others."""
+        key = (type(self.visit.module), *(type(v.module) for v in (*readers, writer)))
+        if key not in self.trace.mixes:
+            writes = []
+
+            def disturb(x: Tensor) -> Tensor:
+                rows = x.reshape(-1, x.shape[-1]).clone()
+                rows[0] = rows[1:].sum(0) + 1
+                return rows.view(x.shape)
+
+            def catch(y: Tensor) -> Tensor:
+                writes.append(y.reshape(-1, y.shape[-1]))
+                raise Stop
+
+            def again() -> None:
+                args, kwargs = self.visit.args, self.visit.kwargs
+                old, new = input_of(args, kwargs), part(self.visit).x.clone()
+                with Changes() as changes, suppress(Stop):
+                    for module in {reader.module for reader in readers}:
+                        changes.wrap(module, at_input(disturb))
+                    changes.wrap(writer.module, at_output(catch))
+                    self.visit.module(*replaced(args, old, new), **replaced(kwargs, old, new))
+
+            self.trace.probe.quietly(again)
+            assert writer.y is not None
+            before = writer.y.reshape(writes[0].shape)
+            self.trace.mixes[key] = differ(writes[0][1:], before[1:], 1e-5)
+        return self.trace.mixes[key]

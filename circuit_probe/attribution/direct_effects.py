@@ -1,0 +1,130 @@
+"""Which parts of a model make a prediction, and at which layer it appears."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from circuit_probe.attribution.frozen_run import Trace
+from circuit_probe.errors import InputError, check_integer
+from circuit_probe.labels import Head
+from circuit_probe.prompts.vocabulary import Vocabulary
+from circuit_probe.runtime.entry import analysis
+from circuit_probe.runtime.options import COMPUTE, TEXT
+from circuit_probe.runtime.session import Session
+from circuit_probe.tables import make_table, mean_and_sem
+from circuit_probe.weights.folding import fold
+from circuit_probe.weights.token_tables import token_columns
+
+Component = tuple[str, int | None, int | None]
+"""A name, a layer and a head."""
+
+
+@analysis(*TEXT, *COMPUTE)
+def attribute_logits(
+    session: Session,
+    prompts: Any,
+    answers: Any,
+    wrong: Any = None,
+) -> pd.DataFrame:
+    """Each component's direct share of the answer's logit, or of its lead over `wrong`.
+
+    It is taken at each prompt's last position, and averaged. `answers` and `wrong` are one token
+    for each prompt, or one for all.
+    """
+    read = session.own_prompts(prompts)
+    signed = [(1, _per_prompt("answers", answers, len(read), session.vocabulary))]
+    if wrong is not None:
+        signed.append((-1, _per_prompt("wrong", wrong, len(read), session.vocabulary)))
+
+    found = []
+    for batch in session.batches(read, "Attributing"):
+        last = batch.mask & ~torch.nn.functional.pad(batch.mask[:, 1:], (0, 1))
+        trace = Trace(session, batch, last)
+        targets = [(sign, ids.to(session.device)[batch.prompt_index]) for sign, ids in signed]
+        terms = dict(_terms(trace, last, targets))
+        shares = torch.stack([term.cpu().double() for term in terms.values()], dim=1)
+        real: Any = sum(sign * trace.logits.gather(1, ids[:, None]) for sign, ids in targets)
+        trace.check("The sum of the components", shares.sum(1), real[:, 0].cpu())
+        found.append(shares)
+
+    names, layers, heads = zip(*terms, strict=True)
+    logit, sem, _ = mean_and_sem(torch.cat(found).numpy())
+    columns = {
+        "component": list(names),
+        "layer": pd.array(layers, dtype="Int64"),
+        "head": pd.array(heads, dtype="Int64"),
+        "label": list(names),
+        "logit": logit,
+        "logit_sem": sem,
+    }
+    return make_table(columns, session.attrs(read.settings))
+
+
+@analysis(*TEXT, "dtype")
+def logit_lens(
+    session: Session,
+    prompt: Any,
+    *,
+    top_k: int = 5,
+) -> pd.DataFrame:
+    """What the model would predict from the stream entering each layer, and leaving the last."""
+    weights, vocabulary = fold(session), session.vocabulary
+    k = min(check_integer("top_k", top_k), vocabulary.n_tokens)
+    read = session.one_prompt(prompt)
+    batch = read.batch([0], session.device)
+    trace = Trace(session, batch, batch.mask)
+
+    best = []
+    for index in range(session.n_layers + 1):
+        stream = weights.final.norm.centred(trace.stream(index)[0])
+        logits = weights.logits(stream / weights.final.norm.scale(stream))
+        best.append(logits.softmax(1)[:, : vocabulary.n_tokens].topk(k))
+    trace.check("The last layer's lens", logits, trace.logits - trace.logits.mean(1, keepdim=True))
+    layer, position, _ = np.indices((len(best), len(logits), k)).reshape(3, -1)
+    columns = {
+        "layer": layer,
+        "position": position,
+        **token_columns("token", torch.cat([top.indices for top in best]).flatten(), vocabulary),
+        "probability": torch.cat([top.values for top in best]).flatten(),
+        **token_columns("input_token", batch.tokens[0, position], vocabulary),
+    }
+    return make_table(columns, session.attrs(read.settings | {"top_k": k}))
+
+
+def _terms(
+    trace: Trace, last: Bool[Tensor, "batch pos"], targets: list[tuple[int, Int[Tensor, "batch"]]]
+) -> Iterator[tuple[Component, Float[Tensor, "batch"]]]:
+    weights = trace.weights
+    direction: Any = sum(sign * weights.unembed.W_U.T[ids] for sign, ids in targets)
+    direction = direction / trace.final_scale[last]  # [batch, d_model]
+    for name, start in trace.starts().items():
+        yield (name, None, None), (start[last] * direction).sum(1)
+    for index in range(trace.session.n_layers):
+        if trace.has_heads(index):
+            layer = weights.layer(index)
+            b_V, scale = trace.value_bias(layer)[last], trace.out_scale(layer)[last]
+            z = trace.z(index)[last] - b_V
+            shares = (z * torch.einsum("hed,bd->bhe", layer.W_O, direction / scale)).sum(2)
+            for head, share in enumerate(shares.T):
+                yield (Head(index, head).label, index, head), share
+            bias = trace.bias(layer, b_V, scale)
+            yield (f"L{index}.bias", index, None), (bias * direction).sum(1)
+        for name, write in trace.writes(index):
+            yield (name, index, None), (write[last] * direction).sum(1)
+    constants = [(sign, trace.constants(last, ids)) for sign, ids in targets]
+    for name in constants[0][1]:
+        yield (name, None, None), torch.stack([sign * c[name] for sign, c in constants]).sum(0)
+
+
+def _per_prompt(name: str, tokens: Any, n: int, vocabulary: Vocabulary) -> Int[Tensor, "prompt"]:
+    ids = vocabulary.single_ids(tokens)
+    if len(ids) not in (1, n):
+        raise InputError(f"{name} has {len(ids)} tokens for {n} prompts. Give one each, or one.")
+    return torch.tensor(ids).expand(n)

@@ -1,0 +1,132 @@
+"""One forward pass, with what a decomposition freezes: patterns, norm scales and MLP outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from circuit_probe.anatomy.refusals import unsupported
+from circuit_probe.errors import UnsupportedModelError
+from circuit_probe.prompts.batches import Batch
+from circuit_probe.runtime.head_weights import AttentionWiring
+from circuit_probe.runtime.pass_runner import check_finite
+from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.sites import Recording, Site
+from circuit_probe.runtime.stream_ends import Embedding
+from circuit_probe.weights.folding import FoldedLayer, fold
+
+Stream = Float[Tensor, "batch pos d_model"]
+Scale = Float[Tensor, "batch pos 1"]
+
+# How far a sum may be from the model's own number: a fixed part, and a part of its size, since
+# float32 holds a logit of 1000 only to about 1e-4.
+_ABSOLUTE, _RELATIVE = 1e-3, 1e-5
+
+
+def require_linear_paths(session: Session, wiring: AttentionWiring) -> None:
+    n_before = sum(each.layer < wiring.layer for each in session.stream.sublayers)
+    if wiring.heads.gated or wiring.sublayer.sees != n_before:
+        cause = "gates its heads" if wiring.heads.gated else "runs its heads after another part"
+        raise unsupported(
+            f"In {session.name}, layer {wiring.layer} {cause}, so a path through them is not linear"
+        )
+
+
+class Trace:
+    def __init__(self, session: Session, batch: Batch, at: Bool[Tensor, "batch pos"]) -> None:
+        self.session, self.weights, self._batch = session, fold(session), batch
+        sites = [Site("residual", layer) for layer in range(session.n_layers + 1)]
+        for each in session.stream.sublayers:
+            kinds = ("view", "head") if each.heads else (each.kind,)
+            sites += [Site(kind, each.layer) for kind in kinds]
+        self.kept = Recording()
+        self.logits: Float[Tensor, "chosen d_vocab"]
+        self.logits = session.run(batch.tokens, self.kept.hooks(sites), logits_at=at)
+        for site in (site for site in sites if site.kind == "view"):
+            check_finite(site.layer, self.kept[site], batch)
+        self.final_scale: Scale = self.weights.final.norm.scale(self.stream(session.n_layers))
+
+    def stream(self, layer: int) -> Stream:
+        """Entering the layer, or leaving the last."""
+        return self._here(Site("residual", layer))
+
+    def starts(self) -> dict[str, Stream]:
+        """`embed`, and `position` where positions are added to the stream."""
+        embedding, written = self.session.once(Embedding), self.weights.written
+        if not (embedding.has_positions and embedding.additive):
+            return {"embed": written(self.stream(0))}
+        tokens = embedding.tokens(self._batch.tokens)
+        return {"embed": written(tokens), "position": written(self.stream(0) - tokens)}
+
+    def writes(self, layer: int) -> Iterator[tuple[str, Stream]]:
+        """What the layer writes other than through heads."""
+        for each in self.session.stream.sublayers:
+            if each.layer == layer and each.heads is None:
+                yield f"L{layer}.{each.kind}", self._here(Site(each.kind, layer))
+
+    def has_heads(self, layer: int) -> bool:
+        return Site("head", layer) in self.kept
+
+    def z(self, layer: int) -> Float[Tensor, "batch pos head d_head"]:
+        return self._here(Site("head", layer))
+
+    def out_scale(self, layer: FoldedLayer) -> Scale:
+        """What a norm after the attention divides its output by."""
+        wiring, z = layer.wiring, self.z(layer.wiring.layer).flatten(2)
+        return wiring.after.scale(z if wiring.heads.after is None else wiring.output(z))
+
+    def value_bias(self, layer: FoldedLayer) -> Float[Tensor, "batch pos head d_head"]:
+        """The part of `z` that goes to the layer's bias, as it does in a folded model."""
+        z, heads = self.z(layer.wiring.layer), layer.wiring.heads
+        try:
+            b_V = torch.zeros_like(z[0, 0]) if heads.gated else layer.b_V
+        except UnsupportedModelError:  # Then no part of a value is known to be constant.
+            b_V = torch.zeros_like(z[0, 0])
+        if heads.sample.pattern().sum(3).min() < 1 - 1e-5:  # Some attention goes to a sink.
+            return self.kept[Site("view", layer.wiring.layer)].pattern().sum(3).mT[..., None] * b_V
+        return b_V.expand_as(z)
+
+    def bias(self, layer: FoldedLayer, values: Tensor, scale: Scale) -> Stream:
+        """All that the layer writes whatever its input: `b_O`, and these values through `W_O`."""
+        constant = (values.flatten(-2) @ layer.W_O.flatten(0, 1) + layer.b_O) / scale
+        after = layer.wiring.after.bias
+        return constant if after is None else constant + layer.wiring.heads.gain * after.to(scale)
+
+    def mixing(self, layer: FoldedLayer) -> tuple[Float[Tensor, "batch head query key"], Stream]:
+        """The pattern with both norms' scales in it, and the layer's bias."""
+        index, wiring = layer.wiring.layer, layer.wiring
+        require_linear_paths(self.session, wiring)
+        scale = self.out_scale(layer)
+        pattern = self.kept[Site("view", index)].pattern().to(scale)
+        bias = self.bias(layer, self.value_bias(layer), scale)
+        return pattern / scale[:, None] / wiring.norm.scale(self.stream(index)).mT[:, None], bias
+
+    def constants(
+        self, at: Bool[Tensor, "batch pos"], tokens: Int[Tensor, "chosen"]
+    ) -> dict[str, Float[Tensor, "chosen"]]:
+        """The terms of a logit that belong to no path."""
+        unembed, final = self.weights.unembed, self.weights.final
+        stream = final.norm.centred(self.stream(self.session.n_layers)[at].cpu().double())
+        normalized = stream / self.final_scale[at].cpu()
+        mean = normalized @ unembed.mean_W_U.cpu().double() + unembed.mean_b_U.cpu()
+        terms = {"unembed.bias": unembed.b_U[tokens].cpu().double(), "logit_mean": mean}
+        if final.cap is not None:
+            linear = (normalized * unembed.W_U.T[tokens].cpu()).sum(1) + sum(terms.values())
+            terms["logit_cap"] = final.capped(linear) - linear
+        return terms
+
+    def check(self, what: str, ours: Tensor, real: Tensor) -> None:
+        """Refuse a decomposition that does not add up to what the model really computed."""
+        coarse = max(1.0, torch.finfo(self.session.dtype).eps / 1e-5)
+        gap = (ours - real).abs().max()
+        if not gap <= (_ABSOLUTE + _RELATIVE * self.logits.abs().max()) * coarse:
+            raise UnsupportedModelError(
+                f"{what} is {gap:.3g} from the real output of {self.session.name}, so it "
+                "would be wrong. Does a hook or an ablation change the model's activations?"
+            )
+
+    def _here(self, site: Site) -> Tensor:
+        return self.kept[site].to(self.session.device, self.weights.dtype)

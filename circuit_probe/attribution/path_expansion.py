@@ -1,0 +1,159 @@
+"""One logit as a sum over paths through the heads.
+
+With patterns and norm scales frozen, the logit is linear in the stream, so it is worked backwards.
+What a chain of heads reads from the stream is always an outer product: a weight for each position
+times one direction. Only the remainder needs a full `[pos, d_model]` matrix.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import comb
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuit_probe.attribution.frozen_run import Trace
+from circuit_probe.errors import InputError, check_integer
+from circuit_probe.labels import Head
+from circuit_probe.runtime.entry import analysis
+from circuit_probe.runtime.options import TEXT
+from circuit_probe.runtime.session import Session
+from circuit_probe.tables import make_table
+from circuit_probe.weights.folding import FoldedLayer
+
+MAX_PATHS = 2_000_000
+
+Matrix = Float[Tensor, "pos d_model"]
+
+
+@dataclass
+class _Chains:
+    """Chains of heads of one order that end at the logit."""
+
+    order: int
+    names: list[str]
+    where: Float[Tensor, "chain pos"]
+    what: Float[Tensor, "chain d_model"]
+
+    def read(self, start: Matrix) -> Float[Tensor, "chain"]:
+        return ((self.what @ start.T) * self.where).sum(1)
+
+    def through(self, index: int, layer: FoldedLayer, mixing: Tensor) -> _Chains:
+        """Put each of this layer's heads in front of each chain."""
+        labels = [Head(index, head).label for head in range(len(mixing))]
+        names = [f">{label}{name}" for label in labels for name in self.names]
+        what = self.what @ layer.W_O.mT @ layer.W_V.mT
+        return _Chains(
+            self.order + 1, names, (self.where @ mixing).flatten(0, 1), what.flatten(0, 1)
+        )
+
+
+@analysis(*TEXT, "dtype")
+def expand_paths(
+    session: Session,
+    prompt: Any,
+    *,
+    token: Any = None,
+    position: int = -1,
+    max_order: int | None = 2,
+) -> pd.DataFrame:
+    """Every path's share of the logit for `token` (by default the top prediction), largest first.
+
+    Paths through more than `max_order` heads are summed in the row `remainder`.
+    """
+    depth = len(session.layers(None))
+    order = depth if max_order is None else check_integer("max_order", max_order, 0)
+    _check_count(depth, session.n_heads, order)
+    read = session.one_prompt(prompt)
+    length = len(read.ids[0])
+    position = check_integer("position", position, -length, length - 1) % length
+    target = None if token is None else session.vocabulary.single_id(token)
+
+    batch = read.batch([0], session.device)
+    at = torch.zeros_like(batch.mask)
+    at[0, position] = True
+    trace = Trace(session, batch, at)
+    target = int(trace.logits[0].argmax()) if target is None else target
+
+    names, orders, logits, remainder = _expand(trace, position, target, order)
+    ranked = logits.abs().argsort(descending=True, stable=True).numpy()
+    rest = {"remainder": remainder} | trace.constants(at, torch.tensor([target]))
+    logits = torch.cat([logits[ranked], *(value.cpu().double().view(1) for value in rest.values())])
+    trace.check("The sum of the paths", logits.sum(), trace.logits[0, target].cpu())
+    columns = {
+        "path": np.array([*np.array(names, dtype=object)[ranked], *rest], dtype=object),
+        "order": pd.array([*np.array(orders)[ranked], *[None] * len(rest)], dtype="Int64"),
+        "logit": logits,
+    }
+    settings = {
+        "token": session.vocabulary.strings([target])[0],
+        "token_id": target,
+        "position": position,
+        "max_order": order,
+    }
+    return make_table(columns, session.attrs(read.settings | settings))
+
+
+def _expand(
+    trace: Trace, position: int, token: int, max_order: int
+) -> tuple[list[str], list[int], Float[Tensor, "path"], Float[Tensor, ""]]:
+    weights = trace.weights
+    n_layers, blank = trace.session.n_layers, torch.zeros_like(trace.stream(0)[0])
+    attending = trace.session.anatomy.attention
+    # Each start, by the first layer that can read it.
+    starts = [{name: start[0] for name, start in trace.starts().items()}]
+    for index in range(n_layers):
+        starts.append({})
+        if index in attending:
+            starts[-1][f"L{index}.bias"] = trace.mixing(weights.layer(index))[1][0]
+        starts[-1] |= {name: write[0] for name, write in trace.writes(index)}
+
+    names: list[str] = []
+    orders: list[int] = []
+    logits, open_chains = [], []
+    # What the chains of the highest listed order read, and what all longer ones do.
+    longest, beyond = blank.clone(), blank.clone()
+
+    def add(chains: _Chains, first_layer: int) -> None:
+        for readable in starts[: first_layer + 1]:
+            for name, start in readable.items():
+                names.extend(name + chain for chain in chains.names)
+                orders.extend([chains.order] * len(chains.names))
+                logits.append(chains.read(start))
+        if chains.order < max_order:
+            open_chains.append(chains)
+        else:
+            longest.addmm_(chains.where.T, chains.what)
+
+    where = torch.zeros_like(blank[None, :, 0])
+    where[0, position] = 1 / trace.final_scale[0, position, 0]
+    add(_Chains(0, [""], where, weights.unembed.W_U[None, :, token]), n_layers)
+    remainder = blank.new_zeros(())
+    for index in reversed(range(n_layers)):
+        if index in attending:
+            layer = weights.layer(index)
+            mixing = trace.mixing(layer)[0][0]  # [head, query, key]
+            moved = mixing.mT @ ((longest + beyond) @ layer.W_O.mT)  # [head, key, d_head]
+            beyond += torch.einsum("hke,hde->kd", moved, layer.W_V)
+            for chains in list(open_chains):
+                add(chains.through(index, layer, mixing), index)
+        remainder += (beyond * sum(starts[index].values())).sum()
+    return names, orders, torch.cat(logits).cpu().double(), remainder
+
+
+def _check_count(n_layers: int, n_heads: int, max_order: int) -> None:
+    # Embedding and position feed every chain; a layer's bias and MLP, the chains after it.
+    count = sum(
+        2 * n_heads**order * (comb(n_layers, order) + comb(n_layers, order + 1))
+        for order in range(min(max_order, n_layers) + 1)
+    )
+    if count > MAX_PATHS:
+        raise InputError(
+            f"Up to order {max_order} there are about {count:,} paths, and the limit is "
+            f"{MAX_PATHS:,}. Lower max_order: the rest are still summed in the row 'remainder'."
+        )

@@ -1,1 +1,0 @@
-"""Interventions: ablation, patching, paths, edges and the circuit search."""

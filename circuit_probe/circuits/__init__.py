@@ -1,0 +1,1 @@
+"""A task's circuit: scoring edges, running a circuit, and searching for one."""

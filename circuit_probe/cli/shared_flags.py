@@ -1,0 +1,141 @@
+"""The flags that several commands share. Nothing here imports torch or pandas until it is used."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument
+
+import circuit_probe as cp
+from circuit_probe.cli.flag_groups import flag, given, one_or_range, refuse
+from circuit_probe.errors import InputError
+
+
+@dataclass
+class Loading:
+    config: Annotated[Path | None, flag("Model", "JSON config of a bare state dict.")] = None
+    tokenizer: Annotated[str | None, flag("Model", "Name or folder of another tokenizer.")] = None
+    revision: Annotated[str | None, flag("Model", "Hugging Face revision.")] = None
+    device: Annotated[str | None, flag("Model", "Such as cpu or cuda.")] = None
+    dtype: Annotated[str, flag("Model", "Type to compute in.")] = "float32"
+
+
+@dataclass
+class Model(Loading):
+    model: Annotated[
+        str, Argument(help="A bundled name, a checkpoint, or a Hugging Face name.")
+    ] = "toy-2l"
+    step: Annotated[int | None, flag("Model", "Checkpoint to load.")] = None
+
+    def load(self) -> Any:
+        options = asdict(self)
+        return cp.load(options.pop("model"), **options)
+
+    def options(self) -> dict[str, Any]:
+        return {"dtype": self.dtype}
+
+
+@dataclass
+class Bos:
+    prepend_bos: Annotated[
+        bool | None, flag("Model", "Start each prompt with BOS; by default, as the model does.")
+    ] = None
+
+
+@dataclass
+class Running(Bos):
+    batch_size: Annotated[
+        int | None, flag("Model", "Prompts in a batch; automatic by default.")
+    ] = None
+
+
+@dataclass
+class Prompts:
+    prompt: Annotated[list[str] | None, flag("Prompts", "A prompt. Repeat for more.")] = None
+    prompts: Annotated[
+        Path | None, flag("Prompts", "A .txt, .csv, .tsv, .jsonl or .json file.")
+    ] = None
+    column: Annotated[str | None, flag("Prompts", "The file's column of prompts.")] = None
+    truncate: Annotated[bool, flag("Prompts", "Cut prompts to the context.", "--truncate")] = False
+
+    def options(self, group_column: str | None = None) -> dict[str, Any]:
+        from circuit_probe.files.prompt_files import read_prompt_file
+
+        found, groups = self.prompt or [], None
+        if self.prompts is not None:
+            if found and group_column:
+                raise InputError(
+                    "A --prompt has no group. With --group-column, put it in the file."
+                )
+            file = read_prompt_file(self.prompts, self.column, group_column)
+            found, groups = [*found, *file.prompts], file.groups
+        elif self.column or group_column:
+            raise InputError("--column and --group-column name columns of a file. Add --prompts.")
+        return given(prompts=found or None, groups=groups, truncate=self.truncate or None)
+
+
+@dataclass
+class RequiredPrompts(Prompts):
+    def __post_init__(self) -> None:
+        if not self.prompt and self.prompts is None:
+            raise InputError("This command needs text. Add --prompt TEXT or --prompts FILE.")
+
+
+Seed = Annotated[int | None, flag("Random repeats", "Seed of what is drawn; 0 by default.")]
+Sequences = Annotated[int | None, flag("Random repeats", "How many; 32 by default.")]
+
+
+@dataclass
+class RepeatShape:
+    n_sequences: Sequences = None
+    period: Annotated[
+        str | None, flag("Random repeats", "Block length: 40, or a range, 25,50.")
+    ] = None
+
+    def options(self) -> dict[str, Any]:
+        return asdict(self) | {"period": one_or_range("--period", self.period)}
+
+
+@dataclass
+class Repeats(RepeatShape):
+    seq_len: Annotated[int | None, flag("Random repeats", "Their length; 101 by default.")] = None
+    seed: Seed = None
+
+
+_TASK = flag("Task", "A file of pairs, or ioi, greater-than or induction.", metavar="FILE|NAME")
+
+
+@dataclass
+class OptionalTask:
+    task: Annotated[str | None, _TASK] = None
+    metric: Annotated[str | None, flag("Task", "logit_diff, prob_diff, log_prob or kl.")] = None
+    n_pairs: Annotated[int | None, flag("Task", "Pairs of a named task; 64 by default.")] = None
+
+    def __post_init__(self) -> None:
+        """A file is read at once, so that a fault in it shows before the model is loaded."""
+        if self.task is None:
+            refuse(given(metric=self.metric, n_pairs=self.n_pairs), "without --task")
+        else:
+            from circuit_probe.sweeps.task_source import TaskChoice
+
+            self.choice = TaskChoice.of(self.task, self.metric, self.n_pairs)
+
+    def fitted(self, model: Any, bos: Bos, seed: int | None) -> Any:
+        return self.choice.fitted(model, seed=seed or 0, prepend_bos=bos.prepend_bos)
+
+
+@dataclass
+class Task(OptionalTask):
+    seed: Annotated[int | None, flag("Task", "Seed of a named task; 0 by default.")] = None
+
+    def __post_init__(self) -> None:
+        if self.task is None:
+            raise InputError("This command needs --task: a file, ioi, greater-than or induction.")
+        super().__post_init__()
+        if not self.choice.is_named:
+            refuse(given(seed=self.seed), "to a task file")
+
+    def arguments(self, model: Model, bos: Bos) -> tuple[Any, Any]:
+        """The loaded model and its task."""
+        loaded = model.load()
+        return loaded, self.fitted(loaded, bos, self.seed)

@@ -1,1 +1,0 @@
-"""Prompts, repeats, tasks, tokens and heads: what analyses are given."""

@@ -1,0 +1,199 @@
+"""Temporary changes to a model and to torch, which are undone whenever an interrupt comes.
+
+Each change is logged before it is made, and can be undone twice. A `with` block undoes its own,
+and `guarded` undoes those of any block whose exit was itself interrupted.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import traceback
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from circuit_probe.hooks.wrappers import Around as Around
+from circuit_probe.hooks.wrappers import Forward as Forward
+from circuit_probe.hooks.wrappers import Wrapper, editing, hook_tables, unwrap
+
+T = TypeVar("T")
+
+_INERT = (
+    "transformers.utils.output_capturing",
+    "transformer_lens.model_bridge.generalized_components.block",
+)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.open: list[Changes] = []
+        self.modes: list[Mode] = []
+        self.own_run = False
+        """Our own forward passes are none of a user's `attach`."""
+        self.probing = False
+        """A probe sees the bare model, without `cp.ablated`."""
+
+
+this_thread = _Thread()
+_shared: dict[Any, tuple[Changes, set[Changes]]] = {}
+
+
+class Mode(torch.overrides.TorchFunctionMode):
+    """Sees this thread's torch calls. One that an interrupt has left behind passes them on."""
+
+    live, paused = False, 0
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if self.live and not self.paused:
+            return self.handle(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+    def handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+class Changes:
+    """Wrappers act only in the thread that made them, unless `every_thread`."""
+
+    def __init__(self, *, every_thread: bool = False) -> None:
+        self._log: list[Callable[[], Any]] = []
+        self._thread = None if every_thread else threading.get_ident()
+
+    def __enter__(self) -> Changes:
+        if self._thread is not None:
+            this_thread.open.append(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            self.undo()
+        finally:
+            self.undo()
+
+    def undo(self) -> None:
+        # An inner block whose exit was interrupted must go first, or it would undo our undoing.
+        while self in this_thread.open[:-1]:
+            this_thread.open[-1].undo()
+        while self._log:
+            self._log[-1]()
+            self._log.pop()
+        if self in this_thread.open:
+            this_thread.open.remove(self)
+
+    def later(self, undo: Callable[..., Any], *arguments: Any) -> None:
+        self._log.append(functools.partial(undo, *arguments))
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        self.later(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+    def share(self, change: Callable[[Changes], None]) -> None:
+        """Change a setting of the whole process, until the last block that wants it has ended."""
+        with editing:
+            common, holders = _shared.setdefault(change, (Changes(every_thread=True), set()))
+            self.later(_release, common, holders, self)
+            holders.add(self)
+            if not common._log:
+                change(common)
+
+    def enter(self, mode: Mode) -> None:
+        self.later(_leave, mode)
+        this_thread.modes.append(mode)
+        mode.live = True
+        mode.__enter__()
+
+    def wrap(self, owner: Any, around: Around, method: str = "forward") -> None:
+        """Unlike a hook, this sees direct calls of `forward`, and survives `reset_hooks()`."""
+        with editing:
+            self._replace(vars(owner), method, getattr(owner, method), around)
+
+    def wrap_hooks(self, modules: Iterator[nn.Module], around: Around) -> None:
+        with editing:
+            for hooks in hook_tables(modules):
+                for key, hook in list(hooks.items()):
+                    self._replace(hooks, key, hook, around)
+
+    def _replace(
+        self, table: MutableMapping[Any, Any], key: Any, inner: Forward, around: Around
+    ) -> None:
+        wrapper = Wrapper(inner, around, self._thread, owned=key in table)
+        self.later(unwrap, table, key, wrapper)
+        table[key] = wrapper
+
+
+def guarded(work: Callable[[], T]) -> T:
+    """One interrupt can cut one clean-up short, so there are two."""
+    depth = len(this_thread.open)
+    try:
+        try:
+            return work()
+        except KeyboardInterrupt as interrupt:
+            _clear_frames(interrupt)
+            raise
+        finally:
+            _undo_past(depth)
+    finally:
+        _undo_past(depth)
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For our own arithmetic in the middle of a forward pass, which is not the model's."""
+    modes = list(this_thread.modes)
+    for mode in modes:
+        mode.paused += 1
+    try:
+        yield
+    finally:
+        for mode in modes:
+            mode.paused -= 1
+
+
+def has_hooks(modules: Iterator[nn.Module]) -> bool:
+    """Not counting transformers' own, which only read, or a bridge's, which call hook points."""
+    hooks = (hook for table in hook_tables(modules) for hook in table.values())
+    return any(getattr(hook, "__module__", None) not in _INERT for hook in hooks)
+
+
+def _clear_frames(interrupt: BaseException) -> None:
+    """They hold half-run context managers of torch's, which act when they are freed."""
+    frames = [frame for frame, _ in traceback.walk_tb(interrupt.__traceback__)]
+    # A frame that a debugger stopped as it began is known only to the debugger's own.
+    for frame in filter(None, [*frames, frames[-1].f_back]):
+        with suppress(RuntimeError):  # It is still running.
+            frame.clear()
+
+
+def _release(common: Changes, holders: set[Changes], holder: Changes) -> None:
+    with editing:
+        holders.discard(holder)
+        if not holders:
+            common.undo()
+
+
+def _undo_past(depth: int) -> None:
+    while len(this_thread.open) > depth:
+        this_thread.open[-1].undo()
+    _drop_spent_modes()
+
+
+def _leave(mode: Mode) -> None:
+    was_live, mode.live = mode.live, False
+    if mode in this_thread.modes:
+        this_thread.modes.remove(mode)
+    if hasattr(torch.overrides, "_get_current_function_mode"):
+        _drop_spent_modes()
+    elif was_live:
+        mode.__exit__(None, None, None)
+
+
+def _drop_spent_modes() -> None:
+    current = getattr(torch.overrides, "_get_current_function_mode", lambda: None)
+    while isinstance(top := current(), Mode) and not top.live:
+        top.__exit__(None, None, None)

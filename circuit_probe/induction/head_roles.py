@@ -1,0 +1,69 @@
+"""A head's role, by Olsson et al.'s two criteria: where it attends, and what its output does."""
+
+from __future__ import annotations
+
+from itertools import product
+
+import numpy as np
+import pandas as pd
+
+from circuit_probe.labels import Head
+from circuit_probe.tables import margin
+
+MIN_LOGIT = 0.05
+MIN_LOSS = 0.01
+"""Standard errors are so small that, with no floor, a negligible effect would decide a role."""
+_BORDERLINE = 0.99
+
+
+def attention_roles(heads: pd.DataFrame, min_score: float) -> np.ndarray:
+    """By attention alone: the higher of the two scores, if that reaches `min_score`."""
+    higher = np.where(heads["induction"] >= heads["previous_token"], "induction", "previous_token")
+    reached = np.maximum(heads["induction"], heads["previous_token"]) >= min_score
+    return np.where(reached, higher, "").astype(object)
+
+
+def roles(heads: pd.DataFrame, min_score: float) -> np.ndarray:
+    """A head that attends like an induction head must also raise the token, or lower the loss."""
+    direct, loss = logit_sign(heads), _sign(heads, "loss_change", heads["loss_change_n"], MIN_LOSS)
+    # Where the direct logit cannot be read, the loss must speak for it.
+    direct = np.where(heads["direct_logit"].isna(), loss, direct)
+    by_output = np.select([(direct > 0) | (loss > 0), direct < 0], ["induction", "suppressor"], "")
+    found = attention_roles(heads, min_score)
+    return np.where(found == "induction", by_output, found).astype(object)
+
+
+def logit_sign(heads: pd.DataFrame) -> np.ndarray:
+    return _sign(heads, "direct_logit", heads["induction_n"], MIN_LOGIT)
+
+
+def borderline(heads: pd.DataFrame, min_score: float) -> np.ndarray:
+    """Whether values within the 99% intervals would give another role."""
+    names = ["previous_token", "induction", "direct_logit", "loss_change"]
+    counts = [heads["previous_token_n"], *[heads["induction_n"]] * 2, heads["loss_change_n"]]
+    sems = heads[[f"{name}_sem" for name in names]].to_numpy()
+    margins = np.nan_to_num(margin(sems, np.stack(counts, axis=1), _BORDERLINE))
+    columns = {name: column.to_numpy() for name, column in heads.items()}
+
+    def outcome(signs: tuple[int, ...]) -> np.ndarray:
+        values = heads[names].to_numpy() + margins * signs
+        moved = pd.DataFrame(columns | dict(zip(names, values.T, strict=True)))
+        # A head just short of the score was never ablated, so its other criterion is unknown.
+        return attention_roles(moved, min_score) + roles(moved, min_score)
+
+    found = outcome((0, 0, 0, 0))
+    ends = product([(-1, 1), (1, -1), (-1, -1)], [(-1, -1), (1, 1)])
+    return np.any([outcome(scores + effects) != found for scores, effects in ends], axis=0)
+
+
+def heads_where(heads: pd.DataFrame, chosen: np.ndarray, by: str = "induction") -> list[Head]:
+    """Strongest first."""
+    rows = heads[chosen].sort_values(by, ascending=False, kind="stable")
+    return [Head(*pair) for pair in rows[["layer", "head"]].to_numpy().tolist()]
+
+
+def _sign(heads: pd.DataFrame, name: str, count: pd.Series, floor: float) -> np.ndarray:
+    """1 or −1 where the mean reaches the floor and its 95% interval leaves out zero; else 0."""
+    mean = heads[name].to_numpy()
+    bar = np.maximum(floor, margin(heads[f"{name}_sem"].to_numpy(), count))
+    return np.where(abs(mean) >= bar, np.sign(mean), 0)

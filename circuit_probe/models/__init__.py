@@ -1,1 +1,0 @@
-"""Each kind of model: how to call it, what its anatomy is, and how to reach inside it."""

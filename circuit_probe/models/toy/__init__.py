@@ -1,1 +1,0 @@
-"""The attention-only hooked transformer."""

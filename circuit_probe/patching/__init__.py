@@ -1,0 +1,1 @@
+"""Moving activations between the clean and the corrupt run of a pair."""

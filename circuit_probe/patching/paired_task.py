@@ -1,0 +1,140 @@
+"""A task on one model: its positions, its batches, and the gap between its two sides."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from circuit_probe.errors import InputError, UnsupportedModelError, is_integer, nearest, warn
+from circuit_probe.hooks.changes import has_hooks
+from circuit_probe.patching.pair_batch import PairBatch
+from circuit_probe.patching.task_argument import as_task
+from circuit_probe.prompts.batches import Prompts
+from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.sites import Site
+from circuit_probe.runtime.stream_ends import Unembedding, unembedding
+from circuit_probe.runtime.user_runs import ablations_of
+from circuit_probe.tables import mean_and_sem
+
+MAX_PATCHES, MAX_PATCHED_PROMPTS = 20_000, 5_000_000
+
+
+class Paired:
+    def __init__(self, session: Session, task: Any) -> None:
+        session.require_logits()
+        if any(each["method"] == "resample" for each in ablations_of(session.adapter)):
+            raise InputError(
+                'Inside cp.ablated(method="resample"), the two prompts of a pair get different '
+                'donors, which would count as part of every effect. Use "mean" or "zero".'
+            )
+        self.session, prepend_bos = session, session.options.prepend_bos
+        self.ids = as_task(session, task).encode(
+            session.vocabulary, session.n_ctx, prepend_bos=prepend_bos
+        )
+        self.lengths = np.array([len(ids) for ids in self.ids.clean])
+        self.one_length = len(set(self.lengths.tolist())) == 1
+        self.hooked = has_hooks(iter(session.probe.modules))
+        self.clean, self.corrupt = np.full((2, len(self)), np.nan)
+        """Each pair's metric, once its batch has been run."""
+        # Two runs are remembered, and more are stacked, so a batch is half of the usual.
+        self.budget = max(1, session.batch_tokens(int(self.lengths.max())) // 2)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def plan(self, among: Sequence[int] | None = None) -> list[list[int]]:
+        among = range(len(self)) if among is None else among
+        prompts = Prompts([self.ids.clean[index] for index in among])
+        # A hook that edits the last position would edit a shorter prompt's padding.
+        plan = self.session.plan(prompts, self.budget, unpadded=self.hooked)
+        return [[among[i] for i in rows] for rows in plan]
+
+    def batches(self, sites: Sequence[Site] = ()) -> Iterator[PairBatch]:
+        """Both runs of each record these sites."""
+        for indices in self.plan():
+            yield self.batch(indices, sites)
+
+    def batch(self, indices: list[int], sites: Sequence[Site] = ()) -> PairBatch:
+        return PairBatch(self, indices, sites)
+
+    def note(self, batch: PairBatch) -> None:
+        unknown = np.isnan(self.clean).any()
+        self.clean[batch.indices] = batch.clean.metric.numpy()
+        self.corrupt[batch.indices] = batch.corrupt.metric.numpy()
+        if unknown and not np.isnan(self.clean).any():
+            self.check_gap()
+
+    def check_gap(self) -> None:
+        gap, sem, _ = mean_and_sem(self.clean - self.corrupt)
+        size = np.abs([self.clean, self.corrupt]).mean()
+        if abs(gap) <= 1e-6 * size:
+            raise InputError(
+                f"{self.session.name} gives the same metric on the clean and the corrupt prompts "
+                f"({self.clean.mean():.4g}), so there is no gap for an effect to be a share of."
+            )
+        if abs(gap) <= 2 * sem:
+            warn(
+                f"{self.session.name} does not do this task: the gap between its clean and corrupt "
+                f"metrics is {gap:.3g} ± {sem:.2g}. Shares of that gap mean little."
+            )
+        elif gap < 0:
+            warn(
+                f"The metric is higher on the corrupt prompts, by {-gap:.3g}. Are the sides, or "
+                "the answers and the wrong ones, the other way round?"
+            )
+
+    def attrs(self, **settings: Any) -> dict[str, Any]:
+        metrics = {"clean": float(self.clean.mean()), "corrupt": float(self.corrupt.mean())}
+        metrics["gap_sem"] = float(mean_and_sem(self.clean - self.corrupt)[1])
+        return self.session.attrs(self.ids.settings | settings) | metrics
+
+    def position(self, given: Any) -> Int[np.ndarray, "pair"]:
+        """From a name or an index, to each pair's index from the start."""
+        named = self.ids.positions
+        if isinstance(given, str) and given in named:
+            return named[given]
+        if isinstance(given, str) and given.removeprefix("-").isdecimal():
+            given = int(given)
+        if isinstance(given, float) and given.is_integer():  # As from a column with gaps.
+            given = int(given)
+        if not is_integer(given):
+            raise InputError(
+                f"The position {given!r:.60} is no index, and the task names only "
+                f"{', '.join(named)}.{nearest(given, named)}"
+            )
+        if (outside := np.flatnonzero((given >= self.lengths) | (given < -self.lengths))).size:
+            raise InputError(
+                f"Pair {outside[0]} has {self.lengths[outside[0]]} tokens, so it has no position "
+                f"{given}. Positions count from 0, with any BOS."
+            )
+        return given % self.lengths
+
+    def refuse_above_limit(self, patches: int, cheaper: str) -> None:
+        if patches > MAX_PATCHES or patches * len(self) > MAX_PATCHED_PROMPTS:
+            raise InputError(
+                f"{self.estimate(patches)}, and the limit is {MAX_PATCHES:,} patches, or "
+                f"{MAX_PATCHED_PROMPTS:,} patched prompts. {cheaper}"
+            )
+
+    def estimate(self, patches: int) -> str:
+        return (
+            f"This is {patches:,} exact patches of {len(self):,} pairs, which is up to "
+            f"{patches // 2:,} forward passes of the task"
+        )
+
+    @cached_property
+    def readout(self) -> Unembedding | None:
+        """Our own arithmetic for the logits, where that is surely the model's."""
+        session = self.session
+        with suppress(UnsupportedModelError):
+            outside = set(session.probe.modules).difference(
+                *(block.modules() for block in session.anatomy.blocks)
+            )
+            if self.ids.metric == "logit_diff" and not has_hooks(iter(outside)):
+                return session.once(unembedding)
+        return None

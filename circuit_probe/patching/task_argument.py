@@ -1,0 +1,51 @@
+"""`cp.make_task`, and whatever else an analysis takes as its task."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from circuit_probe.errors import InputError, known_options, nearest
+from circuit_probe.runtime.entry import analysis
+from circuit_probe.runtime.session import Session
+from circuit_probe.tasks.builtin_tasks import TASK_NAMES, build_task
+from circuit_probe.tasks.task import Task, read_task
+
+
+@analysis("prepend_bos", "tokenizer")
+def _build(session: Session, name: str, n: int, seed: int) -> Task:
+    options = {"n": n, "seed": seed, "prepend_bos": session.options.prepend_bos}
+    return build_task(name, session.vocabulary, session.n_ctx, **options)  # type: ignore[arg-type]
+
+
+@known_options
+def make_task(
+    name: str,
+    model: Any,
+    *,
+    n: int = 64,
+    seed: int = 0,
+    prepend_bos: bool | None = None,
+    tokenizer: Any = None,
+) -> Task:
+    """`"ioi"`, `"greater-than"` or `"induction"`, fitted to the model's tokenizer."""
+    if not isinstance(name, str) or name not in TASK_NAMES:
+        raise InputError(
+            f"{name!r:.60} is not a built-in task: they are {', '.join(TASK_NAMES)}. The name "
+            f"comes first, and then the model.{nearest(name, TASK_NAMES)}"
+        )
+    given = {"prepend_bos": prepend_bos, "tokenizer": tokenizer}
+    return _build(model, name, n, seed, **{k: v for k, v in given.items() if v is not None})
+
+
+def as_task(session: Session, task: Any) -> Task:
+    if isinstance(task, str) and task in TASK_NAMES:
+        return make_task(task, session)
+    if isinstance(task, os.PathLike) or (isinstance(task, str) and "." in task):
+        return read_task(task)
+    if not isinstance(task, Task):
+        raise InputError(
+            f"task is {task!r:.60}, but must be a cp.Task, its file, or one of "
+            f"{', '.join(TASK_NAMES)}.{nearest(task, TASK_NAMES)}"
+        )
+    return task

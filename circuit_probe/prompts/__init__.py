@@ -1,0 +1,1 @@
+"""Text, token ids, batches and random repeats."""

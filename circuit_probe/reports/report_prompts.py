@@ -1,0 +1,125 @@
+"""The prompts of an induction report: each one's scores, and what was cut from it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jinja2.utils import htmlsafe_json_dumps
+
+from circuit_probe.passes.head_scores import HeadScores
+from circuit_probe.prompts.batches import Ids, Prompts
+from circuit_probe.prompts.containers import list_prompts
+from circuit_probe.prompts.encoding import read_prompts
+from circuit_probe.runtime.pass_runner import run_passes
+from circuit_probe.runtime.session import Session
+from circuit_probe.viz.page_data import ScoredPrompt, start_of
+from circuit_probe.viz.pages import SCORES
+
+_TEXT = "The wizard Harry Potter met a dragon. The wizard Harry Potter"
+_SCORE_BYTES = 1_800_000
+
+
+@dataclass
+class Given:
+    prompts: Prompts
+    cut: set[int]
+    """Those that `truncate` cut to the model's context."""
+    own: bool
+    """Whether they are the user's."""
+
+
+def read(session: Session, prompts: Any) -> Given:
+    vocabulary, n_ctx = session.vocabulary, session.n_ctx
+    bos = session.options.prepend_bos
+    if prompts is None:
+        repeat = session.with_options(n_sequences=1, seq_len=min(37, n_ctx or 37)).prompts(None)
+        ids = list(repeat.ids)
+        if vocabulary.tokenizer is not None:
+            ids.insert(
+                0, np.array(vocabulary.encode([_TEXT], prepend_bos=bos)[0][:n_ctx], np.int32)
+            )
+        return Given(Prompts(ids), set(), own=False)
+    items = list_prompts(prompts)
+    found, cut = session.own_prompts(items), set()
+    if n_ctx is not None and session.options.truncate:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The first reading gave them.
+            longer = read_prompts(items, vocabulary, n_ctx + 1, prepend_bos=bos, truncate=True)
+        cut = {index for index, ids in enumerate(longer.ids) if len(ids) > n_ctx}
+    return Given(found, cut, own=True)
+
+
+def texts_that_fit(session: Session, prompts: Prompts) -> list[str]:
+    """The texts of as many of the first prompts as the file has room to list, with their scores."""
+    vocabulary, room = session.vocabulary, _SCORE_BYTES
+    texts: list[str] = []
+    for index, ids in enumerate(prompts.ids):
+        words = ids[1:] if ids[0] == vocabulary.bos_id else ids
+        text = start_of(prompts.texts[index] if prompts.texts else vocabulary.text(words.tolist()))
+        room -= len(htmlsafe_json_dumps(text)) + 16 * len(session.all_heads()) + 200
+        if room < 0 and texts:
+            break
+        texts.append(text)
+    return texts
+
+
+def score(
+    session: Session, given: Given, texts: Sequence[str], shown: Sequence[Ids]
+) -> tuple[pd.DataFrame | None, list[ScoredPrompt]]:
+    """The scores over all of a user's prompts, and those of each prompt that is listed."""
+    prompts, scores = given.prompts, HeadScores()
+    run_passes(session, prompts, [scores])
+    overall = scores.table() if given.own else None
+    if len(texts) < len(prompts):
+        scores.reset()
+        run_passes(session, replace(prompts, ids=prompts.ids[: len(texts)]), [scores])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The page says, beside each prompt, why it lacks a score.
+        each = scores.table(by_prompt=True)[SCORES].to_numpy().reshape(len(texts), -1, len(SCORES))
+    return overall, [
+        ScoredPrompt(text, _note(given, index, each[index], shown), each[index])
+        for index, text in enumerate(texts)
+    ]
+
+
+def coverage(given: Given, n_listed: int, shown: Sequence[Ids]) -> str:
+    """What the report leaves out of the prompts, if anything."""
+    total, said = len(given.prompts), []
+    if given.cut:
+        length = len(given.prompts.ids[min(given.cut)])
+        said.append(
+            f"{len(given.cut)} of {total} prompt(s) were cut to the model's context of {length} "
+            "tokens, and no score covers the rest of them."
+        )
+    partial = sum(
+        len(start) < len(ids) for start, ids in zip(shown, given.prompts.ids, strict=False)
+    )
+    if partial or len(shown) < total:
+        said.append(
+            f"To keep this file small, it shows attention on {len(shown)} of {total} prompt(s)"
+            + (f", {partial} of them only in part" if partial else "")
+            + (f", and lists the first {n_listed}" if n_listed < total else "")
+            + ". That changes no score."
+        )
+    return " ".join(said)
+
+
+def _note(given: Given, index: int, scores: np.ndarray, shown: Sequence[Ids]) -> str:
+    length, said = len(given.prompts.ids[index]), []
+    lacking = [
+        name for name, values in zip(SCORES, scores.T, strict=True) if np.isnan(values).all()
+    ]
+    if lacking:
+        names = " or ".join(name.replace("_", "-") for name in lacking)
+        cause = "it is too short" if "previous_token" in lacking else "no token in it repeats"
+        said.append(f"No {names} score: {cause}.")
+    if index in given.cut:
+        said.append(f"Cut to its first {length} tokens.")
+    if index < len(shown) and len(shown[index]) < length:
+        said.append(f"Attention is shown on {len(shown[index])} of its {length} tokens.")
+    return " ".join(said)

@@ -1,0 +1,195 @@
+"""Which columns of an attention's projections belong to which head, found from gradients.
+
+So fused, interleaved and grouped projections need no table of layouts.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from circuit_probe.anatomy.parts import Heads, Sublayer
+from circuit_probe.anatomy.read_weights import Affine, Norm, read_affine, read_norm
+from circuit_probe.anatomy.refusals import unsupported
+from circuit_probe.anatomy.trial_run import differ
+from circuit_probe.errors import UnsupportedModelError
+from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.sites import Site
+
+INPUTS = ("query", "key", "value")
+
+
+@dataclass
+class Wire:
+    """The queries, the keys or the values. Keys and values may have fewer heads."""
+
+    projection: int
+    columns: Int[Tensor, "head width"]
+    separate: bool
+    """False where a norm across all heads makes each depend a little on the others' columns."""
+
+    def of(self, x: Float[Tensor, "... column"]) -> Float[Tensor, "... head width"]:
+        """A view, where the columns are evenly spaced."""
+        (n, width), first = self.columns.shape, int(self.columns[0, 0])
+        step = int(self.columns[1, 0]) - first if n > 1 else width
+        even = first + step * torch.arange(n)[:, None] + torch.arange(width)
+        if step > 0 and self.columns.equal(even):
+            return x[..., first:].unfold(-1, width, step)[..., :n, :]
+        return x[..., self.columns.to(x.device)]
+
+
+class Wiring:
+    """Each sublayer's norm and weights, read when first asked for."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._norms: dict[Sublayer, Norm] = {}
+        self._layers: dict[int, AttentionWiring] = {}
+        self.known: dict[Any, list[Wire]] = {}
+
+    def norm(self, sublayer: Sublayer) -> Norm:
+        if sublayer not in self._norms:
+            self._norms[sublayer] = read_norm(self.session.probe, sublayer.norm)
+        return self._norms[sublayer]
+
+    def attention(self, layer: int) -> AttentionWiring:
+        if layer not in self._layers:
+            sublayer = self.session.stream.find("attention", layer)
+            if sublayer is None or sublayer.heads is None:
+                raise unsupported(
+                    f"In {self.session.name}, what layer {layer}'s attention writes is not a sum "
+                    "over its heads"
+                )
+            self._layers[layer] = AttentionWiring(self, sublayer, sublayer.heads)
+        return self._layers[layer]
+
+
+class AttentionWiring:
+    def __init__(self, wiring: Wiring, sublayer: Sublayer, heads: Heads) -> None:
+        self._wiring, self._session = wiring, wiring.session
+        self.sublayer, self.heads, self.layer = sublayer, heads, sublayer.layer
+        self._inline = self._session.adapter.inline_heads(self.layer)
+
+    @property
+    def norm(self) -> Norm:
+        return self._wiring.norm(self.sublayer)
+
+    @cached_property
+    def after(self) -> Norm:
+        return read_norm(self._session.probe, self.heads.after)
+
+    @cached_property
+    def output(self) -> Affine:
+        if self._inline is None:
+            return read_affine(self._session.probe, self.heads.output)
+        _, weight, bias = self._inline.output
+        found = Affine(weight.detach().flatten(0, 1), bias.detach())
+        if differ(found(self.heads.output.x), self.heads.output.y):
+            raise self._refusal("writes something other than its heads' outputs times W_O")
+        return found
+
+    @cached_property
+    def projections(self) -> list[Affine]:
+        parts = self.heads.projections
+        if self._inline is None:
+            return [read_affine(self._session.probe, part) for part in parts]
+        found = [
+            Affine(weight.detach().transpose(0, 1).flatten(1), bias.detach().flatten())
+            for _, weight, bias in self._inline.projections
+        ]
+        for affine, part in zip(found, parts, strict=True):
+            # Shortformer positions are the same in both rows.
+            made, real = affine(part.x), part.y
+            if differ(made[0] - made[1] + real[1], real[0]):
+                raise self._refusal("does not multiply the stream by W_Q, W_K and W_V alone")
+        return found
+
+    @cached_property
+    def wires(self) -> list[Wire]:
+        """In the order of `INPUTS`."""
+        parts, sample = self.heads.projections, self.heads.sample
+        shapes = [x.shape for x in (*(part.y for part in parts), sample.q, sample.k, sample.v)]
+        key = (type(self.heads.whole), *shapes)
+        if key not in self._wiring.known:
+            self._wiring.known[key] = self._find_wires()
+        return self._wiring.known[key]
+
+    @property
+    def group(self) -> int:
+        """How many query heads share a key and a value."""
+        return self._session.n_heads // len(self.wires[2].columns)
+
+    def reader(self, index: int) -> tuple[Float[Tensor, "head d_model width"], Tensor]:
+        """The weight and bias of the queries (0), keys (1) or values (2)."""
+        wire = self.wires[index]
+        affine = self.projections[wire.projection]
+        return wire.of(affine.weight).transpose(0, 1), wire.of(affine.bias)
+
+    def _find_wires(self) -> list[Wire]:
+        energies = self._energies()
+        reached = [[each.sum(0) > 0 for each in kind] for kind in energies]
+        owners = [[i for i, columns in enumerate(kind) if columns.any()] for kind in reached]
+        overlap = any(torch.stack(each).sum(0).max() > 1 for each in zip(*reached, strict=True))
+        if overlap or any(len(each) != 1 for each in owners):
+            raise self._refusal("makes its heads' queries, keys and values from shared columns")
+        of = [each[0] for each in owners]
+        group = int((energies[2][of[2]] > 0).sum(0).max())
+        wires = []
+        for index, projection in enumerate(of):
+            energy = energies[index][projection]
+            if len(energy) % group:
+                raise self._refusal("does not share keys and values evenly")
+            energy = energy.unflatten(0, (-1, group if index else 1)).sum(1)
+            n, width = energy.shape
+            if of.count(projection) == 1 and width % n == 0:
+                # Columns that reach no query, such as a gate's, go with those beside them.
+                columns = list(torch.arange(width).view(n, -1))
+            else:
+                owner = energy.argmax(0).masked_fill(~reached[index][projection], -1)
+                columns = [(owner == head).nonzero()[:, 0] for head in range(n)]
+            shares = torch.stack([energy[:, own].sum(1) for own in columns])
+            if len({len(own) for own in columns}) > 1 or (shares.diag() <= shares.sum(1) / 2).any():
+                raise self._refusal(f"makes each head's {INPUTS[index]} from shared columns")
+            wires.append(Wire(projection, torch.stack(columns), int((shares > 0).sum()) == n))
+        return wires
+
+    def _energies(self) -> list[list[Float[Tensor, "head column"]]]:
+        """For each kind and projection, how much each head depends on each column."""
+        session, leaves = self._session, {}
+        made: dict[str, Tensor] = {}
+        if not self.heads.projections:
+            raise self._refusal("has no projections that read the stream")
+
+        def leaf(index: int, x: Tensor) -> Tensor:
+            leaves[index] = x.detach().nan_to_num().requires_grad_()
+            return leaves[index] + 0
+
+        parts = range(len(self.heads.projections))
+        hooks: list[Any] = [(Site("projection", self.layer, i), partial(leaf, i)) for i in parts]
+        hooks += [(Site(kind, self.layer), partial(made.__setitem__, kind)) for kind in INPUTS]
+        session.run_bare(
+            session.probe.tokens, hooks, gradients=True, shortcut=session.only(self.layer)
+        )
+        inputs, generator = [leaves[i] for i in parts], torch.Generator().manual_seed(0)
+
+        def energy(x: Tensor, head: int) -> list[Tensor]:
+            if not x.requires_grad:
+                return [torch.zeros(each.shape[-1]) for each in inputs]
+            push = torch.zeros_like(x)
+            push[:, :, head] = torch.randn(push[:, :, head].shape, generator=generator).to(x)
+            found = torch.autograd.grad(x, inputs, push, retain_graph=True, materialize_grads=True)
+            return [each.square().sum((0, 1)).cpu() for each in found]
+
+        by_head = [[energy(made[kind], h) for h in range(session.n_heads)] for kind in INPUTS]
+        return [[torch.stack(each) for each in zip(*kind, strict=True)] for kind in by_head]
+
+    def _refusal(self, cause: str) -> UnsupportedModelError:
+        return unsupported(
+            f"In {self._session.name}, the attention of layer {self.layer} {cause}, so a head has "
+            "no weights of its own"
+        )

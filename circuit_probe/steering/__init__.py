@@ -1,0 +1,1 @@
+"""The user's own changes to a model: ablation and edits."""

@@ -1,0 +1,1 @@
+"""A behaviour written as pairs of prompts, and the built-in ones."""

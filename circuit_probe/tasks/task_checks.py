@@ -1,0 +1,124 @@
+"""A task's arguments as plain lists, checked as far as they can be without a model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Set
+from typing import Any
+
+import pandas as pd
+
+from circuit_probe.errors import InputError, check_choice, is_integer
+from circuit_probe.prompts.containers import checked_text, is_chat, is_scalar, list_prompts
+from circuit_probe.prompts.encoding import checked_ids
+from circuit_probe.tasks.task_ids import METRICS
+
+Token = str | int
+
+
+def sides(clean: Any, corrupt: Any) -> tuple[list[Any], list[Any]]:
+    clean, corrupt = _side("clean", clean), _side("corrupt", corrupt)
+    if len(clean) != len(corrupt):
+        raise InputError(
+            f"There are {len(clean)} clean prompts and {len(corrupt)} corrupt ones. Give each "
+            "clean prompt one twin."
+        )
+    if (kind := _kind(clean[0])) != (other := _kind(corrupt[0])):
+        raise InputError(f"clean holds {kind} and corrupt holds {other}. Give both in one form.")
+    return clean, corrupt
+
+
+def tokens(name: str, given: Any, n: int) -> list[list[Token]] | None:
+    """Each pair's tokens. A single token stands for every pair."""
+    if given is None:
+        return None
+    if isinstance(given, Mapping | Set | pd.DataFrame):
+        raise InputError(f"{name} is a {type(given).__name__}, but must be a list, in order.")
+    rows = _listed(given) if _is_several(given) else [given] * n
+    if n == 1 and not any(map(_is_several, rows)):
+        rows = [rows]
+    if len(rows) != n:
+        raise InputError(
+            f"{name} has {len(rows)} entries for {n} pairs. Give each pair a token, or a list of "
+            "tokens."
+        )
+    return [_pair_tokens(row, f"Pair {index}: {name}") for index, row in enumerate(rows)]
+
+
+def metric(given: Any, answers: Any, wrong: Any) -> Any:
+    if callable(given):
+        return given
+    if wrong is not None and answers is None:
+        raise InputError("The task has wrong tokens but no answers. Give the answers too.")
+    if given is None:
+        return "logit_diff" if wrong else "log_prob" if answers else "kl"
+    check_choice("metric", given, METRICS)
+    if given != "kl" and answers is None:
+        raise InputError(f"The metric {given!r} needs answers. Give them, or use 'kl'.")
+    if given.endswith("_diff") and wrong is None:
+        raise InputError(f"The metric {given!r} needs wrong tokens. Give them, or use 'log_prob'.")
+    return str(given)
+
+
+def positions(given: Any, n: int) -> dict[str, list[int]]:
+    if given is not None and not isinstance(given, Mapping):
+        raise InputError(f"positions is {given!r:.60}, but must map names to indices.")
+    found = {}
+    for name, value in {} if given is None else given.items():
+        if not isinstance(name, str) or name != name.strip() or re.fullmatch(r"[-+]?\d*", name):
+            raise InputError(
+                f"A position is named {name!r}. Use a word, such as 'subject', which cannot be "
+                "taken for an index."
+            )
+        places = _listed(value) if _is_several(value) else [_plain(value)] * n
+        if len(places) != n:
+            raise InputError(
+                f"The position {name!r} has {len(places)} indices for {n} pairs. Give one for "
+                "each pair, or one for all."
+            )
+        for index, place in enumerate(places):
+            if not is_integer(place):
+                raise InputError(
+                    f"Pair {index}: the position {name!r} is {place!r:.60}, but must be an integer."
+                )
+        found[checked_text(name, "A position's name")] = places
+    end = found.pop("end", [-1] * n)
+    return found | {"end": end}
+
+
+def _side(name: str, given: Any) -> list[Any]:
+    try:
+        items = list_prompts(given)
+        if _kind(items[0]) != "token ids":
+            return items
+        return [checked_ids(ids, f"Prompt {i}", 2**31).tolist() for i, ids in enumerate(items)]
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+
+
+def _kind(prompt: Any) -> str:
+    return "text" if isinstance(prompt, str) else "chats" if is_chat(prompt) else "token ids"
+
+
+def _pair_tokens(given: Any, name: str) -> list[Token]:
+    listed = _listed(given) if _is_several(given) else [_plain(given)]
+    if not listed or any(t is None or t is pd.NA or t != t or t == "" for t in listed):
+        raise InputError(f"{name} is empty or missing. Give a token, or remove the pair.")
+    for token in listed:
+        if isinstance(token, str):
+            checked_text(token, name)
+        elif not is_integer(token) or token < 0:
+            raise InputError(f"{name} holds {token!r:.60}, but a token is a string or an id.")
+    return listed
+
+
+def _is_several(value: Any) -> bool:
+    return not isinstance(value, str | bytes | Mapping) and not is_scalar(value)
+
+
+def _listed(values: Any) -> list[Any]:
+    return [_plain(value) for value in (sorted(values) if isinstance(values, Set) else values)]
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value

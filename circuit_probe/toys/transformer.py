@@ -1,0 +1,203 @@
+"""An attention-only transformer that stands in for a classic `HookedTransformer`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformer_lens
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+from transformer_lens import ActivationCache, FactoredMatrix, hook_points
+from transformer_lens.hook_points import HookPoint
+
+from circuit_probe.errors import InputError, check_choice
+from circuit_probe.toys.config import ModelConfig
+from circuit_probe.toys.layers import Block, Embed, PosEmbed, Unembed, make_norm
+from circuit_probe.toys.text_methods import TextMethods
+
+# Version 2 has this class in `hook_points`; later versions have it at the top.
+HookedRootModule: Any = vars(hook_points).get("HookedRootModule") or (
+    transformer_lens.HookedRootModule
+)
+
+_FLAG_OF_HOOK = {
+    "hook_result": "use_attn_result",
+    "hook_attn_in": "use_attn_in",
+    "hook_q_input": "use_split_qkv_input",
+    "hook_k_input": "use_split_qkv_input",
+    "hook_v_input": "use_split_qkv_input",
+}
+
+
+def _stacked(name: str) -> property:
+    """A property for one attention parameter of all layers, `[layer, ...]`."""
+
+    def get(model: AttentionOnlyTransformer) -> Tensor:
+        if not model.blocks:
+            return model.W_E.new_empty(0, *getattr(Block(model.cfg, 0).attn, name).shape)
+        return torch.stack([getattr(block.attn, name) for block in model.blocks])
+
+    return property(get)
+
+
+class AttentionOnlyTransformer(TextMethods, HookedRootModule):
+    """Its parameters start at zero: `cp.load` or `cp.train` fills them."""
+
+    def __init__(self, cfg: ModelConfig, tokenizer: Any = None) -> None:
+        super().__init__()
+        self.cfg, self.tokenizer = cfg, tokenizer
+        self.token_frequencies: Float[Tensor, "d_vocab"] | None = None
+        self.revision: str | None = None
+        if cfg.use_hook_tokens:
+            self.hook_tokens = HookPoint()
+        self.embed, self.hook_embed = Embed(cfg), HookPoint()
+        if cfg.positional_embedding_type != "rotary":
+            self.pos_embed, self.hook_pos_embed = PosEmbed(cfg), HookPoint()
+        self.blocks: Any = nn.ModuleList(Block(cfg, layer) for layer in range(cfg.n_layers))
+        final = cfg.normalization_type
+        if final is not None:
+            self.ln_final = make_norm(final.replace("LN", "RMS") if cfg.final_rms else final, cfg)
+        self.unembed = Unembed(cfg)
+        self.setup()
+
+    def forward(
+        self,
+        input: Any,
+        return_type: str | None = "logits",
+        loss_per_token: bool = False,
+        prepend_bos: bool | None = None,
+        padding_side: str | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        stop_at_layer: int | None = None,
+    ) -> Any:
+        check_choice("return_type", return_type, ("logits", "loss", "both", None))
+        tokens, mask = self._read_input(input, prepend_bos, padding_side, attention_mask)
+        if self.cfg.use_hook_tokens:
+            tokens = self.hook_tokens(tokens)
+        real = torch.ones_like(tokens) if mask is None else mask
+        positions = (real.cumsum(1) - 1).clamp(min=0)
+
+        stream, shortformer = self.hook_embed(self.embed(tokens)), None
+        if self.cfg.positional_embedding_type != "rotary":
+            where = self.pos_embed(positions)
+            where = self.hook_pos_embed(where if mask is None else where * mask[..., None])
+            if self.cfg.positional_embedding_type == "shortformer":
+                shortformer = where
+            else:
+                stream = stream + where
+        for block in self.blocks[:stop_at_layer]:
+            stream = block(stream, positions, shortformer, attention_mask=mask)
+        if stop_at_layer is not None:
+            return stream
+        if self.cfg.normalization_type is not None:
+            stream = self.ln_final(stream)
+        if return_type is None:
+            return None
+        logits = self.unembed(stream)
+        if return_type == "logits":
+            return logits
+        loss = self.loss_fn(logits, tokens, mask, per_token=loss_per_token)
+        return loss if return_type == "loss" else (logits, loss)
+
+    def loss_fn(
+        self,
+        logits: Float[Tensor, "batch pos d_vocab"],
+        tokens: Int[Tensor, "batch pos"],
+        attention_mask: Tensor | None = None,
+        per_token: bool = False,
+    ) -> Tensor:
+        following = tokens.to(logits.device, torch.long).roll(-1, dims=1)
+        losses = F.cross_entropy(logits.flatten(0, 1), following.flatten(), reduction="none")
+        losses = losses.view_as(following)[:, :-1]
+        if attention_mask is None:
+            return losses if per_token else losses.mean()
+        counted = (attention_mask[:, :-1] != 0) & (attention_mask[:, 1:] != 0)
+        return losses * counted if per_token else losses[counted].mean()
+
+    def _read_input(
+        self, input: Any, prepend_bos: bool | None, side: str | None, mask: Tensor | None
+    ) -> tuple[Int[Tensor, "batch pos"], Bool[Tensor, "batch pos"] | None]:
+        if len(input) == 0 and not isinstance(input, str):
+            raise InputError("The input is empty. Pass text or token ids.")
+        if isinstance(input, str) or isinstance(input[0], str):
+            input, padding = self._padded(input, prepend_bos, side, truncate=False)
+            mask = padding if mask is None and not padding.all() else mask
+        tokens = torch.atleast_2d(torch.as_tensor(input, device=self.W_E.device))
+        if tokens.ndim != 2 or tokens.is_floating_point() or tokens.numel() == 0:
+            raise InputError(
+                f"The input is {tokens.dtype} of shape {tuple(tokens.shape)}, but must be text or "
+                "integer ids [batch, pos]."
+            )
+        if tokens.shape[1] > self.cfg.n_ctx:
+            raise InputError(
+                f"The input has {tokens.shape[1]} tokens, but the context is {self.cfg.n_ctx}."
+            )
+        tokens = tokens.long()
+        if tokens.min() < 0 or tokens.max() >= self.cfg.d_vocab:
+            raise InputError(f"The input has an id outside 0 to {self.cfg.d_vocab - 1}.")
+        return tokens, None if mask is None else torch.atleast_2d(mask).to(tokens.device) != 0
+
+    def run_with_cache(
+        self,
+        *args: Any,
+        return_cache_object: bool = True,
+        remove_batch_dim: bool = False,
+        **kwargs: Any,
+    ) -> tuple[Any, Any]:
+        out, cache = super().run_with_cache(*args, **kwargs)
+        cache = ActivationCache(cache, self)
+        if remove_batch_dim:
+            sizes = {len(activation) for activation in cache.values()}
+            if sizes - {1}:
+                raise InputError(f"remove_batch_dim needs one prompt, not {max(sizes)}.")
+            cache.remove_batch_dim()
+        return out, cache if return_cache_object else cache.cache_dict
+
+    def check_hooks_to_add(self, hook_point: Any, name: str, *args: Any, **kwargs: Any) -> None:
+        flag = _FLAG_OF_HOOK.get(name.rpartition(".")[2])
+        if flag and not getattr(self.cfg, flag):
+            raise InputError(f"{name} never fires while cfg.{flag} is False. Set it first.")
+
+    def set_use_attn_result(self, value: bool) -> None:
+        self.cfg.use_attn_result = value
+
+    def set_use_split_qkv_input(self, value: bool) -> None:
+        self.cfg.use_split_qkv_input = value
+
+    def set_use_attn_in(self, value: bool) -> None:
+        self.cfg.use_attn_in = value
+
+    def _apply(self, *args: Any, **kwargs: Any) -> AttentionOnlyTransformer:
+        super()._apply(*args, **kwargs)
+        self.cfg.device, self.cfg.dtype = str(self.W_E.device), self.W_E.dtype
+        return self
+
+    W_Q, W_K, W_V, W_O = _stacked("W_Q"), _stacked("W_K"), _stacked("W_V"), _stacked("W_O")
+    b_Q, b_K, b_V, b_O = _stacked("b_Q"), _stacked("b_K"), _stacked("b_V"), _stacked("b_O")
+
+    @property
+    def W_E(self) -> Float[Tensor, "d_vocab d_model"]:
+        return self.embed.W_E
+
+    @property
+    def W_pos(self) -> Float[Tensor, "n_ctx d_model"]:
+        return self.pos_embed.W_pos
+
+    @property
+    def W_U(self) -> Float[Tensor, "d_model d_vocab"]:
+        return self.unembed.W_U
+
+    @property
+    def b_U(self) -> Float[Tensor, "d_vocab"]:
+        return self.unembed.b_U
+
+    @property
+    def QK(self) -> FactoredMatrix:
+        return FactoredMatrix(self.W_Q, self.W_K.mT)
+
+    @property
+    def OV(self) -> FactoredMatrix:
+        return FactoredMatrix(self.W_V, self.W_O)

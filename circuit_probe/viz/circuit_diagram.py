@@ -1,0 +1,109 @@
+"""A circuit as a diagram, drawn by layer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import FancyBboxPatch, PathPatch
+from matplotlib.path import Path
+
+from circuit_probe.errors import InputError
+from circuit_probe.viz.canvas import (
+    COLUMN,
+    EDGES,
+    ROLES,
+    SMALL,
+    legend,
+    message,
+    panels,
+    role_entries,
+)
+from circuit_probe.viz.diagram_layout import NODE_HEIGHT, NODE_WIDTH, Layout, lay_out
+from circuit_probe.viz.facets import flat
+from circuit_probe.viz.induction_diagram import draw_induction
+from circuit_probe.viz.lettering import LITERAL, plain
+
+_DASHES = (0, (2.5, 1.2))
+
+
+def plot_circuit(circuit: Any, *, rejected: bool = False, ax: Any = None) -> Figure:
+    """The result of `cp.find_circuit` or `cp.find_induction_circuit`, or a table of edges.
+
+    A wider edge has a larger effect. `rejected` adds the edges that failed an induction
+    circuit's tests.
+    """
+    if isinstance(circuit, pd.DataFrame):
+        return _draw(flat(circuit, ["source", "target"], "cp.score_edges"), pd.DataFrame(), ax)
+    if not isinstance(getattr(circuit, "edges", None), pd.DataFrame):
+        raise InputError(
+            "Expected the result of cp.find_circuit or cp.find_induction_circuit, not a "
+            f"{type(circuit).__name__}."
+        )
+    if hasattr(circuit, "heads"):
+        return draw_induction(circuit, rejected, ax)
+    if circuit.edges.empty:
+        return message(ax, "No circuit was found, so there is none to draw.")
+    return _draw(circuit.edges, circuit.nodes.set_index("label"), ax)
+
+
+def _draw(edges: pd.DataFrame, nodes: pd.DataFrame, ax: Any) -> Figure:
+    layout = lay_out(edges)
+    roles = dict(nodes["role"].fillna("")) if "role" in nodes else {}
+    positions = dict(nodes["position"].dropna()) if "position" in nodes else {}
+    entries = role_entries(roles.values()) + _edge_entries(layout, edges)
+    columns = 2 if layout.width < 72 * COLUMN + 40 else 4
+    height = layout.height / 72 + 0.135 * -(-len(entries) // columns) + 0.25
+    figure, (axis,) = panels(ax, ((layout.width + 8) / 72, height))
+    axis.set(xlim=(0, layout.width), ylim=(0, layout.height))
+    axis.set_axis_off()
+    for layer, y in layout.layers.items():
+        axis.text(0, y, f"L{layer}", va="center", size=SMALL, color="#666666")
+    for edge in layout.edges:
+        style = _line(edge.input, edge.strength) | ({"ls": _DASHES} if edge.effect < 0 else {})
+        path = Path(edge.curve, [Path.MOVETO, *[Path.CURVE4] * 3])
+        axis.add_artist(PathPatch(path, fill=False, clip_on=False, **style))
+    for label, (x, y) in layout.nodes.items():
+        _draw_node(axis, x, y, label, roles.get(label, ""), positions.get(label))
+    legend(figure, ax, entries, columns)
+    return figure
+
+
+def _draw_node(axis: Any, x: float, y: float, label: str, role: str, position: Any) -> None:
+    corner = (x - NODE_WIDTH / 2, y - NODE_HEIGHT / 2)
+    box: dict[str, Any] = {
+        "facecolor": ROLES[role],
+        "edgecolor": "#555555",
+        "linewidth": 0.5,
+        "zorder": 2,
+    }
+    axis.add_artist(
+        FancyBboxPatch(corner, NODE_WIDTH, NODE_HEIGHT, "round,pad=0,rounding_size=3", **box)
+    )
+    centred = {"ha": "center", "va": "center", **LITERAL}
+    axis.text(x, y + (-0.5 if position is None else 3), label, size=SMALL, **centred)
+    if position is not None:
+        axis.text(x, y - 4.5, plain(position, 11), size=6, color="#444444", **centred)
+
+
+def _line(port: str, strength: float) -> dict[str, Any]:
+    return {"color": EDGES[port][1], "lw": 0.2 + 3 * strength, "alpha": 0.2 + 0.75 * strength}
+
+
+def _edge_entries(layout: Layout, edges: pd.DataFrame) -> list[tuple[Any, str]]:
+    used = {edge.input for edge in layout.edges}
+    entries = [
+        (Line2D([], [], color=colour, lw=1.5), name)
+        for port, (name, colour) in EDGES.items()
+        if port in used
+    ]
+    if "effect" in edges:
+        top = abs(layout.edges[-1].effect)
+        entries += [(Line2D([], [], **_line("", s)), f"effect {top * s**2:.2g}") for s in (1, 0.2)]
+    if any(edge.effect < 0 for edge in layout.edges):
+        entries.append((Line2D([], [], color="#666666", ls=_DASHES), "negative effect"))
+    if len(layout.edges) < len(edges):
+        entries.append((Line2D([], [], lw=0), f"strongest {len(layout.edges)} of {len(edges):,}"))
+    return entries

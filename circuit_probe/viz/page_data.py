@@ -1,0 +1,151 @@
+"""What a page is given to show, and the compact JSON that it is stored as."""
+
+from __future__ import annotations
+
+import base64
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from jinja2.utils import htmlsafe_json_dumps
+
+from circuit_probe.viz.diagram_layout import lay_out
+
+_MOST_CHARACTERS = 2000
+_LEVELS = 65535
+"""Attention is stored in two bytes a weight."""
+
+
+@dataclass
+class Recording:
+    """One prompt's tokens, with patterns and value norms by head label."""
+
+    text: str
+    shown: list[str]
+    """Like `tokens`, but the pieces of one character each show the whole of it."""
+    tokens: list[str]
+    patterns: Mapping[str, Float[np.ndarray, "query key"]]
+    value_norms: Mapping[str, Float[np.ndarray, "key"]]
+    index: int
+
+    @staticmethod
+    def size(n_tokens: Any, n_heads: int) -> Any:
+        """The bytes that one takes in a page, or a little more."""
+        return n_heads * (4 / 3 * (n_tokens**2 + 5 * n_tokens) + 10) + 40 * n_tokens + 100
+
+    def packed(self) -> dict[str, Any]:
+        causal = np.tril_indices(len(self.tokens))
+        weights = np.array([pattern[causal] for pattern in self.patterns.values()])
+        top = float(weights.max(initial=1))  # A user's hook can push a weight past 1.
+        return {
+            "index": self.index,
+            "text": self.text,
+            "tokens": self.shown,
+            "pieces": [i for i, token in enumerate(self.tokens) if token != self.shown[i]],
+            "heads": list(self.patterns),
+            "step": top / _LEVELS,
+            "weights": _base64(np.rint(weights.clip(0) / top * _LEVELS), "<u2"),
+            "norms": _base64([self.value_norms[label] for label in self.patterns], "<f4"),
+        }
+
+
+@dataclass
+class RecordedPair:
+    index: int
+    clean: Recording
+    corrupt: Recording
+    positions: Mapping[str, int]
+    """Where the task's named positions lie in this pair."""
+
+    def packed(self) -> dict[str, Any]:
+        sides = {"clean": self.clean.packed(), "corrupt": self.corrupt.packed()}
+        return sides | {"positions": dict(self.positions)}
+
+
+@dataclass
+class ScoredPrompt:
+    text: str
+    note: str
+    """Why it lacks a score, and what was cut from it."""
+    scores: Float[np.ndarray, "head score"]
+
+    def packed(self) -> dict[str, Any]:
+        return {"text": self.text, "note": self.note, "scores": _base64(self.scores, "<f4")}
+
+
+@dataclass
+class Section:
+    """A table of a report."""
+
+    name: str
+    title: str
+    description: str
+    table: pd.DataFrame
+
+    def within(self, n_bytes: int = 500_000) -> Section:
+        """With as many of its first rows as fit, and saying so if that is not all."""
+        sample = self.table.head(n_bytes // 20)  # No row is shorter.
+        sizes = np.cumsum([len(htmlsafe_json_dumps(row)) for row in _rows(sample)])
+        count = int(np.searchsorted(sizes, n_bytes))
+        if count == len(self.table):
+            return self
+        cut = f" To keep this file small, it has the first {count:,} of {len(self.table):,} rows."
+        return replace(self, description=self.description + cut, table=self.table.head(count))
+
+    def packed(self) -> dict[str, Any]:
+        return {
+            "columns": [[name, self._kind(name)] for name in self.table],
+            "rows": _rows(self.table),
+        }
+
+    def _kind(self, name: str) -> str:
+        if f"{name}_id" in self.table or name in ("token", "next_token"):
+            return "token"
+        return {"f": "float", "i": "int", "b": "bool"}.get(self.table[name].dtype.kind, "text")
+
+
+def start_of(text: str) -> str:
+    """As much of a prompt as a page quotes."""
+    return text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "…"
+
+
+def packed_diagram(edges: pd.DataFrame) -> dict[str, Any]:
+    layout = lay_out(edges)
+    return {
+        "width": layout.width,
+        "height": layout.height,
+        "layers": [[layer, layout.height - y] for layer, y in layout.layers.items()],
+        "nodes": [[n, round(x), round(layout.height - y)] for n, (x, y) in layout.nodes.items()],
+        "edges": [
+            [
+                *(edge.source, edge.node, edge.input),
+                *(float(f"{edge.effect:.6g}"), round(edge.strength, 2)),
+                "M"
+                + "C".join(
+                    _points(part, layout.height) for part in (edge.curve[:1], edge.curve[1:])
+                ),
+            ]
+            for edge in layout.edges
+        ],
+    }
+
+
+def _points(points: list[tuple[float, float]], height: float) -> str:
+    return " ".join(f"{x:.0f} {height - y:.0f}" for x, y in points)
+
+
+def _rows(table: pd.DataFrame) -> list[tuple[Any, ...]]:
+    return list(zip(*(map(_plain, column.tolist()) for _, column in table.items()), strict=True))
+
+
+def _plain(value: Any) -> Any:
+    missing = value is pd.NA or (isinstance(value, float) and not math.isfinite(value))
+    return None if missing else value.item() if isinstance(value, np.generic) else value
+
+
+def _base64(values: Any, dtype: str) -> str:
+    return base64.b64encode(np.asarray(values).astype(dtype).tobytes()).decode()
