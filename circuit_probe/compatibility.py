@@ -17,7 +17,7 @@ from circuit_probe.circuits.edge_scores import check_size
 from circuit_probe.errors import InputError, UnsupportedModelError, known_options
 from circuit_probe.loading.live import take
 from circuit_probe.patching.nodes import Nodes
-from circuit_probe.patching.patch_sites import SITES, places
+from circuit_probe.patching.patch_sites import SITES, patch_sites
 from circuit_probe.runtime.entry import in_session
 from circuit_probe.runtime.options import Options
 from circuit_probe.runtime.session import Session
@@ -73,7 +73,7 @@ def _stream(session: Session) -> Any:
 
 
 def _sites(kind: str) -> Need:
-    return lambda session: places(session, kind, None)
+    return lambda session: patch_sites(session, kind, None)
 
 
 def _edges(session: Session) -> None:

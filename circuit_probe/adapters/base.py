@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from circuit_probe.hooks.changes import Changes
 
-PROBE_LENGTH = 7
+TRIAL_LENGTH = 7
 """Tokens in each row of the trial run, from which a model's parts are found."""
 
 

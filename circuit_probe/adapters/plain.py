@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
-from circuit_probe.adapters.base import PROBE_LENGTH, Adapter, Call, CallReader
+from circuit_probe.adapters.base import TRIAL_LENGTH, Adapter, Call, CallReader
 from circuit_probe.errors import (
     InputError,
     UnsupportedModelError,
@@ -93,7 +93,7 @@ class PlainAdapter(Adapter):
             result = self._logits(tokens)
         except (RuntimeError, IndexError, AssertionError, ValueError) as error:
             ours = isinstance(error, InputError | torch.OutOfMemoryError)
-            if ours or self.n_ctx or tokens.shape[1] <= PROBE_LENGTH:
+            if ours or self.n_ctx or tokens.shape[1] <= TRIAL_LENGTH:
                 raise
             raise UnsupportedModelError(
                 f"{self.name} cannot be run on {tokens.shape[1]} tokens ({first_line(error)})."

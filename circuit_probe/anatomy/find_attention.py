@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from circuit_probe.anatomy.find_layers import Layering, ModuleCall, Sighting
 from circuit_probe.anatomy.parts import Anatomy
-from circuit_probe.anatomy.trial_run import SHARED, Probe, differ
+from circuit_probe.anatomy.trial_run import SHARED, TrialRun, differ
 from circuit_probe.errors import InputError, UnsupportedModelError, first_line
 from circuit_probe.hooks.attention import Attention, HeadVectors
 from circuit_probe.hooks.attention_recognition import Recogniser, version
@@ -27,19 +27,19 @@ _SETTINGS = (bool, int, float, str, type(None))
 _known: WeakKeyDictionary[nn.Module, tuple[Any, Anatomy]] = WeakKeyDictionary()
 
 
-def find_anatomy(probe: Probe) -> Anatomy:
+def find_anatomy(trial: TrialRun) -> Anatomy:
     """Found again whenever a module, or a setting of one, has changed."""
-    key, network = _fingerprint(probe), probe.adapter.network
+    key, network = _fingerprint(trial), trial.adapter.network
     if network in _known and _known[network][0] == key:
-        return _mapped(_known[network][1], probe.modules.__getitem__)
-    found = probe.quietly(_Survey(probe).run)
-    if probe.adapter.remembered:
-        _known[network] = (key, _mapped(found, probe.modules.index))
+        return _mapped(_known[network][1], trial.modules.__getitem__)
+    found = trial.quietly(_Survey(trial).run)
+    if trial.adapter.remembered:
+        _known[network] = (key, _mapped(found, trial.modules.index))
     return found
 
 
-def _fingerprint(probe: Probe) -> list[Any]:
-    adapter, modules = probe.adapter, probe.modules
+def _fingerprint(trial: TrialRun) -> list[Any]:
+    adapter, modules = trial.adapter, trial.modules
     configs = {id(c): c for m in modules if hasattr(c := vars(m).get("config"), "__dict__")}
     key: list[Any] = [adapter.n_ctx, adapter.remembered]
     # A causal mask may be a buffer.
@@ -58,9 +58,9 @@ def _mapped(anatomy: Anatomy, change: Callable[[Any], Any]) -> Anatomy:
 
 
 class _Survey(Recogniser):
-    def __init__(self, probe: Probe) -> None:
+    def __init__(self, trial: TrialRun) -> None:
         super().__init__()
-        self.probe, self.adapter, self.tokens = probe, probe.adapter, probe.tokens
+        self.trial, self.adapter, self.tokens = trial, trial.adapter, trial.tokens
         self.stack: list[tuple[nn.Module, int]] = [(nn.Module(), 0)]
         self.sightings: list[Sighting] = []
         self.calls: list[ModuleCall] = []
@@ -73,7 +73,7 @@ class _Survey(Recogniser):
     def found(self, attention: Attention, z: HeadVectors) -> HeadVectors:
         stack = [module for module, _ in self.stack[1:]]
         if not stack:
-            raise self.probe.refusal("computes attention outside its modules")
+            raise self.trial.refusal("computes attention outside its modules")
         self.sightings.append(Sighting(stack, self.n_products - self.stack[-1][1], attention))
         return z
 
@@ -94,13 +94,13 @@ class _Survey(Recogniser):
         return result
 
     def run(self) -> Anatomy:
-        logits, refusal = self._logits(), self.probe.refusal
+        logits, refusal = self._logits(), self.trial.refusal
         if not self.sightings and self.adapter.blocks != []:
             raise refusal(
                 "shows no heads: it calls neither scaled_dot_product_attention, nor a softmax "
                 "between two matrix products"
             )
-        layering = Layering(self.probe, self.sightings, self.calls)
+        layering = Layering(self.trial, self.sightings, self.calls)
         blocks = layering.blocks()
         attention = layering.layers(blocks)
         self._check_causal(blocks, logits)
@@ -115,7 +115,7 @@ class _Survey(Recogniser):
     def _logits(self) -> Tensor:
         try:
             with Changes() as changes:
-                for module in self.probe.modules:
+                for module in self.trial.modules:
                     changes.wrap(module, partial(self._visit, module))
                 changes.enter(self)
                 return self.adapter.call(self.tokens)
@@ -123,7 +123,7 @@ class _Survey(Recogniser):
             raise
         except Exception as error:  # A model can fail in any way on what it was not made for.
             cause = f"cannot be run on token ids alone ({first_line(error)})"
-            raise self.probe.refusal(cause, "logits") from error
+            raise self.trial.refusal(cause, "logits") from error
 
     def _check_causal(self, blocks: list[nn.Module], logits: Tensor) -> None:
         outputs = [y for module, _, y in self.calls if module in blocks and y is not None]
@@ -144,7 +144,7 @@ class _Survey(Recogniser):
             ids = () if x is None else (x.flatten(), x.transpose(0, -1).flatten())
             if _has_matrix(module, False) and any(map(self.tokens.flatten().equal, ids)):
                 return module
-        raise self.probe.refusal("has no module that was seen to embed the token ids", "embed")
+        raise self.trial.refusal("has no module that was seen to embed the token ids", "embed")
 
     def _unembed(self, logits: Tensor) -> nn.Module | None:
         """`None` if no module gives the logits, as when the model multiplies by a weight itself."""
@@ -156,7 +156,7 @@ class _Survey(Recogniser):
             if (fits and named is None) or (module is named and _has_matrix(module)):
                 return module
         if named is not None and not _has_matrix(named):
-            raise self.probe.refusal(f"does not unembed with a {type(named).__name__}", "unembed")
+            raise self.trial.refusal(f"does not unembed with a {type(named).__name__}", "unembed")
         return None
 
     def _before_unembed(self, unembed: nn.Module | None, logits: Tensor) -> nn.Module | None:
@@ -168,7 +168,7 @@ class _Survey(Recogniser):
             if last is not None and y is not None and whole and not differ(y[:, -1], last, 0):
                 return module
         cause = f"returns {tuple(logits.shape)}, not logits [batch, pos, vocabulary]"
-        raise self.probe.refusal(cause, "logits")
+        raise self.trial.refusal(cause, "logits")
 
     def _n_ctx(self) -> int | None:
         """The size of a table in which positions are looked up."""

@@ -19,7 +19,7 @@ def find_heads(
     """`body` made `write` from `sources`. `None` where the write is not a sum over heads."""
     core = block.trace.anatomy.attention[block.layer].module
     attention = next(v for v in block.visit.all() if v.module is core)
-    if inline := block.trace.probe.adapter.inline_heads(block.layer):
+    if inline := block.trace.trial.adapter.inline_heads(block.layer):
         found = _inline(block, attention, inline, sources)
     else:
         found = _of_modules(block, attention, body, sources)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from circuit_probe.anatomy.trial_run import Probe
+from circuit_probe.anatomy.trial_run import TrialRun
 from circuit_probe.hooks.attention import Attention
 from circuit_probe.hooks.attention_hooks import AttentionLayer
 
@@ -30,23 +30,23 @@ class ModuleCall(NamedTuple):
 
 
 class Layering:
-    def __init__(self, probe: Probe, sightings: list[Sighting], calls: list[ModuleCall]) -> None:
-        self.probe, self.sightings = probe, sightings
+    def __init__(self, trial: TrialRun, sightings: list[Sighting], calls: list[ModuleCall]) -> None:
+        self.trial, self.sightings = trial, sightings
         self.runs = Counter(call.module for call in calls)
         self.inputs = {call.module: call.x for call in calls}
 
     def blocks(self) -> list[nn.Module]:
-        if self.probe.adapter.blocks is None:
+        if self.trial.adapter.blocks is None:
             return next(filter(self._fits, self._candidates()), None) or self._attentions()
-        named = list(self.probe.adapter.blocks)
+        named = list(self.trial.adapter.blocks)
         if [module for module in self.runs if module in named] != [
             m for m in named if m in self.runs
         ]:
-            raise self.probe.refusal("does not run its layers in the order given", "blocks")
+            raise self.trial.refusal("does not run its layers in the order given", "blocks")
         return named
 
     def layers(self, blocks: list[nn.Module]) -> dict[int, AttentionLayer]:
-        layers, (rows, n), refusal = {}, self.probe.tokens.shape, self.probe.refusal
+        layers, (rows, n), refusal = {}, self.trial.tokens.shape, self.trial.refusal
         if any(set(blocks).isdisjoint(each.stack) for each in self.sightings):
             raise refusal("computes attention outside its layers", "blocks")
         for layer, block in enumerate(blocks):
@@ -66,7 +66,7 @@ class Layering:
 
     def _candidates(self) -> Iterator[list[nn.Module]]:
         """The lists that hold every attention, outermost first; then modules that are in none."""
-        lists = [m for m in self.probe.modules if isinstance(m, nn.ModuleList | nn.Sequential)]
+        lists = [m for m in self.trial.modules if isinstance(m, nn.ModuleList | nn.Sequential)]
         for module in self.sightings[0].stack:
             for listed in (list(each) for each in lists if module in set(each)):
                 used = [index for index, item in enumerate(listed) if item in self.runs]

@@ -14,7 +14,7 @@ from circuit_probe.anatomy.dataflow import Dataflow, Node, Visit, part, scaled
 from circuit_probe.anatomy.find_sublayers import Block, NoStream
 from circuit_probe.anatomy.parts import Anatomy, Stream, Sublayer
 from circuit_probe.anatomy.refusals import unsupported
-from circuit_probe.anatomy.trial_run import Probe, differ
+from circuit_probe.anatomy.trial_run import TrialRun, differ
 from circuit_probe.hooks.attention import Attention
 from circuit_probe.hooks.attention_hooks import AttentionLayer, Hook
 from circuit_probe.hooks.changes import Changes, Forward
@@ -23,15 +23,15 @@ from circuit_probe.hooks.changes import Changes, Forward
 class Trace:
     """A second probe run, made only for analyses that need more than attention."""
 
-    def __init__(self, probe: Probe, anatomy: Anatomy) -> None:
-        self.probe, self.anatomy, self.tokens = probe, anatomy, probe.tokens
+    def __init__(self, trial: TrialRun, anatomy: Anatomy) -> None:
+        self.trial, self.anatomy, self.tokens = trial, anatomy, trial.tokens
         self.flow = Dataflow(self.tokens)
         self.z: dict[int, Node] = {}
         self.z_values: dict[int, Tensor] = {}
         self.samples: dict[int, Attention] = {}
         self.mixes: dict[Any, bool] = {}
         """By the classes of a block and a writer, whether that sublayer mixes positions."""
-        self.logits = probe.quietly(self._run)
+        self.logits = trial.quietly(self._run)
         visits = list(self.flow.root.all())
         self.runs = Counter(visit.module for visit in visits)
         self._visits = {visit.module: visit for visit in visits}
@@ -40,8 +40,8 @@ class Trace:
         with Changes() as changes:
             for layer in self.anatomy.attention.values():
                 changes.wrap(layer.module, partial(self._attend, layer))
-            self.flow.record(changes, self.probe.modules)
-            return self.probe.adapter.call(self.tokens)
+            self.flow.record(changes, self.trial.modules)
+            return self.trial.adapter.call(self.tokens)
 
     def _attend(self, layer: AttentionLayer, forward: Forward, args: Any, kwargs: Any) -> Any:
         first = len(self.flow.nodes)
@@ -97,7 +97,7 @@ class Trace:
                 sublayers += Block(self, layer, visit).sublayers(len(sublayers))
             return self._ends(sublayers)
         except NoStream as error:
-            adapter = self.probe.adapter
+            adapter = self.trial.adapter
             raise unsupported(
                 f"{adapter.name} has no residual stream that is the sum of its layers' writes: "
                 f"{error}",

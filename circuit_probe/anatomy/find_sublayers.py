@@ -110,7 +110,7 @@ class Block:
         )
         if attends:
             found.heads = find_heads(self, write, body, sources, gain)
-            if found.heads is not None and not self.trace.probe.adapter.inline_heads(self.layer):
+            if found.heads is not None and not self.trace.trial.adapter.inline_heads(self.layer):
                 parts = [*found.heads.projections, found.heads.output]
                 found.units = [each.module for each in parts]
         elif kind == "mlp":
@@ -175,7 +175,7 @@ class Block:
                     changes.wrap(writer.module, at_output(catch))
                     self.visit.module(*replaced(args, old, new), **replaced(kwargs, old, new))
 
-            self.trace.probe.quietly(again)
+            self.trace.trial.quietly(again)
             assert writer.y is not None
             before = writer.y.reshape(writes[0].shape)
             self.trace.mixes[key] = differ(writes[0][1:], before[1:], 1e-5)

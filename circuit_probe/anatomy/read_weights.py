@@ -10,7 +10,7 @@ from torch import Tensor
 
 from circuit_probe.anatomy.parts import Part
 from circuit_probe.anatomy.refusals import unsupported
-from circuit_probe.anatomy.trial_run import Probe, differ
+from circuit_probe.anatomy.trial_run import TrialRun, differ
 
 Vectors = Float[Tensor, "... d_model"]
 
@@ -51,7 +51,7 @@ class Norm:
         return torch.addcmul(self.bias.to(x), x / self.scale(x), self.gain.to(x))
 
 
-def read_affine(probe: Probe, part: Part) -> Affine:
+def read_affine(trial: TrialRun, part: Part) -> Affine:
     """A plain layer's own weight. Any other, such as LoRA's, is merged by running it."""
     x, y = part.x.flatten(0, -2), part.y.flatten(0, -2)
     d_in, d_out = x.shape[1], y.shape[1]
@@ -66,14 +66,14 @@ def read_affine(probe: Probe, part: Part) -> Affine:
             if fits and not differ(Affine(weight[:, some], bias[some])(x), y[:, some], 1e-4):
                 return Affine(weight, bias)
     basis = torch.cat([x.new_zeros(1, d_in), torch.eye(d_in).to(x)])
-    outputs = _run(probe, part, basis)
+    outputs = _run(trial, part, basis)
     found = Affine(outputs[1:] - outputs[0], outputs[0])
     if differ(found(x), y):
-        raise _refusal(probe, part, "is not linear, so its weights cannot be read")
+        raise _refusal(trial, part, "is not linear, so its weights cannot be read")
     return found
 
 
-def read_norm(probe: Probe, part: Part | None) -> Norm:
+def read_norm(trial: TrialRun, part: Part | None) -> Norm:
     if part is None:
         return Norm()
     signs = part.x.new_ones(part.x.shape[-1])
@@ -83,7 +83,7 @@ def read_norm(probe: Probe, part: Part | None) -> Norm:
     # A large input shows the gain, a small one eps, and one with an offset whether it centres.
     large, small = 1e4, 2.0**-8
     inputs = [large * unit, -large * unit, small * unit, -small * unit, large * (unit + 1)]
-    up, down, small_up, small_down, offset = _run(probe, part, torch.stack(inputs)).double()
+    up, down, small_up, small_down, offset = _run(trial, part, torch.stack(inputs)).double()
     swing = (up - down) / 2
     shrunk = float((small_up - small_down) / 2 @ swing / (swing @ swing)) if swing.any() else 1.0
     found = Norm(
@@ -93,17 +93,19 @@ def read_norm(probe: Probe, part: Part | None) -> Norm:
         bias=((up + down) / 2).to(part.x),
     )
     if differ(found(part.x), part.y):
-        raise _refusal(probe, part, "is neither LayerNorm nor RMSNorm, so it cannot be folded")
+        raise _refusal(trial, part, "is neither LayerNorm nor RMSNorm, so it cannot be folded")
     return found
 
 
-def _run(probe: Probe, part: Part, rows: Float[Tensor, "row d_in"]) -> Float[Tensor, "row d_out"]:
+def _run(
+    trial: TrialRun, part: Part, rows: Float[Tensor, "row d_in"]
+) -> Float[Tensor, "row d_out"]:
     shaped = rows[(None,) * (part.x.ndim - 2)]
     try:
-        return probe.quietly(lambda: part.module(shaped)).detach().flatten(0, -2)
+        return trial.quietly(lambda: part.module(shaped)).detach().flatten(0, -2)
     except (TypeError, AttributeError) as error:
-        raise _refusal(probe, part, "needs more than the stream, so it cannot be read") from error
+        raise _refusal(trial, part, "needs more than the stream, so it cannot be read") from error
 
 
-def _refusal(probe: Probe, part: Part, cause: str) -> Exception:
-    return unsupported(f"A {type(part.module).__name__} of {probe.adapter.name} {cause}")
+def _refusal(trial: TrialRun, part: Part, cause: str) -> Exception:
+    return unsupported(f"A {type(part.module).__name__} of {trial.adapter.name} {cause}")

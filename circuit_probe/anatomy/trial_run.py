@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from circuit_probe.adapters.base import PROBE_LENGTH, Adapter
+from circuit_probe.adapters.base import TRIAL_LENGTH, Adapter
 from circuit_probe.errors import UnsupportedModelError
 from circuit_probe.hooks.changes import Changes, this_thread
 from circuit_probe.hooks.precision import Precision
@@ -21,7 +21,7 @@ SHARED = 4
 """The rows agree on `SHARED` tokens, so a causal model's outputs do too."""
 
 
-class Probe:
+class TrialRun:
     """Runs the bare model: in full precision, and unseen by the user's hooks."""
 
     def __init__(self, adapter: Adapter, dtype: torch.dtype) -> None:
@@ -36,11 +36,11 @@ class Probe:
     @property
     def tokens(self) -> Int[Tensor, "2 pos"]:
         table = None if self.adapter.embed is None else next(self.adapter.embed.parameters(), None)
-        rows = PROBE_LENGTH if table is None else len(table)
+        rows = TRIAL_LENGTH if table is None else len(table)
         return torch.tensor(_ROWS, device=self.device)[:, : self.adapter.n_ctx] % rows
 
     def hush(self, changes: Changes) -> None:
-        changes.set(this_thread, "probing", True)
+        changes.set(this_thread, "in_trial", True)
         changes.wrap_hooks(iter(self.modules), lambda *_: None)
         self.adapter.prepare(changes, self.dtype)
 

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_probe.attribution.frozen_run import Trace
+from circuit_probe.attribution.frozen_run import FrozenRun
 from circuit_probe.errors import InputError, UnsupportedModelError, warn
 from circuit_probe.labels import Head, parse_head
 from circuit_probe.passes.examples import score_name, visible_targets
@@ -88,7 +88,7 @@ class _Expansion:
         self, batch: Batch, score: str | Detector
     ) -> tuple[list[str], Float[Tensor, "prompt source source"]]:
         """The sources, and the terms of the prompts that have a target."""
-        trace = Trace(self._session, batch, batch.mask.cumsum(1) == 1)
+        trace = FrozenRun(self._session, batch, batch.mask.cumsum(1) == 1)
         parts = dict(self._parts(trace))
         sides = _exact(torch.stack([*parts.values()])).chunk(2, dim=3)
         queries, keys = map(self._turned, sides, (0, 1))
@@ -109,7 +109,7 @@ class _Expansion:
         terms[:, place, place] += (contrast * idle.where(visible, 1).log()).sum((1, 2))
         return list(parts), terms[counted.any(1)[:, 0]]
 
-    def _parts(self, trace: Trace) -> Iterator[tuple[str, Float[Tensor, "batch pos width"]]]:
+    def _parts(self, trace: FrozenRun) -> Iterator[tuple[str, Float[Tensor, "batch pos width"]]]:
         session, index, reader = self._session, self._head.layer, self._reader
         scale = self._layer.wiring.norm.scale(trace.stream(index))
         starts = {name: start @ reader / scale for name, start in trace.starts().items()}

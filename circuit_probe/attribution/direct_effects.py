@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from circuit_probe.attribution.frozen_run import Trace
+from circuit_probe.attribution.frozen_run import FrozenRun
 from circuit_probe.errors import InputError, check_integer
 from circuit_probe.labels import Head
 from circuit_probe.prompts.vocabulary import Vocabulary
@@ -46,7 +46,7 @@ def attribute_logits(
     found = []
     for batch in session.batches(read, "Attributing"):
         last = batch.mask & ~torch.nn.functional.pad(batch.mask[:, 1:], (0, 1))
-        trace = Trace(session, batch, last)
+        trace = FrozenRun(session, batch, last)
         targets = [(sign, ids.to(session.device)[batch.prompt_index]) for sign, ids in signed]
         terms = dict(_terms(trace, last, targets))
         shares = torch.stack([term.cpu().double() for term in terms.values()], dim=1)
@@ -79,7 +79,7 @@ def logit_lens(
     k = min(check_integer("top_k", top_k), vocabulary.n_tokens)
     read = session.one_prompt(prompt)
     batch = read.batch([0], session.device)
-    trace = Trace(session, batch, batch.mask)
+    trace = FrozenRun(session, batch, batch.mask)
 
     best = []
     for index in range(session.n_layers + 1):
@@ -99,7 +99,9 @@ def logit_lens(
 
 
 def _terms(
-    trace: Trace, last: Bool[Tensor, "batch pos"], targets: list[tuple[int, Int[Tensor, "batch"]]]
+    trace: FrozenRun,
+    last: Bool[Tensor, "batch pos"],
+    targets: list[tuple[int, Int[Tensor, "batch"]]],
 ) -> Iterator[tuple[Component, Float[Tensor, "batch"]]]:
     weights = trace.weights
     direction: Any = sum(sign * weights.unembed.W_U.T[ids] for sign, ids in targets)

@@ -35,7 +35,7 @@ def require_linear_paths(session: Session, wiring: AttentionWiring) -> None:
         )
 
 
-class Trace:
+class FrozenRun:
     def __init__(self, session: Session, batch: Batch, at: Bool[Tensor, "batch pos"]) -> None:
         self.session, self.weights, self._batch = session, fold(session), batch
         sites = [Site("residual", layer) for layer in range(session.n_layers + 1)]

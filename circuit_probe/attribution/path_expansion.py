@@ -17,7 +17,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_probe.attribution.frozen_run import Trace
+from circuit_probe.attribution.frozen_run import FrozenRun
 from circuit_probe.errors import InputError, check_integer
 from circuit_probe.labels import Head
 from circuit_probe.runtime.entry import analysis
@@ -77,7 +77,7 @@ def expand_paths(
     batch = read.batch([0], session.device)
     at = torch.zeros_like(batch.mask)
     at[0, position] = True
-    trace = Trace(session, batch, at)
+    trace = FrozenRun(session, batch, at)
     target = int(trace.logits[0].argmax()) if target is None else target
 
     names, orders, logits, remainder = _expand(trace, position, target, order)
@@ -100,7 +100,7 @@ def expand_paths(
 
 
 def _expand(
-    trace: Trace, position: int, token: int, max_order: int
+    trace: FrozenRun, position: int, token: int, max_order: int
 ) -> tuple[list[str], list[int], Float[Tensor, "path"], Float[Tensor, ""]]:
     weights = trace.weights
     n_layers, blank = trace.session.n_layers, torch.zeros_like(trace.stream(0)[0])

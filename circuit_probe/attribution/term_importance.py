@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from circuit_probe.attribution.frozen_run import Stream, Trace
+from circuit_probe.attribution.frozen_run import FrozenRun, Stream
 from circuit_probe.runtime.entry import analysis
 from circuit_probe.runtime.next_token_loss import (
     counted_positions,
@@ -35,7 +35,7 @@ def term_importance(
     losses = np.empty((len(read), len(session.layers(None)) + 1))
     for batch in session.batches(read, "Freezing patterns"):
         at, rows = counted_positions(batch, read), batch.prompt_index.tolist()
-        trace = Trace(session, batch, at)
+        trace = FrozenRun(session, batch, at)
         for order, stream in enumerate(_streams_by_order(trace)):
             logits = weights.logits(weights.final.norm.centred(stream[at]) / trace.final_scale[at])
             losses[rows, order] = per_sequence(next_token_losses(logits, batch, at))
@@ -53,7 +53,7 @@ def term_importance(
     return make_table(columns, session.attrs(read.settings))
 
 
-def _streams_by_order(trace: Trace) -> list[Stream]:
+def _streams_by_order(trace: FrozenRun) -> list[Stream]:
     """Stream `n` holds the paths up to order `n`: its heads read stream `n − 1`."""
     streams = [torch.stack(list(trace.starts().values())).sum(0)]
     for index in range(trace.session.n_layers):

@@ -16,12 +16,12 @@ from torch import Tensor
 
 from circuit_probe.anatomy.parts import Sublayer
 from circuit_probe.anatomy.trial_run import differ
-from circuit_probe.circuits.edge_graph import Graph, Inputs, Taps, Vectors
+from circuit_probe.circuits.edge_graph import Graph, Inputs, StreamRows, Taps
 from circuit_probe.errors import UnsupportedModelError
 from circuit_probe.patching.nodes import Edges, Stage, by_node
-from circuit_probe.patching.pair_batch import Mask, PairBatch, Side
-from circuit_probe.patching.paired_task import Paired
-from circuit_probe.runtime.shortcuts import Shortcut, Tokens
+from circuit_probe.patching.pair_batch import CpuMask, PairBatch, Side
+from circuit_probe.patching.paired_task import PairedTask
+from circuit_probe.runtime.shortcuts import Shortcut, TokenIndex
 from circuit_probe.runtime.sites import Site
 
 Sources = Bool[np.ndarray, "source"]
@@ -30,9 +30,9 @@ Sources = Bool[np.ndarray, "source"]
 @dataclass
 class Outcome:
     edges: Edges
-    writes: dict[int, Vectors]
+    writes: dict[int, StreamRows]
     """By source, its write less the base's: at every token in hand, or only at the ends."""
-    final: Vectors = field(init=False)
+    final: StreamRows = field(init=False)
     metric: Float[Tensor, "pair"] = field(init=False)
     graphs: dict[Stage, tuple[Inputs, list[int], Tensor]] = field(default_factory=dict)
     """With gradients, each stage's inputs, nodes and writes. No graph spans two stages."""
@@ -43,10 +43,10 @@ class CircuitRunner:
         """The base is the corrupt run, or one in which every write was replaced."""
         self.graph, self.nodes, self.batch = graph, graph.nodes, batch
         self.base, self._own_base = base or batch.corrupt, base is None
-        held: Mask = batch.live if base is None else batch.mask
+        held: CpuMask = batch.live if base is None else batch.mask
         order = torch.cat([batch.end.flatten().nonzero(), (held & ~batch.end).flatten().nonzero()])
         self.row, self.position = np.divmod(order[:, 0].numpy(), held.shape[1])
-        self.tokens: Tokens = order[:, 0].to(graph.session.device)
+        self.tokens: TokenIndex = order[:, 0].to(graph.session.device)
         """The ends come first, since late nodes are often needed only there."""
         starts = (
             graph.rows(side.at[graph.first], self.tokens) for side in (batch.clean, self.base)
@@ -70,7 +70,7 @@ class CircuitRunner:
                 graph.feed(taps, stage, self.base.at, self.tokens, given)
                 taps.hooks.append((stage.site, partial(self._keep, outcome, stage, nodes, n)))
 
-        def fresh(sublayer: Sublayer, projections: bool) -> Tokens:
+        def fresh(sublayer: Sublayer, projections: bool) -> TokenIndex:
             return self.tokens[: 0 if sublayer.kind == "attention" else sizes.get(sublayer, 0)]
 
         # The model's own stream goes unread, so layers with nothing to compute are passed over.
@@ -185,7 +185,7 @@ class CircuitRunner:
         return reached
 
 
-def check_graph(graph: Graph, paired: Paired) -> None:
+def check_graph(graph: Graph, paired: PairedTask) -> None:
     """On one pair, a circuit of every edge must give the clean run."""
     ids = paired.ids
     pair = next(i for i in range(len(paired)) if (ids.clean[i] != ids.corrupt[i]).any())
@@ -247,7 +247,7 @@ def _adds_up(graph: Graph, batch: PairBatch, rounding: float) -> bool:
 
 
 def _added(
-    stream: Vectors, edges: Edges, writes: dict[int, Vectors]
+    stream: StreamRows, edges: Edges, writes: dict[int, StreamRows]
 ) -> Float[Tensor, "target token d_model"]:
     n, used = len(stream), np.flatnonzero(edges.any(0)).tolist()
     if _is_dense(edges[:, used]):

@@ -17,7 +17,7 @@ from circuit_probe.circuits.edge_graph import Graph, Taps
 from circuit_probe.patching.activation_patching import watch
 from circuit_probe.patching.nodes import Stage
 from circuit_probe.patching.pair_batch import PairBatch
-from circuit_probe.runtime.shortcuts import Shortcut, Tokens
+from circuit_probe.runtime.shortcuts import Shortcut, TokenIndex
 from circuit_probe.runtime.sites import Recording, Site
 
 AtSteps = dict[Site, Float[Tensor, "step token ..."]]
@@ -53,7 +53,7 @@ def edge_scores(
 
 
 def _at_steps(
-    graph: Graph, batch: PairBatch, tokens: Tokens, fractions: list[float]
+    graph: Graph, batch: PairBatch, tokens: TokenIndex, fractions: list[float]
 ) -> tuple[Recording, AtSteps]:
     streams: dict[Site, list[Tensor]] = defaultdict(list)
     gradients: dict[Site, list[Tensor]] = defaultdict(list)
@@ -61,7 +61,7 @@ def _at_steps(
 
     def at_tokens(x: Tensor) -> Float[Tensor, "copy token ..."]:
         found = x.detach().reshape(-1, batch.mask.numel(), *x.shape[2:])[:, tokens.to(x.device)]
-        return found.to(tokens.device, graph.session.probe.dtype)
+        return found.to(tokens.device, graph.session.trial.dtype)
 
     # A graph of every layer is kept, so fewer are stacked than for patches.
     for some in batch.stacks([4 * len(tokens)] * len(fractions)):

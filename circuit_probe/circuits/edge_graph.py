@@ -16,11 +16,11 @@ from circuit_probe.hooks.changes import Around
 from circuit_probe.patching.nodes import Nodes, Stage
 from circuit_probe.runtime.head_weights import AttentionWiring, Wiring
 from circuit_probe.runtime.session import Session
-from circuit_probe.runtime.shortcuts import Tokens
+from circuit_probe.runtime.shortcuts import TokenIndex
 from circuit_probe.runtime.sites import Recording, Site
 from circuit_probe.runtime.stream_ends import unembedding
 
-Vectors = Float[Tensor, "token d_model"]
+StreamRows = Float[Tensor, "token d_model"]
 Inputs = Sequence[tuple[list[int], Float[Tensor, "node token d_model"]]]
 """For queries, keys and values, or for an MLP alone: some nodes, and the stream that each reads.
 
@@ -79,13 +79,15 @@ class Graph:
             return [Site(f"{stage.sublayer.kind}_input", layer)]
         return [Site("projection", layer, i) for i in range(len(self.heads(stage).projections))]
 
-    def stream(self, run: Recording, stage: Stage, tokens: Tokens) -> Vectors:
+    def stream(self, run: Recording, stage: Stage, tokens: TokenIndex) -> StreamRows:
         sites = [Site("residual", stage.sublayer.layer), *self._earlier(stage)]
         return torch.stack([self.rows(run[site], tokens) for site in sites]).sum(0)
 
-    def rows(self, x: Float[Tensor, "batch pos ..."], tokens: Tokens) -> Float[Tensor, "token ..."]:
+    def rows(
+        self, x: Float[Tensor, "batch pos ..."], tokens: TokenIndex
+    ) -> Float[Tensor, "token ..."]:
         found = x.flatten(0, 1).index_select(0, tokens.to(x.device))
-        return found.to(self.session.device, self.session.probe.dtype)
+        return found.to(self.session.device, self.session.trial.dtype)
 
     def difference(
         self, stage: Stage, new: Tensor, old: Tensor, nodes: list[int] | None = None
@@ -110,7 +112,12 @@ class Graph:
         return written if wiring.heads.gain == 1 else written * wiring.heads.gain
 
     def feed(
-        self, taps: Taps, stage: Stage, base: Recording, tokens: Tokens, given: Callable[[], Inputs]
+        self,
+        taps: Taps,
+        stage: Stage,
+        base: Recording,
+        tokens: TokenIndex,
+        given: Callable[[], Inputs],
     ) -> None:
         """Have some of a stage's targets read these streams, and the rest those of `base`."""
         norm = self.wiring.norm(stage.sublayer)

@@ -18,7 +18,7 @@ from circuit_probe.errors import InputError, check_choice, check_integer
 from circuit_probe.patching.effect_shares import Shares
 from circuit_probe.patching.nodes import Edges, Nodes
 from circuit_probe.patching.pair_batch import PairBatch
-from circuit_probe.patching.paired_task import Paired
+from circuit_probe.patching.paired_task import PairedTask
 from circuit_probe.progress import Bar
 from circuit_probe.runtime.entry import analysis
 from circuit_probe.runtime.options import TASK
@@ -42,7 +42,7 @@ def score_edges(
     """
     check_choice("method", method, ("integrated", "gradient", "exact"))
     steps = check_integer("steps", steps, 1, MAX_STEPS)
-    paired, nodes = Paired(session, task), session.once(Nodes)
+    paired, nodes = PairedTask(session, task), session.once(Nodes)
     check_size(nodes)
     chosen = nodes.edges if only is None else nodes.read_edges(only)
     if not chosen.any():
@@ -90,7 +90,7 @@ def check_size(nodes: Nodes) -> None:
         )
 
 
-def checked_graph(paired: Paired) -> Graph:
+def checked_graph(paired: PairedTask) -> Graph:
     """Batches are also made small enough to hold every source's write, and every edge's score."""
     session = paired.session
     graph = session.once(Graph)

@@ -18,7 +18,7 @@ from circuit_probe.errors import InputError, check_choice, nearest
 from circuit_probe.patching.effect_shares import Shares
 from circuit_probe.patching.nodes import Nodes, listed
 from circuit_probe.patching.pair_batch import PairBatch, Side
-from circuit_probe.patching.paired_task import Paired
+from circuit_probe.patching.paired_task import PairedTask
 from circuit_probe.progress import track
 from circuit_probe.prompts.batches import Prompts
 from circuit_probe.runtime.entry import analysis
@@ -43,7 +43,7 @@ def evaluate_circuit(
     and optionally `position`). The rest carries the corrupt run's writes, or their `"mean"`.
     """
     check_choice("method", method, ("resample", "mean"))
-    paired, nodes = Paired(session, task), session.once(Nodes)
+    paired, nodes = PairedTask(session, task), session.once(Nodes)
     circuit = getattr(circuit, "edges", circuit)
     outputs = [Site("residual", 0), *(stage.site for stage in nodes.stages)]
     measure: Callable[[PairBatch, Side | None], list[Tensor]]
@@ -116,7 +116,7 @@ def _is_of_nodes(circuit: Any) -> bool:
     return not any(edge) and not any(pair)
 
 
-def _read_nodes(paired: Paired, nodes: Nodes, circuit: Any) -> Kept:
+def _read_nodes(paired: PairedTask, nodes: Nodes, circuit: Any) -> Kept:
     table = (
         circuit if isinstance(circuit, pd.DataFrame) else pd.DataFrame({"label": listed(circuit)})
     )
@@ -147,7 +147,7 @@ def _of_nodes(nodes: Nodes, kept: Kept, batch: PairBatch, base: Side | None) -> 
     return found
 
 
-def _means(paired: Paired, sites: list[Site]) -> dict[Site, Float[Tensor, "slot ..."]]:
+def _means(paired: PairedTask, sites: list[Site]) -> dict[Site, Float[Tensor, "slot ..."]]:
     """Over the corrupt prompts. With mixed lengths, one for position 0 and one for the rest."""
     session = paired.session
     sums: dict[Site, Tensor] = {}

@@ -13,7 +13,7 @@ from circuit_probe.circuits.result import Circuit
 from circuit_probe.circuits.search import LARGEST, Attempt, Search
 from circuit_probe.errors import InputError, check_integer, check_number
 from circuit_probe.patching.nodes import Nodes
-from circuit_probe.patching.paired_task import Paired
+from circuit_probe.patching.paired_task import PairedTask
 from circuit_probe.progress import track
 from circuit_probe.runtime.entry import analysis
 from circuit_probe.runtime.options import TASK
@@ -44,7 +44,7 @@ def find_circuit(
     """
     wanted, seed = check_number("faithfulness", faithfulness, 0.01, 1), session.options.seed
     max_edges = None if max_edges is None else check_integer("max_edges", max_edges, 1, MAX_SIZE)
-    paired, nodes = Paired(session, task), session.once(Nodes)
+    paired, nodes = PairedTask(session, task), session.once(Nodes)
     check_size(nodes)
     seen, unseen = _halves(paired, seed)
     graph = checked_graph(paired)
@@ -104,7 +104,7 @@ def _search(
     return best, _spaced(search.attempts, best), metrics
 
 
-def _halves(paired: Paired, seed: int) -> tuple[list[int], list[int]]:
+def _halves(paired: PairedTask, seed: int) -> tuple[list[int], list[int]]:
     """Pairs of the same two prompts, either way round, stay together: or nothing is held out."""
     alike: dict[frozenset[bytes], list[int]] = {}
     for index, sides in enumerate(zip(paired.ids.clean, paired.ids.corrupt, strict=True)):
@@ -120,7 +120,7 @@ def _halves(paired: Paired, seed: int) -> tuple[list[int], list[int]]:
     return sorted(halves[0]), sorted(halves[1])
 
 
-def _why_no_search(paired: Paired, halves: tuple[list[int], list[int]]) -> str:
+def _why_no_search(paired: PairedTask, halves: tuple[list[int], list[int]]) -> str:
     gaps = paired.clean - paired.corrupt
     gap, sem, _ = mean_and_sem(gaps)
     if gap > STANDARD_ERRORS * sem and all(gaps[half].mean() > 0 for half in halves):

@@ -19,7 +19,7 @@ from circuit_probe.circuits.random_circuits import random_circuit
 from circuit_probe.circuits.search import Runners
 from circuit_probe.patching.effect_shares import Shares
 from circuit_probe.patching.nodes import Edges
-from circuit_probe.patching.paired_task import Paired
+from circuit_probe.patching.paired_task import PairedTask
 from circuit_probe.progress import Bar
 
 N_RANDOM = 5
@@ -31,7 +31,7 @@ class HeldOut:
     def __init__(
         self,
         graph: Graph,
-        paired: Paired,
+        paired: PairedTask,
         pairs: list[int],
         edges: Edges,
         others: list[Edges],

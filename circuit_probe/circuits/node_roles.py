@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from circuit_probe.hooks.attention import Attention
 from circuit_probe.patching.nodes import Nodes
-from circuit_probe.patching.paired_task import Paired
+from circuit_probe.patching.paired_task import PairedTask
 from circuit_probe.prompts.batches import Prompts
 from circuit_probe.prompts.score_targets import SCORES
 from circuit_probe.runtime.sites import Site
@@ -26,7 +26,7 @@ MIN_LOOK = 0.05
 Position = int | str
 
 
-def positions_of(paired: Paired) -> dict[Position, np.ndarray]:
+def positions_of(paired: PairedTask) -> dict[Position, np.ndarray]:
     """The task's names, then every index: from the end, where pairs differ in length."""
     shortest = int(paired.lengths.min())
     indices = range(shortest) if paired.one_length else range(-shortest, 0)
@@ -40,7 +40,7 @@ def strongest(values: Float[np.ndarray, "position"], positions: list[Position]) 
 
 
 def describe_heads(
-    paired: Paired,
+    paired: PairedTask,
     nodes: Nodes,
     pairs: list[int],
     at: dict[int, Position],

@@ -23,7 +23,7 @@ from circuit_probe.circuits.evaluation import faithfulness
 from circuit_probe.circuits.ranking import Ranking
 from circuit_probe.patching.nodes import Edges
 from circuit_probe.patching.pair_batch import PairBatch
-from circuit_probe.patching.paired_task import Paired
+from circuit_probe.patching.paired_task import PairedTask
 from circuit_probe.progress import Bar
 
 LARGEST = 4096
@@ -58,7 +58,7 @@ def _rounds(size: int) -> int:
 class Runners:
     """The batches of some pairs. A single one is kept, and more are made again each time."""
 
-    def __init__(self, graph: Graph, paired: Paired, pairs: list[int]) -> None:
+    def __init__(self, graph: Graph, paired: PairedTask, pairs: list[int]) -> None:
         self._graph, self._paired, self._plan = graph, paired, paired.plan(pairs)
         self._kept: CircuitRunner | None = None
 
@@ -73,7 +73,9 @@ class Runners:
 
 
 class Search:
-    def __init__(self, graph: Graph, paired: Paired, pairs: list[int], tolerance: float) -> None:
+    def __init__(
+        self, graph: Graph, paired: PairedTask, pairs: list[int], tolerance: float
+    ) -> None:
         self.graph, self.paired, self.pairs, self.tolerance = graph, paired, pairs, tolerance
         self.runners = Runners(graph, paired, pairs)
         self._fold = {pair: index % _FOLDS for index, pair in enumerate(pairs)}

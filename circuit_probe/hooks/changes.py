@@ -34,7 +34,7 @@ class _Thread(threading.local):
         self.modes: list[Mode] = []
         self.own_run = False
         """Our own forward passes are none of a user's `attach`."""
-        self.probing = False
+        self.in_trial = False
         """A probe sees the bare model, without `cp.ablated`."""
 
 

@@ -136,7 +136,7 @@ class _Maker:
     def _directions(self) -> Float[Tensor, "ordinary d_model"]:
         session = self._session
         ids = torch.tensor([self._ordinary], device=session.device)
-        return F.normalize(session.probe.quietly(lambda: session.anatomy.embed(ids))[0], dim=1)
+        return F.normalize(session.trial.quietly(lambda: session.anatomy.embed(ids))[0], dim=1)
 
 
 class _Scorer(Pass):

@@ -103,24 +103,24 @@ class Patterns(Recorder):
         return make_table(columns | {"attention": attention}, attrs)
 
     def _repr_html_(self) -> str | None:
-        from circuit_probe.viz.page_data import Recording
+        from circuit_probe.viz.page_data import RecordedPatterns
         from circuit_probe.viz.pages import patterns_frame
 
         if not self._seen:
             return None
         shown, room = [], _NOTEBOOK_BYTES
         for number in self._numbers():
-            size = Recording.size(len(self._seen[number].ids), len(self._heads))
+            size = RecordedPatterns.size(len(self._seen[number].ids), len(self._heads))
             if size <= room:
                 shown.append(self._recording(number))
                 room -= size
         return patterns_frame(shown, len(self._seen), self._value_weighted)
 
     def _recording(self, number: int) -> Any:
-        from circuit_probe.viz.page_data import Recording
+        from circuit_probe.viz.page_data import RecordedPatterns
 
         heads = [head for head in self._heads if (number, head) in self._patterns]
-        return Recording(
+        return RecordedPatterns(
             self._prompt_texts([number])[0],
             self._vocabulary.strings_in_context(self._seen[number].ids.tolist()),
             self.tokens(number),

@@ -16,8 +16,8 @@ from circuit_probe.errors import InputError, check_choice
 from circuit_probe.patching.effect_shares import Shares
 from circuit_probe.patching.nodes import listed
 from circuit_probe.patching.pair_batch import PairBatch, Side
-from circuit_probe.patching.paired_task import Paired
-from circuit_probe.patching.patch_sites import OF_HEADS, SITES, Place, places
+from circuit_probe.patching.paired_task import PairedTask
+from circuit_probe.patching.patch_sites import OF_HEADS, SITES, PatchSite, patch_sites
 from circuit_probe.progress import Bar
 from circuit_probe.runtime.entry import analysis
 from circuit_probe.runtime.options import TASK
@@ -30,7 +30,7 @@ MAX_ROWS = 20_000_000
 
 Spans = Bool[Tensor, "span batch pos"]
 """The tokens that are patched together: all of them, or one position."""
-Changes = Float[Tensor, "unit span pair"]
+MetricChanges = Float[Tensor, "unit span pair"]
 
 
 @analysis(*TASK)
@@ -53,7 +53,7 @@ def patch(
     check_choice("site", site, SITES)
     check_choice("direction", direction, ("denoise", "noise"))
     check_choice("method", method, ("exact", "gradient"))
-    paired, chosen = Paired(session, task), places(session, site, only)
+    paired, chosen = PairedTask(session, task), patch_sites(session, site, only)
     positions = _positions(paired, by_position)
     cells = sum(map(len, chosen)) * max(1, len(positions))
     _check_work(paired, cells, by_prompt, method, direction, site == "neuron" and only is None)
@@ -91,8 +91,8 @@ def patch(
 
 
 def _exact(
-    batch: PairBatch, base: Side, donor: Side, chosen: list[Place], spans: Spans, bar: Bar
-) -> Iterator[Changes]:
+    batch: PairBatch, base: Side, donor: Side, chosen: list[PatchSite], spans: Spans, bar: Bar
+) -> Iterator[MetricChanges]:
     spans = spans & batch.live
     on_device, onwards = spans.to(base.tokens.device), batch.onwards(spans)
     for place in chosen:
@@ -121,8 +121,8 @@ def _exact(
 
 
 def _by_gradient(
-    batch: PairBatch, base: Side, donor: Side, chosen: list[Place], spans: Spans, bar: Bar
-) -> Iterator[Changes]:
+    batch: PairBatch, base: Side, donor: Side, chosen: list[PatchSite], spans: Spans, bar: Bar
+) -> Iterator[MetricChanges]:
     leaves: dict[Site, Tensor] = {}
     hooks = [(place.site, partial(watch, leaves, place.site)) for place in chosen]
     shortcut = Shortcut(base.memory, chosen[0].site.layer, batch.fresh(batch.live[None]))
@@ -142,7 +142,7 @@ def watch(leaves: dict[Any, Tensor], key: Any, x: Tensor) -> Tensor:
     return leaves[key].clone()
 
 
-def _by_unit(x: Tensor, place: Place) -> Float[Tensor, "batch pos unit width"]:
+def _by_unit(x: Tensor, place: PatchSite) -> Float[Tensor, "batch pos unit width"]:
     return x[:, :, None] if place.units is None else x.reshape(*x.shape[:3], -1)
 
 
@@ -154,7 +154,7 @@ def _put(donor: Tensor, where: Bool[Tensor, "copy batch pos unit"], x: Tensor) -
     return donor.where(where[..., None], x.reshape(len(where), *donor.shape)).reshape(x.shape)
 
 
-def _positions(paired: Paired, given: Any) -> dict[int | str, np.ndarray]:
+def _positions(paired: PairedTask, given: Any) -> dict[int | str, np.ndarray]:
     if given is None or isinstance(given, bool | np.bool_):
         if not given:
             return {}
@@ -167,7 +167,7 @@ def _positions(paired: Paired, given: Any) -> dict[int | str, np.ndarray]:
 
 
 def _check_work(
-    paired: Paired, cells: int, by_prompt: bool, method: str, direction: str, every_neuron: bool
+    paired: PairedTask, cells: int, by_prompt: bool, method: str, direction: str, every_neuron: bool
 ) -> None:
     cheaper = 'Use method="gradient", which costs about one, or name fewer with only=.'
     if method == "exact":
@@ -187,7 +187,7 @@ def _check_work(
 
 
 def _keys(
-    paired: Paired, site: str, chosen: list[Place], positions: dict[Any, np.ndarray]
+    paired: PairedTask, site: str, chosen: list[PatchSite], positions: dict[Any, np.ndarray]
 ) -> dict[str, Any]:
     units = [unit for place in chosen for unit in place.units or [None]]  # type: ignore[list-item]
     keys = pd.DataFrame(
@@ -206,7 +206,7 @@ def _keys(
 
 
 def _for_each_pair(
-    paired: Paired, columns: dict[str, Any], positions: dict[Any, np.ndarray]
+    paired: PairedTask, columns: dict[str, Any], positions: dict[Any, np.ndarray]
 ) -> dict[str, Any]:
     pairs = pd.DataFrame({"prompt_index": range(len(paired))})
     keys = pairs.merge(pd.DataFrame(columns), how="cross")
@@ -216,6 +216,6 @@ def _for_each_pair(
     return dict(keys.items())
 
 
-def _tokens(paired: Paired, positions: dict[Any, np.ndarray], pair: int) -> list[str]:
+def _tokens(paired: PairedTask, positions: dict[Any, np.ndarray], pair: int) -> list[str]:
     ids = paired.ids.clean[pair]
     return paired.session.vocabulary.strings([int(ids[at[pair]]) for at in positions.values()])

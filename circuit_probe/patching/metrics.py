@@ -9,7 +9,7 @@ from torch import Tensor
 from circuit_probe.errors import InputError
 from circuit_probe.tasks.task_ids import TaskIds
 
-Logits = Float[Tensor, "row d_vocab"]
+LastLogits = Float[Tensor, "row d_vocab"]
 """At the last position of each prompt, for some copies of the batch one after another."""
 
 
@@ -26,7 +26,7 @@ class Metric:
             ids[row, : len(a) + len(b)] = torch.tensor([*a, *b])
             signs[row, : len(a) + len(b)] = torch.tensor([1] * len(a) + [-1] * len(b))
         self._ids, self._signs = ids.to(device), signs.to(device)
-        self.clean: Logits | None = None
+        self.clean: LastLogits | None = None
         """Log-probabilities, which `kl` takes from the first logits that it is given."""
 
     def tokens(self, rows: int) -> Int[Tensor, "row token"] | None:
@@ -37,7 +37,7 @@ class Metric:
         signs = self._repeated(self._signs, len(logits)).to(logits.device)
         return _mean(logits, signs > 0) - _mean(logits, signs < 0)
 
-    def __call__(self, logits: Logits) -> Float[Tensor, "row"]:
+    def __call__(self, logits: LastLogits) -> Float[Tensor, "row"]:
         rows = len(logits)
         if callable(self._kind):
             return self._checked(self._kind(logits, self._repeated(self._index, rows)), logits)
@@ -66,7 +66,7 @@ class Metric:
             )
         return values
 
-    def _checked(self, values: object, logits: Logits) -> Float[Tensor, "row"]:
+    def _checked(self, values: object, logits: LastLogits) -> Float[Tensor, "row"]:
         rows = len(logits)
         if not isinstance(values, Tensor) or values.shape != (rows,):
             got = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__

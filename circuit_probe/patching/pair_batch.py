@@ -14,13 +14,13 @@ from torch import Tensor
 from circuit_probe.anatomy.parts import Sublayer
 from circuit_probe.patching.metrics import Metric
 from circuit_probe.prompts.batches import Prompts
-from circuit_probe.runtime.shortcuts import Fresh, Memory, Shortcut, Tokens
+from circuit_probe.runtime.shortcuts import Fresh, Memory, Shortcut, TokenIndex
 from circuit_probe.runtime.sites import Hooks, Recording, Site
 
 if TYPE_CHECKING:
-    from circuit_probe.patching.paired_task import Paired
+    from circuit_probe.patching.paired_task import PairedTask
 
-Mask = Bool[Tensor, "batch pos"]
+CpuMask = Bool[Tensor, "batch pos"]
 """Kept on the CPU, so that planning a run never waits for a GPU."""
 
 
@@ -33,15 +33,15 @@ class Side:
 
 
 class PairBatch:
-    def __init__(self, paired: Paired, indices: list[int], sites: Sequence[Site]) -> None:
+    def __init__(self, paired: PairedTask, indices: list[int], sites: Sequence[Site]) -> None:
         self.paired, self.session, self.indices = paired, paired.session, indices
         clean, corrupt = (
             Prompts(ids).batch(indices, torch.device("cpu"))
             for ids in (paired.ids.clean, paired.ids.corrupt)
         )
-        self.mask: Mask = clean.mask
+        self.mask: CpuMask = clean.mask
         self.end = self.at(paired.lengths - 1)
-        self.live: Mask = self.onwards(clean.tokens != corrupt.tokens) | self.end
+        self.live: CpuMask = self.onwards(clean.tokens != corrupt.tokens) | self.end
         """From a pair's first difference on. Before it, the two runs are the same."""
         self.metric = Metric(paired.ids, indices, self.session.device)
         self.clean = self.side(clean.tokens, sites)
@@ -53,13 +53,13 @@ class PairBatch:
     def __len__(self) -> int:
         return len(self.indices)
 
-    def at(self, position: Int[np.ndarray, "pair"]) -> Mask:
+    def at(self, position: Int[np.ndarray, "pair"]) -> CpuMask:
         return torch.arange(self.mask.shape[1]) == torch.tensor(position[self.indices])[:, None]
 
     def onwards(self, chosen: Bool[Tensor, "... batch pos"]) -> Bool[Tensor, "... batch pos"]:
         return (chosen.cumsum(-1) > 0) & self.mask
 
-    def flat(self, chosen: Bool[Tensor, "... batch pos"]) -> Tokens:
+    def flat(self, chosen: Bool[Tensor, "... batch pos"]) -> TokenIndex:
         return chosen.flatten().nonzero()[:, 0].to(self.session.device, non_blocking=True)
 
     def side(
@@ -86,14 +86,14 @@ class PairBatch:
         with torch.set_grad_enabled(options.get("gradients", False)):
             if readout is None or ids is None:
                 return self.metric(logits).view(copies, -1)
-            stream = finals[0].flatten(0, 1)[ends.to(finals[0].device)].to(session.probe.dtype)
+            stream = finals[0].flatten(0, 1)[ends.to(finals[0].device)].to(session.trial.dtype)
             return self.metric.of_tokens(readout.logits_of(stream, ids)).view(copies, -1)
 
     def fresh(self, changed: Bool[Tensor, "copy batch pos"], edited: Site | None = None) -> Fresh:
         """What a run must compute again, if these tokens may differ from that site on."""
         tokens, ends = self.flat(changed), self.flat(changed & self.end)
 
-        def fresh(sublayer: Sublayer, projections: bool) -> Tokens:
+        def fresh(sublayer: Sublayer, projections: bool) -> TokenIndex:
             sublayers = self.session.stream.sublayers
             index = sublayers.index(sublayer)
             if edited is not None and edited.kind != "residual" and edited.layer == sublayer.layer:

@@ -24,7 +24,7 @@ from circuit_probe.tables import mean_and_sem
 MAX_PATCHES, MAX_PATCHED_PROMPTS = 20_000, 5_000_000
 
 
-class Paired:
+class PairedTask:
     def __init__(self, session: Session, task: Any) -> None:
         session.require_logits()
         if any(each["method"] == "resample" for each in ablations_of(session.adapter)):
@@ -38,7 +38,7 @@ class Paired:
         )
         self.lengths = np.array([len(ids) for ids in self.ids.clean])
         self.one_length = len(set(self.lengths.tolist())) == 1
-        self.hooked = has_hooks(iter(session.probe.modules))
+        self.hooked = has_hooks(iter(session.trial.modules))
         self.clean, self.corrupt = np.full((2, len(self)), np.nan)
         """Each pair's metric, once its batch has been run."""
         # Two runs are remembered, and more are stacked, so a batch is half of the usual.
@@ -132,7 +132,7 @@ class Paired:
         """Our own arithmetic for the logits, where that is surely the model's."""
         session = self.session
         with suppress(UnsupportedModelError):
-            outside = set(session.probe.modules).difference(
+            outside = set(session.trial.modules).difference(
                 *(block.modules() for block in session.anatomy.blocks)
             )
             if self.ids.metric == "logit_diff" and not has_hooks(iter(outside)):

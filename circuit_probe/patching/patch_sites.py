@@ -16,7 +16,7 @@ SITES = ("residual", "attention", "mlp", "mixer", *OF_HEADS, "neuron")
 
 
 @dataclass
-class Place:
+class PatchSite:
     site: Site
     units: list[int] | None
     """The heads or neurons to patch one at a time, or `None` for the whole activation."""
@@ -26,7 +26,7 @@ class Place:
         return len(self.labels)
 
 
-def places(session: Session, kind: str, only: Any) -> list[Place]:
+def patch_sites(session: Session, kind: str, only: Any) -> list[PatchSite]:
     found = _everywhere(session, kind)
     if not found:
         raise InputError(f"{session.name} has no {kind} to patch. Choose another site.")
@@ -45,34 +45,38 @@ def places(session: Session, kind: str, only: Any) -> list[Place]:
     for place in found:
         kept = [i for i, x in enumerate(place.labels) if x in labels or place.site.layer in layers]
         if kept:
-            chosen.append(Place(place.site, place.units and kept, [place.labels[i] for i in kept]))
+            chosen.append(
+                PatchSite(place.site, place.units and kept, [place.labels[i] for i in kept])
+            )
     if not chosen:
         raise InputError("only is empty. Name at least one node, or leave it out.")
     return chosen
 
 
-def _everywhere(session: Session, kind: str) -> list[Place]:
+def _everywhere(session: Session, kind: str) -> list[PatchSite]:
     if kind in OF_HEADS:
         heads = list(range(session.n_heads))
         return [
-            Place(_of_heads(session, kind, i), heads, [Head(i, head).label for head in heads])
+            PatchSite(_of_heads(session, kind, i), heads, [Head(i, head).label for head in heads])
             for i in session.layers(None)
         ]
     sublayers = session.stream.sublayers
     if kind == "residual":
-        return [Place(Site(kind, i), None, [f"L{i}"]) for i in range(session.n_layers)]
+        return [PatchSite(Site(kind, i), None, [f"L{i}"]) for i in range(session.n_layers)]
     if kind != "neuron":
-        return [Place(Site(kind, s.layer), None, [s.label]) for s in sublayers if s.kind == kind]
+        return [
+            PatchSite(Site(kind, s.layer), None, [s.label]) for s in sublayers if s.kind == kind
+        ]
     mlps, kept = [s for s in sublayers if s.kind == "mlp" and s.neurons is not None], Recording()
     if not mlps and any(s.kind == "mlp" for s in sublayers):
         raise UnsupportedModelError(
             f"The MLPs of {session.name} have no one layer of neurons, as in a mixture of experts. "
             'Use site="mlp".'
         )
-    session.run_bare(session.probe.tokens[:1, :1], kept.hooks(Site(kind, s.layer) for s in mlps))
+    session.run_bare(session.trial.tokens[:1, :1], kept.hooks(Site(kind, s.layer) for s in mlps))
     widths = [x.shape[2] for x in kept.values()]
     return [
-        Place(Site(kind, s.layer), list(range(n)), [s.label] * n)
+        PatchSite(Site(kind, s.layer), list(range(n)), [s.label] * n)
         for s, n in zip(mlps, widths, strict=True)
     ]
 

@@ -15,15 +15,15 @@ from circuit_probe.anatomy.parts import Sublayer
 from circuit_probe.errors import InputError
 from circuit_probe.patching.effect_shares import Shares
 from circuit_probe.patching.nodes import Flags, Nodes, Stage, listed
-from circuit_probe.patching.pair_batch import Mask, PairBatch
-from circuit_probe.patching.paired_task import Paired
-from circuit_probe.patching.patch_sites import places
+from circuit_probe.patching.pair_batch import CpuMask, PairBatch
+from circuit_probe.patching.paired_task import PairedTask
+from circuit_probe.patching.patch_sites import patch_sites
 from circuit_probe.progress import Bar
 from circuit_probe.runtime.entry import analysis
 from circuit_probe.runtime.head_weights import INPUTS
 from circuit_probe.runtime.options import TASK
 from circuit_probe.runtime.session import Session
-from circuit_probe.runtime.shortcuts import Shortcut, Tokens
+from circuit_probe.runtime.shortcuts import Shortcut, TokenIndex
 from circuit_probe.runtime.sites import Recording, Site
 from circuit_probe.tables import head_columns, make_table
 
@@ -36,13 +36,13 @@ def patch_paths(
 
     `position` corrupts the head's output only there. `only` names the heads to try.
     """
-    paired, nodes = Paired(session, task), session.once(Nodes)
+    paired, nodes = PairedTask(session, task), session.once(Nodes)
     chosen = sorted({target for name in listed(targets) for target in nodes.inputs(name)})
     if not chosen:
         raise InputError('targets is empty. Name at least one, such as "logits".')
     readable: Flags = nodes.edges[chosen].any(0)
     stages = [stage for stage in nodes.stages if stage.attends and readable[stage.sources.start]]
-    senders = {place.site.layer: place.units or [] for place in places(session, "head", only)}
+    senders = {place.site.layer: place.units or [] for place in patch_sites(session, "head", only)}
     names = [nodes.targets[target] for target in chosen]
     late = sorted(set(senders) - {stage.sublayer.layer for stage in stages})
     if not stages or (only is not None and late):
@@ -89,7 +89,7 @@ def _send(
     batch: PairBatch,
     stages: list[Stage],
     senders: list[int],
-    span: Mask,
+    span: CpuMask,
     receivers: dict[Site, list[int] | None],
 ) -> Float[Tensor, "sender pair"]:
     """The senders are heads of the first stage. The other stages' heads are held clean."""
@@ -108,7 +108,7 @@ def _send(
     )
     reading = {site.layer for site, heads in reached.items() if heads is not None}
 
-    def fresh(sublayer: Sublayer, projections: bool) -> Tokens | None:
+    def fresh(sublayer: Sublayer, projections: bool) -> TokenIndex | None:
         tokens = usual(sublayer, projections)
         if sublayer.kind == "attention" and sublayer.layer > first.layer and tokens is not None:
             return tokens if projections and sublayer.layer in reading else tokens[:0]

@@ -11,7 +11,7 @@ from circuit_probe.passes.patterns import Patterns
 from circuit_probe.prompts.batches import Ids, Prompts
 from circuit_probe.runtime.pass_runner import run_passes
 from circuit_probe.runtime.session import Session
-from circuit_probe.viz.page_data import Recording
+from circuit_probe.viz.page_data import RecordedPatterns
 
 PATTERN_BYTES = 4_500_000
 MAX_SHOWN_TOKENS = 256
@@ -27,14 +27,18 @@ def starts_that_fit(ids: Sequence[Ids], n_heads: int) -> list[Ids]:
     lengths = np.array([len(row) for row in ids])
     for limit in range(MAX_SHOWN_TOKENS, 0, -1):
         fitting = int(
-            (Recording.size(lengths.clip(max=limit), n_heads).cumsum() <= PATTERN_BYTES).sum()
+            (
+                RecordedPatterns.size(lengths.clip(max=limit), n_heads).cumsum() <= PATTERN_BYTES
+            ).sum()
         )
         if fitting == len(ids) or (fitting and limit <= _FEWEST_TOKENS):
             break
     return [row[:limit] for row in ids[: max(fitting, 1)]]
 
 
-def record(session: Session, ids: Sequence[Ids], heads: list[str] | None = None) -> list[Recording]:
+def record(
+    session: Session, ids: Sequence[Ids], heads: list[str] | None = None
+) -> list[RecordedPatterns]:
     """They have no text, since a report stores each prompt's once."""
     patterns = Patterns(heads)
     run_passes(session, Prompts(list(ids)), [patterns])

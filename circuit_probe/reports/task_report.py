@@ -15,7 +15,7 @@ from circuit_probe.reports.report_patterns import PATTERN_BYTES, record
 from circuit_probe.runtime.session import Session
 from circuit_probe.tasks.task import Task
 from circuit_probe.tasks.task_ids import TaskIds
-from circuit_probe.viz.page_data import RecordedPair, Recording, Section, start_of
+from circuit_probe.viz.page_data import RecordedPair, RecordedPatterns, Section, start_of
 from circuit_probe.viz.pages import task_page
 
 _MOST_PATCHED_PAIRS = 64
@@ -122,7 +122,7 @@ def _attention(
     """Heads outside the circuit are left out first, then the pairs that it does best on."""
     lengths, n_heads = np.array([len(ids.clean[index]) for index in pairs]), len(heads)
     for n_heads in range(len(heads), -1, -1):
-        n_pairs = int((2 * Recording.size(lengths, n_heads).cumsum() <= PATTERN_BYTES).sum())
+        n_pairs = int((2 * RecordedPatterns.size(lengths, n_heads).cumsum() <= PATTERN_BYTES).sum())
         if n_pairs == len(pairs) or (n_pairs and n_heads <= max(n_own, 1)):
             break
     if not (n_heads and n_pairs):

@@ -24,10 +24,10 @@ from circuit_probe.runtime.entry import in_session, uncompiled
 from circuit_probe.runtime.next_token_loss import has_next, next_token_losses
 from circuit_probe.runtime.options import Options
 from circuit_probe.runtime.pass_protocol import Pass
-from circuit_probe.runtime.pass_runner import ATTACHED, Audience, check_passes
+from circuit_probe.runtime.pass_runner import ATTACHED, PassRunner, check_passes
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Site
-from circuit_probe.runtime.user_runs import CallHook, Calls, in_backward, listening
+from circuit_probe.runtime.user_runs import CallHook, Calls, hook_user_runs, in_backward
 
 
 @known_options
@@ -46,8 +46,11 @@ def attach(model: Any, *passes: Pass, tokenizer: Any = None) -> Iterator[None]:
     fresh = {id(each): each for each in passes if id(each) not in ATTACHED}
     session = in_session(subject, Options(), lambda session: session)
     dtype = next(session.anatomy.embed.parameters()).dtype
-    observer = _Observer(session, Audience(session, list(fresh.values()), None, dtype))
-    with listening(adapter, session.anatomy, observer.hooks(), own_runs=False) as (changes, calls):
+    observer = _Observer(session, PassRunner(session, list(fresh.values()), None, dtype))
+    with hook_user_runs(adapter, session.anatomy, observer.hooks(), own_runs=False) as (
+        changes,
+        calls,
+    ):
         for key in fresh:
             changes.later(ATTACHED.pop, key, None)
             ATTACHED[key] = adapter.model
@@ -61,7 +64,7 @@ def attach(model: Any, *passes: Pass, tokenizer: Any = None) -> Iterator[None]:
 class _Observer:
     """Makes a batch of each forward pass, or says once why it cannot."""
 
-    def __init__(self, session: Session, audience: Audience) -> None:
+    def __init__(self, session: Session, audience: PassRunner) -> None:
         self._session, self.audience = session, audience
         self._batches: WeakKeyDictionary[Call, Batch | None] = WeakKeyDictionary()
         self._z: WeakKeyDictionary[Call, Tensor] = WeakKeyDictionary()

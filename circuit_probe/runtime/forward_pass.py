@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from circuit_probe.runtime.session import Session
 
 Logits = Float[Tensor, "chosen d_vocab"]
-Chosen = Bool[Tensor, "batch pos"] | Int[Tensor, "chosen"]
+ChosenTokens = Bool[Tensor, "batch pos"] | Int[Tensor, "chosen"]
 """A mask, or indices into the flattened batch."""
 
 
@@ -40,7 +40,7 @@ def run(
     tokens: Int[Tensor, "batch pos"],
     hooks: Hooks = (),
     *,
-    logits_at: Chosen | None = None,
+    logits_at: ChosenTokens | None = None,
     remember: Memory | None = None,
     shortcut: Shortcut | None = None,
     gradients: bool = False,
@@ -111,7 +111,7 @@ def _unembed_only(changes: Changes, session: Session, at: Int[Tensor, "chosen"])
     # A hook on the logits expects every position.
     last = () if anatomy.unembed is None else anatomy.unembed.modules()
     outermost = (session.adapter.model, session.adapter.network)
-    if not this_thread.probing and has_hooks(iter((*last, *outermost))):
+    if not this_thread.in_trial and has_hooks(iter((*last, *outermost))):
         return chosen
 
     def keep(stream: Tensor) -> Tensor:

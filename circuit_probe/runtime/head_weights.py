@@ -54,7 +54,7 @@ class Wiring:
 
     def norm(self, sublayer: Sublayer) -> Norm:
         if sublayer not in self._norms:
-            self._norms[sublayer] = read_norm(self.session.probe, sublayer.norm)
+            self._norms[sublayer] = read_norm(self.session.trial, sublayer.norm)
         return self._norms[sublayer]
 
     def attention(self, layer: int) -> AttentionWiring:
@@ -81,12 +81,12 @@ class AttentionWiring:
 
     @cached_property
     def after(self) -> Norm:
-        return read_norm(self._session.probe, self.heads.after)
+        return read_norm(self._session.trial, self.heads.after)
 
     @cached_property
     def output(self) -> Affine:
         if self._inline is None:
-            return read_affine(self._session.probe, self.heads.output)
+            return read_affine(self._session.trial, self.heads.output)
         _, weight, bias = self._inline.output
         found = Affine(weight.detach().flatten(0, 1), bias.detach())
         if differ(found(self.heads.output.x), self.heads.output.y):
@@ -97,7 +97,7 @@ class AttentionWiring:
     def projections(self) -> list[Affine]:
         parts = self.heads.projections
         if self._inline is None:
-            return [read_affine(self._session.probe, part) for part in parts]
+            return [read_affine(self._session.trial, part) for part in parts]
         found = [
             Affine(weight.detach().transpose(0, 1).flatten(1), bias.detach().flatten())
             for _, weight, bias in self._inline.projections
@@ -173,7 +173,7 @@ class AttentionWiring:
         hooks: list[Any] = [(Site("projection", self.layer, i), partial(leaf, i)) for i in parts]
         hooks += [(Site(kind, self.layer), partial(made.__setitem__, kind)) for kind in INPUTS]
         session.run_bare(
-            session.probe.tokens, hooks, gradients=True, shortcut=session.only(self.layer)
+            session.trial.tokens, hooks, gradients=True, shortcut=session.only(self.layer)
         )
         inputs, generator = [leaves[i] for i in parts], torch.Generator().manual_seed(0)
 

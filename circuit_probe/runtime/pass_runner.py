@@ -23,7 +23,7 @@ ATTACHED: dict[int, Any] = {}
 """By a pass's id, the model that it is attached to."""
 
 
-class Audience:
+class PassRunner:
     def __init__(
         self, session: Session, passes: Sequence[Pass], prompts: Prompts | None, dtype: Any = None
     ) -> None:
@@ -81,7 +81,7 @@ def run_passes(
     forward: Callable[[Batch, list[tuple[Site, Hook]]], Any] | None = None,
 ) -> None:
     """`forward` runs one batch with the passes' hooks, for a caller who wants more of it."""
-    audience = Audience(session, passes, prompts)
+    audience = PassRunner(session, passes, prompts)
     with Changes() as changes:
         if audience.layers and not (forward or audience.needs_values or audience.of_loss):
             session.adapter.skip_values(changes, max(audience.layers))

@@ -13,7 +13,7 @@ from torch import Tensor
 from circuit_probe.anatomy.find_attention import find_anatomy
 from circuit_probe.anatomy.find_stream import Trace
 from circuit_probe.anatomy.parts import Stream
-from circuit_probe.anatomy.trial_run import Probe
+from circuit_probe.anatomy.trial_run import TrialRun
 from circuit_probe.errors import InputError, UnsupportedModelError, nearest
 from circuit_probe.hooks.changes import Changes
 from circuit_probe.hooks.precision import Precision, parse_dtype
@@ -48,11 +48,11 @@ class Session:
     def __init__(self, subject: Subject, options: Options, changes: Changes) -> None:
         self.subject, self.adapter, self.options = subject, subject.adapter, options
         self.name, self.dtype = self.adapter.name, parse_dtype(options.dtype)
-        self.probe = Probe(self.adapter, self.dtype)
-        self.anatomy = find_anatomy(self.probe)
+        self.trial = TrialRun(self.adapter, self.dtype)
+        self.anatomy = find_anatomy(self.trial)
         self.adapter.prepare(changes, self.dtype)
         self.precision = Precision(self.adapter.network, self.dtype)
-        self.device = self.probe.device
+        self.device = self.trial.device
         self.n_ctx = self.adapter.n_ctx = self.anatomy.n_ctx
         self.n_layers, self.n_heads = len(self.anatomy.blocks), self.anatomy.n_heads
         self.d_vocab, self._width = next(self.anatomy.embed.parameters()).shape[:2]
@@ -108,9 +108,9 @@ class Session:
     def run_bare(self, tokens: Tensor, hooks: Hooks = (), **options: Any) -> Any:
         """`run` as a probe does: in full precision, and unseen by the user's hooks."""
         bare = copy.copy(self)
-        bare.precision = self.probe.precision
+        bare.precision = self.trial.precision
         with Changes() as changes:
-            self.probe.hush(changes)
+            self.trial.hush(changes)
             return bare.run(tokens, hooks, **options)
 
     def require_logits(self) -> None:
@@ -208,7 +208,7 @@ def _vocabulary(session: Session) -> Vocabulary:
 
 
 def _trace(session: Session) -> Trace:
-    return Trace(session.probe, session.anatomy)
+    return Trace(session.trial, session.anatomy)
 
 
 def _stream(session: Session) -> Stream:

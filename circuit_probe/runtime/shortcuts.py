@@ -19,9 +19,9 @@ from circuit_probe.anatomy.parts import Sublayer
 from circuit_probe.hooks.changes import Changes, Forward, has_hooks, unwatched
 from circuit_probe.hooks.module_io import at_input, first_tensor, input_of, replaced
 
-Tokens = Int[Tensor, "token"]
+TokenIndex = Int[Tensor, "token"]
 """Indices into a batch's flattened `[batch, pos]`."""
-Fresh = Callable[[Sublayer, bool], Tokens | None]
+Fresh = Callable[[Sublayer, bool], TokenIndex | None]
 """The tokens to compute in a sublayer's input projections (`True`), or in the rest of it."""
 
 
@@ -104,7 +104,9 @@ class Shortcut:
 
         return resume
 
-    def _some(self, earlier: Any, tokens: Tokens, forward: Forward, args: Any, kwargs: Any) -> Any:
+    def _some(
+        self, earlier: Any, tokens: TokenIndex, forward: Forward, args: Any, kwargs: Any
+    ) -> Any:
         x, old = input_of(args, kwargs), first_tensor(earlier)
         assert x is not None and old is not None
         if len(tokens) == x.shape[:-1].numel():

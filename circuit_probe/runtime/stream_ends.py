@@ -46,14 +46,14 @@ class Unembedding:
 
 def unembedding(session: Session) -> Unembedding:
     session.require_logits()
-    stream, probe = session.stream, session.probe
-    norm = read_norm(probe, stream.final_norm)
+    stream, trial = session.stream, session.trial
+    norm = read_norm(trial, stream.final_norm)
     if stream.unembed is None:  # The model multiplies by its embedding itself.
         tied = next(session.anatomy.embed.parameters()).detach()
         found = Unembedding(norm, Affine(tied.T, stream.logits.new_zeros(len(tied))), 1.0)
         made = found.affine(stream.normed)
     else:
-        found = Unembedding(norm, read_affine(probe, stream.unembed), stream.final_gain)
+        found = Unembedding(norm, read_affine(trial, stream.unembed), stream.final_gain)
         small, large = _tail(session, stream.unembed.module, stream.unembed.y.shape[-1])
         found.gain = round(small * 2**12, 6) if round(small * 2**12, 4) == 1 else small * 2**12
         found.cap = large if large < found.gain * 2**19 else None
@@ -68,8 +68,8 @@ def unembedding(session: Session) -> Unembedding:
 
 def _tail(session: Session, unembed: Any, width: int) -> tuple[float, float]:
     """What the model makes of a small output of its unembedding, and of a huge one."""
-    tokens = session.probe.tokens[:, :1]
-    values = torch.tensor([2.0**-12, 2.0**20], dtype=session.probe.dtype, device=session.device)
+    tokens = session.trial.tokens[:, :1]
+    values = torch.tensor([2.0**-12, 2.0**20], dtype=session.trial.dtype, device=session.device)
 
     def given(forward: Any, args: Any, kwargs: Any) -> Tensor:
         return values[None, :, None].repeat(1, 1, width)
@@ -91,7 +91,7 @@ class Embedding:
         self.has_positions = stream.positions is not None
         self._first = 0 if stream.positions is None else stream.positions[0, 0]
         of_tokens = stream.embedded - (0 if stream.positions is None else stream.positions)
-        tokens = session.probe.tokens
+        tokens = session.trial.tokens
         self._plain = not self._table.is_meta and not differ(self._table[tokens], of_tokens, 1e-5)
         self.additive = self._plain or not differ(self.tokens(tokens), of_tokens)
 
@@ -99,7 +99,7 @@ class Embedding:
         """A copy, in full precision."""
         session = self._session
         if self._plain:
-            return self._table[ids].to(session.probe.dtype)
+            return self._table[ids].to(session.trial.dtype)
         pieces = ids.reshape(-1, 1).split(_LOOKUP_ROWS)
         return (torch.cat([self._run(each) for each in pieces]) - self._first).view(*ids.shape, -1)
 
@@ -107,7 +107,7 @@ class Embedding:
     def positions(self) -> Float[Tensor, "n_ctx d_model"] | None:
         if not self.has_positions:
             return None
-        ids = self._session.probe.tokens[:1, :1].expand(1, self._session.n_ctx or 1024)
+        ids = self._session.trial.tokens[:1, :1].expand(1, self._session.n_ctx or 1024)
         return (self._run(ids) - self.tokens(ids[:, :1]))[0]
 
     def _run(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos d_model"]:

@@ -62,14 +62,14 @@ class Calls(threading.local):
 
 
 @contextmanager
-def listening(
+def hook_user_runs(
     adapter: Adapter, anatomy: Anatomy, hooks: Mapping[Site, CallHook], *, own_runs: bool
 ) -> Iterator[tuple[Changes, Calls]]:
     """With `own_runs`, the hooks act on our forward passes too, but never on a probe's."""
     calls = Calls()
 
     def active() -> bool:
-        return not this_thread.probing and (own_runs or not this_thread.own_run)
+        return not this_thread.in_trial and (own_runs or not this_thread.own_run)
 
     def note_keys(shape: tuple[int, ...]) -> None:
         calls.current.n_keys = shape[3]

@@ -44,7 +44,7 @@ from circuit_probe.runtime.options import COMPUTE, REPEATS, TEXT, Options
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.shortcuts import Shortcut
 from circuit_probe.runtime.sites import Recording, Site
-from circuit_probe.runtime.user_runs import listening, note_ablation
+from circuit_probe.runtime.user_runs import hook_user_runs, note_ablation
 from circuit_probe.steering.ablation_controls import Group, against_controls, controls_for
 from circuit_probe.tables import head_columns, make_table, mean_and_sem
 
@@ -183,7 +183,7 @@ def ablated(
     options = Options(seed=seed, prepend_bos=prepend_bos, truncate=truncate, dtype=dtype)
     session, chosen, replacement = in_session(subject, options, prepared)
     edits = ablation_edits(chosen, replacement)
-    with listening(subject.adapter, session.anatomy, edits, own_runs=True) as (changes, calls):
+    with hook_user_runs(subject.adapter, session.anatomy, edits, own_runs=True) as (changes, calls):
         uncompiled(changes, subject)
         what = {"heads": [head.label for head in chosen], "method": method}
         note_ablation(changes, subject.adapter, what)

@@ -10,18 +10,18 @@ from circuit_probe.errors import InputError, check_choice, check_integer, neares
 from circuit_probe.files.atomic import user_path
 from circuit_probe.patching.task_argument import make_task
 from circuit_probe.tasks.builtin_tasks import MAX_PAIRS, TASK_NAMES
-from circuit_probe.tasks.task import Metric, Task, read_task
+from circuit_probe.tasks.task import MetricLike, Task, read_task
 from circuit_probe.tasks.task_ids import METRICS
 
 
 @dataclass(frozen=True)
 class TaskChoice:
     task: Task | str
-    metric: Metric | None = None
+    metric: MetricLike | None = None
     n_pairs: int | None = None
 
     @classmethod
-    def of(cls, task: Any, metric: Metric | None, n_pairs: int | None) -> TaskChoice:
+    def of(cls, task: Any, metric: MetricLike | None, n_pairs: int | None) -> TaskChoice:
         if not (metric is None or callable(metric)):
             check_choice("metric", metric, METRICS)
         if isinstance(task, str) and task in TASK_NAMES:
@@ -67,7 +67,7 @@ class TaskChoice:
         return _with_metric(make_task(self.task, model, **options), self.metric)
 
 
-def _with_metric(task: Task, metric: Metric | None) -> Task:
+def _with_metric(task: Task, metric: MetricLike | None) -> Task:
     if metric is None:
         return task
     pairs = (task.clean, task.corrupt, task.answers, task.wrong)

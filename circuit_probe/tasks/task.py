@@ -20,7 +20,7 @@ from circuit_probe.tasks import task_checks
 from circuit_probe.tasks.task_encoding import encode_task
 from circuit_probe.tasks.task_ids import TaskIds
 
-Metric = str | Callable[..., Any]
+MetricLike = str | Callable[..., Any]
 
 _SHOWN = 3
 
@@ -42,13 +42,13 @@ class Task:
         answers: Any = None,
         wrong: Any = None,
         *,
-        metric: Metric | None = None,
+        metric: MetricLike | None = None,
         positions: Mapping[str, Any] | None = None,
     ) -> None:
         self.clean, self.corrupt = task_checks.sides(clean, corrupt)
         self.answers = task_checks.tokens("answers", answers, len(self))
         self.wrong = task_checks.tokens("wrong", wrong, len(self))
-        self.metric: Metric = task_checks.metric(metric, self.answers, self.wrong)
+        self.metric: MetricLike = task_checks.metric(metric, self.answers, self.wrong)
         self.positions = task_checks.positions(positions, len(self))
         self.name: str | None = None
         """A built-in task's name, or the file's."""
@@ -115,7 +115,7 @@ class Task:
 
 
 @known_options
-def read_task(path: PathLike, *, metric: Metric | None = None) -> Task:
+def read_task(path: PathLike, *, metric: MetricLike | None = None) -> Task:
     """Read a task from `.csv`, `.tsv`, `.json`, `.jsonl` or `.parquet`."""
     fields = task_files.read_task_file(path, metric)
     try:

@@ -21,7 +21,7 @@ _LEVELS = 65535
 
 
 @dataclass
-class Recording:
+class RecordedPatterns:
     """One prompt's tokens, with patterns and value norms by head label."""
 
     text: str
@@ -56,8 +56,8 @@ class Recording:
 @dataclass
 class RecordedPair:
     index: int
-    clean: Recording
-    corrupt: Recording
+    clean: RecordedPatterns
+    corrupt: RecordedPatterns
     positions: Mapping[str, int]
     """Where the task's named positions lie in this pair."""
 

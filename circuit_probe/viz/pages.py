@@ -15,7 +15,7 @@ from circuit_probe.viz.diagram_layout import NODE_HEIGHT, NODE_WIDTH
 from circuit_probe.viz.induction_diagram import has_diagram
 from circuit_probe.viz.page_data import (
     RecordedPair,
-    Recording,
+    RecordedPatterns,
     ScoredPrompt,
     Section,
     packed_diagram,
@@ -40,7 +40,7 @@ def induction_page(
     circuit: Any,
     sections: Sequence[Section],
     prompts: Sequence[ScoredPrompt],
-    recordings: Sequence[Recording],
+    recordings: Sequence[RecordedPatterns],
     notes: Mapping[str, str],
 ) -> str:
     """`recordings` are of the first of the `prompts`."""
@@ -104,7 +104,9 @@ def circuit_fragment(circuit: Any, sentences: Sequence[str]) -> str:
     return template.render(sentences=sentences, diagram=_diagram(circuit))
 
 
-def patterns_frame(recordings: Sequence[Recording], n_prompts: int, value_weighted: bool) -> str:
+def patterns_frame(
+    recordings: Sequence[RecordedPatterns], n_prompts: int, value_weighted: bool
+) -> str:
     """In a frame of its own, so that neither it nor the notebook restyles the other."""
     page = _templates.get_template("patterns.html").render(
         data={"recordings": [each.packed() for each in recordings], "weighted": value_weighted},

@@ -43,7 +43,7 @@ class FoldedUnembed:
 
 class FoldedWeights:
     def __init__(self, session: Session) -> None:
-        self.session, self.dtype = session, session.probe.dtype
+        self.session, self.dtype = session, session.trial.dtype
         self.final, self._wiring = session.once(unembedding), session.once(Wiring)
         self.d_model = session.stream.embedded.shape[-1]
         self.geometries: dict[int, Geometry] = {}
@@ -103,12 +103,12 @@ class FoldedWeights:
             if mlp.readers == [mlp.writer] == mlp.units:
                 with Changes() as changes:
                     use_faster_products(changes, W_E)
-                    output = session.probe.quietly(partial(mlp.writer, normed))
+                    output = session.trial.quietly(partial(mlp.writer, normed))
                 rows += mlp.gain * (output if isinstance(output, Tensor) else output[0]).view_as(
                     rows
                 )
                 continue
-            kept, tokens = Recording(), session.probe.tokens[:1, :1].expand(len(rows), 1)
+            kept, tokens = Recording(), session.trial.tokens[:1, :1].expand(len(rows), 1)
             hooks: Any = [
                 (Site("mlp_input", mlp.layer), lambda _, x=normed: x),
                 *kept.hooks([written]),

@@ -104,7 +104,7 @@ class Geometry:
 
     def _run(self, rows: int, length: int, hooks: Any) -> None:
         session = self._session
-        tokens = session.probe.tokens[:1, :1].expand(rows, length)
+        tokens = session.trial.tokens[:1, :1].expand(rows, length)
         session.run_bare(tokens, hooks, shortcut=session.only(self._wiring.layer))
 
     def _refusal(self, cause: str) -> UnsupportedModelError:

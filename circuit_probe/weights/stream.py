@@ -59,7 +59,7 @@ def positional_profile(session: Session, *, seq_len: int | None = None) -> pd.Da
     seq_len = min(longest, DEFAULT_PROFILE_LENGTH) if seq_len is None else seq_len
     n = check_integer("seq_len", seq_len, 2, longest)
     weights.require_token_tables()
-    embedding, tokens = session.once(Embedding), session.probe.tokens[:1, :1].expand(1, n)
+    embedding, tokens = session.once(Embedding), session.trial.tokens[:1, :1].expand(1, n)
     everything = torch.arange(session.d_vocab, device=session.device)
     shift = embedding.tokens(everything).mean(0) - embedding.tokens(tokens[:, :1])
     query, key = torch.tril_indices(n - 1, n - 1, device=session.device) + 1
@@ -73,7 +73,7 @@ def positional_profile(session: Session, *, seq_len: int | None = None) -> pd.Da
 
     for index in track(session.layers(None), "Reading positions"):
         hooks: Hooks = [
-            (Site("residual", index), shift.to(session.probe.dtype).add),
+            (Site("residual", index), shift.to(session.trial.dtype).add),
             (Site("view", index), measure),
         ]
         session.run_bare(tokens, hooks, shortcut=session.only(index))

@@ -10,7 +10,7 @@ from pairs import logit_differences, random_task
 import circuit_probe as cp
 from circuit_probe.circuits.circuit_runner import CircuitRunner
 from circuit_probe.circuits.edge_scores import checked_graph
-from circuit_probe.patching.paired_task import Paired
+from circuit_probe.patching.paired_task import PairedTask
 from circuit_probe.runtime.entry import analysis
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(does not do this task|higher on the corrupt)")
@@ -74,7 +74,7 @@ def test_an_exact_edge_is_the_circuit_of_all_the_others(model, edges):
 def test_the_gradient_of_every_edge_is_that_of_a_circuits_mask(model, edges):
     @analysis()
     def of_masks(session):
-        paired = Paired(session, TASK)
+        paired = PairedTask(session, TASK)
         graph = checked_graph(paired)
         (batch,) = paired.batches([*graph.sites(), *graph.input_sites()])
         runner, everything = CircuitRunner(graph, batch), graph.nodes.edges
