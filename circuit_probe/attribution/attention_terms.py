@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from typing_extensions import Unpack
 
 from circuit_probe.attribution.frozen_run import FrozenRun
 from circuit_probe.errors import InputError, UnsupportedModelError, warn
@@ -17,8 +18,8 @@ from circuit_probe.labels import Head, parse_head
 from circuit_probe.passes.examples import score_name, visible_targets
 from circuit_probe.prompts.batches import Batch
 from circuit_probe.prompts.score_targets import Detector
-from circuit_probe.runtime.entry import analysis
-from circuit_probe.runtime.options import COMPUTE, REPEATS, TEXT
+from circuit_probe.runtime.entry import Model, analysis, open_session
+from circuit_probe.runtime.options import ScoringOptions
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Recording, Site
 from circuit_probe.tables import make_table
@@ -32,9 +33,14 @@ _ABSOLUTE, _RELATIVE = 1e-3, 1e-5
 _TOKENS_AT_ONCE = 8192
 
 
-@analysis(*REPEATS, *TEXT, *COMPUTE)
+@analysis
 def explain_attention(
-    session: Session, head: Any, prompts: Any = None, *, score: str | Detector = "induction"
+    model: Model,
+    head: Any,
+    prompts: Any = None,
+    *,
+    score: str | Detector = "induction",
+    **options: Unpack[ScoringOptions],
 ) -> pd.DataFrame:
     """What each pair of a query's source and a key's source adds to the head's attention score.
 
@@ -42,6 +48,7 @@ def explain_attention(
     visible keys. They sum to the real figure, `attrs["total"]`. `score` is a score's name or a
     detector.
     """
+    session = open_session(model, **options)
     (chosen,), name = session.heads([parse_head(head)]), score_name(score)
     read = session.prompts(prompts)
     expansion = _Expansion(session, chosen, max(map(len, read.ids)))

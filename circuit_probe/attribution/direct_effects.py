@@ -10,14 +10,14 @@ import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from typing_extensions import Unpack
 
 from circuit_probe.attribution.frozen_run import FrozenRun
 from circuit_probe.errors import InputError, check_integer
 from circuit_probe.labels import Head
 from circuit_probe.prompts.vocabulary import Vocabulary
-from circuit_probe.runtime.entry import analysis
-from circuit_probe.runtime.options import COMPUTE, TEXT
-from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.entry import Model, analysis, open_session
+from circuit_probe.runtime.options import PromptOptions, RunOptions
 from circuit_probe.tables import make_table, mean_and_sem
 from circuit_probe.weights.folding import fold
 from circuit_probe.weights.token_tables import token_columns
@@ -26,18 +26,16 @@ Component = tuple[str, int | None, int | None]
 """A name, a layer and a head."""
 
 
-@analysis(*TEXT, *COMPUTE)
+@analysis
 def attribute_logits(
-    session: Session,
-    prompts: Any,
-    answers: Any,
-    wrong: Any = None,
+    model: Model, prompts: Any, answers: Any, wrong: Any = None, **options: Unpack[RunOptions]
 ) -> pd.DataFrame:
     """Each component's direct share of the answer's logit, or of its lead over `wrong`.
 
     It is taken at each prompt's last position, and averaged. `answers` and `wrong` are one token
     for each prompt, or one for all.
     """
+    session = open_session(model, **options)
     read = session.own_prompts(prompts)
     signed = [(1, _per_prompt("answers", answers, len(read), session.vocabulary))]
     if wrong is not None:
@@ -67,14 +65,12 @@ def attribute_logits(
     return make_table(columns, session.attrs(read.settings))
 
 
-@analysis(*TEXT, "dtype")
+@analysis
 def logit_lens(
-    session: Session,
-    prompt: Any,
-    *,
-    top_k: int = 5,
+    model: Model, prompt: Any, *, top_k: int = 5, **options: Unpack[PromptOptions]
 ) -> pd.DataFrame:
     """What the model would predict from the stream entering each layer, and leaving the last."""
+    session = open_session(model, **options)
     weights, vocabulary = fold(session), session.vocabulary
     k = min(check_integer("top_k", top_k), vocabulary.n_tokens)
     read = session.one_prompt(prompt)

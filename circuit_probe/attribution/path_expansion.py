@@ -16,13 +16,13 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from typing_extensions import Unpack
 
 from circuit_probe.attribution.frozen_run import FrozenRun
 from circuit_probe.errors import InputError, check_integer
 from circuit_probe.labels import Head
-from circuit_probe.runtime.entry import analysis
-from circuit_probe.runtime.options import TEXT
-from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.entry import Model, analysis, open_session
+from circuit_probe.runtime.options import PromptOptions
 from circuit_probe.tables import make_table
 from circuit_probe.weights.folding import FoldedLayer
 
@@ -53,19 +53,21 @@ class _Chains:
         )
 
 
-@analysis(*TEXT, "dtype")
+@analysis
 def expand_paths(
-    session: Session,
+    model: Model,
     prompt: Any,
     *,
     token: Any = None,
     position: int = -1,
     max_order: int | None = 2,
+    **options: Unpack[PromptOptions],
 ) -> pd.DataFrame:
     """Every path's share of the logit for `token` (by default the top prediction), largest first.
 
     Paths through more than `max_order` heads are summed in the row `remainder`.
     """
+    session = open_session(model, **options)
     depth = len(session.layers(None))
     order = depth if max_order is None else check_integer("max_order", max_order, 0)
     _check_count(depth, session.n_heads, order)

@@ -8,27 +8,27 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from typing_extensions import Unpack
 
 from circuit_probe.attribution.frozen_run import FrozenRun, Stream
-from circuit_probe.runtime.entry import analysis
+from circuit_probe.runtime.entry import Model, analysis, open_session
 from circuit_probe.runtime.next_token_loss import (
     counted_positions,
     next_token_losses,
     per_sequence,
     require_loss,
 )
-from circuit_probe.runtime.options import COMPUTE, REPEATS, TEXT
-from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.options import ScoringOptions
 from circuit_probe.tables import make_table, mean_and_sem
 from circuit_probe.weights.folding import fold
 
 
-@analysis(*REPEATS, *TEXT, *COMPUTE)
+@analysis
 def term_importance(
-    session: Session,
-    prompts: Any = None,
+    model: Model, prompts: Any = None, **options: Unpack[ScoringOptions]
 ) -> pd.DataFrame:
     """The loss with only the paths through at most `order` heads, and its fall from the last."""
+    session = open_session(model, **options)
     weights = fold(session)
     read = session.prompts(prompts)
     require_loss(read)

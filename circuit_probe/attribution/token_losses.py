@@ -10,14 +10,15 @@ import pandas as pd
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
+from typing_extensions import Unpack
 
 from circuit_probe.errors import InputError, is_integer
 from circuit_probe.prompts.batches import Batch, Prompts
 from circuit_probe.prompts.score_targets import Matches, preceding
 from circuit_probe.runtime.ablation_values import ablator
-from circuit_probe.runtime.entry import analysis
+from circuit_probe.runtime.entry import Model, analysis, open_session
 from circuit_probe.runtime.next_token_loss import has_next, per_sequence, run_losses
-from circuit_probe.runtime.options import COMPUTE, REPEATS, TEXT
+from circuit_probe.runtime.options import ScoringOptions, SeededRunOptions
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.shortcuts import Shortcut
 from circuit_probe.runtime.sites import Hooks
@@ -31,20 +32,22 @@ _EARLY, _LATE = (40, 60), (490, 510)
 _SHORTEST = 10
 
 
-@analysis(*REPEATS, *TEXT, *COMPUTE)
+@analysis
 def token_losses(
-    session: Session,
+    model: Model,
     prompts: Any,
     *,
     ablate: Any = None,
     method: str = "mean",
     reference: Any = None,
+    **options: Unpack[ScoringOptions],
 ) -> pd.DataFrame:
     """The loss in predicting the token after each position, and with `ablate` its change.
 
     `induction_predicts` is true where the next token followed the present one earlier in the
     prompt. The heads are ablated together, and `reference` is by default the prompts themselves.
     """
+    session = open_session(model, **options)
     session.require_logits()
     read = session.prompts(prompts)
     return token_loss_table(session, read, *ablator(session, ablate, method, reference, read))
@@ -90,9 +93,9 @@ def induction_predicts(batch: Batch) -> Bool[Tensor, "batch pos"]:
     return seen_before.roll(-1, dims=1) & has_next(mask)
 
 
-@analysis("seed", *TEXT, *COMPUTE)
+@analysis
 def in_context_score(
-    session: Session,
+    model: Model,
     prompts: Any,
     *,
     early: Window = None,
@@ -100,6 +103,7 @@ def in_context_score(
     ablate: Any = None,
     method: str = "mean",
     reference: Any = None,
+    **options: Unpack[SeededRunOptions],
 ) -> pd.DataFrame:
     """Loss late in the context less loss early in it. More negative is better.
 
@@ -107,6 +111,7 @@ def in_context_score(
     By default they are 40–60 and 490–510, or in shorter prompts the second and the last tenth.
     `ablate` adds the score without those heads, and its change, paired by prompt.
     """
+    session = open_session(model, **options)
     read = session.own_prompts(prompts)
     windows = [_windows(index, len(ids), early, late) for index, ids in enumerate(read.ids)]
     hooks, settings = ablator(session, ablate, method, reference, read)

@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from typing_extensions import Unpack
 
 from circuit_probe.circuits.circuit_runner import check_graph
 from circuit_probe.circuits.edge_gradients import edge_scores
@@ -20,9 +21,8 @@ from circuit_probe.patching.nodes import Edges, Nodes
 from circuit_probe.patching.pair_batch import PairBatch
 from circuit_probe.patching.paired_task import PairedTask
 from circuit_probe.progress import Bar
-from circuit_probe.runtime.entry import analysis
-from circuit_probe.runtime.options import TASK
-from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.entry import Model, analysis, open_session
+from circuit_probe.runtime.options import TaskOptions
 from circuit_probe.runtime.shortcuts import Shortcut
 from circuit_probe.tables import make_table
 
@@ -31,15 +31,22 @@ MAX_EDGES, MAX_STEPS = 20_000_000, 200
 _BATCH_BYTES = 2**29
 
 
-@analysis(*TASK)
+@analysis
 def score_edges(
-    session: Session, task: Any, *, method: str = "integrated", steps: int = 5, only: Any = None
+    model: Model,
+    task: Any,
+    *,
+    method: str = "integrated",
+    steps: int = 5,
+    only: Any = None,
+    **options: Unpack[TaskOptions],
 ) -> pd.DataFrame:
     """Each edge's share of the gap, largest in size first.
 
     `"gradient"` and `"integrated"` estimate every edge at once. `"exact"` runs the model for each
     of `only`: a table with `source` and `target`, or a list of such pairs.
     """
+    session = open_session(model, **options)
     check_choice("method", method, ("integrated", "gradient", "exact"))
     steps = check_integer("steps", steps, 1, MAX_STEPS)
     paired, nodes = PairedTask(session, task), session.once(Nodes)

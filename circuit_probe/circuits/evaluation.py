@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from typing_extensions import Unpack
 
 from circuit_probe.circuits.circuit_runner import CircuitRunner
 from circuit_probe.circuits.edge_scores import check_size, checked_graph
@@ -21,9 +22,8 @@ from circuit_probe.patching.pair_batch import PairBatch, Side
 from circuit_probe.patching.paired_task import PairedTask
 from circuit_probe.progress import track
 from circuit_probe.prompts.batches import Prompts
-from circuit_probe.runtime.entry import analysis
-from circuit_probe.runtime.options import TASK
-from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.entry import Model, analysis, open_session
+from circuit_probe.runtime.options import TaskOptions
 from circuit_probe.runtime.shortcuts import Shortcut
 from circuit_probe.runtime.sites import Site
 from circuit_probe.tables import make_table
@@ -33,15 +33,21 @@ Kept = list[tuple[int, np.ndarray | None]]
 """Nodes, each at some position of every pair, or at all."""
 
 
-@analysis(*TASK)
+@analysis
 def evaluate_circuit(
-    session: Session, task: Any, circuit: Any, *, method: str = "resample"
+    model: Model,
+    task: Any,
+    circuit: Any,
+    *,
+    method: str = "resample",
+    **options: Unpack[TaskOptions],
 ) -> pd.DataFrame:
     """Faithfulness is `(circuit − empty) / (clean − empty)`, where `empty` keeps nothing.
 
     `circuit` is from `find_circuit`, or a table of edges (`source, target`), or of nodes (`label`,
     and optionally `position`). The rest carries the corrupt run's writes, or their `"mean"`.
     """
+    session = open_session(model, **options)
     check_choice("method", method, ("resample", "mean"))
     paired, nodes = PairedTask(session, task), session.once(Nodes)
     circuit = getattr(circuit, "edges", circuit)

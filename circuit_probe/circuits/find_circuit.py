@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from typing_extensions import Unpack
 
 from circuit_probe.circuits.edge_scores import check_size, checked_graph, largest_first
 from circuit_probe.circuits.held_out import HeldOut
@@ -15,9 +16,8 @@ from circuit_probe.errors import InputError, check_integer, check_number
 from circuit_probe.patching.nodes import Nodes
 from circuit_probe.patching.paired_task import PairedTask
 from circuit_probe.progress import track
-from circuit_probe.runtime.entry import analysis
-from circuit_probe.runtime.options import TASK
-from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.entry import Model, analysis, open_session
+from circuit_probe.runtime.options import SeededTaskOptions
 from circuit_probe.tables import make_table, mean_and_sem
 
 MIN_PAIRS, MAX_SIZE = 4, 20_000
@@ -34,14 +34,20 @@ _COLUMNS = {
 }
 
 
-@analysis("seed", *TASK)
+@analysis
 def find_circuit(
-    session: Session, task: Any, *, faithfulness: float = 0.9, max_edges: int | None = None
+    model: Model,
+    task: Any,
+    *,
+    faithfulness: float = 0.9,
+    max_edges: int | None = None,
+    **options: Unpack[SeededTaskOptions],
 ) -> Circuit:
     """The smallest circuit of edges found whose faithfulness is within `1 − faithfulness` of 1.
 
     `seed` chooses the half of the pairs that is held out, and the random controls.
     """
+    session = open_session(model, **options)
     wanted, seed = check_number("faithfulness", faithfulness, 0.01, 1), session.options.seed
     max_edges = None if max_edges is None else check_integer("max_edges", max_edges, 1, MAX_SIZE)
     paired, nodes = PairedTask(session, task), session.once(Nodes)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
+from typing_extensions import Unpack
 
 from circuit_probe.errors import UnsupportedModelError, check_integer, check_number
 from circuit_probe.induction import head_roles
@@ -20,9 +21,9 @@ from circuit_probe.labels import Head, by_layer
 from circuit_probe.passes.head_scores import HeadScores
 from circuit_probe.prompts.batches import Batch, Prompts
 from circuit_probe.runtime.ablation_values import Means
-from circuit_probe.runtime.entry import analysis
+from circuit_probe.runtime.entry import Model, analysis, open_session
 from circuit_probe.runtime.next_token_loss import counted_positions, require_loss
-from circuit_probe.runtime.options import COMPUTE, REPEATS
+from circuit_probe.runtime.options import InductionOptions
 from circuit_probe.runtime.pass_runner import run_passes
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Hooks
@@ -39,15 +40,18 @@ _LARGE = 10**7
 _FEWEST_SEQUENCES, _GRADIENT_SEQUENCES = 8, 2
 
 
-@analysis(*REPEATS, "prepend_bos", "tokenizer", *COMPUTE, n_sequences=32)
+@analysis
 def find_induction_circuit(
-    session: Session,
+    model: Model,
     *,
     min_score: float = 0.3,
     min_drop: float = 0.05,
     max_sources: int = 16,
+    n_sequences: int = 32,
+    **options: Unpack[InductionOptions],
 ) -> InductionCircuit:
     """Which heads do induction, which heads feed them, and the ablations that show it."""
+    session = open_session(model, n_sequences=n_sequences, **options)
     thresholds = {
         "min_score": check_number("min_score", min_score, 0, 1),
         "min_drop": check_number("min_drop", min_drop, 0, 1),

@@ -13,12 +13,13 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
+from typing_extensions import Unpack
 
 from circuit_probe.errors import warn
 from circuit_probe.prompts.batches import Prompts
 from circuit_probe.prompts.score_targets import Marked
-from circuit_probe.runtime.entry import analysis
-from circuit_probe.runtime.options import COMPUTE
+from circuit_probe.runtime.entry import Model, analysis, open_session
+from circuit_probe.runtime.options import SeededTaskOptions
 from circuit_probe.runtime.pass_protocol import AttentionView, NewBatch, Pass
 from circuit_probe.runtime.pass_runner import run_passes
 from circuit_probe.runtime.session import Session
@@ -40,14 +41,17 @@ class _Case:
     """If given, the score is a share of the attention on these."""
 
 
-@analysis("n_sequences", "seed", "prepend_bos", "tokenizer", *COMPUTE, n_sequences=32)
-def induction_profile(session: Session) -> pd.DataFrame:
+@analysis
+def induction_profile(
+    model: Model, *, n_sequences: int = 32, **options: Unpack[SeededTaskOptions]
+) -> pd.DataFrame:
     """Each head's score on five tests of what it matches.
 
     `exact` is the induction score. `two_token` and `three_token` are the share of attention that
     goes to the one copy whose context matches too. `fuzzy` needs a match to a similar token, and
     `far` to one half the context away.
     """
+    session = open_session(model, n_sequences=n_sequences, **options)
     repeats = session.prompts(None)
     maker, heads = _Maker(session), session.all_heads()
     tests: dict[str, Callable[[list[int]], _Case | None]] = {

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import torch
+from typing_extensions import Unpack
 
 from circuit_probe.errors import InputError, check_choice, check_integer, is_integer, warn
 from circuit_probe.labels import Head, parse_head
 from circuit_probe.prompts.batches import Prompts
 from circuit_probe.prompts.score_targets import SCORES, Detector, detected
-from circuit_probe.runtime.entry import analysis
-from circuit_probe.runtime.options import COMPUTE, TEXT
+from circuit_probe.runtime.entry import Model, analysis, open_session
+from circuit_probe.runtime.options import RunOptions
 from circuit_probe.runtime.pass_protocol import AttentionView, Pass
 from circuit_probe.runtime.pass_runner import run_passes
 from circuit_probe.runtime.session import Session
@@ -37,20 +38,22 @@ class _Example(NamedTuple):
     context: list[int]
 
 
-@analysis(*TEXT, *COMPUTE)
+@analysis
 def top_examples(
-    session: Session,
+    model: Model,
     head: Any,
     prompts: Any,
     *,
     score: str | Detector = "induction",
     top_k: int = 20,
+    **options: Unpack[RunOptions],
 ) -> pd.DataFrame:
     """The `top_k` positions at which the head attends most to one of the score's targets.
 
     `score` is a score's name or a detector. `prompts` may be a generator or a streamed dataset of
     any size, which is read a part at a time. `context` is the text that ends at the position.
     """
+    session = open_session(model, **options)
     (chosen,), name = session.heads([parse_head(head)]), score_name(score)
     best, settings = _Best(chosen, score, check_integer("top_k", top_k)), {}
     for part in _parts(session, prompts):

@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
+from typing_extensions import Unpack
 
 from circuit_probe.errors import InputError, check_choice
 from circuit_probe.patching.effect_shares import Shares
@@ -19,9 +20,8 @@ from circuit_probe.patching.pair_batch import PairBatch, Side
 from circuit_probe.patching.paired_task import PairedTask
 from circuit_probe.patching.patch_sites import OF_HEADS, SITES, PatchSite, patch_sites
 from circuit_probe.progress import Bar
-from circuit_probe.runtime.entry import analysis
-from circuit_probe.runtime.options import TASK
-from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.entry import Model, analysis, open_session
+from circuit_probe.runtime.options import TaskOptions
 from circuit_probe.runtime.shortcuts import Shortcut
 from circuit_probe.runtime.sites import Site
 from circuit_probe.tables import make_table
@@ -33,9 +33,9 @@ Spans = Bool[Tensor, "span batch pos"]
 MetricChanges = Float[Tensor, "unit span pair"]
 
 
-@analysis(*TASK)
+@analysis
 def patch(
-    session: Session,
+    model: Model,
     task: Any,
     site: str = "head",
     *,
@@ -44,12 +44,14 @@ def patch(
     method: str = "exact",
     only: Any = None,
     by_prompt: bool = False,
+    **options: Unpack[TaskOptions],
 ) -> pd.DataFrame:
     """The effect of each activation of one kind, as a share of the gap.
 
     Denoising runs the corrupt prompt with one clean activation, and noising the reverse.
     `method="gradient"` estimates them all from one backward pass. `only` names nodes or layers.
     """
+    session = open_session(model, **options)
     check_choice("site", site, SITES)
     check_choice("direction", direction, ("denoise", "noise"))
     check_choice("method", method, ("exact", "gradient"))

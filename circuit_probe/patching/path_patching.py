@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
+from typing_extensions import Unpack
 
 from circuit_probe.anatomy.parts import Sublayer
 from circuit_probe.errors import InputError
@@ -19,23 +20,29 @@ from circuit_probe.patching.pair_batch import CpuMask, PairBatch
 from circuit_probe.patching.paired_task import PairedTask
 from circuit_probe.patching.patch_sites import patch_sites
 from circuit_probe.progress import Bar
-from circuit_probe.runtime.entry import analysis
+from circuit_probe.runtime.entry import Model, analysis, open_session
 from circuit_probe.runtime.head_weights import INPUTS
-from circuit_probe.runtime.options import TASK
-from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.options import TaskOptions
 from circuit_probe.runtime.shortcuts import Shortcut, TokenIndex
 from circuit_probe.runtime.sites import Recording, Site
 from circuit_probe.tables import head_columns, make_table
 
 
-@analysis(*TASK)
+@analysis
 def patch_paths(
-    session: Session, task: Any, targets: Any, *, position: Any = None, only: Any = None
+    model: Model,
+    task: Any,
+    targets: Any,
+    *,
+    position: Any = None,
+    only: Any = None,
+    **options: Unpack[TaskOptions],
 ) -> pd.DataFrame:
     """Noise each earlier head's effect on `targets`, such as `"logits"` or `["L9H9.q", "MLP8"]`.
 
     `position` corrupts the head's output only there. `only` names the heads to try.
     """
+    session = open_session(model, **options)
     paired, nodes = PairedTask(session, task), session.once(Nodes)
     chosen = sorted({target for name in listed(targets) for target in nodes.inputs(name)})
     if not chosen:

@@ -3,30 +3,24 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import TypeAlias
 
-from circuit_probe.errors import InputError, known_options, nearest
-from circuit_probe.runtime.entry import analysis
+from typing_extensions import Unpack
+
+from circuit_probe.errors import InputError, nearest
+from circuit_probe.runtime.entry import Model, analysis, open_session
+from circuit_probe.runtime.options import TokenizingOptions
 from circuit_probe.runtime.session import Session
 from circuit_probe.tasks.builtin_tasks import TASK_NAMES, build_task
 from circuit_probe.tasks.task import Task, read_task
 
-
-@analysis("prepend_bos", "tokenizer")
-def _build(session: Session, name: str, n: int, seed: int) -> Task:
-    options = {"n": n, "seed": seed, "prepend_bos": session.options.prepend_bos}
-    return build_task(name, session.vocabulary, session.n_ctx, **options)  # type: ignore[arg-type]
+TaskLike: TypeAlias = Task | str | os.PathLike[str]
+"""A `Task`, its file, or the name of a built-in one."""
 
 
-@known_options
+@analysis
 def make_task(
-    name: str,
-    model: Any,
-    *,
-    n: int = 64,
-    seed: int = 0,
-    prepend_bos: bool | None = None,
-    tokenizer: Any = None,
+    name: str, model: Model, *, n: int = 64, seed: int = 0, **options: Unpack[TokenizingOptions]
 ) -> Task:
     """`"ioi"`, `"greater-than"` or `"induction"`, fitted to the model's tokenizer."""
     if not isinstance(name, str) or name not in TASK_NAMES:
@@ -34,11 +28,14 @@ def make_task(
             f"{name!r:.60} is not a built-in task: they are {', '.join(TASK_NAMES)}. The name "
             f"comes first, and then the model.{nearest(name, TASK_NAMES)}"
         )
-    given = {"prepend_bos": prepend_bos, "tokenizer": tokenizer}
-    return _build(model, name, n, seed, **{k: v for k, v in given.items() if v is not None})
+    session = open_session(model, **options)
+    prepend_bos = session.options.prepend_bos
+    return build_task(
+        name, session.vocabulary, session.n_ctx, n=n, seed=seed, prepend_bos=prepend_bos
+    )
 
 
-def as_task(session: Session, task: Any) -> Task:
+def as_task(session: Session, task: TaskLike) -> Task:
     if isinstance(task, str) and task in TASK_NAMES:
         return make_task(task, session)
     if isinstance(task, os.PathLike) or (isinstance(task, str) and "." in task):

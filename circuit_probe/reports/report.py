@@ -5,22 +5,31 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import Unpack
+
 from circuit_probe.errors import InputError
 from circuit_probe.files.atomic import PathLike, check_writable, user_path, write_text
 from circuit_probe.reports.induction_report import induction_report
 from circuit_probe.reports.task_report import task_report
-from circuit_probe.runtime.entry import analysis
-from circuit_probe.runtime.options import TEXT
-from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.entry import Model, analysis, open_session
+from circuit_probe.runtime.options import SeededPromptOptions
 
 
-@analysis("seed", *TEXT, "dtype")
-def report(session: Session, path: PathLike, prompts: Any = None, *, task: Any = None) -> Path:
+@analysis
+def report(
+    model: Model,
+    path: PathLike,
+    prompts: Any = None,
+    *,
+    task: Any = None,
+    **options: Unpack[SeededPromptOptions],
+) -> Path:
     """Write one HTML file that works offline, and return its path.
 
     With `task`, it explores the circuit that does that task. Otherwise it is about the induction
     circuit, and shows attention on `prompts`, or on one short repeated text and one random repeat.
     """
+    session = open_session(model, **options)
     target = user_path(path)
     if target.suffix.lower() not in (".html", ".htm") or target.is_dir():
         raise InputError(f"{path} must be the name of a file that ends in .html.")

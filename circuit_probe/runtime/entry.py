@@ -1,101 +1,128 @@
-"""How a public function gets its session, which lasts for just that call."""
+"""How a public function gets its session, which lasts for just that call.
+
+    @analysis
+    def my_score(model: Model, **options: Unpack[RunOptions]) -> pd.DataFrame:
+        session = open_session(model, **options)
+
+`open_session` prepares the model, and `@analysis` puts it back as it was, however the call ends.
+"""
 
 from __future__ import annotations
 
 import functools
 import inspect
+import os
+import re
+import textwrap
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
+from typing_extensions import Unpack
 
+from circuit_probe.adapters.plain import NamedParts
 from circuit_probe.errors import known_options
 from circuit_probe.hooks.changes import Changes, guarded, this_thread
 from circuit_probe.hooks.fast_kernels import use_faster_kernels
 from circuit_probe.hooks.precision import full_float32
 from circuit_probe.loading.live import Subject, take
-from circuit_probe.runtime.options import Options
+from circuit_probe.runtime.options import MEANINGS, Options, ScoringOptions
 from circuit_probe.runtime.session import Session
 
 T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-_users: dict[int, int] = {}
+LiveModel: TypeAlias = torch.nn.Module | NamedParts
+"""A model in memory, or the result of `cp.name_parts`."""
+Model: TypeAlias = LiveModel | str | os.PathLike[str] | Mapping[str, Any] | Session
+"""A live model, or whatever `cp.load` takes. One analysis hands another its `Session`."""
+
+_thread_using: dict[int, int] = {}
 """By a model's id, the thread that has a session on it."""
 
 
-def analysis(*shared: str, **defaults: Any) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """Make `f(session, …)` the public `f(model, …)`, with the named options added.
+def analysis(function: Function) -> Function:
+    """Mark a public function that calls `open_session`.
 
-    One analysis calls another with its session as the model, and so shares its options.
+    Its session ends when it returns, a mistyped option gets the nearest right one, and `help()`
+    lists each of its `**options` with its default and meaning.
     """
+    signature, shared = _with_options_listed(function)
 
-    def decorate(function: Callable[..., T]) -> Callable[..., T]:
-        signature = public_signature(function, shared, defaults)
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return guarded(lambda: function(*args, **kwargs))
 
-        @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> T:
-            signature.bind(*args, **kwargs)
-            model, *rest = args or [kwargs.pop("model")]
-            given = {name: kwargs.pop(name) for name in shared if name in kwargs}
-            if isinstance(model, Session):
-                return function(model.with_options(**given), *rest, **kwargs)
-            options = Options(**defaults | given)
-            subject = take(model, options.tokenizer, options.dtype)
-            return in_session(subject, options, lambda session: function(session, *rest, **kwargs))
-
-        call.__signature__ = signature  # type: ignore[attr-defined]
-        return known_options(call)
-
-    return decorate
+    call.__signature__ = signature  # type: ignore[attr-defined]
+    explained = "\n".join(f"{name}: {MEANINGS[name]}" for name in shared)
+    call.__doc__ = re.sub(
+        r"^( +)\*\*options:.*(\n\1 +.*)*",
+        lambda found: textwrap.indent(explained, found[1]),
+        function.__doc__ or "",
+        flags=re.MULTILINE,
+    )
+    return cast(Function, known_options(call))
 
 
-def public_signature(
-    function: Callable[..., Any], shared: tuple[str, ...], defaults: dict[str, Any]
-) -> inspect.Signature:
-    own = inspect.signature(function)
-    first, *rest = own.parameters.values()
-    declared = {field.name: field for field in fields(Options)}
-    added = [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=defaults.get(name, declared[name].default),
-            annotation=declared[name].type,
-        )
-        for name in shared
-    ]
-    return own.replace(parameters=[first.replace(name="model", annotation="Any"), *rest, *added])
+def open_session(model: Model, **options: Unpack[ScoringOptions]) -> Session:
+    """Load and prepare a model, until the `@analysis` function that called this returns.
+
+    Given another analysis's session, it shares that one's prepared model and options.
+    """
+    if isinstance(model, Session):
+        return model.with_options(**options)
+    checked = Options(**options)
+    return _prepared(take(model, checked.tokenizer, checked.dtype), checked)
 
 
 def in_session(subject: Subject, options: Options, work: Callable[[Session], T]) -> T:
     """Prepare the model, do the work, and leave the model and torch as they were."""
+    return guarded(lambda: work(_prepared(subject, options)))
 
-    def prepared() -> T:
-        adapter = subject.adapter
-        with Changes() as changes, ExitStack() as stack:
-            _take_turn(changes, id(adapter.network))
-            changes.set(this_thread, "own_run", True)
-            changes.later(torch.set_grad_enabled, torch.is_grad_enabled())
-            if torch.is_inference_mode_enabled():
-                stack.enter_context(torch.inference_mode(False))
-            torch.set_grad_enabled(False)
-            for device in ("cpu", "cuda"):
-                if torch.is_autocast_enabled(device):
-                    changes.later(torch.set_autocast_enabled, device, True)
-                    torch.set_autocast_enabled(device, False)
-            changes.share(full_float32)
-            for module in {*adapter.model.modules(), *adapter.network.modules()}:
-                if module.training:
-                    changes.set(module, "training", False)
-            uncompiled(changes, subject)
-            use_faster_kernels(changes, adapter.network)
-            return work(Session(subject, options, changes))
 
-    return guarded(prepared)
+def _prepared(subject: Subject, options: Options) -> Session:
+    """Switch to eval mode, no gradients and full float32. The enclosing `guarded` undoes it all."""
+    adapter = subject.adapter
+    changes = Changes().__enter__()
+    _wait_for_turn(changes, id(adapter.network))
+    changes.set(this_thread, "own_run", True)
+    changes.later(torch.set_grad_enabled, torch.is_grad_enabled())
+    if torch.is_inference_mode_enabled():
+        outside = ExitStack()
+        changes.later(outside.close)
+        outside.enter_context(torch.inference_mode(False))
+    torch.set_grad_enabled(False)
+    for device in ("cpu", "cuda"):
+        if torch.is_autocast_enabled(device):
+            changes.later(torch.set_autocast_enabled, device, True)
+            torch.set_autocast_enabled(device, False)
+    changes.share(full_float32)
+    for module in {*adapter.model.modules(), *adapter.network.modules()}:
+        if module.training:
+            changes.set(module, "training", False)
+    uncompiled(changes, subject)
+    use_faster_kernels(changes, adapter.network)
+    return Session(subject, options, changes)
+
+
+def _with_options_listed(function: Callable[..., Any]) -> tuple[inspect.Signature, list[str]]:
+    """The signature with a keyword for each of its `**options`, and the names of those."""
+    signature = inspect.signature(function)
+    *own, options = signature.parameters.values()
+    # Annotations are text here, such as "Unpack[RunOptions]".
+    declared = function.__globals__[options.annotation.removeprefix("Unpack[").removesuffix("]")]
+    shared = [
+        inspect.Parameter(
+            each.name, options.KEYWORD_ONLY, default=each.default, annotation=each.type
+        )
+        for each in fields(Options)
+        if each.name in declared.__optional_keys__
+    ]
+    return signature.replace(parameters=[*own, *shared]), [each.name for each in shared]
 
 
 def uncompiled(changes: Changes, subject: Subject) -> None:
@@ -109,14 +136,14 @@ def _force_eager(changes: Changes) -> None:
     changes.later(stance.__exit__, None, None, None)
 
 
-def _take_turn(changes: Changes, model: int) -> None:
+def _wait_for_turn(changes: Changes, model: int) -> None:
     me = threading.get_ident()
 
     def give_up() -> None:
-        if _users.get(model) == me:
-            del _users[model]
+        if _thread_using.get(model) == me:
+            del _thread_using[model]
 
-    if _users.get(model) != me:
+    if _thread_using.get(model) != me:
         changes.later(give_up)
-        while _users.setdefault(model, me) != me:
+        while _thread_using.setdefault(model, me) != me:
             time.sleep(0.005)

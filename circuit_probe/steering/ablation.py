@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from torch import Tensor
+from typing_extensions import Unpack
 
 from circuit_probe.attribution.token_losses import induction_predicts
 from circuit_probe.errors import (
@@ -33,14 +34,14 @@ from circuit_probe.runtime.ablation_values import (
     prepare,
     zeros,
 )
-from circuit_probe.runtime.entry import analysis, in_session, uncompiled
+from circuit_probe.runtime.entry import Model, analysis, in_session, open_session, uncompiled
 from circuit_probe.runtime.next_token_loss import (
     counted_positions,
     per_sequence,
     require_loss,
     run_losses,
 )
-from circuit_probe.runtime.options import COMPUTE, REPEATS, TEXT, Options
+from circuit_probe.runtime.options import Options, ScoringOptions
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.shortcuts import Shortcut
 from circuit_probe.runtime.sites import Recording, Site
@@ -49,9 +50,9 @@ from circuit_probe.steering.ablation_controls import Group, against_controls, co
 from circuit_probe.tables import head_columns, make_table, mean_and_sem
 
 
-@analysis(*REPEATS, *TEXT, *COMPUTE)
+@analysis
 def ablate_heads(
-    session: Session,
+    model: Model,
     heads: Any,
     prompts: Any = None,
     *,
@@ -62,6 +63,7 @@ def ablate_heads(
     controls: int = 0,
     keep_patterns: bool = False,
     where: str = "all",
+    **options: Unpack[ScoringOptions],
 ) -> pd.DataFrame:
     """The change in loss when each head is ablated, or with `joint` all at once.
 
@@ -70,6 +72,7 @@ def ablate_heads(
     sets of other heads to compare with. `keep_patterns` holds all attention at its clean value.
     `where="induction_predicts"` counts only the tokens that induction predicts.
     """
+    session = open_session(model, **options)
     check_method(method)
     check_choice("where", where, ("all", "induction_predicts"))
     controls, chosen = check_integer("controls", controls, low=0), session.heads(heads)

@@ -10,10 +10,11 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from typing_extensions import Unpack
 
 from circuit_probe.progress import track
-from circuit_probe.runtime.entry import analysis
-from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.entry import Model, analysis, open_session
+from circuit_probe.runtime.options import WeightOptions
 from circuit_probe.tables import head_columns, make_table
 from circuit_probe.weights.algebra import (
     all_products,
@@ -31,12 +32,15 @@ PairScores = Float[Tensor, "source head"]
 Chosen = Sequence[int] | slice
 
 
-@analysis("dtype")
-def composition_scores(session: Session, *, induction_term: bool = True) -> pd.DataFrame:
+@analysis
+def composition_scores(
+    model: Model, *, induction_term: bool = True, **options: Unpack[WeightOptions]
+) -> pd.DataFrame:
     """`‖A B‖ / (‖A‖ ‖B‖)` for each pair of heads and each kind, against random matrices.
 
     The K rows also have `induction_term`, which takes most of the time; turn it off for NaN.
     """
+    session = open_session(model, **options)
     weights = fold(session)
     composer, layers = Composer(weights), session.layers(None)
     heads = session.all_heads()

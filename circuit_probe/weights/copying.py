@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import pandas as pd
 import torch
+from typing_extensions import Unpack
 
 from circuit_probe.errors import check_choice
-from circuit_probe.runtime.entry import analysis
-from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.entry import Model, analysis, open_session
+from circuit_probe.runtime.options import WeightOptions
 from circuit_probe.tables import head_columns, make_table
 from circuit_probe.weights.algebra import eigenvalue_positivity
 from circuit_probe.weights.folding import FoldedWeights, fold
 
 
-@analysis("dtype")
-def copying_scores(session: Session, *, embedding: str = "raw") -> pd.DataFrame:
+@analysis
+def copying_scores(
+    model: Model, *, embedding: str = "raw", **options: Unpack[WeightOptions]
+) -> pd.DataFrame:
     """`Σλ / Σ|λ|` of each head's `W_E W_OV W_U` (`copying`) and `W_OV` (`copying_residual`).
 
     `embedding="effective"` adds the first MLP's output to `W_E`.
     """
+    session = open_session(model, **options)
     check_choice("embedding", embedding, ("raw", "effective"))
     return copying_table(fold(session), embedding)
 

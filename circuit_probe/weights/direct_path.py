@@ -6,24 +6,23 @@ from typing import Any
 
 import pandas as pd
 import torch
+from typing_extensions import Unpack
 
 from circuit_probe.errors import check_integer
 from circuit_probe.progress import track
-from circuit_probe.runtime.entry import analysis
-from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.entry import Model, analysis, open_session
+from circuit_probe.runtime.options import TokenTableOptions
 from circuit_probe.tables import make_table
 from circuit_probe.weights.folding import fold
 from circuit_probe.weights.token_tables import BLOCK_ELEMENTS, check_rows, token_columns
 
 
-@analysis("tokenizer", "dtype")
+@analysis
 def bigrams(
-    session: Session,
-    tokens: Any = None,
-    *,
-    top_k: int = 10,
+    model: Model, tokens: Any = None, *, top_k: int = 10, **options: Unpack[TokenTableOptions]
 ) -> pd.DataFrame:
     """The direct path's `top_k` next tokens for each of `tokens` (by default all), best first."""
+    session = open_session(model, **options)
     weights = fold(session)
     vocabulary = session.vocabulary
     n = vocabulary.n_tokens

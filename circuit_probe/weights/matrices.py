@@ -5,23 +5,30 @@ from __future__ import annotations
 from typing import Any
 
 from transformer_lens import FactoredMatrix
+from typing_extensions import Unpack
 
 from circuit_probe.errors import InputError, check_choice
 from circuit_probe.labels import Head, parse_head
-from circuit_probe.runtime.entry import analysis
-from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.entry import Model, analysis, open_session
+from circuit_probe.runtime.options import WeightOptions
 from circuit_probe.weights.folding import FoldedWeights, fold
 
 
-@analysis("dtype")
+@analysis
 def qk_circuit(
-    session: Session, head: Any, *, offset: int | None = None, key_via: Any = None
+    model: Model,
+    head: Any,
+    *,
+    offset: int | None = None,
+    key_via: Any = None,
+    **options: Unpack[WeightOptions],
 ) -> FactoredMatrix:
     """`W_E W_QK W_Eᵀ`, `[destination, source]`.
 
     With rotary positions it depends on `offset`, the query's position less the key's. `key_via`
     sends the source through an earlier head's OV circuit first.
     """
+    session = open_session(model, **options)
     weights = fold(session)
     head = _one(weights, head)
     layer = weights.layer(head.layer)
@@ -38,17 +45,21 @@ def qk_circuit(
     return FactoredMatrix(weights.W_E @ W_Q, (weights.W_E @ W_K).T)
 
 
-@analysis("dtype")
-def ov_circuit(session: Session, head: Any) -> FactoredMatrix:
+@analysis
+def ov_circuit(model: Model, head: Any, **options: Unpack[WeightOptions]) -> FactoredMatrix:
     """`W_E W_OV W_U`, `[source, output]`."""
+    session = open_session(model, **options)
     weights = fold(session)
     ov = _ov(weights, _one(weights, head))
     return FactoredMatrix(weights.W_E @ ov.A, ov.B @ weights.unembed.W_U)
 
 
-@analysis("dtype")
-def virtual_weights(session: Session, source: Any, head: Any, kind: str) -> FactoredMatrix:
+@analysis
+def virtual_weights(
+    model: Model, source: Any, head: Any, kind: str, **options: Unpack[WeightOptions]
+) -> FactoredMatrix:
     """How `head` reads `source`: `W_OV¹ W_QK²` (Q), `W_QK² W_OV¹ᵀ` (K) or `W_OV¹ W_OV²` (V)."""
+    session = open_session(model, **options)
     check_choice("kind", kind, ("Q", "K", "V"))
     weights = fold(session)
     head = _one(weights, head)

@@ -7,12 +7,13 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from typing_extensions import Unpack
 
 from circuit_probe.errors import check_integer
 from circuit_probe.hooks.attention import Attention
 from circuit_probe.progress import track
-from circuit_probe.runtime.entry import analysis
-from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.entry import Model, analysis, open_session
+from circuit_probe.runtime.options import WeightOptions
 from circuit_probe.runtime.sites import Hooks, Site
 from circuit_probe.runtime.stream_ends import Embedding
 from circuit_probe.tables import head_columns, make_table
@@ -24,9 +25,10 @@ DEFAULT_PROFILE_LENGTH, MAX_PROFILE_LENGTH = 1024, 8192
 _SUBSPACES = ("qk_rank", "ov_rank", "reads_tokens", "reads_positions", "writes_logits", "erases")
 
 
-@analysis("dtype")
-def subspaces(session: Session) -> pd.DataFrame:
+@analysis
+def subspaces(model: Model, **options: Unpack[WeightOptions]) -> pd.DataFrame:
     """Each head's effective ranks, what it reads and writes, and whether it erases."""
+    session = open_session(model, **options)
     weights = fold(session)
     tokens, logits = _gram(weights.W_E), _gram(weights.unembed.W_U.T)
     positions = tokens * torch.nan if weights.W_pos is None else _gram(weights.W_pos)
@@ -47,13 +49,16 @@ def subspaces(session: Session) -> pd.DataFrame:
     return make_table(head_columns(weights.session.all_heads()) | columns, weights.attrs())
 
 
-@analysis("dtype")
-def positional_profile(session: Session, *, seq_len: int | None = None) -> pd.DataFrame:
+@analysis
+def positional_profile(
+    model: Model, *, seq_len: int | None = None, **options: Unpack[WeightOptions]
+) -> pd.DataFrame:
     """Attention by `offset = query − key`, when every token is the mean embedding.
 
     Earlier layers are taken to write nothing, so this describes layer 0 best. Key 0 is left out.
     `seq_len` defaults to the context, or 1024 if that is longer.
     """
+    session = open_session(model, **options)
     weights = fold(session)
     longest = min(session.n_ctx or MAX_PROFILE_LENGTH, MAX_PROFILE_LENGTH)
     seq_len = min(longest, DEFAULT_PROFILE_LENGTH) if seq_len is None else seq_len

@@ -10,13 +10,14 @@ import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from typing_extensions import Unpack
 
 from circuit_probe.errors import InputError, check_integer, warn
 from circuit_probe.labels import by_layer
 from circuit_probe.progress import Bar
 from circuit_probe.prompts.vocabulary import Vocabulary
-from circuit_probe.runtime.entry import analysis
-from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.entry import Model, analysis, open_session
+from circuit_probe.runtime.options import TokenTableOptions
 from circuit_probe.tables import head_columns, make_table
 from circuit_probe.weights.folding import FoldedWeights, fold
 from circuit_probe.weights.token_tables import BLOCK_ELEMENTS, check_rows, token_columns
@@ -29,15 +30,16 @@ _TILE = 512
 Factor = Float[Tensor, "token d_head"]
 
 
-@analysis("tokenizer", "dtype")
+@analysis
 def skip_trigrams(
-    session: Session,
+    model: Model,
     heads: Any = None,
     *,
     sources: Any = None,
     top_k: int = 10,
     frequencies: Any = None,
     offset: int = 1,
+    **options: Unpack[TokenTableOptions],
 ) -> pd.DataFrame:
     """Triples in which the destination attends to the source, which raises the output.
 
@@ -45,6 +47,7 @@ def skip_trigrams(
     each of `sources`. `frequencies` has a count for each id, and defaults to the model's own.
     `offset` is the distance from source to destination, and matters only with rotary positions.
     """
+    session = open_session(model, **options)
     weights = fold(session)
     vocabulary, chosen = session.vocabulary, session.heads(heads)
     k = min(check_integer("top_k", top_k), vocabulary.n_tokens)
