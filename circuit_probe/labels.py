@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from circuit_probe.errors import InputError, is_integer
 
 _NAME = re.compile(r"L(\d+)H(\d+)|(\d+)\.(\d+)", re.IGNORECASE)
+
+HeadLike: TypeAlias = str | tuple[int, int]
+"""`"L5H10"`, `"5.10"` or `(5, 10)`."""
+HeadsLike: TypeAlias = HeadLike | Iterable[HeadLike]
+PlaceLike: TypeAlias = HeadLike
+"""The label of a place, such as `"L3"`, `"MLP3"`, `"L3H0.q"` or `"L3N589"`."""
 
 
 class Head(NamedTuple):
