@@ -1,16 +1,14 @@
-"""The commands that trace a behaviour: patching, edges and circuits."""
+"""The commands that patch activations between the clean and corrupt prompts of a task."""
 
-from enum import Enum
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 import circuit_probe as cp
 from circuit_probe.cli import shared_flags as o
-from circuit_probe.cli.flag_groups import flag, given, listed, refuse
+from circuit_probe.cli.circuit_commands import circuit, evaluate_circuit, score_edges  # noqa: F401
+from circuit_probe.cli.flag_groups import flag, given, listed
 from circuit_probe.cli.output import Output, Plot
-from circuit_probe.errors import InputError
 
 Nodes = Annotated[
     list[str] | None, Option(help="Try only these nodes or layers, such as L9H9,MLP0.")
@@ -19,14 +17,6 @@ Direction = Annotated[str | None, flag("Task", "denoise (the default) or noise."
 Method = Annotated[str | None, flag("Task", "exact (the default) or gradient.")]
 
 _SITES = "head (the default), residual, attention, mlp, query, key, value, pattern or neuron."
-_TASK_TABLES = ("edges", "nodes", "curve", "checks")
-_INDUCTION_TABLES = ("edges", "heads", "joint", "losses")
-
-_TABLE_HELP = "edges (the default), heads, joint or losses; with --task, nodes, curve or checks."
-
-CircuitTable = Enum(  # type: ignore[misc]
-    "CircuitTable", {name: name for name in _INDUCTION_TABLES + _TASK_TABLES}, type=str
-)
 
 
 def patch(
@@ -71,75 +61,6 @@ def patch_paths(
     table = cp.patch_paths(*task.arguments(model, running), listed(targets), **options)
     output.emit(table, best_by="effect")
     plot.draw("plot_effects", table)
-
-
-def score_edges(
-    model: o.Model,
-    task: o.Task,
-    running: o.Running,
-    output: Output,
-    plot: Plot,
-    method: Annotated[
-        str | None, Option(help="integrated (the default), gradient or exact.")
-    ] = None,
-    steps: Annotated[int | None, Option(help="Of the integral; 5 by default.")] = None,
-    only: Annotated[Path | None, Option(help="A table of the edges to score.")] = None,
-) -> None:
-    """Score every edge between a model's nodes on a task."""
-    options = given(model, running, method=method, steps=steps, only=only and cp.read_table(only))
-    table = cp.score_edges(*task.arguments(model, running), **options)
-    output.emit(table)
-    plot.draw("plot_effects", table)
-
-
-def evaluate_circuit(
-    circuit: Annotated[Path, Option(help="A table of edges (source, target) or nodes (label).")],
-    model: o.Model,
-    task: o.Task,
-    running: o.Running,
-    output: Output,
-    method: Annotated[str | None, Option(help="resample (the default) or mean.")] = None,
-) -> None:
-    """Measure how much of a task a given circuit does."""
-    kept, options = cp.read_table(circuit), given(model, running, method=method)
-    output.emit(cp.evaluate_circuit(*task.arguments(model, running), kept, **options))
-
-
-def circuit(
-    model: o.Model,
-    task: o.OptionalTask,
-    repeats: o.Repeats,
-    running: o.Running,
-    output: Output,
-    plot: Plot,
-    table: Annotated[
-        CircuitTable | None,
-        flag("Output", _TABLE_HELP, metavar="NAME"),
-    ] = None,
-    faithfulness: Annotated[float | None, flag("Task", "The aim; 0.9 by default.")] = None,
-    max_edges: Annotated[int | None, flag("Task", "The most edges to keep.")] = None,
-    min_score: Annotated[float | None, flag("Induction", "For a role; 0.3 by default.")] = None,
-    min_drop: Annotated[float | None, flag("Induction", "For an edge; 0.05 by default.")] = None,
-    max_sources: Annotated[int | None, flag("Induction", "Heads to test; 16 by default.")] = None,
-) -> None:
-    """Find and test the circuit of a task, or without one the induction circuit."""
-    name, has_task = "edges" if table is None else table.value, task.task is not None
-    search = given(faithfulness=faithfulness, max_edges=max_edges)
-    induction = given(repeats, min_score=min_score, min_drop=min_drop, max_sources=max_sources)
-    options = given(model, running, seed=induction.pop("seed", None))
-    where = "with --task" if has_task else "without --task"
-    refuse(induction if has_task else search, where)
-    if name not in (tables := _TASK_TABLES if has_task else _INDUCTION_TABLES):
-        raise InputError(f"--table is {name}, but {where} it is one of {', '.join(tables)}.")
-    loaded = model.load()
-    found: Any
-    if has_task:
-        pairs = task.fitted(loaded, running, repeats.seed)
-        found = cp.find_circuit(loaded, pairs, **search, **options)
-    else:
-        found = cp.find_induction_circuit(loaded, **induction, **options)
-    output.tell(str(found), getattr(found, name), asked=table is not None)
-    plot.draw("plot_faithfulness" if name == "curve" else "plot_circuit", found)
 
 
 def _indices_or_names(texts: list[str] | None) -> list[int | str] | None:
