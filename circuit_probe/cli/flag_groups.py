@@ -1,4 +1,8 @@
-"""Letting a command take a group of flags as one argument."""
+"""Lets a command take a group of flags as one argument, and parses the values of flags.
+
+A group is a dataclass whose fields are typer options. `command` turns an argument of that type
+into a flag for each field, and `given` turns the group back into keyword options.
+"""
 
 import functools
 import inspect
@@ -13,14 +17,16 @@ from typer import Option
 from circuit_probe.errors import InputError
 
 _OUTPUTS = ("out", "plot")
+"""The flags that name a file to write."""
 
 
 def flag(panel: str, text: str, *names: str, **options: Any) -> Any:
+    """A typer option that `--help` lists under the heading `panel`."""
     return Option(*names, help=text, rich_help_panel=panel, **options)
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
-    """For typer, each argument whose type is a dataclass becomes a flag for each of its fields."""
+    """Wrap a function for typer, with a flag for each field of each dataclass that it takes."""
     own = inspect.signature(function).parameters
     groups: dict[str, Any]
     groups = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
@@ -31,7 +37,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(function)
     def call(**values: Any) -> None:
-        _keep_inputs(values)
+        _refuse_overwriting_inputs(values)
         built = {
             name: group(**{field: values.pop(field) for field in flags[name]})
             for name, group in groups.items()
@@ -45,18 +51,20 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def given(*groups: Any, **values: Any) -> dict[str, Any]:
-    """Options for a function. What the user left out is left to that function's default."""
+    """The flags that the user set, as keyword options. The rest keep the function's defaults."""
     for group in groups:
         values |= group.options() if hasattr(group, "options") else asdict(group)
     return {name: value for name, value in values.items() if value is not None}
 
 
 def refuse(options: dict[str, Any], where: str) -> None:
+    """Raise if any of these options was given, since it does not apply `where`."""
     for name in options:
         raise InputError(f"--{name.replace('_', '-')} does not apply {where}.")
 
 
 def integers(name: str, text: str | None) -> list[int] | None:
+    """Parse `0,1,2`."""
     if text is None:
         return None
     parts = [part.strip() for part in text.rstrip(", ").split(",")]
@@ -66,6 +74,7 @@ def integers(name: str, text: str | None) -> list[int] | None:
 
 
 def one_or_range(name: str, text: str | None) -> int | tuple[int, ...] | None:
+    """Parse `40` as a number, and `25,50` as a pair."""
     found = integers(name, text)
     return None if found is None else found[0] if len(found) == 1 else tuple(found)
 
@@ -75,7 +84,7 @@ def listed(texts: list[str] | None) -> list[str] | None:
     return texts and [name.strip() for text in texts for name in text.split(",")]
 
 
-def _keep_inputs(values: dict[str, Any]) -> None:
+def _refuse_overwriting_inputs(values: dict[str, Any]) -> None:
     """No output may be a file that the command reads, by any name or link."""
     files = {
         name: os.path.expanduser(value)

@@ -7,33 +7,41 @@ from typing import Annotated, Any
 from typer import Option
 
 import circuit_probe as cp
-from circuit_probe.cli import shared_flags as o
 from circuit_probe.cli.flag_groups import flag, given, listed, one_or_range
 from circuit_probe.cli.output import Output, Plot
+from circuit_probe.cli.shared_flags import (
+    ModelFlags,
+    PromptFlags,
+    RepeatFlags,
+    RequiredPromptFlags,
+    RunFlags,
+    SeedFlag,
+    SequencesFlag,
+)
 
-Head = Annotated[str, Option(help="Such as L5H5.")]
-Ablate = Annotated[list[str] | None, flag("Ablation", "Heads to ablate, such as L5H5,L6H9.")]
-Score = Annotated[str | None, Option(help="induction (the default), or another score's name.")]
+HeadFlag = Annotated[str, Option(help="Such as L5H5.")]
+AblateFlag = Annotated[list[str] | None, flag("Ablation", "Heads to ablate, such as L5H5,L6H9.")]
+ScoreFlag = Annotated[str | None, Option(help="induction (the default), or another score's name.")]
 
 
 @dataclass
-class Ablation:
+class AblationFlags:
     method: Annotated[str | None, flag("Ablation", "mean (the default), zero or resample.")] = None
     reference: Annotated[
         Path | None, flag("Ablation", "A prompt file to take the replacements from.")
     ] = None
 
     def options(self) -> dict[str, Any]:
-        reference = o.Prompts(prompts=self.reference).options().get("prompts")
+        reference = PromptFlags(prompts=self.reference).options().get("prompts")
         return {"method": self.method, "reference": reference}
 
 
 def ablate_heads(
-    model: o.Model,
-    prompts: o.Prompts,
-    repeats: o.Repeats,
-    ablation: Ablation,
-    running: o.Running,
+    model: ModelFlags,
+    prompts: PromptFlags,
+    repeats: RepeatFlags,
+    ablation: AblationFlags,
+    running: RunFlags,
     output: Output,
     plot: Plot,
     heads: Annotated[
@@ -58,14 +66,14 @@ def ablate_heads(
 
 
 def token_losses(
-    model: o.Model,
-    prompts: o.Prompts,
-    repeats: o.Repeats,
-    ablation: Ablation,
-    running: o.Running,
+    model: ModelFlags,
+    prompts: PromptFlags,
+    repeats: RepeatFlags,
+    ablation: AblationFlags,
+    running: RunFlags,
     output: Output,
     plot: Plot,
-    ablate: Ablate = None,
+    ablate: AblateFlag = None,
 ) -> None:
     """List the loss on each token, and whether induction predicts it."""
     options = given(model, prompts, repeats, ablation, running, ablate=listed(ablate))
@@ -75,17 +83,17 @@ def token_losses(
 
 
 def in_context_score(
-    model: o.Model,
-    prompts: o.RequiredPrompts,
-    ablation: Ablation,
-    running: o.Running,
+    model: ModelFlags,
+    prompts: RequiredPromptFlags,
+    ablation: AblationFlags,
+    running: RunFlags,
     output: Output,
     early: Annotated[
         str | None, Option(help="A position, 50, or a start and a stop, 40,60.")
     ] = None,
     late: Annotated[str | None, Option(help="The same, for the late position.")] = None,
-    ablate: Ablate = None,
-    seed: o.Seed = None,
+    ablate: AblateFlag = None,
+    seed: SeedFlag = None,
 ) -> None:
     """Compare the loss late in each prompt with the loss early in it."""
     windows = given(early=one_or_range("--early", early), late=one_or_range("--late", late))
@@ -94,14 +102,14 @@ def in_context_score(
 
 
 def explain_attention(
-    head: Head,
-    model: o.Model,
-    prompts: o.Prompts,
-    repeats: o.Repeats,
-    running: o.Running,
+    head: HeadFlag,
+    model: ModelFlags,
+    prompts: PromptFlags,
+    repeats: RepeatFlags,
+    running: RunFlags,
     output: Output,
     plot: Plot,
-    score: Score = None,
+    score: ScoreFlag = None,
 ) -> None:
     """Split a head's attention scores among the sources of its queries and keys."""
     options = given(model, prompts, repeats, running, score=score)
@@ -111,12 +119,12 @@ def explain_attention(
 
 
 def induction_profile(
-    model: o.Model,
-    running: o.Running,
+    model: ModelFlags,
+    running: RunFlags,
     output: Output,
     plot: Plot,
-    n_sequences: o.Sequences = None,
-    seed: o.Seed = None,
+    n_sequences: SequencesFlag = None,
+    seed: SeedFlag = None,
 ) -> None:
     """Test each head on longer, fuzzy and distant matches."""
     options = given(model, running, n_sequences=n_sequences, seed=seed)
@@ -126,13 +134,13 @@ def induction_profile(
 
 
 def top_examples(
-    head: Head,
-    model: o.Model,
-    prompts: o.RequiredPrompts,
-    running: o.Running,
+    head: HeadFlag,
+    model: ModelFlags,
+    prompts: RequiredPromptFlags,
+    running: RunFlags,
     output: Output,
     plot: Plot,
-    score: Score = None,
+    score: ScoreFlag = None,
     top_k: Annotated[int | None, Option(help="How many; 20 by default.")] = None,
 ) -> None:
     """Find where in a corpus a head attends most as a score describes."""

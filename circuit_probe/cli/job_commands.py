@@ -6,31 +6,36 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 import circuit_probe as cp
-from circuit_probe.cli import shared_flags as o
-from circuit_probe.cli.flag_groups import given, integers
+from circuit_probe.cli.flag_groups import flag, given, integers
 from circuit_probe.cli.output import Output, Plot
-from circuit_probe.cli.task_commands import Direction, Method
+from circuit_probe.cli.shared_flags import (
+    LoadingFlags,
+    OptionalTaskFlags,
+    PromptFlags,
+    RepeatShapeFlags,
+    RunFlags,
+)
 from circuit_probe.cli.terminal import note
 
-Folder = Annotated[Path, Option(help="The folder to write. Run again to resume.")]
+FolderFlag = Annotated[Path, Option(help="The folder to write. Run again to resume.")]
 
 
 def sweep(
     models: Annotated[list[str], Argument(help="Names or paths; a training folder is many.")],
-    out: Folder,
-    loading: o.Loading,
-    prompts: o.Prompts,
-    repeats: o.RepeatShape,
-    task: o.OptionalTask,
-    running: o.Running,
+    out: FolderFlag,
+    loading: LoadingFlags,
+    prompts: PromptFlags,
+    repeats: RepeatShapeFlags,
+    task: OptionalTaskFlags,
+    running: RunFlags,
     plot: Plot,
     steps: Annotated[str | None, Option(help="Checkpoints, such as 0,512.")] = None,
     seeds: Annotated[str, Option(help="Such as 0,1.")] = "0",
     seq_lens: Annotated[str | None, Option(help="Such as 51,101.")] = None,
     jobs: Annotated[int, Option(help="Worker processes on this machine.")] = 1,
     scheduler: Annotated[str | None, Option(help="Address of a Dask scheduler.")] = None,
-    direction: Direction = None,
-    method: Method = None,
+    direction: Annotated[str | None, flag("Task", "denoise (the default) or noise.")] = None,
+    method: Annotated[str | None, flag("Task", "exact (the default) or gradient.")] = None,
 ) -> None:
     """Score or patch the heads of many models, checkpoints, seeds and lengths."""
     table = cp.sweep(
@@ -54,7 +59,7 @@ def sweep(
 
 
 def train(
-    out: Folder,
+    out: FolderFlag,
     n_layers: Annotated[int, Option("--layers", "--n-layers", help="Attention layers.")] = 2,
     corpus: Annotated[
         Path | None, Option(help="A text file or folder; Python's standard library by default.")

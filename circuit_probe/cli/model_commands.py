@@ -1,24 +1,36 @@
 """The commands that survey a model: `score`, `check` and `report`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 import circuit_probe as cp
-from circuit_probe.cli import shared_flags as o
 from circuit_probe.cli.flag_groups import flag, given, integers, refuse
 from circuit_probe.cli.output import Output, Plot
-from circuit_probe.cli.terminal import SCORES, STRONG, note, say
+from circuit_probe.cli.shared_flags import (
+    BosFlags,
+    ModelFlags,
+    OptionalTaskFlags,
+    PromptFlags,
+    RepeatFlags,
+    RunFlags,
+    SeedFlag,
+)
+from circuit_probe.cli.terminal import SCORE_COLUMNS, STRONG_SCORE, note, say
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _BEST_HEADS = 8
+"""How many heads `score` names for each score."""
 
 
 def score(
-    model: o.Model,
-    prompts: o.Prompts,
-    repeats: o.Repeats,
-    running: o.Running,
+    model: ModelFlags,
+    prompts: PromptFlags,
+    repeats: RepeatFlags,
+    running: RunFlags,
     output: Output,
     plot: Plot,
     group_column: Annotated[str | None, flag("Prompts", "The file's column of groups.")] = None,
@@ -36,30 +48,31 @@ def score(
     plot.draw("plot_scores", table)
 
 
-def _name_highest(table: Any) -> None:
-    for name in SCORES:
-        best = table[table[name] >= STRONG].nlargest(_BEST_HEADS, name)
+def _name_highest(table: "pd.DataFrame") -> None:
+    for name in SCORE_COLUMNS:
+        best = table[table[name] >= STRONG_SCORE].nlargest(_BEST_HEADS, name)
         named = ", ".join(f"{row['label']} {row[name]:.2f}" for _, row in best.iterrows())
         if table[name].notna().any():
-            note(f"Highest {name.replace('_', '-')} scores: {named or f'none reaches {STRONG}'}")
-    if (table["induction"] >= STRONG).any():
+            named = named or f"none reaches {STRONG_SCORE}"
+            note(f"Highest {name.replace('_', '-')} scores: {named}")
+    if (table["induction"] >= STRONG_SCORE).any():
         note(
             "A score says only where a head looks. `circuit` tests whether it copies or suppresses."
         )
 
 
-def check(model: o.Model, output: Output) -> None:
+def check(model: ModelFlags, output: Output) -> None:
     """List the analyses that work on a model, and why the rest do not."""
     output.emit(cp.check(model.load(), **given(model)))
 
 
 def report(
     out: Annotated[Path, flag("Output", "The .html file to write.")],
-    model: o.Model,
-    prompts: o.Prompts,
-    task: o.OptionalTask,
-    bos: o.Bos,
-    seed: o.Seed = None,
+    model: ModelFlags,
+    prompts: PromptFlags,
+    task: OptionalTaskFlags,
+    bos: BosFlags,
+    seed: SeedFlag = None,
 ) -> None:
     """Write an HTML report that works offline: of a task's circuit, or of the induction circuit."""
     from circuit_probe.files.atomic import check_writable

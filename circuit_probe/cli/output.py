@@ -3,12 +3,15 @@
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import circuit_probe as cp
 from circuit_probe.cli.flag_groups import flag
 from circuit_probe.cli.terminal import note, say, show
 from circuit_probe.errors import InputError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _FIGURES = (".png", ".svg", ".pdf")
 
@@ -20,7 +23,7 @@ class Output:
     )
 
     def __post_init__(self) -> None:
-        """Before the work, not after it."""
+        """Check the path now, so that a mistake does not cost the user the work."""
         from circuit_probe.files.atomic import check_writable
         from circuit_probe.files.export import table_format
 
@@ -28,7 +31,8 @@ class Output:
             table_format(self.out)
             check_writable(self.out)
 
-    def emit(self, table: Any, *, best_by: str | None = None) -> None:
+    def emit(self, table: "pd.DataFrame", *, best_by: str | None = None) -> None:
+        """Write the table. A terminal shows only some rows, the best by the column `best_by`."""
         from circuit_probe.files.export import text_lines
 
         if self.out is not None:
@@ -41,8 +45,11 @@ class Output:
             sys.stdout.buffer.writelines(line.encode() for line in text_lines(table, ".csv"))
             sys.stdout.buffer.flush()
 
-    def tell(self, account: str, table: Any, *, asked: bool) -> None:
-        """An account in words stays out of a pipe's CSV. On a terminal it is enough, by default."""
+    def tell(self, account: str, table: "pd.DataFrame", *, asked: bool) -> None:
+        """Print a finding in words, and its table unless a terminal's user has not `asked` for it.
+
+        In a pipe the words go to standard error, so that the output stays valid CSV.
+        """
         piped = self.out is None and not sys.stdout.isatty()
         (note if piped else say)(account)
         if piped or asked or self.out is not None:
@@ -61,7 +68,7 @@ class Plot:
                 raise InputError(f"--plot {self.plot} must end in one of {', '.join(_FIGURES)}.")
             check_writable(self.plot)
 
-    def draw(self, function: str, result: Any) -> None:
+    def draw(self, function: str, result: object) -> None:
         """`function` is named and not passed, so that matplotlib is imported only if needed."""
         from circuit_probe.files.atomic import replacing
 

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument
 
@@ -10,9 +10,12 @@ import circuit_probe as cp
 from circuit_probe.cli.flag_groups import flag, given, one_or_range, refuse
 from circuit_probe.errors import InputError
 
+if TYPE_CHECKING:
+    from torch.nn import Module
+
 
 @dataclass
-class Loading:
+class LoadingFlags:
     config: Annotated[Path | None, flag("Model", "JSON config of a bare state dict.")] = None
     tokenizer: Annotated[str | None, flag("Model", "Name or folder of another tokenizer.")] = None
     revision: Annotated[str | None, flag("Model", "Hugging Face revision.")] = None
@@ -21,36 +24,37 @@ class Loading:
 
 
 @dataclass
-class Model(Loading):
+class ModelFlags(LoadingFlags):
     model: Annotated[
         str, Argument(help="A bundled name, a checkpoint, or a Hugging Face name.")
     ] = "toy-2l"
     step: Annotated[int | None, flag("Model", "Checkpoint to load.")] = None
 
-    def load(self) -> Any:
+    def load(self) -> "Module":
         options = asdict(self)
         return cp.load(options.pop("model"), **options)
 
     def options(self) -> dict[str, Any]:
+        """What an analysis takes of these flags, beside the loaded model."""
         return {"dtype": self.dtype}
 
 
 @dataclass
-class Bos:
+class BosFlags:
     prepend_bos: Annotated[
         bool | None, flag("Model", "Start each prompt with BOS; by default, as the model does.")
     ] = None
 
 
 @dataclass
-class Running(Bos):
+class RunFlags(BosFlags):
     batch_size: Annotated[
         int | None, flag("Model", "Prompts in a batch; automatic by default.")
     ] = None
 
 
 @dataclass
-class Prompts:
+class PromptFlags:
     prompt: Annotated[list[str] | None, flag("Prompts", "A prompt. Repeat for more.")] = None
     prompts: Annotated[
         Path | None, flag("Prompts", "A .txt, .csv, .tsv, .jsonl or .json file.")
@@ -75,19 +79,19 @@ class Prompts:
 
 
 @dataclass
-class RequiredPrompts(Prompts):
+class RequiredPromptFlags(PromptFlags):
     def __post_init__(self) -> None:
         if not self.prompt and self.prompts is None:
             raise InputError("This command needs text. Add --prompt TEXT or --prompts FILE.")
 
 
-Seed = Annotated[int | None, flag("Random repeats", "Seed of what is drawn; 0 by default.")]
-Sequences = Annotated[int | None, flag("Random repeats", "How many; 32 by default.")]
+SeedFlag = Annotated[int | None, flag("Random repeats", "Seed of what is drawn; 0 by default.")]
+SequencesFlag = Annotated[int | None, flag("Random repeats", "How many; 32 by default.")]
 
 
 @dataclass
-class RepeatShape:
-    n_sequences: Sequences = None
+class RepeatShapeFlags:
+    n_sequences: SequencesFlag = None
     period: Annotated[
         str | None, flag("Random repeats", "Block length: 40, or a range, 25,50.")
     ] = None
@@ -97,16 +101,16 @@ class RepeatShape:
 
 
 @dataclass
-class Repeats(RepeatShape):
+class RepeatFlags(RepeatShapeFlags):
     seq_len: Annotated[int | None, flag("Random repeats", "Their length; 101 by default.")] = None
-    seed: Seed = None
+    seed: SeedFlag = None
 
 
 _TASK = flag("Task", "A file of pairs, or ioi, greater-than or induction.", metavar="FILE|NAME")
 
 
 @dataclass
-class OptionalTask:
+class OptionalTaskFlags:
     task: Annotated[str | None, _TASK] = None
     metric: Annotated[str | None, flag("Task", "logit_diff, prob_diff, log_prob or kl.")] = None
     n_pairs: Annotated[int | None, flag("Task", "Pairs of a named task; 64 by default.")] = None
@@ -120,12 +124,13 @@ class OptionalTask:
 
             self.choice = TaskChoice.of(self.task, self.metric, self.n_pairs)
 
-    def fitted(self, model: Any, bos: Bos, seed: int | None) -> Any:
+    def fitted(self, model: "Module", bos: BosFlags, seed: int | None) -> "cp.Task":
+        """The file's task, or a built-in one drawn for this model's tokenizer."""
         return self.choice.fitted(model, seed=seed or 0, prepend_bos=bos.prepend_bos)
 
 
 @dataclass
-class Task(OptionalTask):
+class TaskFlags(OptionalTaskFlags):
     seed: Annotated[int | None, flag("Task", "Seed of a named task; 0 by default.")] = None
 
     def __post_init__(self) -> None:
@@ -135,7 +140,21 @@ class Task(OptionalTask):
         if not self.choice.is_named:
             refuse(given(seed=self.seed), "to a task file")
 
-    def arguments(self, model: Model, bos: Bos) -> tuple[Any, Any]:
+    def arguments(self, model: ModelFlags, bos: BosFlags) -> "tuple[Module, cp.Task]":
         """The loaded model and its task."""
         loaded = model.load()
         return loaded, self.fitted(loaded, bos, self.seed)
+
+
+Loading = LoadingFlags
+Model = ModelFlags
+Bos = BosFlags
+Running = RunFlags
+Prompts = PromptFlags
+RequiredPrompts = RequiredPromptFlags
+RepeatShape = RepeatShapeFlags
+Repeats = RepeatFlags
+OptionalTask = OptionalTaskFlags
+Task = TaskFlags
+Seed = SeedFlag
+Sequences = SequencesFlag

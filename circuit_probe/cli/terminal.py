@@ -6,6 +6,7 @@ import codecs
 import io
 import json
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from rich.cells import cell_len
@@ -16,21 +17,29 @@ from rich.text import Text
 if TYPE_CHECKING:
     import pandas as pd
 
-SCORES = ("previous_token", "duplicate_token", "induction")
-STRONG = 0.3
+SCORE_COLUMNS = ("previous_token", "duplicate_token", "induction")
+STRONG_SCORE = 0.3
+"""A score this high is highlighted. It is what a role needs in `find_induction_circuit`."""
 
-_ROWS, _GAP, _NARROWEST = 40, 2, 24
+_MAX_ROWS = 40
+"""About one screen."""
+_GAP = 2
+"""The spaces between two columns."""
+_NARROWEST = 24
+"""No column is shortened to fewer characters than this."""
 _QUOTED = ("prompt", "token", "next_token", "attended_token", "destination", "output", "context")
+"""Columns of tokens or text, where spaces matter."""
 _PROSE = ("reason", "error", "context")
-_PLAIN = {"→": "->", "←": "<-", "±": "+/-", "…": "...", "−": "-", "–": "-", "×": "x", "≥": ">="}
+"""Columns that are wrapped, and never cut."""
+_ASCII = {"→": "->", "←": "<-", "±": "+/-", "…": "...", "−": "-", "–": "-", "×": "x", "≥": ">="}
 
 
 def tolerate_any_encoding() -> None:
-    """A Windows console, or a redirected one, may have only a code page."""
+    """Spell out the characters that the console's encoding lacks, as a Windows code page may."""
 
     def spelled(error: Any) -> tuple[str, int]:
         failed = error.object[error.start : error.end]
-        return "".join(_PLAIN.get(char) or ascii(char)[1:-1] for char in failed), error.end
+        return "".join(_ASCII.get(char) or ascii(char)[1:-1] for char in failed), error.end
 
     codecs.register_error("spelled", spelled)
     for stream in (sys.stdout, sys.stderr):
@@ -38,33 +47,37 @@ def tolerate_any_encoding() -> None:
             stream.reconfigure(errors="spelled")
 
 
-def inert(text: str, keep: str = "") -> str:
-    """With escape codes and other control characters written out."""
+def escaped(text: str, keep: str = "") -> str:
+    """The text with its control characters written out, so that a terminal cannot obey them."""
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 
 def say(message: str) -> None:
-    print(inert(message, keep="\n"), flush=True)
+    """Print a result, to standard output."""
+    print(escaped(message, keep="\n"), flush=True)
 
 
 def note(message: str) -> None:
-    print(inert(message, keep="\n"), file=sys.stderr, flush=True)
+    """Print a remark, to standard error."""
+    print(escaped(message, keep="\n"), file=sys.stderr, flush=True)
 
 
 def show(table: pd.DataFrame, *, best_by: str | None = None) -> None:
+    """Print a table. Of a long one, print the first rows, or the best by the column `best_by`."""
     shown, which = table, "first"
-    if len(table) > _ROWS and best_by:
+    if len(table) > _MAX_ROWS and best_by:
         # An effect matters whichever its sign.
         signed = best_by in ("effect", "loss_change")
-        order = (table[best_by].abs() if signed else table[best_by]).nlargest(_ROWS)
+        order = (table[best_by].abs() if signed else table[best_by]).nlargest(_MAX_ROWS)
         shown, which = table.loc[order.index], f"{'largest' if signed else 'highest'} by {best_by}"
-    rows = shown.head(_ROWS).to_dict("records")
+    rows = shown.head(_MAX_ROWS).to_dict("records")
     _print({name: [_cell(name, row) for row in rows] for name in _worth_showing(table)}, table)
     if len(rows) < len(table):
         note(f"These are {len(rows)} of {len(table):,} rows, the {which}. For all, use --out.")
 
 
 def _worth_showing(table: pd.DataFrame) -> list[str]:
+    """The columns, without those that only repeat or qualify another."""
     hidden = {
         f"{name}_{part}" for name in table for part in ("id", "sem", "chance", "n", "queries")
     }
@@ -83,7 +96,7 @@ def _print(columns: dict[str, list[Text]], table: pd.DataFrame) -> None:
         lines = {name: [*headers[name].split(), *map(str, columns[name])] for name in columns}
         return {name: max(map(cell_len, lines[name])) for name in columns}
 
-    def excess(names: Any) -> int:
+    def excess(names: Iterable[str]) -> int:
         return sum(widths[name] + _GAP for name in names) - _GAP - console.width
 
     headers = {name: name for name in columns}
@@ -126,11 +139,11 @@ def _cell(name: str, row: dict[str, Any]) -> Text:
     if isinstance(value, float):
         sem = row.get(f"{name}_sem")
         spread = f" ± {sem:.3f}" if sem is not None and sem == sem else ""
-        strong = name in SCORES and value >= STRONG
+        strong = name in SCORE_COLUMNS and value >= STRONG_SCORE
         return Text(f"{value:.3f}{spread}", style="bold cyan" if strong else "")
     if name in _QUOTED or f"{name}_id" in row:
         # Quoted, so that spaces show. A token that the terminal lacks must not pass for another.
         text = str(value) if name in _PROSE else str(value)[:40]
         unicode = text.isprintable() and "utf" in (sys.stdout.encoding or "").lower()
         return Text(json.dumps(text, ensure_ascii=not unicode))
-    return Text(inert(str(value)))
+    return Text(escaped(str(value)))

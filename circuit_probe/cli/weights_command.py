@@ -7,9 +7,9 @@ from typing import Annotated
 from typer import Option
 
 import circuit_probe as cp
-from circuit_probe.cli import shared_flags as o
 from circuit_probe.cli.flag_groups import given, listed, refuse
 from circuit_probe.cli.output import Output
+from circuit_probe.cli.shared_flags import ModelFlags
 
 
 class WeightTable(str, Enum):
@@ -38,7 +38,7 @@ _TABLES = {
 
 def weights(
     table: Annotated[WeightTable, Option(help="What to read.")],
-    model: o.Model,
+    model: ModelFlags,
     output: Output,
     tokens: Annotated[
         list[str] | None, Option("--token", "--tokens", help="bigrams: a token. Repeatable.")
