@@ -8,14 +8,18 @@ import sys
 
 def system_chromium():
     """`None` leaves the choice to Playwright, which then uses the one that it downloaded."""
-    names = (os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome")
+    # The headless shell is the same engine, and opens a page in less than half the time.
+    usual = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
+    names = (os.environ.get("CHROMIUM", ""), *usual)
     return next(filter(None, map(shutil.which, filter(None, names))), None)
 
 
 if __name__ == "__main__" and system_chromium() is None:
     if shutil.which("apt-get") and os.geteuid() == 0:
         subprocess.run(["apt-get", "update", "-qq"], check=True)
-        install = ["apt-get", "install", "-y", "-qq", "--no-install-recommends", "chromium"]
+        flags = ["-y", "-qq", "--no-install-recommends"]
+        install = ["apt-get", "install", *flags, "chromium-headless-shell"]
         subprocess.run(install, check=True, env=os.environ | {"DEBIAN_FRONTEND": "noninteractive"})
     else:
-        subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=True)
+        install = [sys.executable, "-m", "playwright", "install", "--only-shell", "chromium"]
+        subprocess.run(install, check=True)

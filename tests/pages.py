@@ -9,9 +9,11 @@ HOSTILE = "</script><img src=x onerror=alert(1)> 🙂 中文 </script><!--"
 
 
 @contextmanager
-def opened(browser, path, view="", width=1200):
+def opened(browser, path, view="", width=1280):
     """Fails on any console message, script error, dialog, or request beyond the file itself."""
-    page, faults = browser.new_page(viewport={"width": width, "height": 900}), []
+    page, faults = browser.new_page(), []
+    page.set_viewport_size({"width": width, "height": 900})
+    page.set_default_timeout(15_000)
     for event in ("console", "pageerror", "dialog"):
         page.on(event, lambda fault: faults.append(str(fault)))
     own = (path.as_uri(), "data:", "blob:")

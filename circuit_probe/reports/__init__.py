@@ -1,1 +1,1 @@
-"""Assembling the HTML report."""
+"""Running the analyses that a report shows. The pages themselves are drawn in `viz/`."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
+from circuit_probe.argument_types import PromptsLike
 from circuit_probe.attribution.token_losses import token_loss_table
 from circuit_probe.errors import UnsupportedModelError
+from circuit_probe.induction.account import InductionCircuit
 from circuit_probe.induction.discovery import find_induction_circuit
 from circuit_probe.prompts.batches import Ids, Prompts
 from circuit_probe.reports import report_prompts as listing
@@ -18,10 +18,10 @@ from circuit_probe.runtime.session import Session
 from circuit_probe.viz.page_data import ScoredPrompt, Section
 from circuit_probe.viz.pages import induction_page
 
-_MOST_LOSSES = 3000
+_MOST_LOSSES = 3000  # Tokens whose loss is stored, at about 100 bytes each.
 
 
-def induction_report(session: Session, prompts: Any) -> str:
+def induction_report(session: Session, prompts: PromptsLike | None) -> str:
     given = listing.read(session, prompts)
     circuit = find_induction_circuit(session)
     sections = _circuit_sections(circuit)
@@ -46,7 +46,7 @@ def induction_report(session: Session, prompts: Any) -> str:
     return induction_page(circuit, filled, scored, recordings, notes)
 
 
-def _token_losses(session: Session, circuit: Any, shown: list[Ids]) -> list[Section]:
+def _token_losses(session: Session, circuit: InductionCircuit, shown: list[Ids]) -> list[Section]:
     count = int((np.cumsum([len(ids) for ids in shown]) <= _MOST_LOSSES).sum())
     if not any(len(ids) > 1 for ids in shown[:count]):
         return []
@@ -59,7 +59,7 @@ def _token_losses(session: Session, circuit: Any, shown: list[Ids]) -> list[Sect
     return [Section("token_losses", "Loss by token", about, table)]
 
 
-def _circuit_sections(circuit: Any) -> list[Section]:
+def _circuit_sections(circuit: InductionCircuit) -> list[Section]:
     edges = (
         "key_drop is the fall in induction score when only the keys come from a run without the "
         "source, and query_drop the same for the queries. value_drop is the share of its direct "

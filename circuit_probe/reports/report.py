@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from typing_extensions import Unpack
 
+from circuit_probe.argument_types import PromptsLike
 from circuit_probe.errors import InputError
 from circuit_probe.files.atomic import PathLike, check_writable, user_path, write_text
+from circuit_probe.patching.task_argument import TaskLike
 from circuit_probe.reports.induction_report import induction_report
 from circuit_probe.reports.task_report import task_report
 from circuit_probe.runtime.entry import Model, analysis, open_session
@@ -19,15 +20,27 @@ from circuit_probe.runtime.options import SeededPromptOptions
 def report(
     model: Model,
     path: PathLike,
-    prompts: Any = None,
+    prompts: PromptsLike | None = None,
     *,
-    task: Any = None,
+    task: TaskLike | None = None,
     **options: Unpack[SeededPromptOptions],
 ) -> Path:
-    """Write one HTML file that works offline, and return its path.
+    """Write one HTML file to explore a circuit in. It works offline.
 
-    With `task`, it explores the circuit that does that task. Otherwise it is about the induction
-    circuit, and shows attention on `prompts`, or on one short repeated text and one random repeat.
+    Args:
+        model: A live model, or whatever `cp.load` takes.
+        path: The file to write, which ends in `.html`.
+        prompts: For the report on induction, the prompts whose attention it shows. By default,
+            one short repeated text and one random repeat.
+        task: Report on the circuit that does this task, instead of on induction.
+        **options: `seed`, `prepend_bos`, `truncate`, `tokenizer` and `dtype`.
+
+    Returns:
+        The file's path.
+
+    Example:
+        >>> cp.report("toy-0l", "report.html").name
+        'report.html'
     """
     session = open_session(model, **options)
     target = user_path(path)

@@ -13,24 +13,21 @@ from circuit_probe.runtime.pass_runner import run_passes
 from circuit_probe.runtime.session import Session
 from circuit_probe.viz.page_data import RecordedPatterns
 
-PATTERN_BYTES = 4_500_000
-MAX_SHOWN_TOKENS = 256
+PATTERN_BYTES = 4_500_000  # Attention's share of a report, which stays under 10 MB.
 
-_FEWEST_TOKENS = 32
+_MOST_TOKENS = 256  # Of one prompt.
+_FEWEST_TOKENS = 32  # Rather than cut prompts shorter than this, later ones are left out.
 
 
 def starts_that_fit(ids: Sequence[Ids], n_heads: int) -> list[Ids]:
-    """The start of every prompt, or if those would be too short to read, of the first prompts.
+    """The prompts, cut short or left out until their attention fits in a report.
 
-    Attention looks back only, so a cut changes no number.
+    A token attends only to earlier ones, so a cut changes no number.
     """
     lengths = np.array([len(row) for row in ids])
-    for limit in range(MAX_SHOWN_TOKENS, 0, -1):
-        fitting = int(
-            (
-                RecordedPatterns.size(lengths.clip(max=limit), n_heads).cumsum() <= PATTERN_BYTES
-            ).sum()
-        )
+    for limit in range(_MOST_TOKENS, 0, -1):
+        sizes = RecordedPatterns.size(lengths.clip(max=limit), n_heads)
+        fitting = int((sizes.cumsum() <= PATTERN_BYTES).sum())
         if fitting == len(ids) or (fitting and limit <= _FEWEST_TOKENS):
             break
     return [row[:limit] for row in ids[: max(fitting, 1)]]
@@ -39,7 +36,7 @@ def starts_that_fit(ids: Sequence[Ids], n_heads: int) -> list[Ids]:
 def record(
     session: Session, ids: Sequence[Ids], heads: list[str] | None = None
 ) -> list[RecordedPatterns]:
-    """They have no text, since a report stores each prompt's once."""
+    """The heads' attention on each prompt, without its text, which a report stores elsewhere."""
     patterns = Patterns(heads)
     run_passes(session, Prompts(list(ids)), [patterns])
     return [replace(patterns._recording(number), text="") for number in range(len(ids))]

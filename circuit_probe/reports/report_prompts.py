@@ -5,12 +5,12 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from jinja2.utils import htmlsafe_json_dumps
 
+from circuit_probe.argument_types import PromptsLike
 from circuit_probe.passes.head_scores import HeadScores
 from circuit_probe.prompts.batches import Ids, Prompts
 from circuit_probe.prompts.containers import list_prompts
@@ -20,38 +20,38 @@ from circuit_probe.runtime.session import Session
 from circuit_probe.viz.page_data import ScoredPrompt, start_of
 from circuit_probe.viz.pages import SCORES
 
-_TEXT = "The wizard Harry Potter met a dragon. The wizard Harry Potter"
-_SCORE_BYTES = 1_800_000
+_DEFAULT_TEXT = "The wizard Harry Potter met a dragon. The wizard Harry Potter"
+_DEFAULT_REPEAT = 37  # Tokens: a BOS and two blocks of 18, short enough to read.
+_SCORE_BYTES = 1_800_000  # The share of a report that lists prompts and their scores.
 
 
 @dataclass
-class Given:
+class ReportPrompts:
     prompts: Prompts
     cut: set[int]
-    """Those that `truncate` cut to the model's context."""
+    """The indices of those that `truncate` cut to the model's context."""
     own: bool
-    """Whether they are the user's."""
+    """Whether they are the user's, and not the defaults."""
 
 
-def read(session: Session, prompts: Any) -> Given:
+def read(session: Session, prompts: PromptsLike | None) -> ReportPrompts:
     vocabulary, n_ctx = session.vocabulary, session.n_ctx
     bos = session.options.prepend_bos
     if prompts is None:
-        repeat = session.with_options(n_sequences=1, seq_len=min(37, n_ctx or 37)).prompts(None)
-        ids = list(repeat.ids)
+        length = min(_DEFAULT_REPEAT, n_ctx or _DEFAULT_REPEAT)
+        ids = list(session.with_options(n_sequences=1, seq_len=length).prompts(None).ids)
         if vocabulary.tokenizer is not None:
-            ids.insert(
-                0, np.array(vocabulary.encode([_TEXT], prepend_bos=bos)[0][:n_ctx], np.int32)
-            )
-        return Given(Prompts(ids), set(), own=False)
+            (text,) = vocabulary.encode([_DEFAULT_TEXT], prepend_bos=bos)
+            ids.insert(0, np.array(text[:n_ctx], np.int32))
+        return ReportPrompts(Prompts(ids), set(), own=False)
     items = list_prompts(prompts)
     found, cut = session.own_prompts(items), set()
     if n_ctx is not None and session.options.truncate:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The first reading gave them.
+            warnings.simplefilter("ignore")  # The reading above has given the same warnings.
             longer = read_prompts(items, vocabulary, n_ctx + 1, prepend_bos=bos, truncate=True)
         cut = {index for index, ids in enumerate(longer.ids) if len(ids) > n_ctx}
-    return Given(found, cut, own=True)
+    return ReportPrompts(found, cut, own=True)
 
 
 def texts_that_fit(session: Session, prompts: Prompts) -> list[str]:
@@ -69,7 +69,7 @@ def texts_that_fit(session: Session, prompts: Prompts) -> list[str]:
 
 
 def score(
-    session: Session, given: Given, texts: Sequence[str], shown: Sequence[Ids]
+    session: Session, given: ReportPrompts, texts: Sequence[str], shown: Sequence[Ids]
 ) -> tuple[pd.DataFrame | None, list[ScoredPrompt]]:
     """The scores over all of a user's prompts, and those of each prompt that is listed."""
     prompts, scores = given.prompts, HeadScores()
@@ -87,8 +87,8 @@ def score(
     ]
 
 
-def coverage(given: Given, n_listed: int, shown: Sequence[Ids]) -> str:
-    """What the report leaves out of the prompts, if anything."""
+def coverage(given: ReportPrompts, n_listed: int, shown: Sequence[Ids]) -> str:
+    """Sentences that say what the report leaves out of the prompts, if anything."""
     total, said = len(given.prompts), []
     if given.cut:
         length = len(given.prompts.ids[min(given.cut)])
@@ -109,7 +109,7 @@ def coverage(given: Given, n_listed: int, shown: Sequence[Ids]) -> str:
     return " ".join(said)
 
 
-def _note(given: Given, index: int, scores: np.ndarray, shown: Sequence[Ids]) -> str:
+def _note(given: ReportPrompts, index: int, scores: np.ndarray, shown: Sequence[Ids]) -> str:
     length, said = len(given.prompts.ids[index]), []
     lacking = [
         name for name, values in zip(SCORES, scores.T, strict=True) if np.isnan(values).all()

@@ -14,7 +14,7 @@ from circuit_probe.weights.direct_path import bigrams
 from circuit_probe.weights.trigrams import skip_trigrams
 
 _TRIGRAMS_A_HEAD = 6
-_MAX_SOURCES = 48
+_MAX_SOURCES = 48  # The tokens that are tried where trying all would be slow.
 _FULL_SEARCH_PAIRS = 2 * 10**9
 """Heads times vocabulary squared. Past this, a search over every source takes minutes."""
 

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import matplotlib
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.container import Container
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from circuit_probe.viz.lettering import LITERAL, titled
+from circuit_probe.viz.lettering import LITERAL, Style, titled
+
+LegendEntry: TypeAlias = tuple[Artist | Container, str]
 
 COLUMN, PAGE = 3.4, 6.9
 """The widths of a two-column paper, in inches. A figure of this width needs no scaling."""
@@ -24,6 +29,7 @@ SERIES = (BLUE, RED, GREEN, PINK, "#E69F00", "#56B4E9", "#000000")
 INPUTS = {"q": ("query", GREEN), "k": ("key", BLUE), "v": ("value", RED)}
 """The name and colour of an edge into each input of a head."""
 EDGES = {port: (f"into a {name}", colour) for port, (name, colour) in INPUTS.items()}
+"""The same as a legend words them. The key "" is for a node that has only one input."""
 EDGES[""] = ("into an MLP or logits", "#707070")
 ROLES = {
     "previous_token": "#FBE3B0",
@@ -33,10 +39,11 @@ ROLES = {
     "suppressor": "#F6C3BB",
     "": "#F2F2F2",
 }
+"""The fill of a node's box, by its role."""
 
 
 class PaperFigure(Figure):
-    """Made without pyplot, which would keep every figure alive, yet shown in a notebook."""
+    """A figure that shows itself in a notebook without pyplot, which would keep it alive."""
 
     def savefig(self, *args: Any, **options: Any) -> None:
         # Publishers refuse the Type 3 fonts that matplotlib embeds by default.
@@ -50,14 +57,14 @@ class PaperFigure(Figure):
 
 
 def panels(
-    ax: Any, size: tuple[float, float], rows: int = 1, columns: int = 1, **grid: Any
-) -> tuple[Figure, list[Any]]:
+    ax: Axes | None, size: tuple[float, float], rows: int = 1, columns: int = 1, **grid: Any
+) -> tuple[Figure, list[Axes]]:
     """The caller's axes, or a new figure of `size` inches with its axes, row after row."""
     if ax is not None:
-        figure = ax.figure
-        while figure.figure is not figure:  # Out of any subfigure.
-            figure = figure.figure
-        return figure, [ax]
+        owner: Any = ax.figure
+        while owner.figure is not owner:  # Climb out of any subfigure.
+            owner = owner.figure
+        return owner, [ax]
     figure = PaperFigure(figsize=size, dpi=170, layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False, **grid).flat)
     for axis in axes:
@@ -65,24 +72,25 @@ def panels(
     return figure, axes
 
 
-def restyle(axis: Any) -> None:
+def restyle(axis: Axes) -> None:
+    """Give axes a paper's small type and thin lines."""
     axis.tick_params(labelsize=SMALL, length=2, pad=2, width=0.6)
     for side in (axis.xaxis, axis.yaxis):
         side.label.set(size=TEXT, **LITERAL)
-        side.get_offset_text().set_size(SMALL)
+        side.get_offset_text().set_fontsize(SMALL)
     axis.spines[:].set_linewidth(0.6)
     axis.spines[["top", "right"]].set_visible(False)
 
 
-def entitle(axis: Any, title: str) -> None:
+def entitle(axis: Axes, title: str) -> None:
     axis.set_title(title, size=TEXT, pad=4, **LITERAL)
 
 
-def legend(figure: Figure, ax: Any, entries: Sequence[tuple[Any, str]], columns: int) -> None:
-    """Under a figure of ours, or inside the caller's axes."""
+def legend(figure: Figure, ax: Axes | None, entries: Sequence[LegendEntry], columns: int) -> None:
+    """Put a legend under a figure of ours, or inside the caller's axes."""
     if not entries:
         return
-    below: dict[str, Any] = {"loc": "outside lower center", "ncols": columns}
+    below: Style = {"loc": "outside lower center", "ncols": columns}
     owner, place = (figure, below) if ax is None else (ax, {})
     place |= {"columnspacing": 1.1, "handlelength": 1.6, "handletextpad": 0.5, "labelspacing": 0.3}
     # Labels are given outright, since matplotlib leaves out one that starts with an underscore.
@@ -92,16 +100,16 @@ def legend(figure: Figure, ax: Any, entries: Sequence[tuple[Any, str]], columns:
         text.set(**LITERAL)
 
 
-def message(ax: Any, text: str) -> Figure:
-    """In place of a figure that has nothing to show."""
+def message(ax: Axes | None, text: str) -> Figure:
+    """A figure of one sentence, in place of one that has nothing to show."""
     figure, (axis,) = panels(ax, (COLUMN, 0.8))
     axis.set_axis_off()
     axis.text(0.5, 0.5, text, ha="center", va="center", wrap=True, size=TEXT, **LITERAL)
     return figure
 
 
-def role_entries(roles: Iterable[str]) -> list[tuple[Any, str]]:
-    """For a legend."""
+def role_entries(roles: Iterable[str]) -> list[LegendEntry]:
+    """A legend's swatch for each of these roles."""
     used = set(roles)
     return [
         (Patch(facecolor=fill, edgecolor="#555555", linewidth=0.5), titled(role).lower())

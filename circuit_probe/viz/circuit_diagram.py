@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import cast
 
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyBboxPatch, PathPatch
@@ -16,40 +17,60 @@ from circuit_probe.viz.canvas import (
     EDGES,
     ROLES,
     SMALL,
+    LegendEntry,
     legend,
     message,
     panels,
     role_entries,
 )
 from circuit_probe.viz.diagram_layout import NODE_HEIGHT, NODE_WIDTH, Layout, lay_out
-from circuit_probe.viz.facets import flat
+from circuit_probe.viz.drawable import InductionCircuitLike, TaskCircuitLike, is_induction_circuit
+from circuit_probe.viz.facets import plain_table
 from circuit_probe.viz.induction_diagram import draw_induction
-from circuit_probe.viz.lettering import LITERAL, plain
+from circuit_probe.viz.lettering import LITERAL, Style, plain
 
 _DASHES = (0, (2.5, 1.2))
 
 
-def plot_circuit(circuit: Any, *, rejected: bool = False, ax: Any = None) -> Figure:
-    """The result of `cp.find_circuit` or `cp.find_induction_circuit`, or a table of edges.
+def plot_circuit(
+    circuit: TaskCircuitLike | InductionCircuitLike | pd.DataFrame,
+    *,
+    rejected: bool = False,
+    ax: Axes | None = None,
+) -> Figure:
+    """Draw a circuit as a diagram, in which a wider edge has a larger effect.
 
-    A wider edge has a larger effect. `rejected` adds the edges that failed an induction
-    circuit's tests.
+    Args:
+        circuit: The result of `cp.find_circuit` or `cp.find_induction_circuit`, or a table of
+            edges with `source`, `target` and, if they differ in strength, `effect`.
+        rejected: Also draw the edges that failed an induction circuit's tests.
+        ax: Axes to draw into, instead of a new figure.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> edges = cp.score_edges("toy-2l", cp.make_task("induction", "toy-2l", n=4))
+        >>> cp.plot_circuit(edges.head(6)).savefig("circuit.pdf")
     """
     if isinstance(circuit, pd.DataFrame):
-        return _draw(flat(circuit, ["source", "target"], "cp.score_edges"), pd.DataFrame(), ax)
+        return _draw(
+            plain_table(circuit, ["source", "target"], "cp.score_edges"), pd.DataFrame(), ax
+        )
     if not isinstance(getattr(circuit, "edges", None), pd.DataFrame):
         raise InputError(
             "Expected the result of cp.find_circuit or cp.find_induction_circuit, not a "
             f"{type(circuit).__name__}."
         )
-    if hasattr(circuit, "heads"):
+    if is_induction_circuit(circuit):
         return draw_induction(circuit, rejected, ax)
+    circuit = cast(TaskCircuitLike, circuit)
     if circuit.edges.empty:
         return message(ax, "No circuit was found, so there is none to draw.")
     return _draw(circuit.edges, circuit.nodes.set_index("label"), ax)
 
 
-def _draw(edges: pd.DataFrame, nodes: pd.DataFrame, ax: Any) -> Figure:
+def _draw(edges: pd.DataFrame, nodes: pd.DataFrame, ax: Axes | None) -> Figure:
     layout = lay_out(edges)
     roles = dict(nodes["role"].fillna("")) if "role" in nodes else {}
     positions = dict(nodes["position"].dropna()) if "position" in nodes else {}
@@ -71,9 +92,11 @@ def _draw(edges: pd.DataFrame, nodes: pd.DataFrame, ax: Any) -> Figure:
     return figure
 
 
-def _draw_node(axis: Any, x: float, y: float, label: str, role: str, position: Any) -> None:
+def _draw_node(
+    axis: Axes, x: float, y: float, label: str, role: str, position: int | str | None
+) -> None:
     corner = (x - NODE_WIDTH / 2, y - NODE_HEIGHT / 2)
-    box: dict[str, Any] = {
+    box: Style = {
         "facecolor": ROLES[role],
         "edgecolor": "#555555",
         "linewidth": 0.5,
@@ -88,13 +111,13 @@ def _draw_node(axis: Any, x: float, y: float, label: str, role: str, position: A
         axis.text(x, y - 4.5, plain(position, 11), size=6, color="#444444", **centred)
 
 
-def _line(port: str, strength: float) -> dict[str, Any]:
+def _line(port: str, strength: float) -> Style:
     return {"color": EDGES[port][1], "lw": 0.2 + 3 * strength, "alpha": 0.2 + 0.75 * strength}
 
 
-def _edge_entries(layout: Layout, edges: pd.DataFrame) -> list[tuple[Any, str]]:
+def _edge_entries(layout: Layout, edges: pd.DataFrame) -> list[LegendEntry]:
     used = {edge.input for edge in layout.edges}
-    entries = [
+    entries: list[LegendEntry] = [
         (Line2D([], [], color=colour, lw=1.5), name)
         for port, (name, colour) in EDGES.items()
         if port in used

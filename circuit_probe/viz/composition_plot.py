@@ -2,33 +2,44 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from circuit_probe.errors import check_choice
 from circuit_probe.viz.canvas import COLUMN, PAGE, entitle, panels
-from circuit_probe.viz.facets import flat
+from circuit_probe.viz.facets import plain_table
 from circuit_probe.viz.marks import colour_bar, colour_scale, draw_grid
 
-_MOST_HEAD_LABELS = 16
+_MOST_HEAD_LABELS = 16  # More would overlap along a panel's side.
 
 
-def plot_composition(table: pd.DataFrame, *, kind: str | None = None, ax: Any = None) -> Figure:
-    """Composition above the random baseline: a panel for each kind, or one for `kind`.
+def plot_composition(
+    table: pd.DataFrame, *, kind: Literal["Q", "K", "V"] | None = None, ax: Axes | None = None
+) -> Figure:
+    """Draw how much more each head reads from each earlier one than random weights would.
 
-    With `ax` and no `kind`, K-composition is drawn.
+    Args:
+        table: From `cp.composition_scores`.
+        kind: The one input to draw. By default each has a panel; with `ax`, the keys are drawn.
+        ax: Axes to draw into, instead of a new figure.
+
+    Returns:
+        A matplotlib figure, with the earlier heads as rows.
+
+    Example:
+        >>> figure = cp.plot_composition(cp.composition_scores("wired-2l"), kind="K")
     """
     keys = ["source_layer", "source_head", "layer", "head"]
-    table = flat(table, [*keys, "kind", "excess"], "cp.composition_scores")
+    table = plain_table(table, [*keys, "kind", "excess"], "cp.composition_scores")
     present = [name for name in "QKV" if (table["kind"] == name).any()]
-    if kind is None and ax is not None:
-        kind = "K" if "K" in present else present[0]
+    kinds = present if ax is None else ["K" if "K" in present else present[0]]
     if kind is not None:
         check_choice("kind", kind, present)
-    kinds = present if kind is None else [kind]
+        kinds = [kind]
     scale = colour_scale(table.loc[table["kind"].isin(kinds), "excess"], centred=True)
     figure, axes = panels(ax, (PAGE, 2.3) if len(kinds) > 1 else (COLUMN, 2.8), 1, len(kinds))
     for axis, name in zip(axes, kinds, strict=True):

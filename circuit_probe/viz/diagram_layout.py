@@ -21,25 +21,31 @@ NODE_WIDTH, NODE_HEIGHT = 40, 18
 MOST_EDGES = 600
 """More would be a solid block, so only the strongest are drawn."""
 
-_ROW, _GAP, _MARGIN, _LANE, _LANE_CENTRE = 38, 5, 22, 84, 54
-_PORTS = {"q": -12, "k": 0, "v": 12}
+_ROW = 38  # From one layer to the next.
+_GAP = 5  # The least space between two nodes of a row.
+_MARGIN = 22  # On the left, for the layers' names.
+_LANE = 84  # The width of the MLPs' lane, with room for the edges that go round them.
+_LANE_CENTRE = 54  # From the right edge to the middle of an MLP.
+_INPUT_OFFSETS = {"q": -12, "k": 0, "v": 12}  # Where an edge meets the bottom of a head.
 _NODE = re.compile(r"L(\d+)H\d+|(?:MLP|MIX)(\d+)")
+# The sideways shifts that are tried for a curve's two control points.
 _BENDS = np.array(list(itertools.product((0, -35, 35, -80, 80), repeat=2)))
 _ALONG = np.linspace(0, 1, 48)[:, None]
-_BEZIER = np.array([1, 3, 3, 1]) * _ALONG ** np.arange(4) * (1 - _ALONG) ** np.arange(3, -1, -1)
+BEZIER = np.array([1, 3, 3, 1]) * _ALONG ** np.arange(4) * (1 - _ALONG) ** np.arange(3, -1, -1)
+"""Multiplied by a cubic curve's four points, it gives 48 points along that curve."""
 
 Point = tuple[float, float]
 
 
 @dataclass
-class Edge:
+class DrawnEdge:
     source: str
     node: str
     input: str
     """`q`, `k` or `v` into a head, and empty into anything else."""
     effect: float
     strength: float
-    """From 0 to 1, by the root of the effect's size."""
+    """From 0 to 1: the square root of the effect's size, relative to the largest."""
     curve: list[Point]
     """The four points of a cubic Bézier curve."""
 
@@ -50,19 +56,19 @@ class Layout:
     height: float
     nodes: dict[str, Point]
     layers: dict[int, float]
-    edges: list[Edge]
+    edges: list[DrawnEdge]
     """The weakest first, so that the strongest lie on top."""
 
 
 def lay_out(table: pd.DataFrame) -> Layout:
-    """`table` has `source`, `target` and, if edges differ in strength, `effect`."""
+    """Place a table of edges: `source`, `target` and, if they differ in strength, `effect`."""
     effects = table["effect"].fillna(0) if "effect" in table else pd.Series(1.0, table.index)
     links = [
         (str(source), *str(target).partition(".")[::2], float(effect))
         for source, target, effect in zip(table["source"], table["target"], effects, strict=True)
     ]
     links = sorted(links, key=lambda link: abs(link[3]))[-MOST_EDGES:]
-    labels = sorted({label for link in links for label in link[:2]}, key=_natural)
+    labels = sorted({label for link in links for label in link[:2]}, key=_by_layer_then_number)
     levels = sorted({_layer(label) for label in labels})
     rows = [[n for n in labels if _layer(n) == level and "MLP" not in n] for level in levels]
     lane = _LANE if any("MLP" in label for label in labels) else 0
@@ -81,7 +87,7 @@ def lay_out(table: pd.DataFrame) -> Layout:
     edges, centres = [], np.array(list(nodes.values()))
     for source, node, port, effect in links:
         curve = _curve(nodes[source], nodes[node], port, centres, width)
-        edges.append(Edge(source, node, port, effect, (abs(effect) / top) ** 0.5, curve))
+        edges.append(DrawnEdge(source, node, port, effect, (abs(effect) / top) ** 0.5, curve))
     height = max((y for _, y in nodes.values()), default=0) + NODE_HEIGHT / 2 + 2
     layers = {int(level): y for level, y in heights.items() if 0 <= level < np.inf}
     return Layout(width, height, nodes, layers, edges)
@@ -95,7 +101,7 @@ def _layer(label: str) -> float:
     return -1 if label == "embed" else np.inf
 
 
-def _natural(label: str) -> tuple[float, int, str]:
+def _by_layer_then_number(label: str) -> tuple[float, int, str]:
     return _layer(label), len(label), label
 
 
@@ -117,7 +123,7 @@ def _across(
         for place, label in enumerate(row):
             x[label] = left + room * (place + 0.5) + (0 if label in ("embed", "logits") else lean)
 
-    def pull(label: str) -> float:
+    def mean_neighbour(label: str) -> float:
         places = [x.get(other, right) for other, _ in neighbours[label]]
         return float(np.average(places, weights=[weight for _, weight in neighbours[label]]))
 
@@ -125,14 +131,14 @@ def _across(
         spread(index, row)
     for _ in range(4):
         for index, row in enumerate(rows):
-            spread(index, sorted(row, key=pull))
+            spread(index, sorted(row, key=mean_neighbour))
     return x
 
 
 def _curve(source: Point, target: Point, port: str, nodes: np.ndarray, width: float) -> list[Point]:
     (x0, y0), (x1, y1) = source, target
     half_width, half_height = NODE_WIDTH / 2, NODE_HEIGHT / 2
-    start, end = (x0, y0 + half_height), (x1 + _PORTS.get(port, 0), y1 - half_height)
+    start, end = (x0, y0 + half_height), (x1 + _INPUT_OFFSETS.get(port, 0), y1 - half_height)
     if y1 - y0 < _ROW:  # A row meets the MLP half a row away at the MLP's side.
         if x1 > x0:
             return [start, (x0, y1), (x0, y1), (x1 - half_width, y1)]
@@ -149,6 +155,6 @@ def _curve(source: Point, target: Point, port: str, nodes: np.ndarray, width: fl
     )
     curves[:, 1:3, 0] = (curves[:, 1:3, 0] + _BENDS).clip(0, width)
     between = nodes[(nodes[:, 1] > y0) & (nodes[:, 1] < y1)]
-    distances = np.abs((_BEZIER @ curves)[:, :, None] - between)  # [bend, sample, node, 2]
+    distances = np.abs((BEZIER @ curves)[:, :, None] - between)  # [bend, sample, node, 2]
     hidden = (distances < (half_width + 2, half_height + 1)).all(-1).sum((1, 2))
     return curves[np.argmin(hidden + np.abs(_BENDS).sum(1) / 150)].tolist()

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 
 from circuit_probe.errors import InputError
 from circuit_probe.viz.canvas import COLUMN, PAGE, TEXT, entitle, panels
-from circuit_probe.viz.facets import RUNS, facets, flat, require_numbers
-from circuit_probe.viz.lettering import LITERAL, plain, token_style, visible
+from circuit_probe.viz.facets import RUNS, facets, plain_table, require_numbers
+from circuit_probe.viz.lettering import LITERAL, Style, plain, token_style, visible
 from circuit_probe.viz.marks import (
     colour_bar,
     colour_scale,
@@ -24,21 +27,35 @@ from circuit_probe.viz.marks import (
 
 _ORIGIN = "cp.patch or cp.patch_paths"
 _LABEL = "Share of the gap"
-_MOST_ROWS, _MOST_BARS, _BARS_UNDER_A_GRID, _MOST_POSITIONS = 36, 24, 8, 56
+_MOST_ROWS = 36  # Of a grid, so that each has room for its name.
+_MOST_POSITIONS = 56  # As many tokens as can be named across a page.
+_MOST_BARS = 24
+_BARS_UNDER_A_GRID = 8
 
 
-def plot_effects(table: pd.DataFrame, *, ax: Any = None) -> Figure:
-    """Any table of `cp.patch`, `cp.patch_paths` or `cp.score_edges`, on a scale centred on zero.
+def plot_effects(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
+    """Draw the effects of patching, on a scale centred on zero.
 
     Heads are a grid of layers by heads, with the strongest as bars under it. A table by position
     or by prompt is a grid of nodes by those, and one by both is averaged over prompts. The rest
     are bars. Where there are too many nodes, the strongest are drawn, and the figure says so.
+
+    Args:
+        table: From `cp.patch`, `cp.patch_paths` or `cp.score_edges`.
+        ax: Axes to draw into, instead of a new figure.
+
+    Returns:
+        A matplotlib figure, with a panel for each model, step or site in the table.
+
+    Example:
+        >>> task = cp.make_task("induction", "toy-2l", n=4)
+        >>> figure = cp.plot_effects(cp.patch("toy-2l", task, "head"))
     """
-    table = flat(table, ["effect"], _ORIGIN)
+    table = plain_table(table, ["effect"], _ORIGIN)
     require_numbers(table, "effect")
     table = table.assign(node=_node_names(table))
     title, runs = facets(table, RUNS | {"site": "{}"}, ax)
-    title = ", ".join(filter(None, [title, *_how(table.attrs.get("settings", {}))]))
+    title = ", ".join(filter(None, [title, *_method_in_words(table.attrs.get("settings", {}))]))
     keys = [key for key in ("node", "position", "prompt_index", "seed") if key in table]
     if any(rows.duplicated(keys).any() for rows in runs.values()):
         raise InputError("The table has a node twice. Draw each call's table on its own.")
@@ -65,7 +82,7 @@ def plot_effects(table: pd.DataFrame, *, ax: Any = None) -> Figure:
     return figure
 
 
-def _how(settings: dict[str, Any]) -> list[str | None]:
+def _method_in_words(settings: Mapping[str, Any]) -> list[str | None]:
     targets = settings.get("targets")
     return [
         targets and f"paths into {targets[0] if len(targets) == 1 else f'{len(targets)} targets'}",
@@ -80,19 +97,19 @@ def _node_names(table: pd.DataFrame) -> pd.Series:
     if "label" in table:
         names = table["label"].astype(str)
     else:
-        names = "L" + flat(table, ["layer"], _ORIGIN)["layer"].astype(str)
+        names = "L" + plain_table(table, ["layer"], _ORIGIN)["layer"].astype(str)
         names += _numbered(table, "head", "H")
     return names + _numbered(table, "neuron", " #")
 
 
-def _numbered(table: pd.DataFrame, column: str, mark: str) -> Any:
+def _numbered(table: pd.DataFrame, column: str, mark: str) -> pd.Series | str:
     if column not in table:
         return ""
     return table[column].astype(object).map(lambda n: "" if pd.isna(n) else f"{mark}{int(n)}")
 
 
 def _grid(rows: pd.DataFrame) -> pd.DataFrame | None:
-    """Its axes are named as the figure labels them. `None` where bars suit the rows better."""
+    """The effects as a grid whose axes carry the figure's labels. `None` where bars suit better."""
     across = next((key for key in ("position", "prompt_index") if key in rows), None)
     if across is None or rows[across].isna().all():
         if not {"layer", "head"} <= set(rows) or rows["head"].isna().any() or "source" in rows:
@@ -116,7 +133,7 @@ def _grid(rows: pd.DataFrame) -> pd.DataFrame | None:
     return grid.rename_axis(index=side, columns=f"Position{mean}")
 
 
-def _in_order(positions: pd.Series) -> list[Any]:
+def _in_order(positions: pd.Series) -> list[int | str]:
     """Indices in the order of the prompt, and names in the order of the table."""
     found = list(positions.sort_index().unique())
     if any(isinstance(position, str) for position in found):
@@ -124,15 +141,15 @@ def _in_order(positions: pd.Series) -> list[Any]:
     return sorted(found, key=lambda index: (index < 0, index))
 
 
-def _position_name(position: Any, token: str | None) -> str:
+def _position_name(position: int | str, token: str | None) -> str:
     if isinstance(position, str):
         return plain(position)
     return f"{visible(token)} {position:>2}" if token is not None else str(position)
 
 
 def _canvas(
-    ax: Any, runs: dict[str, pd.DataFrame], grids: dict[str, pd.DataFrame], ranked: bool
-) -> tuple[Figure, list[Any]]:
+    ax: Axes | None, runs: dict[str, pd.DataFrame], grids: dict[str, pd.DataFrame], ranked: bool
+) -> tuple[Figure, list[Axes]]:
     lines = max(
         len(grids[run]) if run in grids else min(rows["node"].nunique(), _MOST_BARS)
         for run, rows in runs.items()
@@ -147,7 +164,7 @@ def _canvas(
     return panels(ax, (PAGE if wide or columns > 1 else COLUMN, rows * height), rows, columns)
 
 
-def _draw_grid(axis: Any, grid: pd.DataFrame, scale: dict[str, Any]) -> Any:
+def _draw_grid(axis: Axes, grid: pd.DataFrame, scale: Style) -> AxesImage:
     upright = grid.columns.name.startswith("Position")
     image = draw_grid(axis, grid, scale, (_MOST_ROWS, _MOST_POSITIONS if upright else 12))
     axis.set(xlabel=grid.columns.name, ylabel=grid.index.name)
@@ -157,8 +174,8 @@ def _draw_grid(axis: Any, grid: pd.DataFrame, scale: dict[str, Any]) -> Any:
     return image
 
 
-def _draw_nodes(axis: Any, rows: pd.DataFrame, most: int) -> None:
-    if rows["node"].duplicated().any():  # Seeds, whose errors do not describe their mean.
+def _draw_nodes(axis: Axes, rows: pd.DataFrame, most: int) -> None:
+    if rows["node"].duplicated().any():  # One row a seed, whose errors are not their mean's.
         rows = rows.groupby("node", sort=False, as_index=False)["effect"].mean()
     if len(rows) > most:
         axis.set_ylabel(f"Strongest {most} of {len(rows):,}")

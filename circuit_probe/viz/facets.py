@@ -1,25 +1,34 @@
-"""Reading a table that its user has filtered, grouped, or joined with others of its kind."""
+"""Reading a table that its user has filtered, grouped, or joined with others of its kind.
+
+A joined table holds several *runs*, such as models or training steps. Each gets its own panel,
+or *facet*.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import pandas as pd
+from matplotlib.axes import Axes
 
 from circuit_probe.errors import InputError, nearest
 from circuit_probe.labels import parse_head
 from circuit_probe.tables import require_columns
 from circuit_probe.viz.lettering import plain
 
-MOST_FACETS = 12
+MOST_FACETS = 12  # More panels would be too small to read on a page.
 
 RUNS = {"model": "{}", "step": "step {}", "seq_len": "length {}", "group": "{}"}
 """The columns that tell one run's rows from another's, and how a title writes each."""
 
 
-def flat(table: Any, columns: Sequence[str], origin: str) -> pd.DataFrame:
-    """With the keys that a `groupby` or `set_index` moved to the index as columns again."""
+def plain_table(
+    table: pd.DataFrame | pd.Series, columns: Sequence[str], origin: str
+) -> pd.DataFrame:
+    """The table with any keys in its index as columns again, as before a `groupby`.
+
+    It must have `columns`. `origin` is the function that makes such tables, for the error.
+    """
     if isinstance(table, pd.Series):
         table = table.to_frame()
     if isinstance(table, pd.DataFrame):
@@ -32,7 +41,7 @@ def flat(table: Any, columns: Sequence[str], origin: str) -> pd.DataFrame:
 
 
 def with_heads(table: pd.DataFrame, origin: str) -> pd.DataFrame:
-    """With `layer`, `head` and `label`, from whichever of them are left."""
+    """The table with `layer`, `head` and `label`, rebuilt from whichever of them it has."""
     if "label" in table and not {"layer", "head"} <= set(table):
         layers, heads = zip(*map(parse_head, table["label"]), strict=True)
         table = table.assign(layer=layers, head=heads)
@@ -72,7 +81,7 @@ def run_names(table: pd.DataFrame, keys: dict[str, str]) -> tuple[str, pd.Series
 
 
 def facets(
-    table: pd.DataFrame, keys: dict[str, str], ax: Any
+    table: pd.DataFrame, keys: dict[str, str], ax: Axes | None
 ) -> tuple[str, dict[str, pd.DataFrame]]:
     """The title, and the rows of each run that the table holds."""
     title, names = run_names(table, keys)

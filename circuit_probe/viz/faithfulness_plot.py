@@ -2,16 +2,30 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.container import Container
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
+from numpy.typing import ArrayLike
 
-from circuit_probe.viz.canvas import BLUE, COLUMN, GREEN, GREY, RED, entitle, legend, panels
-from circuit_probe.viz.facets import flat, subject
+from circuit_probe.viz.canvas import (
+    BLUE,
+    COLUMN,
+    GREEN,
+    GREY,
+    RED,
+    LegendEntry,
+    entitle,
+    legend,
+    panels,
+)
+from circuit_probe.viz.drawable import TaskCircuitLike
+from circuit_probe.viz.facets import plain_table, subject
+from circuit_probe.viz.lettering import Style
 from circuit_probe.viz.marks import ERRORS, numbers
 
+# How each row of a circuit's `checks` is drawn: its name, marker, colour and size.
 _CHECKS = {
     "circuit": ("the circuit", "*", "black", 8),
     "without_circuit": ("all edges but the circuit's", "X", RED, 5),
@@ -19,14 +33,30 @@ _CHECKS = {
 }
 
 
-def plot_faithfulness(circuit: Any, *, ax: Any = None) -> Figure:
-    """From the result of `cp.find_circuit`, or its `.curve` alone. Bars are standard errors."""
-    given = circuit if isinstance(circuit, pd.DataFrame) else getattr(circuit, "curve", circuit)
-    curve = flat(given, ["size", "faithfulness"], "cp.find_circuit").sort_values("size")
+def plot_faithfulness(circuit: TaskCircuitLike | pd.DataFrame, *, ax: Axes | None = None) -> Figure:
+    """Draw how much of the behaviour a circuit keeps at each size, with standard errors.
+
+    Args:
+        circuit: The result of `cp.find_circuit`, whose controls are then drawn too, or its
+            `.curve` alone.
+        ax: Axes to draw into, instead of a new figure.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> import pandas as pd
+        >>> curve = pd.DataFrame({"size": [2, 5, 40], "faithfulness": [0.2, 0.9, 1.0]})
+        >>> figure = cp.plot_faithfulness(curve)
+    """
+    given = getattr(circuit, "curve", circuit)
+    curve = plain_table(given, ["size", "faithfulness"], "cp.find_circuit").sort_values("size")
     figure, (axis,) = panels(ax, (COLUMN, 2.7))
     axis.axhline(1, color=GREY, linewidth=0.6)
     line = {"color": BLUE, "marker": "o", "markersize": 2.5, "linewidth": 1.1}
-    entries = [(_points(axis, curve["size"], curve, line), "held-out faithfulness")]
+    entries: list[LegendEntry] = [
+        (_points(axis, curve["size"], curve, line), "held-out faithfulness")
+    ]
     if "error" in curve:
         (errors,) = axis.plot(curve["size"], curve["error"], color=GREY, linestyle="--", lw=1)
         entries.append((errors, "mean error on a pair"))
@@ -40,7 +70,7 @@ def plot_faithfulness(circuit: Any, *, ax: Any = None) -> Figure:
         axis.set_xscale("log" if curve["size"].min() > 0 else "symlog")
         axis.xaxis.set_minor_formatter(NullFormatter())
     else:
-        axis.xaxis.get_major_locator().set_params(integer=True)
+        axis.locator_params("x", integer=True)
     axis.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axis.set(xlabel="Edges kept", ylabel="Share of the gap\n(± standard error)")
     entitle(axis, subject(curve))
@@ -48,7 +78,7 @@ def plot_faithfulness(circuit: Any, *, ax: Any = None) -> Figure:
     return figure
 
 
-def _points(axis: Any, sizes: Any, rows: pd.DataFrame, style: dict[str, Any]) -> Any:
+def _points(axis: Axes, sizes: ArrayLike, rows: pd.DataFrame, style: Style) -> Container:
     errors = numbers(rows["faithfulness_sem"]) if "faithfulness_sem" in rows else None
     bars = ERRORS | {"ecolor": style["color"]}
     return axis.errorbar(sizes, numbers(rows["faithfulness"]), errors, **style, **bars)

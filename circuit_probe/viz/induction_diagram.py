@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
@@ -16,22 +15,24 @@ from circuit_probe.viz.canvas import (
     INPUTS,
     ROLES,
     SMALL,
+    LegendEntry,
     legend,
     message,
     panels,
     role_entries,
 )
-from circuit_probe.viz.lettering import plain
+from circuit_probe.viz.drawable import InductionCircuitLike
+from circuit_probe.viz.lettering import Style, plain
 
-_MOST_REJECTED = 24
-_REJECTED: dict[str, Any] = {"color": GREY, "linewidth": 0.5, "linestyle": (0, (4, 3))}
+_MOST_REJECTED = 24  # Past this, only each source's strongest rejected edge is drawn.
+_REJECTED: Style = {"color": GREY, "linewidth": 0.5, "linestyle": (0, (4, 3))}
 
 
 def has_diagram(heads: pd.DataFrame) -> bool:
     return bool(heads["role"].isin(["induction", "suppressor"]).any())
 
 
-def draw_induction(circuit: Any, with_rejected: bool, ax: Any) -> Figure:
+def draw_induction(circuit: InductionCircuitLike, with_rejected: bool, ax: Axes | None) -> Figure:
     heads, edges = circuit.heads.set_index("label"), _with_drops(circuit.edges)
     if not has_diagram(heads):
         model = plain(circuit.heads.attrs.get("model", "This model"))
@@ -69,7 +70,7 @@ def draw_induction(circuit: Any, with_rejected: bool, ax: Any) -> Figure:
 
 
 def _with_drops(edges: pd.DataFrame) -> pd.DataFrame:
-    """With `fall`: the drop through the input that `kind` names. The strongest first."""
+    """The edges, strongest first, with `fall`: the drop through the input that `kind` names."""
     edges = edges.assign(fall=edges["key_drop"])
     for kind, (name, _) in INPUTS.items():
         edges["fall"] = edges["fall"].mask(edges["kind"] == kind, edges[f"{name}_drop"])
@@ -77,16 +78,20 @@ def _with_drops(edges: pd.DataFrame) -> pd.DataFrame:
 
 
 def _column(
-    axis: Any, heads: pd.DataFrame, rows: int, x: int, notes: dict[str, str]
+    axis: Axes, heads: pd.DataFrame, rows: int, x: int, notes: dict[str, str]
 ) -> dict[str, float]:
+    """Draw the left (`x` is 0) or right column of heads, and return each one's height.
+
+    `notes` has the title of each column of `heads` whose numbers are written beside them.
+    """
     outward = 1 if x else -1
-    centred: dict[str, Any] = {"ha": "center", "va": "center", "size": SMALL}
+    centred: Style = {"ha": "center", "va": "center", "size": SMALL}
     places = {
         name: (index + 0.5) * rows / len(heads) - 0.5 for index, name in enumerate(heads.index)
     }
     for label, y in places.items():
         box = {"boxstyle": "round,pad=0.2", "fc": ROLES[heads.loc[label, "role"]], "ec": "#555555"}
-        side = {"ha": "left" if x else "right", "bbox": box | {"lw": 0.5}, "zorder": 5}
+        side: Style = {"ha": "left" if x else "right", "bbox": box | {"lw": 0.5}, "zorder": 5}
         axis.text(x, y, label, **centred | side)
     for index, (name, title) in enumerate(notes.items() if places else ()):
         across = x + outward * (0.62 + 0.46 * index)
@@ -98,8 +103,8 @@ def _column(
     return places
 
 
-def _edge_entries(verified: pd.DataFrame) -> list[tuple[Any, str]]:
-    entries = []
+def _edge_entries(verified: pd.DataFrame) -> list[LegendEntry]:
+    entries: list[LegendEntry] = []
     for kind, edges in verified.groupby("kind"):
         widest = edges["fall"].max()
         name = f"{INPUTS[kind][0]} edge, drop {widest:.2f}"
@@ -107,7 +112,7 @@ def _edge_entries(verified: pd.DataFrame) -> list[tuple[Any, str]]:
     return entries
 
 
-def _solid(kind: str, drop: float) -> dict[str, Any]:
+def _solid(kind: str, drop: float) -> Style:
     drop = np.clip(drop, 0, 1)
     return {
         "color": INPUTS[kind][1],

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import unicodedata
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 from matplotlib import font_manager
 
-LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+Style: TypeAlias = dict[str, Any]
+"""Keyword arguments for matplotlib."""
+
+LITERAL: Style = {"parse_math": False, "usetex": False}
 """Text options under which `$` and `\\` are characters, not mathematics."""
 
 _MARKS = {" ": "␣", "\n": "↵", "\t": "⇥"}
+# Tokens are drawn in the first of these that is installed and has the character.
 _FONTS = (
     *("DejaVu Sans Mono", "DejaVu Sans", "Noto Sans CJK JP", "Noto Sans CJK SC"),
     *("PingFang SC", "Microsoft YaHei", "Arial Unicode MS"),
@@ -19,11 +23,8 @@ _FONTS = (
 
 
 def titled(name: str) -> str:
+    """A column's name as a title: `previous_token` is "Previous-token"."""
     return str(name).replace("_token", "-token").replace("_", " ").capitalize()
-
-
-def shortened(name: str, length: int = 44) -> str:
-    return name if len(name) <= length else "…" + name[1 - length :]
 
 
 def visible(token: str) -> str:
@@ -42,18 +43,19 @@ def visible(token: str) -> str:
     return "".join(map(shown, token)) or "∅"
 
 
-def plain(text: Any, length: int = 44) -> str:
-    """A user's name or prompt, on one line."""
-    words = shortened(str(text), length).split(" ")
-    return " ".join(visible(word) if word else "" for word in words)
+def plain(text: object, length: int = 44) -> str:
+    """A user's name or prompt on one line. Of a long one, the last `length` characters."""
+    whole = str(text)
+    kept = whole if len(whole) <= length else "…" + whole[1 - length :]
+    return " ".join(visible(word) if word else "" for word in kept.split(" "))
 
 
-def token_style() -> dict[str, Any]:
+def token_style() -> Style:
     return {"fontfamily": token_fonts(), **LITERAL}
 
 
 def _blank(character: str) -> bool:
-    """Printable by Python's account, but with no ink of its own."""
+    """Whether a character draws nothing, though Python calls it printable."""
     name = unicodedata.name(character, "")
     return any(word in name for word in ("VARIATION SELECTOR", "FILLER", "BLANK", "JOINER"))
 

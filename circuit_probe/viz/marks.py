@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
+from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
 
 from circuit_probe.viz.canvas import BLUE, RED, restyle
-from circuit_probe.viz.lettering import LITERAL
+from circuit_probe.viz.lettering import LITERAL, Style
 
-_MISSING = "#C8C8C8"
-ERRORS: dict[str, Any] = {"ecolor": "black", "elinewidth": 0.7, "capsize": 1.5, "capthick": 0.7}
+_MISSING = "#C8C8C8"  # The colour of a cell that has no value.
+ERRORS: Style = {"ecolor": "black", "elinewidth": 0.7, "capsize": 1.5, "capthick": 0.7}
 
 
-def numbers(values: Any) -> np.ndarray:
+def numbers(values: pd.Series | pd.DataFrame) -> np.ndarray:
+    """Floats that matplotlib can draw, with NaN for whatever is missing."""
     return values.to_numpy(dtype=float, na_value=np.nan)
 
 
-def colour_scale(values: Any, *, centred: bool = False, at_least: float = 1e-9) -> dict[str, Any]:
-    """From zero, or around it if any value is negative: blue above, and red below."""
+def colour_scale(values: ArrayLike, *, centred: bool = False, at_least: float = 1e-9) -> Style:
+    """Colours from zero up; or, if any value is negative, blue above zero and red below."""
     values = np.asarray(values, dtype=float)
     top = np.abs(values[np.isfinite(values)]).max(initial=at_least)
     signed = centred or bool((values < 0).any())
@@ -32,9 +35,9 @@ def colour_scale(values: Any, *, centred: bool = False, at_least: float = 1e-9) 
 
 
 def draw_grid(
-    axis: Any, grid: pd.DataFrame, scale: dict[str, Any], most: tuple[int, int] = (40, 16)
-) -> Any:
-    """`most` is how many rows and columns can be named."""
+    axis: Axes, grid: pd.DataFrame, scale: Style, most: tuple[int, int] = (40, 16)
+) -> AxesImage:
+    """Draw a table as coloured cells. `most` is how many rows and columns have room for a name."""
     image = axis.imshow(numbers(grid), aspect="auto", interpolation="none", **scale)
     for side, names, room in zip((axis.yaxis, axis.xaxis), grid.axes, most, strict=True):
         every = -(-len(names) // room)
@@ -49,11 +52,11 @@ def head_grid(rows: pd.DataFrame, name: str) -> pd.DataFrame:
     return grid.reindex(columns=range(int(rows["head"].max()) + 1))
 
 
-def colour_bar(image: Any, axes: Sequence[Any], label: str) -> None:
+def colour_bar(image: AxesImage, axes: Sequence[Axes], label: str) -> None:
     bar = axes[0].figure.colorbar(image, ax=list(axes), pad=0.02, aspect=25, fraction=0.05)
     restyle(bar.ax)
     bar.set_label(label)
-    bar.locator = MaxNLocator(5, symmetric=image.norm.vmin < 0)
+    bar.locator = MaxNLocator(5, symmetric=image.get_clim()[0] < 0)
     bar.outline.set_visible(False)
 
 
@@ -61,8 +64,8 @@ def strongest(rows: pd.DataFrame, name: str, count: int) -> pd.DataFrame:
     return rows.sort_values(name, key=abs, ascending=False, kind="stable").head(count)
 
 
-def draw_bars(axis: Any, names: Sequence[str], rows: pd.DataFrame, name: str, label: str) -> None:
-    """The column `name`, from the top down, with its standard error if the table has one."""
+def draw_bars(axis: Axes, names: Sequence[str], rows: pd.DataFrame, name: str, label: str) -> None:
+    """Draw the column `name` from the top down, with its standard error if the table has one."""
     values, places = numbers(rows[name]), np.arange(len(rows))
     errors = rows.get(f"{name}_sem")
     known = errors is not None and errors.notna().any()

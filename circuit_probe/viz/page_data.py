@@ -1,4 +1,4 @@
-"""What a page is given to show, and the compact JSON that it is stored as."""
+"""What a page is given to show. Each `packed` method gives the compact JSON that scripts read."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 from jinja2.utils import htmlsafe_json_dumps
+from numpy.typing import ArrayLike
 
 from circuit_probe.viz.diagram_layout import lay_out
 
-_MOST_CHARACTERS = 2000
+_MOST_CHARACTERS = 2000  # Of a prompt, where a page quotes it.
 _LEVELS = 65535
 """Attention is stored in two bytes a weight."""
 
@@ -55,6 +56,8 @@ class RecordedPatterns:
 
 @dataclass
 class RecordedPair:
+    """The attention on both prompts of one of a task's pairs."""
+
     index: int
     clean: RecordedPatterns
     corrupt: RecordedPatterns
@@ -68,6 +71,8 @@ class RecordedPair:
 
 @dataclass
 class ScoredPrompt:
+    """One of the user's prompts, with every head's scores on it."""
+
     text: str
     note: str
     """Why it lacks a score, and what was cut from it."""
@@ -87,7 +92,7 @@ class Section:
     table: pd.DataFrame
 
     def within(self, n_bytes: int = 500_000) -> Section:
-        """With as many of its first rows as fit, and saying so if that is not all."""
+        """This section with as many of its first rows as fit. If some do not, it says so."""
         sample = self.table.head(n_bytes // 20)  # No row is shorter.
         sizes = np.cumsum([len(htmlsafe_json_dumps(row)) for row in _rows(sample)])
         count = int(np.searchsorted(sizes, n_bytes))
@@ -142,10 +147,11 @@ def _rows(table: pd.DataFrame) -> list[tuple[Any, ...]]:
     return list(zip(*(map(_plain, column.tolist()) for _, column in table.items()), strict=True))
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
+    """A cell as JSON can hold it, with `None` for whatever is missing."""
     missing = value is pd.NA or (isinstance(value, float) and not math.isfinite(value))
     return None if missing else value.item() if isinstance(value, np.generic) else value
 
 
-def _base64(values: Any, dtype: str) -> str:
+def _base64(values: ArrayLike, dtype: str) -> str:
     return base64.b64encode(np.asarray(values).astype(dtype).tobytes()).decode()

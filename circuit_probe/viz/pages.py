@@ -8,10 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jinja2
+from matplotlib.figure import Figure
 
 from circuit_probe.viz.canvas import EDGES, ROLES
 from circuit_probe.viz.circuit_diagram import plot_circuit
 from circuit_probe.viz.diagram_layout import NODE_HEIGHT, NODE_WIDTH
+from circuit_probe.viz.drawable import InductionCircuitLike, TaskCircuitLike, is_induction_circuit
 from circuit_probe.viz.induction_diagram import has_diagram
 from circuit_probe.viz.page_data import (
     RecordedPair,
@@ -24,7 +26,7 @@ from circuit_probe.viz.page_data import (
 SCORES = ["induction", "previous_token", "duplicate_token"]
 """The order of a `ScoredPrompt`'s scores."""
 
-_MOST_STOPS = 40
+_MOST_STOPS = 40  # Of the slider, since each stores a diagram.
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("circuit_probe.viz", "web"),
@@ -36,15 +38,28 @@ _templates = jinja2.Environment(
 _templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
 
 
+def render(template: str, **values: object) -> str:
+    """Fill in one of the templates in `web/`. Text is escaped, so it never becomes markup."""
+    return _templates.get_template(template).render(**values)
+
+
+def svg_url(figure: Figure) -> str:
+    """A figure as the `src` of an image."""
+    image = io.BytesIO()
+    figure.savefig(image, format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+
+
 def induction_page(
-    circuit: Any,
+    circuit: InductionCircuitLike,
     sections: Sequence[Section],
     prompts: Sequence[ScoredPrompt],
     recordings: Sequence[RecordedPatterns],
     notes: Mapping[str, str],
 ) -> str:
-    """`recordings` are of the first of the `prompts`."""
-    return _templates.get_template("induction.html").render(
+    """The induction report. `recordings` hold the attention on the first few `prompts`."""
+    return render(
+        "induction.html",
         attrs=circuit.heads.attrs,
         sentences=circuit._sentences(),
         diagram=_diagram(circuit),
@@ -68,7 +83,8 @@ def task_page(
 ) -> str:
     """`maps` are tables of `cp.patch`, which are drawn as well as listed."""
     positions = Section("", "", "", circuit._position_effects).within()
-    return _templates.get_template("task.html").render(
+    return render(
+        "task.html",
         attrs=circuit.attrs,
         sentences=circuit._sentences(),
         sections={section.name: section for section in (*sections, *maps)},
@@ -99,25 +115,25 @@ def _stops(circuit: Any) -> list[dict[str, Any]]:
     ]
 
 
-def circuit_fragment(circuit: Any, sentences: Sequence[str]) -> str:
-    template = _templates.get_template("finding.html")
-    return template.render(sentences=sentences, diagram=_diagram(circuit))
+def circuit_fragment(
+    circuit: TaskCircuitLike | InductionCircuitLike, sentences: Sequence[str]
+) -> str:
+    """A circuit as a notebook shows it: its diagram, and its finding in words."""
+    return render("finding.html", sentences=sentences, diagram=_diagram(circuit))
 
 
 def patterns_frame(
     recordings: Sequence[RecordedPatterns], n_prompts: int, value_weighted: bool
 ) -> str:
-    """In a frame of its own, so that neither it nor the notebook restyles the other."""
-    page = _templates.get_template("patterns.html").render(
+    """Attention as a notebook shows it: in a frame, so that neither restyles the other."""
+    page = render(
+        "patterns.html",
         data={"recordings": [each.packed() for each in recordings], "weighted": value_weighted},
         left_out=n_prompts - len(recordings),
     )
-    return _templates.get_template("frame.html").render(page=page)
+    return render("frame.html", page=page)
 
 
-def _diagram(circuit: Any) -> str | None:
-    if not (has_diagram(circuit.heads) if hasattr(circuit, "heads") else len(circuit.edges)):
-        return None
-    image = io.BytesIO()
-    plot_circuit(circuit).savefig(image, format="svg", metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+def _diagram(circuit: TaskCircuitLike | InductionCircuitLike) -> str | None:
+    found = has_diagram(circuit.heads) if is_induction_circuit(circuit) else len(circuit.edges)
+    return svg_url(plot_circuit(circuit)) if found else None

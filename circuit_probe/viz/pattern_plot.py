@@ -2,29 +2,47 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from circuit_probe.errors import InputError
-from circuit_probe.labels import parse_head
+from circuit_probe.labels import HeadLike, parse_head
 from circuit_probe.viz.canvas import COLUMN, entitle, panels
-from circuit_probe.viz.facets import flat
+from circuit_probe.viz.drawable import PatternsLike
+from circuit_probe.viz.facets import plain_table
 from circuit_probe.viz.lettering import token_style, visible
 from circuit_probe.viz.marks import colour_bar
 
-_MOST_TOKEN_LABELS = 128
+_MOST_TOKEN_LABELS = 128  # Past this, the axes show positions instead.
 
 
 def plot_pattern(
-    patterns: Any, head: Any, *, prompt: int = 0, hide_bos: bool = False, ax: Any = None
+    patterns: PatternsLike | pd.DataFrame,
+    head: HeadLike,
+    *,
+    prompt: int = 0,
+    hide_bos: bool = False,
+    ax: Axes | None = None,
 ) -> Figure:
-    """One head's attention on one prompt, from a `cp.Patterns` pass or its table.
+    """Draw one head's attention on one prompt, with a row for each token that attends.
 
-    `hide_bos` leaves out the first position, where an idle head rests, and fits the colours to the
-    others. The weights are not normalised again.
+    Args:
+        patterns: A `cp.Patterns` pass that has been run, or its table.
+        head: Such as `"L1H2"`.
+        prompt: The prompt's index.
+        hide_bos: Leave out the first position, where an idle head rests, and fit the colours to
+            the others. Their weights are not normalised again.
+        ax: Axes to draw into, instead of a new figure.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> patterns = cp.Patterns("L1H0")
+        >>> _ = cp.run("wired-2l", "abcab", patterns)
+        >>> figure = cp.plot_pattern(patterns, "L1H0")
     """
     label = parse_head(head).label
     matrix, tokens, weighted = _pattern(patterns, label, prompt)
@@ -59,18 +77,21 @@ def plot_pattern(
     return figure
 
 
-def _pattern(patterns: Any, label: str, prompt: int) -> tuple[np.ndarray, list[str], bool]:
+def _pattern(
+    patterns: PatternsLike | pd.DataFrame, label: str, prompt: int
+) -> tuple[np.ndarray, list[str], bool]:
+    """The weights, the tokens, and whether each weight is multiplied by its value's norm."""
     if hasattr(patterns, "matrix") and not isinstance(patterns, pd.DataFrame):
         matrix = patterns.matrix(label, prompt).numpy()
         return matrix, patterns.tokens(prompt), patterns._value_weighted
     columns = ["prompt_index", "label", "query_pos", "key_pos", "query_token", "attention"]
-    patterns = flat(patterns, columns, "cp.Patterns")
-    rows = patterns[(patterns["label"] == label) & (patterns["prompt_index"] == prompt)]
+    table = plain_table(patterns, columns, "cp.Patterns")
+    rows = table[(table["label"] == label) & (table["prompt_index"] == prompt)]
     if rows.empty:
         raise InputError(f"The table has no rows for {label} on prompt {prompt}.")
     n = int(rows["query_pos"].max()) + 1
     matrix = np.full((n, n), np.nan)
     matrix[rows["query_pos"], rows["key_pos"]] = rows["attention"]
     tokens = rows.groupby("query_pos")["query_token"].first().reindex(range(n), fill_value="")
-    weighted = patterns.attrs.get("settings", {}).get("value_weighted", np.nanmax(matrix) > 1.001)
+    weighted = table.attrs.get("settings", {}).get("value_weighted", np.nanmax(matrix) > 1.001)
     return matrix, tokens.tolist(), bool(weighted)

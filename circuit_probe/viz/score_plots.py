@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from circuit_probe.errors import InputError
 from circuit_probe.viz.canvas import COLUMN, PAGE, TEXT, entitle, panels
-from circuit_probe.viz.facets import RUNS, facets, flat, require_numbers, with_heads
-from circuit_probe.viz.lettering import LITERAL, plain, titled
+from circuit_probe.viz.facets import (
+    RUNS,
+    facets,
+    plain_table,
+    require_numbers,
+    run_names,
+    with_heads,
+)
+from circuit_probe.viz.lettering import LITERAL, Style, plain, titled
 from circuit_probe.viz.marks import colour_bar, colour_scale, draw_grid, head_grid, numbers
 from circuit_probe.viz.sweep_plot import plot_sweep
 
@@ -20,16 +26,26 @@ _KEYS = RUNS | {"prompt_index": "prompt {}"}
 _ORIGIN = "cp.score_heads"
 
 Grids = dict[tuple[str, str], pd.DataFrame]
-"""By the name of the run, and of the score."""
+"""Tables of layers by heads, keyed by the name of the run and of the score."""
 
 
-def plot_scores(table: pd.DataFrame, *, score: str | None = None, ax: Any = None) -> Figure:
-    """Scores by layer and head: a panel for each, or one for `score`, which may be any column.
+def plot_scores(table: pd.DataFrame, *, score: str | None = None, ax: Axes | None = None) -> Figure:
+    """Draw scores as a grid of layers by heads. A grey cell has no score.
 
-    Each model, step, group or prompt in the table gets its own panels, and seeds are averaged.
-    With `ax` and no `score`, the induction score is drawn. Grey cells have no score.
+    Args:
+        table: From `cp.score_heads`, or any table with a row for each head. Each model, step,
+            group or prompt in it gets its own panels, and seeds are averaged.
+        score: The one column to draw. By default each score has a panel; with `ax`, the
+            induction score is drawn.
+        ax: Axes to draw into, instead of a new figure.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> figure = cp.plot_scores(cp.score_heads("wired-2l", "abcabc"), score="induction")
     """
-    table = flat(table, [], _ORIGIN)
+    table = plain_table(table, [], _ORIGIN)
     if "best_induction" in table or "best_previous_token" in table:
         return plot_sweep(table, score=score, ax=ax)  # A summary has no grid of heads.
     table = with_heads(table, _ORIGIN)
@@ -47,10 +63,23 @@ def plot_scores(table: pd.DataFrame, *, score: str | None = None, ax: Any = None
 
 
 def plot_difference(
-    first: pd.DataFrame, second: pd.DataFrame, *, score: str | None = None, ax: Any = None
+    first: pd.DataFrame, second: pd.DataFrame, *, score: str | None = None, ax: Axes | None = None
 ) -> Figure:
-    """`second` less `first`, head by head. Grey cells lack a score in one table or both."""
-    tables = [with_heads(flat(table, [], _ORIGIN), _ORIGIN) for table in (first, second)]
+    """Draw how each head's scores changed, as in fine-tuning. A grey cell lacks a score.
+
+    Args:
+        first, second: Two tables from `cp.score_heads`. `second` minus `first` is drawn.
+        score: The one column to draw, as in `cp.plot_scores`.
+        ax: Axes to draw into, instead of a new figure.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> first, second = (cp.score_heads("wired-2l", text) for text in ("abab", "abac ab"))
+        >>> figure = cp.plot_difference(first, second, score="induction")
+    """
+    tables = [with_heads(plain_table(table, [], _ORIGIN), _ORIGIN) for table in (first, second)]
     names = _names(tables[0], score, ax)
     for table in tables:
         _require_one_row_a_head(table)
@@ -58,14 +87,15 @@ def plot_difference(
             require_numbers(table, name)
     if not set(tables[0]["label"]) & set(tables[1]["label"]):
         raise InputError("The two tables have no head in common. Score the same layers in both.")
-    before, after = (facets(table, _KEYS, True)[0] for table in tables)
+    before, after = (run_names(table, _KEYS)[0] for table in tables)
     title = f"{after} less {before}" if before and after and before != after else after
     grids = {("", n): head_grid(tables[1], n) - head_grid(tables[0], n) for n in names}
     scale = colour_scale([numbers(grid) for grid in grids.values()], centred=True)
     return _draw(grids, scale, title, "Second less first", ax)
 
 
-def _names(table: pd.DataFrame, score: str | None, ax: Any) -> list[str]:
+def _names(table: pd.DataFrame, score: str | None, ax: Axes | None) -> list[str]:
+    """The columns to draw."""
     present = [name for name in _SCORES if name in table]
     if score is None and not present:
         others = [n for n in table.select_dtypes("number") if n not in (*_KEYS, "layer", "head")]
@@ -85,7 +115,7 @@ def _require_one_row_a_head(rows: pd.DataFrame) -> None:
         raise InputError("The table must have one row a head. Select one prompt, group or model.")
 
 
-def _draw(grids: Grids, scale: dict[str, Any], title: str, label: str, ax: Any) -> Figure:
+def _draw(grids: Grids, scale: Style, title: str, label: str, ax: Axes | None) -> Figure:
     n_scores = len({name for _, name in grids})
     columns = n_scores if n_scores > 1 else min(len(grids), 3)
     rows = -(-len(grids) // columns)
@@ -106,7 +136,7 @@ def _draw(grids: Grids, scale: dict[str, Any], title: str, label: str, ax: Any) 
     return figure
 
 
-def _write_strong_cells(axis: Any, values: np.ndarray, scale: dict[str, Any]) -> None:
+def _write_strong_cells(axis: Axes, values: np.ndarray, scale: Style) -> None:
     for row, column in np.argwhere(np.abs(values) >= max(0.3 * scale["norm"].vmax, 0.01)):
         value = values[row, column]
         text = f"{value:.2f}".replace("0.", ".") if abs(value) < 0.995 else f"{value:.1f}"

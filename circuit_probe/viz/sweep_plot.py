@@ -3,31 +3,52 @@
 from __future__ import annotations
 
 from itertools import cycle
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from circuit_probe.errors import InputError
 from circuit_probe.tables import margin
-from circuit_probe.viz.canvas import COLUMN, GREY, PAGE, SERIES, SMALL, entitle, legend, panels
-from circuit_probe.viz.facets import flat, require_numbers, run_names
+from circuit_probe.viz.canvas import (
+    COLUMN,
+    GREY,
+    PAGE,
+    SERIES,
+    SMALL,
+    entitle,
+    legend,
+    panels,
+)
+from circuit_probe.viz.facets import plain_table, require_numbers, run_names
 from circuit_probe.viz.lettering import LITERAL, plain, titled
 from circuit_probe.viz.marks import ERRORS, numbers
 
 _MARKERS = "osD^vP"
-_SHARES = ("previous_token", "duplicate_token", "induction")
+_SHARES = ("previous_token", "duplicate_token", "induction")  # These lie between 0 and 1.
 
 
-def plot_sweep(table: pd.DataFrame, *, score: str | None = None, ax: Any = None) -> Figure:
-    """The best head's score at each step, averaged over seeds, with a 95% band.
+def plot_sweep(table: pd.DataFrame, *, score: str | None = None, ax: Axes | None = None) -> Figure:
+    """Draw the best head's score at each training step, averaged over seeds, with a 95% band.
 
-    There are panels for the previous-token and induction scores, or one for `score`. Where no
-    model has several steps, the models are set side by side. A sweep's summary has no errors, and
-    so no band.
+    Where no model has several steps, the models are set side by side.
+
+    Args:
+        table: From `cp.sweep`, or its summary, which has no errors and so no band.
+        score: The one column to draw. By default the previous-token and induction scores have a
+            panel each, or for a task, the effect has one.
+        ax: Axes to draw into, instead of a new figure.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> import pandas as pd
+        >>> table = pd.DataFrame({"step": [0, 100, 200], "induction": [0.02, 0.1, 0.8]})
+        >>> figure = cp.plot_sweep(table)
     """
-    table = flat(table, [], "cp.sweep")
+    table = plain_table(table, [], "cp.sweep")
     usual = [name for name in ("previous_token", "induction", "effect") if name in table]
     if not {"model", "step"} & set(table) or not (score or usual):
         raise InputError("The table has no models, steps or scores. Pass the table from cp.sweep.")
@@ -96,14 +117,14 @@ def _best(rows: pd.DataFrame, name: str) -> pd.DataFrame:
     return ranked.drop_duplicates("step").sort_values("step")
 
 
-def _draw_steps(axis: Any, best: dict[str, pd.DataFrame], name: str) -> None:
+def _draw_steps(axis: Axes, best: dict[str, pd.DataFrame], name: str) -> None:
     every = pd.concat(best.values())
     steps = np.unique(every.loc[every["step"] >= 0, "step"])
     for rows, colour, marker in zip(best.values(), cycle(SERIES), cycle(_MARKERS)):
         stepless = rows["step"].iloc[0] < 0
         x = steps[[0, -1]] if stepless else rows["step"].to_numpy()
         y, spread = (np.resize(numbers(rows[column]), len(x)) for column in ("score", "margin"))
-        style = {"marker": "" if stepless else marker, "markersize": 2.5, "linewidth": 1.1}
+        style: Style = {"marker": "" if stepless else marker, "markersize": 2.5, "linewidth": 1.1}
         axis.plot(x, y, color=colour, **style)
         axis.fill_between(x, y - spread, y + spread, color=colour, alpha=0.25, linewidth=0)
     if every["chance"].notna().any():
@@ -115,9 +136,9 @@ def _draw_steps(axis: Any, best: dict[str, pd.DataFrame], name: str) -> None:
         axis.set_ylim(-0.02, 1.02)
 
 
-def _draw_models(axis: Any, best: dict[str, pd.DataFrame], name: str) -> None:
+def _draw_models(axis: Axes, best: dict[str, pd.DataFrame], name: str) -> None:
     rows = pd.concat(best.values())
-    y, margins = np.arange(len(rows)), np.nan_to_num(numbers(rows["margin"]))
+    y, margins = range(len(rows)), np.nan_to_num(numbers(rows["margin"]))
     errors = margins if margins.any() else None
     axis.barh(y, rows["score"], xerr=errors, color=SERIES[0], height=0.6, error_kw=ERRORS)
     for place, reach, row in zip(y, margins, rows.itertuples(), strict=True):

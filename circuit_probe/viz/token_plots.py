@@ -2,29 +2,50 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from circuit_probe.errors import InputError, check_integer
-from circuit_probe.viz.canvas import BLUE, COLUMN, GREY, PAGE, RED, entitle, legend, panels
-from circuit_probe.viz.facets import flat, subject
+from circuit_probe.viz.canvas import (
+    BLUE,
+    COLUMN,
+    GREY,
+    PAGE,
+    RED,
+    LegendEntry,
+    entitle,
+    legend,
+    panels,
+)
+from circuit_probe.viz.facets import plain_table, subject
 from circuit_probe.viz.lettering import plain, token_style, visible
 from circuit_probe.viz.marks import draw_bars, numbers
 
-_MOST_TOKEN_LABELS = 64
+_MOST_TOKEN_LABELS = 64  # Past this, the axis shows positions instead.
 _KINDS = {True: ("induction predicts it", BLUE), False: ("other tokens", GREY)}
 
 
-def plot_token_losses(table: pd.DataFrame, *, prompt: int | None = None, ax: Any = None) -> Figure:
-    """The loss on each token of one prompt, by default the table's first, from `cp.token_losses`.
+def plot_token_losses(
+    table: pd.DataFrame, *, prompt: int | None = None, ax: Axes | None = None
+) -> Figure:
+    """Draw the loss on each token of one prompt, and mark those that induction predicts.
 
-    With an ablation, a line from each bar leads to the ablated loss.
+    Args:
+        table: From `cp.token_losses`. If it has an ablation, a line from each bar leads to the
+            ablated loss.
+        prompt: The prompt's index. By default, the table's first.
+        ax: Axes to draw into, instead of a new figure.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> figure = cp.plot_token_losses(cp.token_losses("wired-2l", "abcabc"))
     """
     columns = ["prompt_index", "position", "next_token", "loss", "induction_predicts"]
-    table = flat(table, columns, "cp.token_losses")
+    table = plain_table(table, columns, "cp.token_losses")
     prompt = table["prompt_index"].iloc[0] if prompt is None else check_integer("prompt", prompt, 0)
     rows = table[table["prompt_index"] == prompt]
     if rows.empty:
@@ -32,7 +53,7 @@ def plot_token_losses(table: pd.DataFrame, *, prompt: int | None = None, ax: Any
     figure, (axis,) = panels(ax, (COLUMN if len(rows) <= 26 else PAGE, 2.5))
     at, predicted = rows["position"] + 1, rows["induction_predicts"].astype(bool)
     axis.bar(at, numbers(rows["loss"]), color=[_KINDS[kind][1] for kind in predicted])
-    entries: list[tuple[Any, str]] = [(Patch(color=c), name) for name, c in _KINDS.values()]
+    entries: list[LegendEntry] = [(Patch(color=c), name) for name, c in _KINDS.values()]
     if "loss_ablated" in rows:
         axis.vlines(at, rows["loss"], rows["loss_ablated"], RED, linewidth=0.6)
         entries.append((axis.scatter(at, rows["loss_ablated"], s=6, color=RED, lw=0), "ablated"))
@@ -46,10 +67,22 @@ def plot_token_losses(table: pd.DataFrame, *, prompt: int | None = None, ax: Any
     return figure
 
 
-def plot_examples(table: pd.DataFrame, *, top_k: int = 12, ax: Any = None) -> Figure:
-    """The first `top_k` rows of `cp.top_examples`: the text, and the token that it attends to."""
+def plot_examples(table: pd.DataFrame, *, top_k: int = 12, ax: Axes | None = None) -> Figure:
+    """Draw the texts on which a head attends most, each with the token that it attends to.
+
+    Args:
+        table: From `cp.top_examples`.
+        top_k: How many of its first rows to draw.
+        ax: Axes to draw into, instead of a new figure.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> figure = cp.plot_examples(cp.top_examples("wired-2l", "L1H0", ["abcabc"]))
+    """
     columns = ["token", "attended_token", "attention", "context"]
-    table = flat(table, columns, "cp.top_examples")
+    table = plain_table(table, columns, "cp.top_examples")
     rows = table.head(check_integer("top_k", top_k))
     figure, (axis,) = panels(ax, (PAGE, 0.16 * len(rows) + 0.7))
     pairs = [f"{visible(row.token)} → {visible(row.attended_token)}" for row in rows.itertuples()]

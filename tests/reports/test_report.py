@@ -9,6 +9,9 @@ import circuit_probe as cp
 
 PROMPT = "def spam(eggs): return spam(eggs)"
 PROMPTS = ["a b", PROMPT, "x = y" * 90, *(f"f({n}) + f({n})" for n in range(17))]
+FORMULAS = ["=1+1", " @SUM(A1)", "'=x"]
+WORDS = ["-", "'s", "\n  ", 'a,"b"', "007", "a\u200b\u00a0", "a  b  a", "abcab"]
+ODD_PROMPTS = [HOSTILE, *FORMULAS, *WORDS]
 
 pytestmark = pytest.mark.filterwarnings("ignore:Of .* prompt", "ignore:.*were cut")
 
@@ -20,12 +23,20 @@ def report(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def wired_report(tmp_path_factory):
+    wired = cp.load("wired-2l")
+    wired.cfg.model_name = HOSTILE
+    return cp.report(wired, tmp_path_factory.mktemp("wired") / "r.html", ODD_PROMPTS)
+
+
+@pytest.fixture(scope="module")
 def heads():
     return cp.find_induction_circuit("toy-2l", seed=4).heads
 
 
 def test_clicking_and_hovering_show_the_tables_numbers(browser, report):
     scores = cp.score_heads("toy-2l", seed=4).set_index("label")
+    copying = cp.copying_scores("toy-2l").set_index("label")["copying"]
     plain, weighted = cp.Patterns(), cp.Patterns(value_weighted=True)
     cp.run("toy-2l", PROMPT, plain, weighted)
     with opened(browser, report) as page:
@@ -39,8 +50,7 @@ def test_clicking_and_hovering_show_the_tables_numbers(browser, report):
                 f"{row.induction:.3f} ± {row.induction_sem:.3f}\t{row.induction_chance:.3f}"
                 in shown
             )
-            copying = cp.copying_scores("toy-2l").set_index("label").loc[label, "copying"]
-            assert f"{copying:.3f}" in page.inner_text("#copying")
+            assert f"{copying[label]:.3f}" in page.inner_text("#copying")
             best = f"{cp.skip_trigrams('toy-2l', label)['score'][0]:.3f}"
             assert (best in page.inner_text("#trigrams")) == (row.layer == 0)
             assert page.is_visible("#too-deep") == (row.layer > 0)
@@ -145,8 +155,8 @@ def test_the_page_follows_a_dark_theme_and_its_colours_have_legends(browser, rep
             assert page.inner_text(legend).split()[:2] == ["0.00", "1.00"]
 
 
-def test_the_keyboard_reaches_heads_and_tokens(browser, tmp_path):
-    with opened(browser, cp.report("wired-2l", tmp_path / "r.html", "abcab")) as page:
+def test_the_keyboard_reaches_heads_and_tokens(browser, wired_report):
+    with opened(browser, wired_report, f"prompt={len(ODD_PROMPTS) - 1}") as page:
         page.focus("#score")
         for key in ("Tab", "ArrowUp"):
             page.keyboard.press(key)
@@ -157,13 +167,8 @@ def test_the_keyboard_reaches_heads_and_tokens(browser, tmp_path):
         assert strongest_key(page) == (3, 1)
 
 
-def test_a_hostile_prompt_and_model_name_appear_as_text(browser, tmp_path, wired):
-    wired.cfg.model_name = HOSTILE
-    formulas = ["=1+1", " @SUM(A1)", "'=x"]
-    words = ["-", "'s", "\n  ", 'a,"b"', "007", "a\u200b\u00a0"]
-    with opened(
-        browser, cp.report(wired, tmp_path / "r.html", [HOSTILE, *formulas, *words])
-    ) as page:
+def test_a_hostile_prompt_and_model_name_appear_as_text(browser, wired_report):
+    with opened(browser, wired_report) as page:
         assert page.locator("img[src=x]").count() == 0
         assert page.inner_text("h1") == page.text_content("#prompt-text") == HOSTILE
         tokens = "".join(page.locator("#tokens button").all_inner_texts())
@@ -175,21 +180,24 @@ def test_a_hostile_prompt_and_model_name_appear_as_text(browser, tmp_path, wired
         file = downloaded(page, "prompts")
         assert "apostrophe" in page.inner_text("[data-table=prompts] .remarks")
     raw = pd.read_csv(file, dtype=str)["prompt"].tolist()
-    assert raw == [HOSTILE, *(f"'{text}" for text in formulas), *words]
-    assert cp.read_table(file)["prompt"].tolist() == [HOSTILE, *formulas, *words]
+    assert raw == [HOSTILE, *(f"'{text}" for text in FORMULAS), *WORDS]
+    assert cp.read_table(file)["prompt"].tolist() == ODD_PROMPTS
 
 
 @pytest.mark.parametrize(
     "model",
-    ["toy-0l", "toy-1l", "EleutherAI/pythia-14m", random_toy(), tiny("bloom")],
+    ["toy-0l", "toy-1l", tiny("gpt_neox"), random_toy(), tiny("bloom")],
     ids=lambda model: model if isinstance(model, str) else type(model).__name__,
 )
-def test_any_model_gets_a_report_that_fits_a_narrow_window(browser, tmp_path, model):
+def test_any_model_gets_a_report_that_fits_a_narrow_window(browser, tmp_path, model, monkeypatch):
+    large_vocabulary = "NeoX" in type(model).__name__
+    if large_vocabulary:
+        monkeypatch.setattr("circuit_probe.reports.report_weights._FULL_SEARCH_PAIRS", 0)
     with opened(browser, cp.report(model, tmp_path / "r.html"), width=360) as page:
         assert "induction" in page.inner_text(".headline")
         assert page.locator("[data-table] tbody tr").count() > 0
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
-        if "pythia" in str(model):
+        if large_vocabulary:
             page.click("[data-head=L0H0]")
             assert "different ones in the prompts were tried" in page.inner_text("#trigram-note")
 

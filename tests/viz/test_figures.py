@@ -3,6 +3,7 @@ import io
 import matplotlib.figure
 import numpy as np
 import pytest
+from builders import tiny
 from figures import drawn, legend_of, ticks
 
 import circuit_probe as cp
@@ -22,9 +23,11 @@ def test_scores_are_drawn_by_layer_and_head_from_a_stored_table(wired, tmp_path)
     np.testing.assert_array_equal(ax.images[0].get_array().ravel(), table["induction"])
 
 
-def test_tokens_are_drawn_as_typed_with_whitespace_visible(gpt2):
+def test_tokens_are_drawn_as_typed_with_whitespace_visible():
+    model = tiny("gpt2")
+    model.resize_token_embeddings(50257, mean_resizing=False)
     patterns = cp.Patterns("L0H1")
-    cp.run(gpt2, [[gpt2.config.bos_token_id, 13702, 59, 198, 257, 3]], patterns)
+    cp.run(model, [[50256, 13702, 59, 198, 257, 3]], patterns, tokenizer="gpt2")
     for source in (patterns, patterns.table()):
         ax = drawn(cp.plot_pattern(source, "L0H1"))
         assert [t.get_text() for t in ax.get_yticklabels()][1:] == ["$$", "\\", "↵", "␣a", "$"]
@@ -51,7 +54,7 @@ def test_the_diagram_tells_verified_edges_from_rejected(wired):
 
 
 def test_a_sweep_shows_the_best_head_at_each_step_with_a_band(tmp_path):
-    table = cp.sweep(["toy-1l", "toy-2l"], tmp_path, seeds=[0, 1])
+    table = cp.sweep(["toy-1l", "toy-2l"], tmp_path, seeds=[0, 1], n_sequences=4)
     best = table.groupby(["model", "label"])["induction"].mean().groupby("model").max()
     bars = drawn(cp.plot_sweep(table, score="induction")).patches
     np.testing.assert_allclose([bar.get_width() for bar in bars], best)

@@ -5,7 +5,8 @@ function attentionFields(weighted) {
   checkbox("weighted", weighted);
 }
 
-// Only the lower triangles are stored, row after row and head after head.
+// One head's weights, as a row for each query. Only the lower triangles are stored, row after row
+// and head after head, in two bytes a weight.
 function unpack(recording, head) {
   const [weights, norms, n] = [bytes(recording.weights), bytes(recording.norms), recording.tokens.length];
   return recording.tokens.map((_, q) =>
@@ -16,8 +17,9 @@ function unpack(recording, head) {
   );
 }
 
-// `source()` gives { recording, head, text, absent } from the fields in `follows`. It may add
-// `query`, the token to start at, and `marked`, the positions to underline.
+// Draws into the elements whose ids start with `prefix`, whenever a field in `follows` changes.
+// `source()` gives { recording, head, text, absent }, where `absent` says why a pattern is missing.
+// It may add `query`, the token to start at, and `marked`, the positions to underline.
 function attentionPanel(prefix, follows, source) {
   const part = (name) => byId(prefix + name);
   let rows, buttons, scale, current;
@@ -52,7 +54,7 @@ function attentionPanel(prefix, follows, source) {
     if (!rows) return;
     scale = colourScale(ORANGES, 0, state.weighted === "1" ? largest(rows.flat()) : 1);
     buttons = current.recording.tokens.map(tokenButton);
-    roving(buttons, 1, (index) => update({ token: String(index), hover: "" }));
+    arrowKeys(buttons, 1, (index) => update({ token: String(index), hover: "" }));
     part("tokens").replaceChildren(...buttons);
     part("legend").replaceChildren(scale.legend(measure()));
     drawMatrix();

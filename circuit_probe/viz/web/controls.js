@@ -1,6 +1,6 @@
 // Controls. Each writes one field of the state and shows it; none keeps a value of its own.
 
-// `options` is a list of [value, label].
+// A drop-down list. `options` is a list of [value, label]; a choice also sets the fields in `resets`.
 function picker(name, options, initial = options[0][0], resets = {}) {
   field(name, initial, options.map(([value]) => value));
   show(name, ...options.map(([value, label]) => element("option", { value }, label)));
@@ -15,7 +15,7 @@ function checkbox(name, initial) {
 }
 
 // One tab stop for a whole group of items; the arrow keys move within it.
-function roving(items, columns, choose) {
+function arrowKeys(items, columns, choose) {
   const moves = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns };
   items.forEach((item, index) => {
     item.addEventListener("click", () => choose(index));

@@ -46,7 +46,7 @@ function diagramView() {
     edges = stop.edges.map(edgeShape);
     nodes = stop.nodes.map((node, i) => nodeShape(node, stop.found ? facts[i] : { role: facts[i].role }));
     const choose = (label) => update({ node: label, token: "" });
-    roving(nodes, -1, (index) => choose(stop.nodes[index][0]));
+    arrowKeys(nodes, -1, (index) => choose(stop.nodes[index][0]));
     filled(byId("diagram"), { viewBox: `0 0 ${stop.width} ${stop.height}`, style: `min-width: ${1.15 * stop.width}px; max-width: ${1.7 * stop.width}px` }, []);
     show("diagram", ...stop.layers.map(([layer, y]) => shape("text", { y: y + 3, class: "layer" }, `L${layer}`)), ...edges, ...nodes);
     show("diagram-legend", ...diagramLegend(stop, facts.map(({ role }) => role)));

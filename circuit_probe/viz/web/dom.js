@@ -14,7 +14,7 @@ const shape = (tag, attributes = {}, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 const note = (text) => element("p", { class: "note" }, text);
 
-// A browser saves the page as it is drawn, so a part always replaces what it finds.
+// Replaces an element's content. Appending would double it in a page that was saved once drawn.
 const show = (id, ...children) => byId(id).replaceChildren(...children);
 
 function simpleTable(header, rows) {

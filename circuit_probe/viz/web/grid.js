@@ -14,7 +14,7 @@ function heatGrid(id, cells, choose) {
     ...rows.map((name, index) => at(element("span", { class: "axis side" }, name), index, -1)),
     ...buttons,
   );
-  roving(buttons, columns.length, choose);
+  arrowKeys(buttons, columns.length, choose);
   return buttons;
 }
 

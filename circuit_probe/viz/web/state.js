@@ -1,10 +1,11 @@
-// All that the reader has chosen, as strings. It is mirrored in the URL, and views draw from it.
+// Everything that the reader has chosen. A *field* is one choice, kept as a string in `state` and
+// mirrored in the URL. A *view* is a function that draws part of the page from some fields.
 
 const state = { hover: "" }; // The token under the pointer, which is not worth a link.
 const fields = new Map();
 const views = [];
 
-// `allowed` is a list or a test. A URL with any other value gets the initial one.
+// Declares a field. `allowed` is a list or a test. A URL with any other value gets the initial one.
 function field(name, initial, allowed) {
   fields.set(name, { initial, allows: Array.isArray(allowed) ? (value) => allowed.includes(value) : allowed });
 }

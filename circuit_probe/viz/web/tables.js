@@ -1,6 +1,7 @@
 // Tables that open, sort and download.
 
-const MOST_ROWS = 1000;
+const MOST_ROWS = 1000; // More would make the page slow. A download has every row.
+// Columns that are downloaded but not shown, since a label or a token says the same.
 const REPEATS_ANOTHER = /^(source_)?(layer|head)$|^site$|_id$/;
 
 const kindsOf = (name) => Object.fromEntries(data.tables[name].columns);
