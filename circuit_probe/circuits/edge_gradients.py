@@ -14,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuit_probe.circuits.edge_graph import Graph, Taps
-from circuit_probe.patching.activation_patching import watch
+from circuit_probe.patching.gradients import watch
 from circuit_probe.patching.nodes import Stage
 from circuit_probe.patching.pair_batch import PairBatch
 from circuit_probe.runtime.shortcuts import Shortcut, TokenIndex

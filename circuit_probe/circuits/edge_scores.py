@@ -18,7 +18,7 @@ from circuit_probe.circuits.edge_graph import Graph, Taps
 from circuit_probe.errors import InputError, check_choice, check_integer
 from circuit_probe.patching.effect_shares import Shares
 from circuit_probe.patching.nodes import Edges, Nodes
-from circuit_probe.patching.pair_batch import PairBatch
+from circuit_probe.patching.pair_batch import PairBatch, pair_batches
 from circuit_probe.patching.paired_task import PairedTask
 from circuit_probe.progress import Bar
 from circuit_probe.runtime.entry import Model, analysis, open_session
@@ -64,7 +64,9 @@ def score_edges(
     shares, exact = Shares(), method == "exact"
     fractions = [1.0] if method == "gradient" else [k / steps for k in range(steps)]
     with Bar("Scoring edges", len(paired) * (int(chosen.sum()) if exact else 1)) as bar:
-        for batch in paired.batches([*graph.sites(), *(graph.input_sites() if exact else ())]):
+        for batch in pair_batches(
+            paired, [*graph.sites(), *(graph.input_sites() if exact else ())]
+        ):
             if exact:
                 found = batch.metric.finite(
                     torch.stack(list(without_each_edge(graph, batch, chosen, bar)))

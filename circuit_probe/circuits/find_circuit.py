@@ -14,6 +14,7 @@ from circuit_probe.circuits.result import Circuit
 from circuit_probe.circuits.search import LARGEST, Attempt, Search
 from circuit_probe.errors import InputError, check_integer, check_number
 from circuit_probe.patching.nodes import Nodes
+from circuit_probe.patching.pair_batch import PairBatch
 from circuit_probe.patching.paired_task import PairedTask
 from circuit_probe.progress import track
 from circuit_probe.runtime.entry import Model, analysis, open_session
@@ -55,7 +56,7 @@ def find_circuit(
     seen, unseen = _halves(paired, seed)
     graph = checked_graph(paired)
     for indices in track(paired.plan(), "Running the task"):
-        paired.batch(indices)
+        PairBatch(paired, indices)
     attrs = paired.attrs(faithfulness=wanted, max_edges=max_edges, seed=seed)
     attrs["n_edges"] = int(nodes.edges.sum())
     tables: dict[str, Any] = {name: pd.DataFrame(columns=c) for name, c in _COLUMNS.items()}

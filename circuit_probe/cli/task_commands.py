@@ -5,24 +5,24 @@ from typing import Annotated
 from typer import Option
 
 import circuit_probe as cp
-from circuit_probe.cli import shared_flags as o
 from circuit_probe.cli.circuit_commands import circuit, evaluate_circuit, score_edges  # noqa: F401
 from circuit_probe.cli.flag_groups import flag, given, listed
 from circuit_probe.cli.output import Output, Plot
+from circuit_probe.cli.shared_flags import ModelFlags, RunFlags, TaskFlags
 
-Nodes = Annotated[
+OnlyFlag = Annotated[
     list[str] | None, Option(help="Try only these nodes or layers, such as L9H9,MLP0.")
 ]
-Direction = Annotated[str | None, flag("Task", "denoise (the default) or noise.")]
-Method = Annotated[str | None, flag("Task", "exact (the default) or gradient.")]
+DirectionFlag = Annotated[str | None, flag("Task", "denoise (the default) or noise.")]
+MethodFlag = Annotated[str | None, flag("Task", "exact (the default) or gradient.")]
 
 _SITES = "head (the default), residual, attention, mlp, query, key, value, pattern or neuron."
 
 
 def patch(
-    model: o.Model,
-    task: o.Task,
-    running: o.Running,
+    model: ModelFlags,
+    task: TaskFlags,
+    running: RunFlags,
     output: Output,
     plot: Plot,
     site: Annotated[str | None, Option(help=_SITES)] = None,
@@ -30,9 +30,9 @@ def patch(
     positions: Annotated[
         list[str] | None, Option(help="Only these positions apart, such as 3,-2,end.")
     ] = None,
-    direction: Direction = None,
-    method: Method = None,
-    only: Nodes = None,
+    direction: DirectionFlag = None,
+    method: MethodFlag = None,
+    only: OnlyFlag = None,
     by_prompt: Annotated[bool, Option("--by-prompt", help="Rows for each pair.")] = False,
 ) -> None:
     """Patch activations between a task's clean and corrupt prompts."""
@@ -48,13 +48,13 @@ def patch_paths(
     targets: Annotated[
         list[str], Option("--targets", "--target", help="Such as L9H9.q,L9H6.q or logits.")
     ],
-    model: o.Model,
-    task: o.Task,
-    running: o.Running,
+    model: ModelFlags,
+    task: TaskFlags,
+    running: RunFlags,
     output: Output,
     plot: Plot,
     position: Annotated[str | None, Option(help="An index, or a name from the task.")] = None,
-    only: Nodes = None,
+    only: OnlyFlag = None,
 ) -> None:
     """Patch each earlier head along its paths to some targets."""
     options = given(model, running, position=position, only=_indices_or_names(only))

@@ -1,8 +1,6 @@
-"""Effects as shares of the gap, in running sums, so that any batching gives the same result."""
+"""Effects as shares of the gap between the clean and the corrupt metric, with standard errors."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -10,11 +8,15 @@ from torch import Tensor
 
 
 class Shares:
-    """The mean change over the mean gap. Its standard error allows for both being estimates."""
+    """The mean change over the mean gap, kept as running sums, so that batching changes nothing.
+
+    The standard error is the delta method's, which allows for the gap being an estimate too.
+    """
 
     def __init__(self) -> None:
         self._n, self._gap, self._gap_squared = 0, 0.0, 0.0
-        self._sums: Any = 0
+        self._sums = torch.zeros((), dtype=torch.float64)
+        """Of the changes, of their squares, and of their products with the gaps."""
 
     def add(self, changes: Float[Tensor, "... pair"], gaps: Float[Tensor, "pair"]) -> None:
         self._n += len(gaps)
@@ -25,7 +27,7 @@ class Shares:
 
     @property
     def mean(self) -> Float[Tensor, "..."]:
-        return self._sums[0] / self._gap + 0.0  # Not −0.
+        return self._sums[0] / self._gap + 0.0  # Adding zero turns −0 into 0.
 
     @property
     def sem(self) -> Float[Tensor, "..."]:

@@ -14,6 +14,8 @@ LastLogits = Float[Tensor, "row d_vocab"]
 
 
 class Metric:
+    """Calling it on the last position's logits gives a value for each row."""
+
     def __init__(self, task: TaskIds, indices: list[int], device: torch.device) -> None:
         self._kind, self._indices = task.metric, indices
         self._index = torch.tensor(indices, device=device)
@@ -26,11 +28,12 @@ class Metric:
             ids[row, : len(a) + len(b)] = torch.tensor([*a, *b])
             signs[row, : len(a) + len(b)] = torch.tensor([1] * len(a) + [-1] * len(b))
         self._ids, self._signs = ids.to(device), signs.to(device)
+        """Each pair's answers (+1), then its wrong ones (−1), then padding (0)."""
         self.clean: LastLogits | None = None
-        """Log-probabilities, which `kl` takes from the first logits that it is given."""
+        """The clean log-probabilities, for `kl`. The clean run must be measured first."""
 
     def tokens(self, rows: int) -> Int[Tensor, "row token"] | None:
-        """The only tokens whose logits it needs, if there are such."""
+        """The tokens whose logits `of_tokens` takes. `None` if the metric needs every token."""
         return self._repeated(self._ids, rows) if self._kind == "logit_diff" else None
 
     def of_tokens(self, logits: Float[Tensor, "row token"]) -> Float[Tensor, "row"]:
@@ -55,7 +58,7 @@ class Metric:
         return chosen.masked_fill(signs <= 0, -torch.inf).logsumexp(1)
 
     def finite(self, values: Float[Tensor, "... pair"]) -> Float[Tensor, "... pair"]:
-        """In float64 on the CPU. Asked once for many runs, since it makes a GPU wait."""
+        """Refuse NaN, and move to float64 on the CPU. A GPU waits, so gather many runs first."""
         values = values.detach().cpu().double()
         broken = ~values.isfinite().reshape(-1, len(self._indices)).all(0)
         if broken.any():

@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
-from circuit_probe.errors import InputError, UnsupportedModelError, is_integer, nearest, warn
+from circuit_probe.errors import InputError, UnsupportedModelError, nearest, warn
 from circuit_probe.hooks.changes import has_hooks
-from circuit_probe.patching.pair_batch import PairBatch
-from circuit_probe.patching.task_argument import as_task
+from circuit_probe.patching.pair_groups import group_pairs
+from circuit_probe.patching.task_argument import TaskLike, as_task
 from circuit_probe.prompts.batches import Prompts
 from circuit_probe.runtime.session import Session
-from circuit_probe.runtime.sites import Site
 from circuit_probe.runtime.stream_ends import Unembedding, unembedding
 from circuit_probe.runtime.user_runs import ablations_of
 from circuit_probe.tables import mean_and_sem
 
-MAX_PATCHES, MAX_PATCHED_PROMPTS = 20_000, 5_000_000
+MAX_PATCHES = 20_000
+"""Each exact patch is a run of the task, so this many take hours on all but the smallest models."""
+MAX_PATCHED_PROMPTS = 5_000_000
+"""The same limit, for a task of many pairs."""
+
+PairValues = Float[np.ndarray, "pair"]
 
 
 class PairedTask:
-    def __init__(self, session: Session, task: Any) -> None:
+    """A task's ids on one model. Making one runs nothing: `PairBatch` does."""
+
+    def __init__(self, session: Session, task: TaskLike) -> None:
         session.require_logits()
         if any(each["method"] == "resample" for each in ablations_of(session.adapter)):
             raise InputError(
@@ -38,38 +44,48 @@ class PairedTask:
         )
         self.lengths = np.array([len(ids) for ids in self.ids.clean])
         self.one_length = len(set(self.lengths.tolist())) == 1
+        self.groups, self.n_distinct = group_pairs(self.ids.clean, self.ids.corrupt)
         self.hooked = has_hooks(iter(session.trial.modules))
         self.clean, self.corrupt = np.full((2, len(self)), np.nan)
         """Each pair's metric, once its batch has been run."""
-        # Two runs are remembered, and more are stacked, so a batch is half of the usual.
         self.budget = max(1, session.batch_tokens(int(self.lengths.max())) // 2)
+        """The most tokens in a batch: half of the usual, since both sides are held at once."""
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def plan(self, among: Sequence[int] | None = None) -> list[list[int]]:
+        """Cut the pairs, or some of them, into batches."""
         among = range(len(self)) if among is None else among
         prompts = Prompts([self.ids.clean[index] for index in among])
         # A hook that edits the last position would edit a shorter prompt's padding.
         plan = self.session.plan(prompts, self.budget, unpadded=self.hooked)
         return [[among[i] for i in rows] for rows in plan]
 
-    def batches(self, sites: Sequence[Site] = ()) -> Iterator[PairBatch]:
-        """Both runs of each record these sites."""
-        for indices in self.plan():
-            yield self.batch(indices, sites)
+    def split(
+        self, seed: int, among: Sequence[int] | None = None, share: float = 0.5
+    ) -> tuple[list[int], list[int]]:
+        """Part the pairs at random, with about `share` in the first list, and no group in both."""
+        pairs = np.arange(len(self)) if among is None else np.array(among)
+        groups, sizes = np.unique(self.groups[pairs], return_counts=True)
+        if len(groups) < 2:
+            raise InputError(
+                "This holds out some pairs to test on, so it needs at least two that differ, and "
+                "the task has one. Add more pairs."
+            )
+        order = np.random.default_rng(seed).permutation(len(groups))
+        n_first = 1 + np.abs(np.cumsum(sizes[order])[:-1] - share * len(pairs)).argmin()
+        first = np.isin(self.groups[pairs], groups[order[:n_first]])
+        return pairs[first].tolist(), pairs[~first].tolist()
 
-    def batch(self, indices: list[int], sites: Sequence[Site] = ()) -> PairBatch:
-        return PairBatch(self, indices, sites)
-
-    def note(self, batch: PairBatch) -> None:
+    def note(self, indices: list[int], clean: PairValues, corrupt: PairValues) -> None:
+        """Keep some pairs' metrics. Once all are known, check that the model does the task."""
         unknown = np.isnan(self.clean).any()
-        self.clean[batch.indices] = batch.clean.metric.numpy()
-        self.corrupt[batch.indices] = batch.corrupt.metric.numpy()
+        self.clean[indices], self.corrupt[indices] = clean, corrupt
         if unknown and not np.isnan(self.clean).any():
-            self.check_gap()
+            self._check_gap()
 
-    def check_gap(self) -> None:
+    def _check_gap(self) -> None:
         gap, sem, _ = mean_and_sem(self.clean - self.corrupt)
         size = np.abs([self.clean, self.corrupt]).mean()
         if abs(gap) <= 1e-6 * size:
@@ -93,7 +109,7 @@ class PairedTask:
         metrics["gap_sem"] = float(mean_and_sem(self.clean - self.corrupt)[1])
         return self.session.attrs(self.ids.settings | settings) | metrics
 
-    def position(self, given: Any) -> Int[np.ndarray, "pair"]:
+    def position(self, given: object) -> Int[np.ndarray, "pair"]:
         """From a name or an index, to each pair's index from the start."""
         named = self.ids.positions
         if isinstance(given, str) and given in named:
@@ -102,7 +118,7 @@ class PairedTask:
             given = int(given)
         if isinstance(given, float) and given.is_integer():  # As from a column with gaps.
             given = int(given)
-        if not is_integer(given):
+        if not isinstance(given, int | np.integer) or isinstance(given, bool):
             raise InputError(
                 f"The position {given!r:.60} is no index, and the task names only "
                 f"{', '.join(named)}.{nearest(given, named)}"
@@ -112,7 +128,11 @@ class PairedTask:
                 f"Pair {outside[0]} has {self.lengths[outside[0]]} tokens, so it has no position "
                 f"{given}. Positions count from 0, with any BOS."
             )
-        return given % self.lengths
+        return np.mod(given, self.lengths)
+
+    def token(self, pair: int, index: int) -> str:
+        """The text of one token of a clean prompt."""
+        return self.session.vocabulary.strings([int(self.ids.clean[pair][index])])[0]
 
     def refuse_above_limit(self, patches: int, cheaper: str) -> None:
         if patches > MAX_PATCHES or patches * len(self) > MAX_PATCHED_PROMPTS:
@@ -129,7 +149,7 @@ class PairedTask:
 
     @cached_property
     def readout(self) -> Unembedding | None:
-        """Our own arithmetic for the logits, where that is surely the model's."""
+        """Computes just the answers' logits, if no others are needed and no hook is in the way."""
         session = self.session
         with suppress(UnsupportedModelError):
             outside = set(session.trial.modules).difference(

@@ -10,6 +10,7 @@ from pairs import logit_differences, random_task
 import circuit_probe as cp
 from circuit_probe.circuits.circuit_runner import CircuitRunner
 from circuit_probe.circuits.edge_scores import checked_graph
+from circuit_probe.patching.pair_batch import pair_batches
 from circuit_probe.patching.paired_task import PairedTask
 from circuit_probe.runtime.entry import analysis
 
@@ -76,7 +77,7 @@ def test_the_gradient_of_every_edge_is_that_of_a_circuits_mask(model, edges):
     def of_masks(session):
         paired = PairedTask(session, TASK)
         graph = checked_graph(paired)
-        (batch,) = paired.batches([*graph.sites(), *graph.input_sites()])
+        (batch,) = pair_batches(paired, [*graph.sites(), *graph.input_sites()])
         runner, everything = CircuitRunner(graph, batch), graph.nodes.edges
         scores, _ = runner.gradients(runner.run(everything, gradients=True))
         effect = scores[everything].sum(1) / batch.gaps.sum()

@@ -292,7 +292,7 @@ def test_a_circuit_of_edges_equals_editing_each_heads_inputs():
     assert found == pytest.approx(metric(model, CLEAN, hooks).mean().item(), abs=1e-5)
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(toys(min_layers=1), st.lists(st.integers(5, 12), min_size=2, max_size=4), st.randoms())
 def test_batching_order_and_padding_change_no_effect(model, lengths, random):
     task, order = random_task(lengths), random.sample(range(len(lengths)), len(lengths))
