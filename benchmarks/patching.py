@@ -66,6 +66,38 @@ def gradients() -> None:
     print(f"  speed of heads by gradient, against attribution patching: {ratio:.3g}")
 
 
+def edges() -> None:
+    """TransformerLens 4.5 scores each edge at each position, by the gradient in the corrupt run."""
+    if peers.CLASSIC:
+        print("This transformer-lens has no edge scores.")
+        return
+    from transformer_lens.tools.analysis import attribution_patching
+
+    ours, lens = peers.our_model("gpt2"), peers.lens_model("gpt2")
+    print("Every edge of GPT-2 on one pair, against TransformerLens's attribution_patch")
+    clean, corrupt, difference = _lens_metric(lens, TASK[0])
+    config = attribution_patching.EdgeAttributionConfig(granularity="edge")
+
+    @torch.enable_grad()
+    def theirs() -> Any:
+        return attribution_patching.attribution_patch(lens, clean, corrupt, difference, config)
+
+    # One step of the integral is the gradient in the corrupt run.
+    seconds, results = race({"ours": partial(cp.score_edges, ours, TASK[0], steps=1)}, 3)
+    slow, expected = race({"TransformerLens": theirs}, 1, False)
+    table = results["ours"]
+    into_logits = sum(
+        score
+        for (source, target), score in expected["TransformerLens"].edge_scores.items()
+        if (source.layer, source.head, target.kind) == (9, 9, "logits")
+    )
+    found = table.set_index(["source", "target"])["effect"]["L9H9", "logits"]
+    gap = table.attrs["clean"] - table.attrs["corrupt"]
+    torch.testing.assert_close(float(found), into_logits / gap, atol=1e-3, rtol=0)
+    show(seconds | slow)
+    print(f"  speed against TransformerLens: {slow['TransformerLens'] / seconds['ours']:.3g}")
+
+
 def pairs() -> None:
     for name in ("patch", "score_edges"):
         print(f"Ten times the pairs, for {name} on GPT-2: 320 of ioi against 32")
@@ -102,18 +134,20 @@ def other_models() -> None:
         )
 
 
-def _lens_metric(lens: Any) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
+def _lens_metric(
+    lens: Any, task: cp.Task = TASK
+) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
     ids = torch.tensor(
         [
             [lens.to_single_token(x[0]) for x in pair]
-            for pair in zip(TASK.answers, TASK.wrong, strict=True)
+            for pair in zip(task.answers, task.wrong, strict=True)
         ]
     )
 
     def difference(logits: Tensor) -> Tensor:
         return -logits[:, -1].gather(1, ids).diff().mean()
 
-    return lens.to_tokens(TASK.clean), lens.to_tokens(TASK.corrupt), difference
+    return lens.to_tokens(task.clean), lens.to_tokens(task.corrupt), difference
 
 
 def _lens_patch(lens: Any, patcher: Any) -> Tensor:
