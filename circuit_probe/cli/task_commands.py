@@ -58,7 +58,7 @@ def patch_paths(
 ) -> None:
     """Patch each earlier head along its paths to some targets."""
     options = given(model, running, position=position, only=_indices_or_names(only))
-    table = cp.patch_paths(*task.arguments(model, running), listed(targets), **options)
+    table = cp.patch_paths(*task.arguments(model, running), listed(targets) or [], **options)
     output.emit(table, best_by="effect")
     plot.draw("plot_effects", table)
 

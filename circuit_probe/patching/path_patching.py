@@ -75,8 +75,9 @@ def patch_paths(
     chosen = sorted({target for name in one_or_many(targets) for target in nodes.inputs(name)})
     if not chosen:
         raise InputError('targets is empty. Name at least one, such as "logits".')
-    readable = nodes.edges[chosen].any(0)
-    sites = [s.site for s in nodes.stages if s.attends and readable[s.sources.start]]
+    sites = [
+        s.site for s in nodes.stages if s.attends and nodes.edges[chosen, s.sources.start].any()
+    ]
     senders = {each.site.layer: each.units or [] for each in patch_sites(session, "head", only)}
     names = [nodes.targets[target] for target in chosen]
     late = sorted(set(senders) - {site.layer for site in sites})
