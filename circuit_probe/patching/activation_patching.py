@@ -86,7 +86,7 @@ def patch(
     _check_work(paired, n_patches, by_prompt, method, direction, site == "neuron" and only is None)
 
     measure, denoising = _exact if method == "exact" else _by_gradient, direction == "denoise"
-    shares = [Shares() for _ in chosen]
+    shares = [Shares(paired.groups) for _ in chosen]
     each_pair = torch.empty(len(paired), n_patches if by_prompt else 0, dtype=torch.float64)
     sites = [each.site for each in chosen]
     with Bar("Patching", len(paired) * n_patches) as bar:
@@ -95,7 +95,7 @@ def patch(
             kept = []
             for share, changes in zip(shares, measure(batch, chosen, spans, bar), strict=True):
                 changes = batch.metric.finite(changes) * (1 if denoising else -1)
-                share.add(changes, batch.gaps)
+                share.add(changes, batch.gaps, batch.indices)
                 kept += [changes.flatten(0, 1)] if by_prompt else []
             if by_prompt:
                 each_pair[batch.indices] = torch.cat(kept).T

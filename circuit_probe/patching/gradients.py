@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from circuit_probe.patching.gradient_check import check_gradients
 from circuit_probe.patching.pair_batch import PairBatch
 from circuit_probe.runtime.shortcuts import Shortcut
 from circuit_probe.runtime.sites import Site
@@ -15,6 +16,7 @@ from circuit_probe.runtime.sites import Site
 
 def metric_gradients(batch: PairBatch, sites: Sequence[Site]) -> Sequence[Tensor]:
     """Each pair's gradient at each site, in the batch's base run."""
+    check_gradients(batch.paired)
     watched: dict[Site, Tensor] = {}
     hooks = [(site, partial(watch, watched, site)) for site in sites]
     shortcut = Shortcut(batch.memory, sites[0].layer, batch.fresh(batch.live[None]))

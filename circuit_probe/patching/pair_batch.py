@@ -53,7 +53,8 @@ class PairBatch(BaseRun):
         )
         self.mask: CpuMask = clean.mask
         self.end = self.read_at = self.at(paired.lengths - 1)
-        self.live: CpuMask = self.onwards(clean.tokens != corrupt.tokens) | self.end
+        differs = self.mask if paired.alone else clean.tokens != corrupt.tokens
+        self.live: CpuMask = self.onwards(differs) | self.end
         """From a pair's first difference on. Before it, the two runs are the same."""
         self.max_tokens = 2 * paired.budget
         """The most tokens to compute in one forward pass of stacked patches."""
@@ -81,7 +82,10 @@ class PairBatch(BaseRun):
     ) -> Side:
         """Run some prompts of this batch's shape. The options are those of `session.run`."""
         tokens, kept = tokens.to(self.session.device), Recording()
-        memory, hooks = self.session.memory(tokens=True), [*edits, *kept.hooks(sites)]
+        memory, hooks = (
+            self.session.memory(tokens=not self.paired.alone),
+            [*edits, *kept.hooks(sites)],
+        )
         values = self.measure(tokens, hooks, remember=memory, **options)[0]
         return Side(tokens, memory, kept, self.metric.finite(values))
 

@@ -8,17 +8,19 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from jaxtyping import Float, Int
 
 from circuit_probe.errors import InputError, UnsupportedModelError, nearest, warn
 from circuit_probe.hooks.changes import has_hooks
+from circuit_probe.patching.custom_code import custom_forwards, must_run_alone
+from circuit_probe.patching.effect_shares import Shares
 from circuit_probe.patching.pair_groups import group_pairs
 from circuit_probe.patching.task_argument import TaskLike, as_task
 from circuit_probe.prompts.batches import Prompts
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.stream_ends import Unembedding, unembedding
 from circuit_probe.runtime.user_runs import ablations_of
-from circuit_probe.tables import mean_and_sem
 
 MAX_PATCHES = 20_000
 """Each exact patch is a run of the task, so this many take hours on all but the smallest models."""
@@ -29,7 +31,7 @@ PairValues = Float[np.ndarray, "pair"]
 
 
 class PairedTask:
-    """A task's ids on one model. Making one runs nothing: `PairBatch` does."""
+    """A task's ids on one model. Its pairs are run by `PairBatch`."""
 
     def __init__(self, session: Session, task: TaskLike) -> None:
         session.require_logits()
@@ -45,7 +47,16 @@ class PairedTask:
         self.lengths = np.array([len(ids) for ids in self.ids.clean])
         self.one_length = len(set(self.lengths.tolist())) == 1
         self.groups, self.n_distinct = group_pairs(self.ids.clean, self.ids.corrupt)
-        self.hooked = has_hooks(iter(session.trial.modules))
+        self.customised = has_hooks(iter(session.trial.modules)) or bool(
+            session.once(custom_forwards)
+        )
+        """Whether the model runs any hook or forward of the user's."""
+        self.hooked = self.customised
+        self.gradients_checked = False
+        self.alone = must_run_alone(session, self.ids.clean[self.lengths.argmax()])
+        """Whether each forward pass is of one prompt, with every token computed."""
+        if self.alone:
+            self.session = session.with_options(batch_size=1)
         self.clean, self.corrupt = np.full((2, len(self)), np.nan)
         """Each pair's metric, once its batch has been run."""
         self.budget = max(1, session.batch_tokens(int(self.lengths.max())) // 2)
@@ -56,10 +67,11 @@ class PairedTask:
 
     def plan(self, among: Sequence[int] | None = None) -> list[list[int]]:
         """Cut the pairs, or some of them, into batches."""
-        among = range(len(self)) if among is None else among
+        # A group's pairs stay close, so that its sums are not held for long.
+        among = sorted(range(len(self)) if among is None else among, key=self.groups.__getitem__)
         prompts = Prompts([self.ids.clean[index] for index in among])
-        # A hook that edits the last position would edit a shorter prompt's padding.
-        plan = self.session.plan(prompts, self.budget, unpadded=self.hooked)
+        # Code that edits the last position would edit a shorter prompt's padding.
+        plan = self.session.plan(prompts, self.budget, unpadded=self.customised)
         return [[among[i] for i in rows] for rows in plan]
 
     def split(
@@ -78,6 +90,14 @@ class PairedTask:
         first = np.isin(self.groups[pairs], groups[order[:n_first]])
         return pairs[first].tolist(), pairs[~first].tolist()
 
+    def mean_and_sem(
+        self, values: PairValues, pairs: Sequence[int] | None = None
+    ) -> tuple[float, float]:
+        """Of a value for each pair, or for each of `pairs`. A group counts as one sample."""
+        shares, column = Shares(self.groups), torch.tensor(values, dtype=torch.float64)
+        shares.add(column, torch.ones_like(column), range(len(self)) if pairs is None else pairs)
+        return float(shares.mean), float(shares.sem)
+
     def note(self, indices: list[int], clean: PairValues, corrupt: PairValues) -> None:
         """Keep some pairs' metrics. Once all are known, check that the model does the task."""
         unknown = np.isnan(self.clean).any()
@@ -86,7 +106,7 @@ class PairedTask:
             self._check_gap()
 
     def _check_gap(self) -> None:
-        gap, sem, _ = mean_and_sem(self.clean - self.corrupt)
+        gap, sem = self.mean_and_sem(self.clean - self.corrupt)
         size = np.abs([self.clean, self.corrupt]).mean()
         if abs(gap) <= 1e-6 * size:
             raise InputError(
@@ -106,7 +126,7 @@ class PairedTask:
 
     def attrs(self, **settings: Any) -> dict[str, Any]:
         metrics = {"clean": float(self.clean.mean()), "corrupt": float(self.corrupt.mean())}
-        metrics["gap_sem"] = float(mean_and_sem(self.clean - self.corrupt)[1])
+        metrics["gap_sem"] = self.mean_and_sem(self.clean - self.corrupt)[1]
         return self.session.attrs(self.ids.settings | settings) | metrics
 
     def position(self, given: object) -> Int[np.ndarray, "pair"]:

@@ -88,7 +88,7 @@ def patch_paths(
     paired.refuse_above_limit(2 * len(heads), "Use cp.score_edges, or name fewer heads with only=.")
     at = None if position is None else paired.position(position)
 
-    receivers, shares = _receivers(nodes, chosen), Shares()
+    receivers, shares = _receivers(nodes, chosen), Shares(paired.groups)
     with Bar("Patching paths", len(paired) * len(heads)) as bar:
         for batch in pair_batches(paired, sites):
             span, found = batch.live if at is None else batch.live & batch.at(at), []
@@ -100,7 +100,8 @@ def patch_paths(
                 for sent in batch.edited(variants, batch.max_tokens):
                     found.append(_send(batch, sent, sites[index + 1 :], receivers))
                     bar.advance(sent.copies * len(batch))
-            shares.add(batch.clean.metric - batch.metric.finite(torch.cat(found)), batch.gaps)
+            falls = batch.clean.metric - batch.metric.finite(torch.cat(found))
+            shares.add(falls, batch.gaps, batch.indices)
             del batch
     settings = {"targets": names, "position": one_or_many(position)[0]}
     return make_table(head_columns(heads) | shares.columns(), paired.attrs(**settings))

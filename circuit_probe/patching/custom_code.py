@@ -1,0 +1,66 @@
+"""The user's own code in a model, and whether our ways of saving work are safe with it.
+
+Batches are padded and stacked, and costly modules are given only the tokens that have changed. That
+is invisible to a model that treats every token alike, but not to code such as `x[:, -1] += v`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import nn
+
+from circuit_probe.anatomy.trial_run import differ
+from circuit_probe.hooks.changes import has_hooks
+from circuit_probe.hooks.wrappers import hook_tables, own_forward
+from circuit_probe.prompts.batches import Ids
+from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.shortcuts import Shortcut
+
+_LIBRARIES = {
+    *("torch", "transformers", "transformer_lens", "circuit_probe"),
+    *("accelerate", "peft", "bitsandbytes"),
+}
+"""Their modules single out no position and cut no gradient, so they are spared the checks."""
+
+
+def custom_forwards(session: Session) -> list[nn.Module]:
+    """The modules that run the user's code: their own classes, and any with a replaced forward."""
+    return [m for m in session.trial.modules if _is_custom(own_forward(m))]
+
+
+def name_custom_code(session: Session, inside: nn.Module) -> Iterator[str]:
+    """Words for each hook and custom forward in a part of the model, for an error message."""
+    modules, custom = set(inside.modules()), set(session.once(custom_forwards))
+    named = [(name, m) for name, m in session.adapter.model.named_modules() if m in modules]
+    for name, module in named:
+        if has_hooks(iter([module])):
+            for hook in (hook for table in hook_tables(iter([module])) for hook in table.values()):
+                yield f"the hook {getattr(hook, '__name__', type(hook).__name__)} on {name}"
+    yield from (f"the forward of {name}" for name, module in named if module in custom)
+
+
+def must_run_alone(session: Session, prompt: Ids) -> bool:
+    """Whether a prompt's result depends on what else is computed with it."""
+    # 8-bit products treat a column apart if any token in the batch is large there.
+    if any(weight.dtype == torch.int8 for weight in session.adapter.network.parameters()):
+        return True
+    if not session.once(custom_forwards):
+        return False
+    n, device, memory = len(prompt), session.device, session.memory(tokens=True)
+    tokens = torch.tensor(prompt, dtype=torch.long, device=device)[None]
+    ends = torch.tensor([n - 1, 2 * n - 1], device=device)
+    alone = session.run(tokens, logits_at=ends[:1], remember=memory)
+    all_but_first = torch.arange(1, 2 * n, device=device)
+    shortcut = Shortcut(memory, fresh=lambda *_: all_but_first, copies=2)
+    stacked = session.run(tokens.repeat(2, 1), logits_at=ends, shortcut=shortcut)
+    return differ(stacked, alone.repeat(2, 1), max(1e-4, 4 * torch.finfo(session.dtype).eps))
+
+
+def _is_custom(code: Callable[..., object]) -> bool:
+    """`functools.wraps` copies `__module__`, so this asks `__globals__`, behind decorators too."""
+    code = getattr(code, "func", code)
+    module = getattr(code, "__globals__", {}).get("__name__", type(code).__module__)
+    inner = getattr(code, "__wrapped__", None)
+    return module.partition(".")[0] not in _LIBRARIES or (inner is not None and _is_custom(inner))
