@@ -1,1 +1,1 @@
-"""How each kind of model is called, and what it says of itself. All else comes from the probe."""
+"""How to call each kind of model, and what it says of itself. The trial run finds the rest."""

@@ -1,10 +1,11 @@
-"""What every kind of model offers."""
+"""The adapter: one way to call any kind of model, and to ask what it knows of its own parts."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -27,9 +28,10 @@ class Call:
     n_keys: int | None = None
     """More than the number of tokens when a key-value cache holds earlier ones."""
     layers: set[int] = field(default_factory=set)
-    """Those whose hooks have fired."""
+    """The layers whose hooks have fired."""
 
     def learn(self, other: Call) -> None:
+        """Fill in what is still unknown, from the arguments of an inner module."""
         for name in ("tokens", "mask", "position_ids"):
             if getattr(self, name) is None:
                 setattr(self, name, getattr(other, name))
@@ -40,7 +42,10 @@ CallReader = Callable[[tuple[Any, ...], dict[str, Any]], Call]
 
 @dataclass
 class InlineHeads:
-    """An attention that multiplies by its own weights, and shows the results to these modules."""
+    """The weights of an attention that has no linear modules, as in TransformerLens.
+
+    Each comes with the hook point that its result passes through.
+    """
 
     projections: list[tuple[nn.Module, Float[Tensor, "head d_model d_head"], Tensor]]
     """For queries, keys and values: the module, the weight and the bias."""
@@ -48,7 +53,7 @@ class InlineHeads:
 
 
 class Adapter(ABC):
-    """A view of a live model. A part that is `None` here is left for the probe to find."""
+    """Wraps a live model. A part that is `None` here is left for the trial run to find."""
 
     name: str
     n_ctx: int | None = None
@@ -58,7 +63,7 @@ class Adapter(ABC):
     gives_logits: bool = True
     needs_position_ids: bool = False
     length_matters: bool = False
-    """Whether a token's position is coded by how long its batch is, so that padding changes it."""
+    """Whether positions are encoded by the batch's length, so that padding changes the result."""
     query_key_positions: Float[Tensor, "n_ctx d_model"] | None = None
     """Shortformer positions, which are added to what queries and keys read, after the norm."""
     bos_id: int | None = None
@@ -83,31 +88,37 @@ class Adapter(ABC):
         """The module that holds every weight."""
         return self.model
 
+    @cached_property
+    def modules(self) -> list[nn.Module]:
+        """Every module, listed once: walking the tree is most of a small call's set-up."""
+        inner = () if self.network is self.model else self.network.modules()
+        return list(dict.fromkeys([*self.model.modules(), *inner]))
+
     def prepare(self, changes: Changes, dtype: torch.dtype) -> None:
         """Whatever the model needs for our own runs, beside eval mode and cast weights."""
         return None
 
     def unfuse(self, changes: Changes) -> None:
-        """Make the model call its parts, in the user's runs as in ours."""
+        """Turn off any fused path that would skip the model's own modules."""
         return None
 
     def advice(self, part: str | None) -> str:
-        """How the user can name a part that the probe did not find."""
+        """A sentence on how the user can name a part that the trial run did not find."""
         return ""
 
     def check_watchable(self) -> None:
-        """Refuse a model whose own runs, without `prepare`, cannot be read."""
+        """Refuse a model whose attention cannot be read in the user's own forward passes."""
         return None
 
     def inline_heads(self, layer: int) -> InlineHeads | None:
         return None
 
     def skip_values(self, changes: Changes, layer: int) -> None:
-        """A run that ends at this layer's pattern may be spared the layer's values."""
+        """Spare a run that ends at this layer's pattern the work of the layer's values."""
         return None
 
 
 def read_tokens(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    """The reader for an embedding module."""
+    """Read the token ids from the arguments of an embedding module."""
     tokens = next(iter((*args, *kwargs.values())), None)
     return Call(tokens=tokens if isinstance(tokens, Tensor) and tokens.ndim == 2 else None)

@@ -12,8 +12,11 @@ from torch import Tensor, nn
 from circuit_probe.adapters.base import Adapter, Call, CallReader, InlineHeads
 from circuit_probe.errors import UnsupportedModelError
 from circuit_probe.hooks.changes import Changes
-from circuit_probe.toys.layers import watched
+from circuit_probe.toys.layers import has_torch_hooks
 from circuit_probe.toys.transformer import AttentionOnlyTransformer
+
+PER_HEAD_FLAGS = ("use_attn_result", "use_split_qkv_input", "use_attn_in")
+"""These copy the stream for each head, and change no result. Only a hook has a use for them."""
 
 
 class HookedAdapter(Adapter):
@@ -31,11 +34,11 @@ class HookedAdapter(Adapter):
         self.length_matters = bool(getattr(cfg, "use_dynamic_ntk_rope", False))
         if cfg.positional_embedding_type == "shortformer":
             self.query_key_positions = model.pos_embed.W_pos
-        self._ours = isinstance(model, AttentionOnlyTransformer)
+        self._is_toy = isinstance(model, AttentionOnlyTransformer)
 
     def call(self, tokens: Int[Tensor, "batch pos"]) -> Tensor:
         # Without a mask, a HookedTransformer that pads on the left guesses one from the ids.
-        return self.model(tokens, attention_mask=None if self._ours else torch.ones_like(tokens))
+        return self.model(tokens, attention_mask=None if self._is_toy else torch.ones_like(tokens))
 
     def entries(self) -> list[tuple[nn.Module, CallReader]]:
         found: list[tuple[nn.Module, CallReader]] = [
@@ -48,9 +51,9 @@ class HookedAdapter(Adapter):
     def prepare(self, changes: Changes, dtype: torch.dtype) -> None:
         # A HookedTransformer casts activations to the type that its config names.
         changes.set(self.model.cfg, "dtype", dtype)
-        # These copy the stream for each head, and change no result. Only a hook has a use for them.
-        if not watched(*self.model.modules()):
-            for flag in ("use_attn_result", "use_split_qkv_input", "use_attn_in"):
+        flags = [flag for flag in PER_HEAD_FLAGS if getattr(self.model.cfg, flag)]
+        if flags and not has_torch_hooks(*self.modules):
+            for flag in flags:
                 changes.set(self.model.cfg, flag, False)
 
     def inline_heads(self, layer: int) -> InlineHeads:
@@ -65,7 +68,7 @@ class HookedAdapter(Adapter):
         return InlineHeads(projections, (attn.hook_z, attn.W_O, attn.b_O))
 
     def skip_values(self, changes: Changes, layer: int) -> None:
-        if self._ours and not watched(*self.model.modules()):
+        if self._is_toy and not has_torch_hooks(*self.modules):
             attn = self.model.blocks[layer].attn
             changes.wrap(attn, lambda forward, args, _: forward(*args[:2], None, *args[3:]))
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from jaxtyping import Int
 from torch import Tensor, nn
+from transformers import PretrainedConfig
 from transformers.models.auto import modeling_auto
 
 from circuit_probe.adapters.base import Adapter, Call, CallReader
@@ -17,11 +18,12 @@ from circuit_probe.errors import UnsupportedModelError
 from circuit_probe.hooks.changes import Changes
 
 _READABLE = (None, "sdpa", "eager")
+"""The attention implementations whose patterns can be read; flash and flex hide theirs."""
 _CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
-def check_causal(config: Any, name: str) -> None:
-    """What a config admits, before any weights are fetched. The probe checks the model itself."""
+def check_causal(config: PretrainedConfig, name: str) -> None:
+    """Refuse a model whose config says that it is not causal, before its weights are fetched."""
     kind = config.model_type
     masked = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     if getattr(config, "is_encoder_decoder", False):
@@ -56,7 +58,7 @@ class TransformersAdapter(Adapter):
             check_causal(network.config, self.name)
         self._config = config = network.config.get_text_config(decoder=True)
         self._implementation = config._attn_implementation
-        if _capped(config) and self._implementation == "sdpa":
+        if _has_soft_cap(config) and self._implementation == "sdpa":
             raise UnsupportedModelError(
                 f"{self.name} has soft-capped attention scores, and sdpa leaves the cap out. Load "
                 'it with attn_implementation="eager".'
@@ -68,7 +70,7 @@ class TransformersAdapter(Adapter):
             )
         sizes = (getattr(config, name, None) for name in _CONTEXT_FIELDS)
         self.n_ctx = next((size for size in sizes if isinstance(size, int) and size > 0), None)
-        kinds = [str(getattr(module, "rope_type", "")) for module in network.modules()]
+        kinds = [str(vars(module).get("rope_type", "")) for module in self.modules]
         self.length_matters = any("dynamic" in kind or "longrope" in kind for kind in kinds)
         self.bos_id = getattr(config, "bos_token_id", None)
         self.special_ids = []
@@ -94,7 +96,7 @@ class TransformersAdapter(Adapter):
             changes.set(self._config, "_attn_implementation", self._readable())
 
     def _readable(self) -> str:
-        fused = getattr(self.network, "_supports_sdpa", False) and not _capped(self._config)
+        fused = getattr(self.network, "_supports_sdpa", False) and not _has_soft_cap(self._config)
         return "sdpa" if fused else "eager"
 
     def check_watchable(self) -> None:
@@ -135,7 +137,7 @@ def _embedding(network: Any) -> nn.Module | None:
         return None
 
 
-def _capped(config: Any) -> bool:
+def _has_soft_cap(config: PretrainedConfig) -> bool:
     return bool(getattr(config, "attn_logit_softcapping", 0))
 
 

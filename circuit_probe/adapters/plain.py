@@ -35,10 +35,13 @@ _ADVICE = {
     "unembed": ("Name the linear layer that gives the logits", "model.head"),
     "n_ctx": ("If that is past its context, give the context", "64"),
 }
+"""For each argument of `name_parts`: what a refusal asks the user for, and an example."""
 
 
 @dataclass(frozen=True, eq=False)
 class NamedParts:
+    """A model with some of its parts named. `cp.name_parts` makes one, and explains each field."""
+
     model: nn.Module
     blocks: list[nn.Module] | None = None
     embed: nn.Module | None = None
@@ -57,9 +60,27 @@ def name_parts(
     logits: Callable[[Int[Tensor, "batch pos"]], Any] | None = None,
     n_ctx: int | None = None,
 ) -> NamedParts:
-    """Tell the probe what it could not find in a module of your own. Pass the result as `model`.
+    """Name the parts of your own module that were not found by running it.
 
-    Each of `blocks` is one layer, from stream to stream. `logits` runs the model on ids.
+    Most modules need none of this. A refusal says which argument to give.
+
+    Args:
+        model: Your module.
+        blocks: Its layers, in the order in which they run. Each takes the residual stream and gives
+            it back.
+        embed: The module that holds the table of tokens.
+        unembed: The linear layer that gives the logits.
+        logits: A function from ids `[batch, pos]` to logits `[batch, pos, vocabulary]`.
+        n_ctx: The longest prompt that the model takes.
+
+    Returns:
+        An object to pass as `model` to any analysis. The module itself is not changed.
+
+    Example:
+        >>> model = cp.load("wired-2l")
+        >>> named = cp.name_parts(model, logits=lambda ids: model(ids, return_type="logits"))
+        >>> len(cp.score_heads(named, [1, 2, 3, 1, 2, 3]))
+        8
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"model is a {type(model).__name__}, but must be a torch.nn.Module.")
@@ -111,11 +132,11 @@ class PlainAdapter(Adapter):
     def entries(self) -> list[tuple[nn.Module, CallReader]]:
         return [(self.model, lambda args, kwargs: Call(mask=kwargs.get("attention_mask")))]
 
-    def prepare(self, changes: Changes, dtype: Any) -> None:
+    def prepare(self, changes: Changes, dtype: torch.dtype) -> None:
         self.unfuse(changes)
 
     def unfuse(self, changes: Changes) -> None:
-        if any(isinstance(module, nn.MultiheadAttention) for module in self.model.modules()):
+        if any(isinstance(module, nn.MultiheadAttention) for module in self.modules):
             changes.share(_no_fast_path)
 
     def advice(self, part: str | None) -> str:

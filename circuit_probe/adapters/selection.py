@@ -13,7 +13,7 @@ from circuit_probe.adapters.plain import NamedParts, PlainAdapter
 from circuit_probe.errors import UnsupportedModelError
 
 # By class name, since no one version of transformer-lens has all of these to import.
-_ADAPTERS: dict[str, Any] = {
+_ADAPTERS: dict[str, type[Adapter]] = {
     "AttentionOnlyTransformer": HookedAdapter,
     "HookedTransformer": HookedAdapter,
     "TransformerBridge": BridgeAdapter,
@@ -21,11 +21,11 @@ _ADAPTERS: dict[str, Any] = {
 }
 
 
-def is_live(model: Any) -> bool:
+def is_live(model: object) -> bool:
     return isinstance(model, nn.Module | NamedParts)
 
 
-def adapter_for(model: Any) -> Adapter:
+def adapter_for(model: object) -> Adapter:
     if isinstance(model, NamedParts):
         return PlainAdapter(model)
     if not isinstance(model, nn.Module):
@@ -44,7 +44,7 @@ def adapter_for(model: Any) -> Adapter:
 
 
 def _inside_peft(model: Any) -> nn.Module:
-    """Most adapters are layers put into the model. Those that the wrapper applies would be lost."""
+    """The model inside a PEFT wrapper. An adapter that the wrapper itself applies is refused."""
     for config in (model.peft_config[name] for name in model.active_adapters):
         outside = config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None)
         if outside or config.peft_type.value in ("XLORA", "POLY"):

@@ -1,1 +1,1 @@
-"""Finding a model's parts by running it, and checking what was found."""
+"""Finding a model's parts by a trial run: a forward pass on a few tokens, watched closely."""

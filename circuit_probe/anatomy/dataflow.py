@@ -13,12 +13,12 @@ from circuit_probe.anatomy.parts import Part
 from circuit_probe.hooks.changes import Changes, Forward, Mode, unwatched
 from circuit_probe.hooks.module_io import first_tensor, input_of
 
-# These give their first argument back, in another shape or type at most.
-_GLUE = {
+_RESHAPES = {
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"),
     *("to", "type", "type_as", "float", "double", "contiguous", "clone", "detach", "dropout"),
     *("__getitem__", "expand", "expand_as", "repeat"),
 }
+"""These give their first argument back, in another shape or type at most, and so make no node."""
 
 
 @dataclass(eq=False)
@@ -30,7 +30,7 @@ class Node:
     value: Tensor
     visit: Visit | None
     order: int
-    constant: Any = None
+    constant: Tensor | float | None = None
     """The other operand, where that is a number or a tensor with no node."""
 
     def ancestors(self, stop: Collection[Node] = ()) -> set[Node]:
@@ -55,7 +55,7 @@ class Node:
 
 @dataclass(eq=False)
 class Visit:
-    """One call of a module."""
+    """One call of a module. `source` is the node of its input `x`, and `result` of its output."""
 
     module: nn.Module
     outer: Visit | None
@@ -75,11 +75,13 @@ class Visit:
             yield from visit.all()
 
     def outermost(self, wanted: Callable[[Visit], bool]) -> list[Visit]:
+        """The wanted visits inside this one, without those that lie inside another of them."""
         return [
             v for each in self.inner for v in ([each] if wanted(each) else each.outermost(wanted))
         ]
 
     def holds(self, visit: Visit | None) -> bool:
+        """Whether that visit is this one, or happened inside it."""
         while visit is not None and visit is not self:
             visit = visit.outer
         return visit is self
@@ -103,6 +105,8 @@ def scaled(node: Node | None) -> tuple[Node | None, float]:
 
 
 class Dataflow(Mode):
+    """Builds the graph of `Node`s and the tree of `Visit`s while a forward pass runs."""
+
     def __init__(self, tokens: Tensor) -> None:
         super().__init__()
         self.root = self._visit = Visit(nn.Module(), None, (), {}, None, None)
@@ -119,23 +123,27 @@ class Dataflow(Mode):
         return self._by_id.get(id(tensor), (None, None))[1]
 
     def note(
-        self, op: str, result: Tensor, parents: tuple[Node, ...], constant: Any = None
+        self,
+        op: str,
+        result: Tensor,
+        parents: tuple[Node, ...],
+        constant: Tensor | float | None = None,
     ) -> Node:
         node = Node(op, parents, result, self._visit, len(self.nodes), constant)
         self.nodes.append(node)
         self._by_id[id(result)] = (result, node)
         return node
 
-    def handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def handle(self, func: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         outputs = list(_tensors(args[0] if name == "__setitem__" else result))
         if not outputs or name.endswith("_like") or name.startswith("new_"):
             return result
         first = self.node(args[0]) if args else None
-        if name in _GLUE and name != "__getitem__" and first is None:
+        if name in _RESHAPES and name != "__getitem__" and first is None:
             return result
-        whole = first is not None and name in _GLUE and outputs[0].numel() == args[0].numel()
+        whole = first is not None and name in _RESHAPES and outputs[0].numel() == args[0].numel()
         if first is not None and whole and not (name == "__getitem__" and list(_tensors(args[1:]))):
             self._by_id[id(outputs[0])] = (outputs[0], first)
             return result
@@ -175,7 +183,7 @@ def _kept(tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else tensor.detach().clone()
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
+def _tensors(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, tuple | list):

@@ -1,19 +1,19 @@
-"""One probe run, which finds a model's attention and its ends, and checks that it is causal."""
+"""Finding a model's attention, embedding and unembedding, and checking that it is causal."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from circuit_probe.anatomy.find_layers import Layering, ModuleCall, Sighting
+from circuit_probe.anatomy.find_layers import AttentionCall, LayerFinder, ModuleCall
 from circuit_probe.anatomy.parts import Anatomy
-from circuit_probe.anatomy.trial_run import SHARED, TrialRun, differ
+from circuit_probe.anatomy.trial_run import N_SHARED, TrialRun, differ
 from circuit_probe.errors import InputError, UnsupportedModelError, first_line
 from circuit_probe.hooks.attention import Attention, HeadVectors
 from circuit_probe.hooks.attention_recognition import Recogniser, version
@@ -21,48 +21,73 @@ from circuit_probe.hooks.changes import Changes, Forward, unwatched
 from circuit_probe.hooks.module_io import first_tensor, input_of
 from circuit_probe.hooks.wrappers import own_forward
 
-_SETTINGS = (bool, int, float, str, type(None))
+T = TypeVar("T")
 
-# With modules as numbers, so that a remembered anatomy keeps no model alive.
-_known: WeakKeyDictionary[nn.Module, tuple[Any, Anatomy]] = WeakKeyDictionary()
+_SETTING_TYPES = {bool, int, float, str, type(None)}
+
+
+class _Findings(NamedTuple):
+    fingerprint: list[object]
+    anatomy: Anatomy
+    """With an index in place of each module, so that it keeps no model alive."""
+    facts: dict[str, Any]
+
+
+_known: WeakKeyDictionary[nn.Module, _Findings] = WeakKeyDictionary()
 
 
 def find_anatomy(trial: TrialRun) -> Anatomy:
-    """Found again whenever a module, or a setting of one, has changed."""
+    """Make the trial run, or reuse the last one if no module or setting has changed since."""
     key, network = _fingerprint(trial), trial.adapter.network
-    if network in _known and _known[network][0] == key:
-        return _mapped(_known[network][1], trial.modules.__getitem__)
-    found = trial.quietly(_Survey(trial).run)
+    if network in _known and _known[network].fingerprint == key:
+        trial.facts = _known[network].facts
+        return _mapped(_known[network].anatomy, trial.modules.__getitem__)
+    found = trial.quietly(_AttentionFinder(trial).run)
     if trial.adapter.remembered:
-        _known[network] = (key, _mapped(found, trial.modules.index))
+        _known[network] = _Findings(key, _mapped(found, trial.modules.index), trial.facts)
     return found
 
 
-def _fingerprint(trial: TrialRun) -> list[Any]:
+def remembered(trial: TrialRun, name: str, make: Callable[[], T]) -> T:
+    """Keep a plain value, with no module or tensor in it, for as long as the anatomy is kept."""
+    if name not in trial.facts:
+        trial.facts[name] = make()
+    return trial.facts[name]
+
+
+def _fingerprint(trial: TrialRun) -> list[object]:
+    """Everything about the model that could change its anatomy, short of its weights' values."""
     adapter, modules = trial.adapter, trial.modules
     configs = {id(c): c for m in modules if hasattr(c := vars(m).get("config"), "__dict__")}
-    key: list[Any] = [adapter.n_ctx, adapter.remembered]
+    key: list[object] = [adapter.n_ctx, adapter.remembered]
     # A causal mask may be a buffer.
-    key += [(id(b), b.is_inference() or version(b)) for b in adapter.network.buffers()]
+    buffers = (b for module in modules for b in module._buffers.values() if b is not None)
+    key += [(id(b), b.is_inference() or version(b)) for b in buffers]
     key += [id(own_forward(module)) for module in modules]
     for owner in (*modules, *configs.values()):
-        key += [id(owner), type(owner), *(v for v in vars(owner).values() if type(v) in _SETTINGS)]
+        key += [
+            id(owner),
+            type(owner),
+            *[v for v in vars(owner).values() if type(v) in _SETTING_TYPES],
+        ]
     return key
 
 
 def _mapped(anatomy: Anatomy, change: Callable[[Any], Any]) -> Anatomy:
+    """A copy with `change` applied to each module: to turn it into its index, or back."""
     names = ("embed", "unembed", "before_unembed")
     parts: Any = {n: None if (m := getattr(anatomy, n)) is None else change(m) for n in names}
     layers = {i: replace(a, module=change(a.module)) for i, a in anatomy.attention.items()}
     return replace(anatomy, blocks=list(map(change, anatomy.blocks)), attention=layers, **parts)
 
 
-class _Survey(Recogniser):
+class _AttentionFinder(Recogniser):
     def __init__(self, trial: TrialRun) -> None:
         super().__init__()
         self.trial, self.adapter, self.tokens = trial, trial.adapter, trial.tokens
         self.stack: list[tuple[nn.Module, int]] = [(nn.Module(), 0)]
-        self.sightings: list[Sighting] = []
+        """The modules that are running, each with the number of products made before it began."""
+        self.attentions: list[AttentionCall] = []
         self.calls: list[ModuleCall] = []
 
     def by_head(self, x: Tensor) -> HeadVectors:
@@ -74,7 +99,7 @@ class _Survey(Recogniser):
         stack = [module for module, _ in self.stack[1:]]
         if not stack:
             raise self.trial.refusal("computes attention outside its modules")
-        self.sightings.append(Sighting(stack, self.n_products - self.stack[-1][1], attention))
+        self.attentions.append(AttentionCall(stack, self.n_products - self.stack[-1][1], attention))
         return z
 
     def _visit(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
@@ -95,14 +120,14 @@ class _Survey(Recogniser):
 
     def run(self) -> Anatomy:
         logits, refusal = self._logits(), self.trial.refusal
-        if not self.sightings and self.adapter.blocks != []:
+        if not self.attentions and self.adapter.blocks != []:
             raise refusal(
                 "shows no heads: it calls neither scaled_dot_product_attention, nor a softmax "
                 "between two matrix products"
             )
-        layering = Layering(self.trial, self.sightings, self.calls)
-        blocks = layering.blocks()
-        attention = layering.layers(blocks)
+        finder = LayerFinder(self.trial, self.attentions, self.calls)
+        blocks = finder.blocks()
+        attention = finder.layers(blocks)
         self._check_causal(blocks, logits)
         sizes = {each.n_heads for each in attention.values()}
         if len(sizes) > 1:
@@ -129,8 +154,8 @@ class _Survey(Recogniser):
         outputs = [y for module, _, y in self.calls if module in blocks and y is not None]
         outputs += [x for m, x, _ in self.calls if m is self.adapter.unembed and x is not None]
         by_position = [y for y in (*outputs, logits) if y.shape[:2] == self.tokens.shape]
-        leaks = any(differ(y[0, :SHARED], y[1, :SHARED]) for y in by_position)
-        if leaks or any(each.attention.pattern().triu(1).max() > 1e-6 for each in self.sightings):
+        leaks = any(differ(y[0, :N_SHARED], y[1, :N_SHARED]) for y in by_position)
+        if leaks or any(each.attention.pattern().triu(1).max() > 1e-6 for each in self.attentions):
             raise UnsupportedModelError(
                 f"In {self.adapter.name}, a position sees later ones, so it is not causal. Pass a "
                 "causal, decoder-only language model, such as gpt2."

@@ -2,74 +2,81 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from circuit_probe.adapters.base import InlineHeads
 from circuit_probe.anatomy.dataflow import Node, Visit, part, scaled
 from circuit_probe.anatomy.parts import Heads, Part
+from circuit_probe.anatomy.traced_run import TracedRun
 from circuit_probe.anatomy.trial_run import differ
 
-if TYPE_CHECKING:
-    from circuit_probe.anatomy.find_sublayers import Block
 
+@dataclass
+class HeadFinder:
+    """Looks in one block, whose attention reads the stream at the nodes `sources`."""
 
-def find_heads(
-    block: Block, write: Node, body: set[Node], sources: set[Any], gain: float
-) -> Heads | None:
-    """`body` made `write` from `sources`. `None` where the write is not a sum over heads."""
-    core = block.trace.anatomy.attention[block.layer].module
-    attention = next(v for v in block.visit.all() if v.module is core)
-    if inline := block.trace.trial.adapter.inline_heads(block.layer):
-        found = _inline(block, attention, inline, sources)
-    else:
-        found = _of_modules(block, attention, body, sources)
-    if found is None:
-        return None
-    (heads, made), (last, factor) = found, scaled(write)
-    if last is not made:
-        norms = [v for v in block.visit.all() if v.source is made and v.result is last]
-        if not norms or norms[0].has_matrix:
+    trace: TracedRun
+    layer: int
+    block: Visit
+    sources: set[Node | None]
+
+    def heads(
+        self, write: Node, gain: float, body: set[Node], states: Iterable[Node]
+    ) -> Heads | None:
+        """The heads behind `write`, or `None` if it is not a sum over heads.
+
+        `body` holds the nodes from the stream, whose values are `states`, up to `write`.
+        """
+        attention = self.trace.visits[self.trace.anatomy.attention[self.layer].module]
+        inline = self.trace.trial.adapter.inline_heads(self.layer)
+        found = (
+            self._inline(attention, inline) if inline else self._modular(attention, body, states)
+        )
+        if found is None:
             return None
-        heads.after = part(norms[0])
-    heads.gain = gain * factor
-    return heads
+        (heads, projected), (last, factor) = found, scaled(write)
+        if last is not projected:
+            norms = [v for v in self.block.all() if v.source is projected and v.result is last]
+            if not norms or norms[0].has_matrix:
+                return None
+            heads.after = part(norms[0])
+        heads.gain = gain * factor
+        return heads
 
+    def _inline(self, attention: Visit, inline: InlineHeads) -> tuple[Heads, Node | None]:
+        """The heads and their projected output, where the attention holds its own weights."""
+        norms = (part(visit).y for visit in self.block.all() if visit.result in self.sources)
+        normed, visits = next(norms, part(self.block).x), self.trace.visits
+        inputs = [Part(m, normed, part(visits[m]).y.flatten(2)) for m, _, _ in inline.projections]
+        z, sample = self.trace.z_values[self.layer], self.trace.samples[self.layer]
+        output = Part(inline.output[0], z.flatten(2), part(attention).y)
+        return Heads(inputs, output, None, 1.0, attention.module, False, sample), attention.result
 
-Found = tuple[Heads, Node | None] | None
-"""The heads, and what their output projection gives."""
+    def _modular(
+        self, attention: Visit, body: set[Node], states: Iterable[Node]
+    ) -> tuple[Heads, Node | None] | None:
+        """The same, where each projection is a module."""
+        trace = self.trace
+        z, values = trace.z[self.layer], trace.z_values[self.layer]
+        later = {n for n in body if n.order >= z.order and z in n.ancestors([z, *states])}
+        outputs = self.block.outermost(lambda v: v.has_matrix and v.source in later)
+        if len(outputs) != 1 or not trace.takes_tokens(outputs[0]):
+            return None
+        output, source = part(outputs[0]), outputs[0].source
+        assert source is not None
+        gated = differ(output.x, values, 1e-6)
+        before_gate = (parent.value for parent in source.parents if parent in later)
+        if gated and (source.op != "mul" or all(differ(x, values, 1e-6) for x in before_gate)):
+            return None
 
-
-def _inline(block: Block, attention: Visit, inline: InlineHeads, sources: set[Any]) -> Found:
-    trace, shown = block.trace, {v.module: v for v in attention.all()}
-    normed = next(
-        (part(v).y for v in block.visit.all() if v.result in sources), part(block.visit).x
-    )
-    projections = [Part(m, normed, part(shown[m]).y.flatten(2)) for m, _, _ in inline.projections]
-    output = Part(inline.output[0], trace.z_values[block.layer].flatten(2), part(attention).y)
-    sample = trace.samples[block.layer]
-    return Heads(projections, output, None, 1.0, attention.module, False, sample), attention.result
-
-
-def _of_modules(block: Block, attention: Visit, body: set[Node], sources: set[Any]) -> Found:
-    z, values = block.trace.z[block.layer], block.trace.z_values[block.layer]
-    later = {n for n in body if n.order >= z.order and z in n.ancestors([z, *block.states])}
-    outputs = block.visit.outermost(lambda v: v.has_matrix and v.source in later)
-    if len(outputs) != 1 or not block.takes_tokens(outputs[0]):
-        return None
-    output, source = part(outputs[0]), outputs[0].source
-    assert source is not None
-    gated = differ(output.x, values, 1e-6)
-    before_gate = (parent.value for parent in source.parents if parent in later)
-    if gated and (source.op != "mul" or all(differ(x, values, 1e-6) for x in before_gate)):
-        return None
-
-    earlier, whole = body - later, attention
-    inputs = block.visit.outermost(
-        lambda v: v.has_matrix and v.source in sources and v.result in earlier
-    )
-    inputs = inputs if all(map(block.takes_tokens, inputs)) else []
-    while whole.outer is not None and not all(map(whole.holds, inputs)):
-        whole = whole.outer
-    sample = block.trace.samples[block.layer]
-    heads = Heads(list(map(part, inputs)), output, None, 1.0, whole.module, gated, sample)
-    return heads, outputs[0].result
+        earlier, whole = body - later, attention
+        inputs = self.block.outermost(
+            lambda v: v.has_matrix and v.source in self.sources and v.result in earlier
+        )
+        inputs = inputs if all(map(trace.takes_tokens, inputs)) else []
+        while whole.outer is not None and not all(map(whole.holds, inputs)):
+            whole = whole.outer
+        sample = trace.samples[self.layer]
+        heads = Heads(list(map(part, inputs)), output, None, 1.0, whole.module, gated, sample)
+        return heads, outputs[0].result

@@ -1,4 +1,4 @@
-"""Which of a model's modules are its layers, judged by where a probe run computed attention."""
+"""Which of a model's modules are its layers, judged by where the trial run computed attention."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from circuit_probe.hooks.attention_hooks import AttentionLayer
 
 
 @dataclass
-class Sighting:
+class AttentionCall:
     """One computation of attention, and the modules that it was inside, outermost first."""
 
     stack: list[nn.Module]
@@ -29,15 +29,17 @@ class ModuleCall(NamedTuple):
     y: Tensor | None
 
 
-class Layering:
-    def __init__(self, trial: TrialRun, sightings: list[Sighting], calls: list[ModuleCall]) -> None:
-        self.trial, self.sightings = trial, sightings
+class LayerFinder:
+    def __init__(
+        self, trial: TrialRun, attentions: list[AttentionCall], calls: list[ModuleCall]
+    ) -> None:
+        self.trial, self.attentions = trial, attentions
         self.runs = Counter(call.module for call in calls)
         self.inputs = {call.module: call.x for call in calls}
 
     def blocks(self) -> list[nn.Module]:
         if self.trial.adapter.blocks is None:
-            return next(filter(self._fits, self._candidates()), None) or self._attentions()
+            return next(filter(self._fits, self._candidates()), None) or self._one_block_each()
         named = list(self.trial.adapter.blocks)
         if [module for module in self.runs if module in named] != [
             m for m in named if m in self.runs
@@ -47,7 +49,7 @@ class Layering:
 
     def layers(self, blocks: list[nn.Module]) -> dict[int, AttentionLayer]:
         layers, (rows, n), refusal = {}, self.trial.tokens.shape, self.trial.refusal
-        if any(set(blocks).isdisjoint(each.stack) for each in self.sightings):
+        if any(set(blocks).isdisjoint(each.stack) for each in self.attentions):
             raise refusal("computes attention outside its layers", "blocks")
         for layer, block in enumerate(blocks):
             if not (seen := self._inside(block)):
@@ -65,9 +67,12 @@ class Layering:
         return layers
 
     def _candidates(self) -> Iterator[list[nn.Module]]:
-        """The lists that hold every attention, outermost first; then modules that are in none."""
+        """Lists of modules that may be the layers, likeliest first.
+
+        First come the model's own lists around its attention, then modules that are in no list.
+        """
         lists = [m for m in self.trial.modules if isinstance(m, nn.ModuleList | nn.Sequential)]
-        for module in self.sightings[0].stack:
+        for module in self.attentions[0].stack:
             for listed in (list(each) for each in lists if module in set(each)):
                 used = [index for index, item in enumerate(listed) if item in self.runs]
                 holders = [index for index in used if self._inside(listed[index])]
@@ -75,31 +80,32 @@ class Layering:
                 alike = [i for i in used if type(listed[i]) is type(module) or i in holders]
                 whole = any(isinstance(m, nn.ModuleList) and module in set(m) for m in lists)
                 yield listed[: used[-1] + 1] if whole else [listed[index] for index in alike]
-        depth = len(_common(self.sightings))
+        depth = len(_common(self.attentions))
         for each in (depth, 1):
-            if all(len(seen.stack) > each for seen in self.sightings):
-                yield list(dict.fromkeys(seen.stack[each] for seen in self.sightings))
+            if all(len(seen.stack) > each for seen in self.attentions):
+                yield list(dict.fromkeys(seen.stack[each] for seen in self.attentions))
 
     def _fits(self, blocks: list[nn.Module]) -> bool:
+        """Whether these modules hold all the attention, with at most one layer's in each."""
         holders = [block for block in blocks if self._inside(block)]
         # Modules that are all given one tensor are a layer's heads.
         parallel = len(holders) > 1 and len({id(self.inputs[block]) for block in holders}) == 1
-        covered = all(not set(blocks).isdisjoint(each.stack) for each in self.sightings)
+        covered = all(not set(blocks).isdisjoint(each.stack) for each in self.attentions)
         return covered and not parallel and all(self._one_layer(self._inside(b)) for b in holders)
 
-    def _attentions(self) -> list[nn.Module]:
-        """Where a layer has several attentions, each counts as one."""
+    def _one_block_each(self) -> list[nn.Module]:
+        """The last resort, for a layer with several attentions: each counts as a layer."""
         alone = [
             next((m for m in each.stack[1:] if len(self._inside(m)) == 1), each.stack[-1])
-            for each in self.sightings
+            for each in self.attentions
         ]
         return list(dict.fromkeys(alone))
 
-    def _inside(self, module: nn.Module) -> list[Sighting]:
-        return [each for each in self.sightings if module in each.stack]
+    def _inside(self, module: nn.Module) -> list[AttentionCall]:
+        return [each for each in self.attentions if module in each.stack]
 
-    def _one_layer(self, seen: list[Sighting]) -> bool:
-        """One attention, or single heads of which none waits for another."""
+    def _one_layer(self, seen: list[AttentionCall]) -> bool:
+        """Whether this is one attention, or single heads that all read the same input."""
         if len(seen) == 1:
             return True
         depth = len(_common(seen))
@@ -107,6 +113,6 @@ class Layering:
         return all(each.attention.shape[1] == 1 for each in seen) and len(sources) < 2
 
 
-def _common(seen: list[Sighting]) -> list[nn.Module]:
+def _common(seen: list[AttentionCall]) -> list[nn.Module]:
     """The modules that all of these were inside, outermost first."""
     return [module for module in seen[0].stack if all(module in each.stack for each in seen)]

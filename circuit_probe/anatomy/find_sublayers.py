@@ -1,31 +1,34 @@
-"""Taking one traced block apart, into sublayers that each read the stream and add to it."""
+"""Taking one block apart, into sublayers that each read the residual stream and add to it.
+
+1. Go back from the block's output through its additions. Each term but its input is a *write*.
+2. Go back from each write to the stream. The nodes on the way are that sublayer's *body*.
+3. In the body, find the norm, the modules that read the stream, and the heads or neurons.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
 from circuit_probe.anatomy.dataflow import Node, Visit, part
-from circuit_probe.anatomy.find_heads import find_heads
+from circuit_probe.anatomy.find_heads import HeadFinder
 from circuit_probe.anatomy.parts import Sublayer
+from circuit_probe.anatomy.traced_run import TracedRun
 from circuit_probe.anatomy.trial_run import differ
 from circuit_probe.hooks.attention_hooks import Stop
 from circuit_probe.hooks.changes import Changes
 from circuit_probe.hooks.module_io import at_input, at_output, input_of, replaced
 
-if TYPE_CHECKING:
-    from circuit_probe.anatomy.find_stream import Trace
-
 
 class NoStream(Exception):
-    """The message says what was found in its place."""
+    """The model has no plain residual stream. The message says what it has instead."""
 
 
-class Block:
-    def __init__(self, trace: Trace, layer: int, visit: Visit) -> None:
+class BlockSplitter:
+    def __init__(self, trace: TracedRun, layer: int, visit: Visit) -> None:
         assert visit.source is not None and visit.result is not None
         self.trace, self.layer, self.visit = trace, layer, visit
         self.start, self.end = visit.source, visit.result
@@ -35,7 +38,7 @@ class Block:
             if inner.result is not inner.source:
                 self.makers.setdefault(inner.result, inner)
         self.states: dict[Node, set[Node]] = {self.start: set()}
-        """Each stage of the stream, and the writes that it holds."""
+        """Each value that the stream takes in this block, and the writes that it holds by then."""
 
     def sublayers(self, n_earlier: int) -> list[Sublayer]:
         terms = list(self._terms(self.end, 1.0))
@@ -61,6 +64,7 @@ class Block:
         return found
 
     def _terms(self, node: Node, gain: float) -> Iterator[tuple[Node, float]]:
+        """Expand a node into the terms that it sums, each with its multiplier."""
         if node is self.start or (node in self.makers and not self._carries(node)):
             yield node, gain
         elif node.op == "add" and len(node.parents) == 2:
@@ -74,6 +78,7 @@ class Block:
             yield node, gain
 
     def _carries(self, node: Node) -> bool:
+        """Whether a node is the block's input, or a sum that includes it."""
         linear = node.op == "add" or node.factor is not None
         return node is self.start or (linear and any(map(self._carries, node.parents)))
 
@@ -109,32 +114,25 @@ class Block:
             *([reader.module for reader in readers], writer.module, gain),
         )
         if attends:
-            found.heads = find_heads(self, write, body, sources, gain)
+            found.heads = HeadFinder(self.trace, self.layer, self.visit, sources).heads(
+                write, gain, body, self.states
+            )
             if found.heads is not None and not self.trace.trial.adapter.inline_heads(self.layer):
                 parts = [*found.heads.projections, found.heads.output]
                 found.units = [each.module for each in parts]
         elif kind == "mlp":
-            units = self.visit.outermost(lambda v: self._in(v, body) and self.takes_tokens(v))
+            units = self.visit.outermost(lambda v: self._in(v, body) and self.trace.takes_tokens(v))
             found.units = [unit.module for unit in units]
             found.neurons = self._neurons(body, write)
         return found
 
     def _in(self, visit: Visit, body: set[Node]) -> bool:
-        """A module that only passes a tensor on, as a hook point does, has no part in making it."""
+        """Whether a module makes some of the body. A hook point, which only passes on, does not."""
         return any(v.result in body and v.result is not v.source for v in visit.all())
-
-    def takes_tokens(self, visit: Visit) -> bool:
-        """Whether a module is given one vector for each token, and nothing else."""
-        n = self.trace.tokens.numel()
-        shaped = all(
-            t is not None and t.ndim > 1 and t.shape[:-1].numel() == n for t in (visit.x, visit.y)
-        )
-        alone = sum(isinstance(each, Tensor) for each in (*visit.args, *visit.kwargs.values())) == 1
-        return visit.has_matrix and shaped and alone and self.trace.runs[visit.module] == 1
 
     def _neurons(self, body: set[Node], write: Node) -> nn.Module | None:
         """The last projection, if all that the MLP writes goes through it."""
-        visits = [v for v in self.visit.all() if v.result in body and self.takes_tokens(v)]
+        visits = [v for v in self.visit.all() if v.result in body and self.trace.takes_tokens(v)]
         ends = [
             (v.result.order, v.source.order, v)
             for v in visits
@@ -152,7 +150,7 @@ class Block:
         return None if bypassed or deep else last.module
 
     def _mixes(self, readers: list[Visit], writer: Visit) -> bool:
-        """Whether another input at one token changes the write at others."""
+        """Whether a sublayer moves information between positions, as a convolution does."""
         key = (type(self.visit.module), *(type(v.module) for v in (*readers, writer)))
         if key not in self.trace.mixes:
             writes = []

@@ -1,4 +1,4 @@
-"""Where a model's parts are. The probe fills these in, and has checked all that they say."""
+"""Where a model's parts are. The trial run fills these in, and has checked all that they say."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from circuit_probe.hooks.attention import Attention
 from circuit_probe.hooks.attention_hooks import AttentionLayer
 
 Sample = Float[Tensor, "batch pos width"]
-"""An activation of the probe run, against which whatever is read of a module is checked."""
+"""An activation of the trial run, against which whatever is read of a module is checked."""
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Anatomy:
 
 @dataclass(eq=False)
 class Part:
-    """A module, and what it took and gave in the probe run."""
+    """A module, and what it took and gave in the trial run."""
 
     module: nn.Module
     x: Sample
@@ -40,9 +40,12 @@ class Part:
 
 @dataclass(eq=False)
 class Heads:
+    """The modules around one layer's heads, where its write is a sum over those heads."""
+
     projections: list[Part]
+    """The linear maps that make the queries, keys and values: one each, or fused."""
     output: Part
-    """Its input is the heads' outputs, side by side."""
+    """The output projection, whose input is the heads' outputs, side by side."""
     after: Part | None
     """A norm between the output projection and the stream."""
     gain: float
@@ -50,12 +53,13 @@ class Heads:
     whole: nn.Module
     """The smallest module that holds the projections and the attention."""
     gated: bool
+    """Whether a gate multiplies the heads' outputs before the output projection."""
     sample: Attention
 
 
 @dataclass(eq=False)
 class Sublayer:
-    """Reads the stream through a norm, and adds to it."""
+    """An attention, MLP or mixer. Its `readers` take the normed stream; its `writer` adds to it."""
 
     kind: str
     """`attention`, `mlp`, or `mixer` for one that moves information without a softmax."""
@@ -68,7 +72,7 @@ class Sublayer:
     gain: float
     """The write is the writer's output times this."""
     units: list[nn.Module] = field(default_factory=list)
-    """The costly modules in it that treat each token alone."""
+    """Its costly modules that treat each token alone, and so can be run on only some tokens."""
     neurons: nn.Module | None = None
     """The module whose input is the neurons' activations."""
     heads: Heads | None = None

@@ -11,13 +11,14 @@ from torch import Tensor
 from circuit_probe.anatomy.parts import Part
 from circuit_probe.anatomy.refusals import unsupported
 from circuit_probe.anatomy.trial_run import TrialRun, differ
+from circuit_probe.errors import UnsupportedModelError
 
 Vectors = Float[Tensor, "... d_model"]
 
 
 @dataclass
 class Affine:
-    """The weight may be the model's own, in its own type, and must not be written to."""
+    """`x @ weight + bias`. The weight may be the model's own, so never write to it."""
 
     weight: Float[Tensor, "d_in d_out"]
     bias: Float[Tensor, "d_out"]
@@ -52,7 +53,7 @@ class Norm:
 
 
 def read_affine(trial: TrialRun, part: Part) -> Affine:
-    """A plain layer's own weight. Any other, such as LoRA's, is merged by running it."""
+    """A plain layer's own weight. Any other, such as LoRA's, is found by running it on a basis."""
     x, y = part.x.flatten(0, -2), part.y.flatten(0, -2)
     d_in, d_out = x.shape[1], y.shape[1]
     stored = [weight.detach() for weight in part.module.parameters()]
@@ -74,6 +75,7 @@ def read_affine(trial: TrialRun, part: Part) -> Affine:
 
 
 def read_norm(trial: TrialRun, part: Part | None) -> Norm:
+    """Measure a norm's gain, bias, eps and centring, by running it on five chosen vectors."""
     if part is None:
         return Norm()
     signs = part.x.new_ones(part.x.shape[-1])
@@ -107,5 +109,5 @@ def _run(
         raise _refusal(trial, part, "needs more than the stream, so it cannot be read") from error
 
 
-def _refusal(trial: TrialRun, part: Part, cause: str) -> Exception:
+def _refusal(trial: TrialRun, part: Part, cause: str) -> UnsupportedModelError:
     return unsupported(f"A {type(part.module).__name__} of {trial.adapter.name} {cause}")

@@ -1,9 +1,10 @@
-"""Small forward passes of the bare model, from which its parts are found and checked."""
+"""The trial run: a forward pass on a few tokens, from which a model's parts are found."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeVar
+from itertools import chain
+from typing import Any, TypeVar
 
 import torch
 from jaxtyping import Int
@@ -17,20 +18,23 @@ from circuit_probe.hooks.precision import Precision
 T = TypeVar("T")
 
 _ROWS = [[1, 2, 3, 4, 2, 5, 3], [1, 2, 3, 4, 5, 3, 1]]
-SHARED = 4
-"""The rows agree on `SHARED` tokens, so a causal model's outputs do too."""
+N_SHARED = 4
+"""The two rows start with this many tokens in common, where a causal model's outputs agree."""
 
 
 class TrialRun:
-    """Runs the bare model: in full precision, and unseen by the user's hooks."""
+    """Runs the bare model: in at least float32, and without the user's hooks or edits."""
 
     def __init__(self, adapter: Adapter, dtype: torch.dtype) -> None:
         self.adapter, self.dtype = adapter, torch.promote_types(dtype, torch.float32)
-        self.modules = list(dict.fromkeys([*adapter.model.modules(), *adapter.network.modules()]))
-        self.precision = Precision(adapter.network, self.dtype)
-        weights = [*(adapter.embed or adapter.network).parameters(), *adapter.network.parameters()]
-        if not weights:
+        self.modules = adapter.modules
+        self.facts: dict[str, Any] = {}
+        self.precision = Precision(self.modules, self.dtype)
+        if next(adapter.network.parameters(), None) is None:
             raise UnsupportedModelError(f"{adapter.name} has no weights, so it is not a model.")
+        weights = chain(
+            (adapter.embed or adapter.network).parameters(), adapter.network.parameters()
+        )
         self.device = next((w.device for w in weights if not w.is_meta), torch.device("cpu"))
 
     @property
@@ -40,23 +44,28 @@ class TrialRun:
         return torch.tensor(_ROWS, device=self.device)[:, : self.adapter.n_ctx] % rows
 
     def hush(self, changes: Changes) -> None:
+        """Turn off the user's hooks and edits, until `changes` is undone."""
         changes.set(this_thread, "in_trial", True)
-        changes.wrap_hooks(iter(self.modules), lambda *_: None)
+        changes.wrap_hooks(self.modules, lambda *_: None)
         self.adapter.prepare(changes, self.dtype)
 
     def quietly(self, work: Callable[[], T]) -> T:
+        """Do some work on the bare model."""
         with Changes() as changes:
             self.hush(changes)
             self.precision.apply(changes)
             return work()
 
     def refusal(self, cause: str, part: str | None = None) -> UnsupportedModelError:
-        """`part` is what the user could name to overcome it."""
+        """The error for this model. `part` is what `cp.name_parts` could name to overcome it."""
         return UnsupportedModelError(f"{self.adapter.name} {cause}.{self.adapter.advice(part)}")
 
 
 def differ(found: Tensor, expected: Tensor, tolerance: float = 1e-3) -> bool:
-    """Whether they are further apart than rounding explains. NaN is reported where it is met."""
+    """Whether two tensors differ by more than this share of the largest expected entry.
+
+    NaN does not count as a difference: the analysis that meets it names its layer.
+    """
     if found.numel() != expected.numel():
         return True
     gap = (found.reshape(expected.shape).to(expected) - expected).abs().max()

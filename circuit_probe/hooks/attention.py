@@ -17,15 +17,19 @@ HeadVectors = Float[Tensor, "batch head pos d_head"]
 Totals = Float[Tensor, "targets batch query head"]
 
 _BLOCK_ELEMENTS = 2**22
+"""The most entries of a pattern that are built at once: 16 MB, however long the prompt is."""
 _GATHER_COST = 16
 """One gathered dot product costs about as much as this many inside a matrix product."""
-_TAME_SCORE = 512
+_LARGEST_SAFE_SCORE = 512
 """Past this size, float32 rounding in `q·k − logsumexp` would show in the result."""
 
 
 @dataclass
 class Attention(ABC):
-    """Results are detached and float32. Keys and values may have fewer heads than queries."""
+    """The pattern's ingredients. Keys and values may have fewer heads than queries.
+
+    What the methods return is detached, and in float32.
+    """
 
     q: HeadVectors
     k: HeadVectors
@@ -40,7 +44,7 @@ class Attention(ABC):
         return self._rows(0, self.shape[2], self.shape[3])
 
     def blocks(self) -> list[tuple[int, int]]:
-        """Runs of queries whose part of the pattern is small."""
+        """The start and stop of each range of queries whose rows are built together."""
         batch, heads, queries, keys = self.shape
         size = max(1, _BLOCK_ELEMENTS // (batch * heads * keys))
         return [(start, min(queries, start + size)) for start in range(0, queries, size)]
@@ -66,7 +70,8 @@ class Attention(ABC):
         return totals
 
     @abstractmethod
-    def finite(self) -> Bool[Tensor, "batch query"]: ...
+    def finite(self) -> Bool[Tensor, "batch query"]:
+        """Whether each query's attention is free of NaN and infinity."""
 
     @abstractmethod
     def of_heads(self, heads: list[int]) -> Attention: ...
@@ -83,7 +88,8 @@ class Attention(ABC):
         return True
 
     @abstractmethod
-    def _gather(self, pairs: Pairs) -> Float[Tensor, "pair head"]: ...
+    def _gather(self, pairs: Pairs) -> Float[Tensor, "pair head"]:
+        """The attention on just these pairs of a query and a key, with no pattern built."""
 
     def _narrowed(self, heads: list[int]) -> dict[str, HeadVectors]:
         n = self.shape[1]
@@ -117,7 +123,7 @@ class FusedAttention(Attention):
         return replace(self, k=other.k, logsumexp=None).of_heads(heads)
 
     def softmax(self, products: Pattern, start: int = 0) -> Pattern:
-        """Finish the block of query-key products whose first query is `start`."""
+        """The pattern, from the query-key products of the queries from `start` on."""
         scores = products.mul_(self.scale)
         queries, keys = scores.shape[-2:]
         if self.causal:
@@ -137,7 +143,9 @@ class FusedAttention(Attention):
         return self.softmax(self.q[:, :, start:stop].float() @ k.float().mT, start)
 
     def _can_gather(self) -> bool:
-        return self.logsumexp is not None and bool(self.logsumexp.abs().max() <= _TAME_SCORE)
+        return self.logsumexp is not None and bool(
+            self.logsumexp.abs().max() <= _LARGEST_SAFE_SCORE
+        )
 
     def _gather(self, pairs: Pairs) -> Float[Tensor, "pair head"]:
         assert self.logsumexp is not None
@@ -185,5 +193,6 @@ class ExplicitAttention(Attention):
 
 
 def per_query_head(shared: HeadVectors, n_heads: int) -> HeadVectors:
+    """Repeat grouped keys or values, so that each query head has its own copy."""
     group = n_heads // shared.shape[1]
     return shared if group == 1 else shared.repeat_interleave(group, dim=1)

@@ -15,7 +15,7 @@ from circuit_probe.hooks.attention import FusedAttention, HeadVectors, per_query
 
 
 def with_exact_gradients(attention: FusedAttention, z: HeadVectors) -> HeadVectors:
-    """`z` is the kernel's result on `attention`, whose tensors are not detached."""
+    """The kernel's output `z`, with a backward pass that takes a real softmax."""
     tensors = (attention.q, attention.k, attention.v, attention.mask)
     return _BySoftmax.apply(attention.causal, attention.scale, z.detach(), *tensors)
 
@@ -24,13 +24,13 @@ class _BySoftmax(torch.autograd.Function):
     """Keeps no pattern, and takes a real softmax again for one block of queries at a time."""
 
     @staticmethod
-    def forward(ctx: Any, causal: bool, scale: float, z: Tensor, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, causal: bool, scale: float, z: Tensor, *tensors: Tensor | None) -> Tensor:
         ctx.settings = causal, scale
         ctx.save_for_backward(*tensors)
         return z.clone()
 
     @staticmethod
-    def backward(ctx: Any, *pulls: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         leaves = [
             x.detach().requires_grad_() if needed else x
             for x, needed in zip(ctx.saved_tensors, ctx.needs_input_grad[3:], strict=True)
@@ -40,5 +40,5 @@ class _BySoftmax(torch.autograd.Function):
             with torch.enable_grad():
                 k, v = (per_query_head(x, attention.shape[1]) for x in leaves[1:3])
                 z = attention.softmax(attention.q[:, :, start:stop] @ k.mT, start) @ v
-            z.backward(pulls[0][:, :, start:stop])
+            z.backward(gradients[0][:, :, start:stop])
         return None, None, None, *(getattr(x, "grad", None) for x in leaves)

@@ -1,4 +1,4 @@
-"""Reading and editing one layer's attention, for everyone who has asked to."""
+"""Running one layer's attention with hooks on its queries, keys, values, pattern and output."""
 
 from __future__ import annotations
 
@@ -17,8 +17,11 @@ from circuit_probe.hooks.attention_recognition import Recogniser, regrouped
 from circuit_probe.hooks.changes import Changes, Forward, guarded, this_thread, unwatched
 
 KINDS = ("query", "key", "value", "pattern", "z", "view")
-"""In the order in which they fire. `view` is an `Attention`, which can only be read; so are
-`shape`, which gives its shape before `z`, and `output`, which is `z` after everyone's edits."""
+"""What a hook can be put on, in the order in which they fire. `z` is the pattern times the values.
+
+`view` is the whole `Attention`, and can only be read. So can two more kinds: `shape`, the pattern's
+shape, which fires before `z`; and `output`, which is `z` after every edit.
+"""
 
 Hook = Callable[[Any], Tensor | None]
 """Takes an activation `[batch, pos, …]`, and returns one to go on with, or `None` to keep it."""
@@ -30,29 +33,34 @@ class Stop(Exception):
 
 @dataclass(frozen=True)
 class AttentionLayer:
+    """The module that computes a layer's attention, and how it does so."""
+
     layer: int
     module: nn.Module
     n_heads: int
     product: int
     """Which of the module's products is that of queries and keys, from 1."""
     pieces: int
-    """More than 1 where each head is a module of its own."""
+    """How many times the layer computes attention: 1, or once for each head."""
 
     def run(self, forward: Callable[[], Any], hooks: Mapping[str, Hook]) -> Any:
+        """Call `forward` with these hooks, beside any that are already on this call."""
         for mode in this_thread.modes:
             if isinstance(mode, _Watcher) and mode.layer.module is self.module and not mode.paused:
-                mode.hooks.insert(0, hooks)  # An inner wrapper is older, and edits first.
+                mode.hooks.insert(0, hooks)  # These were added earlier, so they edit first.
                 return forward()
-        return guarded(partial(_Watcher(self, forward, [hooks]).run))
+        return guarded(_Watcher(self, forward, [hooks]).run)
 
 
 class _Watcher(Recogniser):
+    """Calls the hooks as it recognises each step of one call of the attention module."""
+
     def __init__(
         self, layer: AttentionLayer, forward: Callable[[], Any], hooks: list[Mapping[str, Hook]]
     ) -> None:
         super().__init__()
         self.layer, self.forward, self.hooks = layer, forward, hooks
-        self._pieces: list[dict[str, Any]] = [{}]
+        self._pieces: list[dict[str, Tensor]] = [{}]
         self._edits: dict[str, Tensor] = {}
 
     def run(self) -> Any:
@@ -76,14 +84,14 @@ class _Watcher(Recogniser):
         self._pieces, self.n_products = [{}], 0
         with Changes() as changes:
             inner = (part for part in self.layer.module.modules() if part is not self.layer.module)
-            changes.wrap_hooks(inner, self._look_away)
+            changes.wrap_hooks(inner, self._run_user_hook)
             changes.enter(self)
             result = self.forward()
         if len(self._pieces) <= self.layer.pieces:
             raise self._unreadable("made neither a fused attention call nor a plain softmax")
         return result
 
-    def _look_away(self, hook: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run_user_hook(self, hook: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A user's hook may take products and softmaxes of its own, which are not the model's."""
         self.paused += 1
         try:
@@ -148,6 +156,7 @@ class _Watcher(Recogniser):
 
 
 def _with_keys(layer: AttentionLayer, forward: Callable[[], Any], keys: HeadVectors) -> Attention:
+    """Run the attention again with other keys, and stop once it has a pattern."""
     caught = []
 
     def catch(attention: Attention) -> None:

@@ -7,6 +7,7 @@ all been applied, so nothing here depends on the model's family.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -23,30 +24,32 @@ from circuit_probe.hooks.attention import (
     per_query_head,
 )
 from circuit_probe.hooks.attention_gradients import with_exact_gradients
-from circuit_probe.hooks.attention_variants import as_product, opened
-from circuit_probe.hooks.changes import Mode, this_thread
+from circuit_probe.hooks.attention_variants import as_product, with_visible_body
+from circuit_probe.hooks.changes import Forward, Mode, this_thread
 from circuit_probe.hooks.fast_kernels import fused_attention
 
 _SOFTMAXES = {F.softmax, torch.softmax, Tensor.softmax, torch.special.softmax}
 _PRODUCTS = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm}
 _ADDED_PRODUCTS = {torch.baddbmm, Tensor.baddbmm}
+_Multiply = Callable[[Tensor, Tensor], Tensor]
 
 
 class Recogniser(Mode):
-    """Offers `query`, `key`, `value`, `pattern` and `z` to `edit`, and each attention to `found`.
+    """Watches torch calls for attention. A subclass says what to do with it.
 
-    All are `[batch, head, pos, ·]`, and those that `wants` has one head for each query head.
+    `edit` is offered each `query`, `key`, `value` and `pattern` that `wants` asks for, as `[batch,
+    head, pos, ·]` with one head for each query head. `found` gets the finished attention.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.n_products = 0
-        self._operands: tuple[Tensor, Tensor] | None = None
-        self._softmax: tuple[Tensor, Tensor] | None = None
-        self._dropout: tuple[Tensor, Tensor, int] | None = None
+        self._operands: tuple[Tensor, Tensor] | None = None  # Those of the latest product.
+        self._softmax: tuple[Tensor, Tensor] | None = None  # Its input and output.
+        self._dropout: tuple[Tensor, Tensor, int] | None = None  # Input, output and its version.
 
     def by_head(self, x: Tensor) -> HeadVectors:
-        """From `[batch × head, pos, ·]`, where the model lays its heads out so."""
+        """Give a tensor a head axis, where the model has folded its heads into the batch."""
         raise NotImplementedError
 
     def found(self, attention: Attention, z: HeadVectors) -> HeadVectors:
@@ -59,13 +62,13 @@ class Recogniser(Mode):
         return x
 
     def is_query_key(self) -> bool:
-        """Whether the product in hand is that one, which only an earlier run can tell."""
+        """Whether this product is of queries and keys. Only an earlier run can tell."""
         return False
 
     def rerun(self) -> Any:
         return None
 
-    def handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def handle(self, func: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func is F.scaled_dot_product_attention:
             return self._fused(*args, **kwargs)
         if func in _PRODUCTS and len(args) == 2 and min(args[0].ndim, args[1].ndim) >= 3:
@@ -81,7 +84,7 @@ class Recogniser(Mode):
             return product
         if func is F.multi_head_attention_forward:
             with self:
-                return opened(func)(*args, **kwargs)
+                return with_visible_body(func)(*args, **kwargs)
         result = func(*args, **kwargs)
         if func in _SOFTMAXES and self._operands is not None:
             if result.ndim >= 3 and result.shape[-2] == self._operands[0].shape[-2]:
@@ -96,7 +99,7 @@ class Recogniser(Mode):
         new = self.edit(kind, per_query_head(self.by_head(x), n_heads))
         return new if x.ndim == 4 else new.flatten(0, 1)
 
-    def _product(self, multiply: Any, a: Tensor, b: Tensor) -> Tensor:
+    def _product(self, multiply: _Multiply, a: Tensor, b: Tensor) -> Tensor:
         if self._softmax is not None and self._operands is not None:
             q, k = self._operands
             if a.shape[-2:] == (q.shape[-2], k.shape[-2]) and max(a.ndim, q.ndim) <= 4:
@@ -108,7 +111,8 @@ class Recogniser(Mode):
         self._operands, self._softmax = (a.detach(), b.detach().mT), None
         return multiply(a, b)
 
-    def _explicit(self, multiply: Any, pattern: Tensor, values: Tensor) -> Tensor:
+    def _explicit(self, multiply: _Multiply, pattern: Tensor, values: Tensor) -> Tensor:
+        """Finish an attention that the model spells out, as its pattern meets the values."""
         assert self._softmax is not None and self._operands is not None
         (scores, softmax), (q, k) = self._softmax, self._operands
         self._softmax = self._operands = None
@@ -169,7 +173,7 @@ class Recogniser(Mode):
 
 
 def regrouped(attention: Attention, n_heads: int) -> Attention:
-    """For one cached step, transformers may lay grouped queries along the position axis."""
+    """Undo a trick of transformers' cached steps, which lay grouped heads out as positions."""
     assert isinstance(attention, FusedAttention)
     return replace(
         attention, q=attention.q.reshape(len(attention.q), n_heads, 1, -1), logsumexp=None
@@ -177,5 +181,5 @@ def regrouped(attention: Attention, n_heads: int) -> Attention:
 
 
 def version(x: Tensor) -> int:
-    """How often it has been written to in place."""
+    """How often a tensor has been written to in place."""
     return getattr(x, "_version", 0)

@@ -14,7 +14,7 @@ from torch import Tensor
 def as_product(
     multiply: Callable[[Tensor, Tensor], Tensor], equation: Any, *operands: Any
 ) -> Tensor | None:
-    """An einsum that is one batched product, done as that product."""
+    """Compute an einsum by `multiply` if it is one batched matrix product, or else give `None`."""
     operands = operands[0] if operands and not isinstance(operands[0], Tensor) else operands
     equation = str(equation).replace(" ", "")
     if "..." in equation and operands:  # No equation can have digits of its own.
@@ -40,7 +40,7 @@ def as_product(
 
 
 @cache
-def opened(function: Any) -> Any:
-    """A function of torch's that would hand itself whole to a mode, made to run its own body."""
+def with_visible_body(function: Any) -> Any:
+    """A copy of a torch function whose inner calls a mode sees, instead of the one outer call."""
     names = function.__globals__ | {"has_torch_function": lambda _: False}
     return FunctionType(function.__code__, names, argdefs=function.__defaults__)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import threading
 import traceback
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -22,10 +22,11 @@ from circuit_probe.hooks.wrappers import Wrapper, editing, hook_tables, unwrap
 
 T = TypeVar("T")
 
-_INERT = (
+_LIBRARY_HOOKS = (
     "transformers.utils.output_capturing",
     "transformer_lens.model_bridge.generalized_components.block",
 )
+"""The modules whose hooks change nothing: transformers' only read, a bridge's call hook points."""
 
 
 class _Thread(threading.local):
@@ -33,33 +34,34 @@ class _Thread(threading.local):
         self.open: list[Changes] = []
         self.modes: list[Mode] = []
         self.own_run = False
-        """Our own forward passes are none of a user's `attach`."""
+        """Whether this library is making the forward pass, which `cp.attach` then ignores."""
         self.in_trial = False
-        """A probe sees the bare model, without `cp.ablated`."""
+        """Whether this is a trial run, which sees the model without the user's edits."""
 
 
 this_thread = _Thread()
-_shared: dict[Any, tuple[Changes, set[Changes]]] = {}
+_shared: dict[Callable[[Changes], None], tuple[Changes, set[Changes]]] = {}
+"""For each change to the whole process: its log, and the blocks that still need it."""
 
 
 class Mode(torch.overrides.TorchFunctionMode):
-    """Sees this thread's torch calls. One that an interrupt has left behind passes them on."""
+    """Sees each torch call of this thread. Once ended or paused, it only passes them on."""
 
     live, paused = False, 0
 
     def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+        self, func: Forward, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if self.live and not self.paused:
             return self.handle(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
-    def handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def handle(self, func: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
 
 class Changes:
-    """Wrappers act only in the thread that made them, unless `every_thread`."""
+    """A log of changes to undo. Its wrappers act only in this thread, unless `every_thread`."""
 
     def __init__(self, *, every_thread: bool = False) -> None:
         self._log: list[Callable[[], Any]] = []
@@ -87,9 +89,10 @@ class Changes:
             this_thread.open.remove(self)
 
     def later(self, undo: Callable[..., Any], *arguments: Any) -> None:
+        """Call `undo` when the block ends."""
         self._log.append(functools.partial(undo, *arguments))
 
-    def set(self, owner: Any, name: str, value: Any) -> None:
+    def set(self, owner: object, name: str, value: object) -> None:
         self.later(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
@@ -108,12 +111,16 @@ class Changes:
         mode.live = True
         mode.__enter__()
 
-    def wrap(self, owner: Any, around: Around, method: str = "forward") -> None:
-        """Unlike a hook, this sees direct calls of `forward`, and survives `reset_hooks()`."""
+    def wrap(self, owner: object, around: Around, method: str = "forward") -> None:
+        """Put `around` around a method.
+
+        Unlike a torch hook, this sees direct calls of `forward`, and survives `reset_hooks()`.
+        """
         with editing:
             self._replace(vars(owner), method, getattr(owner, method), around)
 
-    def wrap_hooks(self, modules: Iterator[nn.Module], around: Around) -> None:
+    def wrap_hooks(self, modules: Iterable[nn.Module], around: Around) -> None:
+        """Put `around` around each torch hook that is on these modules."""
         with editing:
             for hooks in hook_tables(modules):
                 for key, hook in list(hooks.items()):
@@ -128,7 +135,7 @@ class Changes:
 
 
 def guarded(work: Callable[[], T]) -> T:
-    """One interrupt can cut one clean-up short, so there are two."""
+    """Do the work, then undo whatever it left open: twice, in case an interrupt cuts one short."""
     depth = len(this_thread.open)
     try:
         try:
@@ -144,7 +151,7 @@ def guarded(work: Callable[[], T]) -> T:
 
 @contextmanager
 def unwatched() -> Iterator[None]:
-    """For our own arithmetic in the middle of a forward pass, which is not the model's."""
+    """Pause every mode, for arithmetic of our own in the middle of a forward pass."""
     modes = list(this_thread.modes)
     for mode in modes:
         mode.paused += 1
@@ -155,14 +162,14 @@ def unwatched() -> Iterator[None]:
             mode.paused -= 1
 
 
-def has_hooks(modules: Iterator[nn.Module]) -> bool:
-    """Not counting transformers' own, which only read, or a bridge's, which call hook points."""
+def has_hooks(modules: Iterable[nn.Module]) -> bool:
+    """Whether the user has a torch hook on any of these modules."""
     hooks = (hook for table in hook_tables(modules) for hook in table.values())
-    return any(getattr(hook, "__module__", None) not in _INERT for hook in hooks)
+    return any(getattr(hook, "__module__", None) not in _LIBRARY_HOOKS for hook in hooks)
 
 
 def _clear_frames(interrupt: BaseException) -> None:
-    """They hold half-run context managers of torch's, which act when they are freed."""
+    """Free an interrupt's frames now: torch's context managers in them act when freed."""
     frames = [frame for frame, _ in traceback.walk_tb(interrupt.__traceback__)]
     # A frame that a debugger stopped as it began is known only to the debugger's own.
     for frame in filter(None, [*frames, frames[-1].f_back]):

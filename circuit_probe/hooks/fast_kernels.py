@@ -15,7 +15,7 @@ from circuit_probe.hooks.changes import Changes, Forward
 
 
 def use_faster_kernels(changes: Changes, network: nn.Module) -> None:
-    """For our own runs only, since rounding differs."""
+    """Swap in a faster GELU. It rounds differently, so this is for our own runs only."""
     for module in network.modules():
         kind = type(module)
         if (kind.__module__, kind.__name__) == ("transformers.activations", "NewGELUActivation"):
@@ -53,7 +53,7 @@ def _takes_cpu_kernel(arguments: tuple[Any, ...], options: dict[str, Any]) -> bo
 
 @cache
 def _cpu_kernel() -> Any:
-    """A private entry point, so it is used only if it gives what public operations give."""
+    """Torch's private CPU attention kernel, if it exists and agrees with public operations."""
     x = torch.arange(24.0, device="cpu").float().view(1, 1, 3, 8).cos()
     scores = (x @ x.mT / 2).masked_fill(x.new_ones(3, 3).triu(1) > 0, -torch.inf)
     try:

@@ -14,9 +14,10 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from circuit_probe.hooks.changes import Changes, Mode
+from circuit_probe.hooks.changes import Changes, Forward, Mode
 
 _LARGE_WEIGHT = 2**18
+"""With fewer entries than this, oneDNN's set-up costs more than it saves."""
 
 
 def product(left: Float[Tensor, "m k"], right: Float[Tensor, "k n"]) -> Float[Tensor, "m n"]:
@@ -24,13 +25,13 @@ def product(left: Float[Tensor, "m k"], right: Float[Tensor, "k n"]) -> Float[Te
 
 
 def use_faster_products(changes: Changes, embedding: Tensor) -> None:
-    """For the linear layers of a model that is wide enough to repay watching its torch calls."""
+    """Send linear layers to oneDNN, if the model is wide enough to gain by it."""
     if embedding.is_cpu and embedding.shape[1] ** 2 >= _LARGE_WEIGHT and _onednn():
         changes.enter(_Products())
 
 
 class _Products(Mode):
-    def handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def handle(self, func: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         linear: Any = None
         if func is F.linear and not kwargs:
             linear = (*args, None)[:3]
@@ -46,8 +47,8 @@ class _Linear(torch.autograd.Function):
         return _kernel(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, *pulls: Tensor) -> tuple[Tensor, None, None]:
-        return _kernel(pulls[0], ctx.weight.T, None), None, None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return _kernel(gradients[0], ctx.weight.T, None), None, None
 
 
 def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
@@ -65,7 +66,7 @@ def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
 
 
 def _kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    # It reads a weight as packed, one way round or the other.
+    # oneDNN needs the weight, or its transpose, to be contiguous.
     weight = weight if weight.T.is_contiguous() else weight.contiguous()
     bias = None if bias is None else bias.contiguous()
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
@@ -83,7 +84,7 @@ def _is_faster() -> bool:
 
 @cache
 def _works() -> bool:
-    """A private entry point, so it is used only if it gives what the public one gives."""
+    """Whether torch's private oneDNN function exists, and agrees with `F.linear`."""
     x = torch.arange(9, dtype=torch.float32, device="cpu").view(3, 3).cos()
     try:
         return all(_kernel(x, w, x[0]).allclose(F.linear(x, w, x[0]), atol=1e-5) for w in (x, x.T))

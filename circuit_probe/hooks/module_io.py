@@ -1,4 +1,4 @@
-"""Any module has an input and an output: the first tensor that it is given, and returns."""
+"""Reading and replacing a module's input and output: the first tensor it takes, and returns."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from circuit_probe.hooks.changes import Around, Forward
 Change = Callable[[Tensor], Tensor]
 
 
-def first_tensor(value: Any) -> Tensor | None:
+def first_tensor(value: object) -> Tensor | None:
     if isinstance(value, Tensor):
         return value
-    items = value.values() if isinstance(value, Mapping) else value
     if not isinstance(value, Mapping | tuple | list):
         return None
+    items = value.values() if isinstance(value, Mapping) else value
     return next((item for item in items if isinstance(item, Tensor)), None)
 
 
@@ -27,7 +27,7 @@ def input_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor | None:
 
 
 def replaced(value: Any, old: Tensor | None, new: Tensor) -> Any:
-    """Arguments or results, with another tensor in the place of one."""
+    """A copy of a call's arguments or result, with the tensor `new` in place of `old`."""
     if value is old:
         return new
     if isinstance(value, dict):

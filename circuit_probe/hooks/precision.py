@@ -11,34 +11,41 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from circuit_probe.argument_types import DtypeLike
 from circuit_probe.errors import check_choice
 from circuit_probe.hooks.changes import Changes, Forward, Mode, unwatched
 
 _DTYPES = ("float32", "float64", "float16", "bfloat16")
 _CONVERSIONS = {"half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.float32}
 _LOOKUPS = {"embedding", "__getitem__", "index_select"}
+"""These take a few rows of a weight, so the rows are cast and the weight is not."""
 _QUESTIONS = {
     *("size", "dim", "numel", "stride", "data_ptr", "element_size", "__len__", "__hash__"),
     *("is_floating_point", "is_contiguous", "is_inference", "untyped_storage", "__set__"),
 }
+"""These ask about a tensor and compute nothing, so they need no cast."""
 
 
-def parse_dtype(dtype: Any) -> torch.dtype:
+def parse_dtype(dtype: DtypeLike) -> torch.dtype:
     name = str(dtype).removeprefix("torch.")
     check_choice("dtype", name, _DTYPES)
     return getattr(torch, name)
 
 
 class Precision:
-    def __init__(self, network: nn.Module, dtype: torch.dtype) -> None:
+    """Makes a model compute in `dtype`, whatever types its weights are stored in."""
+
+    def __init__(self, network: nn.Module | list[nn.Module], dtype: torch.dtype) -> None:
         self.dtype = dtype
-        stored = {t.dtype for t in network.parameters() if t.is_floating_point()}
-        self._foreign = {each for each in stored if each != dtype and each.itemsize > 1}
-        self._offloaders = [vars(m)["_hf_hook"] for m in network.modules() if "_hf_hook" in vars(m)]
+        modules = network if isinstance(network, list) else list(network.modules())
+        weights = (w for module in modules for w in module._parameters.values() if w is not None)
+        stored = {each for each in {w.dtype for w in weights} if each.is_floating_point}
+        self._other_dtypes = {each for each in stored if each != dtype and each.itemsize > 1}
+        self._offloaders = [vars(m)["_hf_hook"] for m in modules if "_hf_hook" in vars(m)]
 
     def apply(self, changes: Changes, *, gradients: bool = False) -> None:
-        if self._foreign or gradients:
-            changes.enter(_Casting(self.dtype, self._foreign, gradients))
+        if self._other_dtypes or gradients:
+            changes.enter(_Casting(self.dtype, self._other_dtypes, gradients))
             # accelerate moves weights in and out as the model runs, and must see their real type.
             for hook in self._offloaders:
                 changes.wrap(hook, _as_stored, "pre_forward")
@@ -74,20 +81,20 @@ def _as_stored(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 class _Casting(Mode):
     """With `gradients`, weights are detached too, so that autograd keeps nothing for them."""
 
-    def __init__(self, dtype: torch.dtype, foreign: set[torch.dtype], gradients: bool) -> None:
+    def __init__(self, dtype: torch.dtype, other_dtypes: set[torch.dtype], gradients: bool) -> None:
         super().__init__()
-        self.dtype, self.foreign, self.gradients = dtype, foreign, gradients
+        self.dtype, self.other_dtypes, self.gradients = dtype, other_dtypes, gradients
         # In half precision, what a model chooses to compute in float32 stays so.
         self.weights_only = dtype.itemsize < 4
 
-    def handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def handle(self, func: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
         if name in _QUESTIONS:
             return func(*args, **kwargs)
         if name == "__get__" or name in _LOOKUPS:
             of_weight = any(isinstance(each, nn.Parameter) for each in args)
             return self._cast(func(*args, **kwargs), of_weight)
-        if _CONVERSIONS.get(name) in self.foreign and not self.weights_only:
+        if _CONVERSIONS.get(name) in self.other_dtypes and not self.weights_only:
             return self._cast(args[0]).to(self.dtype)
         in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         args = (*args[:in_place], *map(self._cast, args[in_place:]))
@@ -99,10 +106,10 @@ class _Casting(Mode):
             of_weight = of_weight or isinstance(value, nn.Parameter)
             if self.gradients and of_weight:
                 value = value.detach()
-            if value.dtype in self.foreign and (of_weight or not self.weights_only):
+            if value.dtype in self.other_dtypes and (of_weight or not self.weights_only):
                 return value.to(self.dtype)
             # Autograd cannot keep a tensor that was made under `inference_mode`.
             return value.clone() if self.gradients and value.is_inference() else value
-        if isinstance(value, torch.dtype) and value in self.foreign:
+        if isinstance(value, torch.dtype) and value in self.other_dtypes:
             return self.dtype if of_weight or not self.weights_only else value
         return type(value)(map(self._cast, value)) if type(value) in (list, tuple) else value

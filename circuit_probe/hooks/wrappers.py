@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
 from torch import nn
 
 Forward = Callable[..., Any]
 Around = Callable[[Forward, tuple[Any, ...], dict[str, Any]], Any]
+"""Is given the wrapped function, its arguments and its keywords, and returns in its place."""
 
 editing = threading.RLock()
+"""Held while a wrapper is put on or taken off."""
 
 
 class Wrapper:
+    """`owned` says that `inner` was set on the object itself, and did not come from its class."""
+
     def __init__(self, inner: Forward, around: Around, thread: int | None, owned: bool) -> None:
         self.__wrapped__ = inner  # `generate` chooses its arguments by the signature of `forward`.
         self.thread, self.owned = thread, owned
@@ -35,7 +39,7 @@ class Wrapper:
 
 
 def unwrap(table: MutableMapping[Any, Any], key: Any, wrapper: Wrapper) -> None:
-    """Blocks may end in any order: a spent wrapper passes calls on until those above it go."""
+    """Take a wrapper off. One that lies under another passes calls on until that one goes too."""
     with editing:
         wrapper.around = None
         while isinstance(top := table.get(key), Wrapper) and top.around is None:
@@ -53,7 +57,8 @@ def own_forward(module: nn.Module) -> Any:
     return type(module).forward if forward is None else forward
 
 
-def hook_tables(modules: Iterator[nn.Module]) -> list[dict[Any, Any]]:
+def hook_tables(modules: Iterable[nn.Module]) -> list[dict[Any, Any]]:
+    """The dicts in which torch keeps these modules' forward hooks, and the global ones."""
     names = ("forward_hooks", "forward_pre_hooks")
     tables = [getattr(module, f"_{name}", None) for module in modules for name in names]
     tables += [getattr(nn.modules.module, f"_global_{name}", None) for name in names]

@@ -1,1 +1,1 @@
-"""From a name, a file or a live model to something that can be analysed."""
+"""From a name, a file or a live model to a model that can be analysed."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from circuit_probe.errors import InputError
 from circuit_probe.files.text import check_format_version
 from circuit_probe.loading import checkpoints, classic, hub, saved
@@ -15,9 +17,9 @@ from circuit_probe.toys.transformer import AttentionOnlyTransformer
 
 
 def open_checkpoint(
-    content: Any, source: Source, config: Any, tokenizer: Any
+    content: object, source: Source, config: object, tokenizer: PreTrainedTokenizerBase | None
 ) -> AttentionOnlyTransformer:
-    """`content` is what the weight file holds. `config` and `tokenizer` are the caller's own."""
+    """Build the model from a weight file's `content`, with any config and tokenizer given."""
     where = str(source.weights or source.name)
     if config is None and source.config is None and config_in(content) is None:
         raise InputError(
@@ -55,6 +57,7 @@ def open_checkpoint(
 def _stored_fields(
     beside: dict[str, Any], inside: dict[str, Any] | None, source: Source
 ) -> dict[str, Any]:
+    """The config, from the file `beside` the weights and from one saved `inside` their file."""
     if source.commit is not None and classic.repository_of(source.name):
         return classic.published_fields(beside)
     fields = beside if inside is None else merge_fields(inside, beside)
@@ -65,6 +68,6 @@ def _stored_fields(
 
 
 def _with_classic_positions(fields: dict[str, Any]) -> dict[str, Any]:
-    """In the classic folders, a config that says nothing means standard positions."""
+    """In TransformerLens's toy folders, a config that names no positions means standard ones."""
     kind = "shortformer" if fields.get("shortformer_pos") else "standard"
     return {"positional_embedding_type": kind} | fields

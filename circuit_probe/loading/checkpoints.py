@@ -18,7 +18,7 @@ from circuit_probe.toys.config import ModelConfig, attention_window
 from circuit_probe.toys.rotary import rotary_turn
 from circuit_probe.toys.transformer import AttentionOnlyTransformer
 
-# Buffers, and the norm before an MLP that is not there.
+# TransformerLens saves these too: its buffers, and the norm before an MLP that is not there.
 _UNUSED = re.compile(r"blocks\.\d+\.(attn\.(mask|IGNORE|rotary_sin|rotary_cos)|ln2\.[wb])")
 _BIASES = (".b_U", ".b_Q", ".b_K", ".b_V", ".b_O")
 _NOT_WEIGHTS = re.compile(r"optim|schedul|scaler|rng_state|training_args")
@@ -26,6 +26,7 @@ _STEP = re.compile(
     r"(?:^|/)checkpoints/[^/.][^/]*_(\d+)\.(?:pth|pt|safetensors)$|^checkpoint-(\d+)$"
 )
 _MAX_WIDTH = 2**24
+"""Far past any real model, so a larger size in a config is a mistake."""
 
 
 def checkpoint_steps(names: Iterable[str], source: str) -> dict[int, str]:
@@ -42,6 +43,7 @@ def checkpoint_steps(names: Iterable[str], source: str) -> dict[int, str]:
 
 
 def choose_weights(names: list[str], step: int | None, source: str) -> str:
+    """Of a folder's files, the one that holds this step's weights, or the final ones."""
     steps = checkpoint_steps(names, source)
     listed = list(map(str, steps))
     listed = listed if len(listed) <= 12 else [*listed[:6], "…", *listed[-5:]]
@@ -64,7 +66,7 @@ def choose_weights(names: list[str], step: int | None, source: str) -> str:
     return (final or top)[0]
 
 
-def read_fields(config: Any) -> dict[str, Any]:
+def read_fields(config: object) -> dict[str, Any]:
     """A config given as a dict, an object or the path of a JSON file."""
     if isinstance(config, str | Path):
         return read_json_object(config)
@@ -119,7 +121,7 @@ def build_model(
 
 
 def _shapes(cfg: ModelConfig, source: str) -> Iterator[tuple[str, torch.Size]]:
-    """Lazily, so that a config with a billion layers fails at the first that is missing."""
+    """Each tensor's shape. Lazy, so a config of a billion layers fails at once."""
     for name in ("d_model", "d_head", "n_heads", "d_vocab", "n_ctx"):
         if getattr(cfg, name) > _MAX_WIDTH:
             raise InputError(f"The config of {source} has {name} over the limit of {_MAX_WIDTH}.")
@@ -134,7 +136,7 @@ def _shapes(cfg: ModelConfig, source: str) -> Iterator[tuple[str, torch.Size]]:
 
 
 def _check_buffers(state: Mapping[str, Tensor], cfg: ModelConfig, source: str) -> None:
-    """A classic checkpoint's buffers give away a config that forgets a window or a rotation."""
+    """Catch a config that leaves out a window or a rotation, by the buffers that were saved."""
     for layer in range(cfg.n_layers):
         mask = state.get(f"blocks.{layer}.attn.mask")
         if mask is not None and mask.ndim == 2 and mask.numel():

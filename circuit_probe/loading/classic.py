@@ -1,4 +1,4 @@
-"""The attention-only toys that TransformerLens lists, and how their repositories are read."""
+"""The "classic" toys: the attention-only models that TransformerLens 2 loads from the hub."""
 
 from __future__ import annotations
 

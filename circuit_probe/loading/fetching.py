@@ -15,7 +15,7 @@ from circuit_probe.errors import InputError, first_line
 
 @contextmanager
 def explained(what: str) -> Iterator[None]:
-    """The libraries raise many unrelated types for a name or file that is wrong."""
+    """Turn whatever another library raises while loading `what` into one `InputError`."""
     try:
         yield
     except (InputError, MemoryError):
@@ -45,7 +45,7 @@ def refusal(error: BaseException | None) -> str | None:
 
 
 def check_access(repository: str, filename: str, revision: str | None) -> None:
-    """transformers takes a file that the hub withholds for one that does not exist."""
+    """Raise if the hub withholds this file, which transformers reports as a missing one."""
     if Path(repository).exists() or constants.HF_HUB_OFFLINE:
         return
     try:

@@ -11,7 +11,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 import transformers
+from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from circuit_probe.argument_types import TokenizerLike
 from circuit_probe.errors import InputError, is_integer, warn
 from circuit_probe.files.atomic import user_path
 from circuit_probe.files.text import read_json_object
@@ -19,6 +21,7 @@ from circuit_probe.loading.fetching import check_access, explained
 from circuit_probe.loading.state_files import unwrapped_state
 
 MAX_LAYERS = 2048
+"""Far past any real model. Building a config that asks for more could take hours."""
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
 
@@ -27,7 +30,7 @@ _tokenizers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _revisions: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
-def load_config(source: str, revision: str | None) -> Any:
+def load_config(source: str, revision: str | None) -> PretrainedConfig:
     with explained(f"the config of {source}"):
         return transformers.AutoConfig.from_pretrained(
             source, revision=revision, trust_remote_code=False
@@ -59,7 +62,9 @@ def check_size(config: Path, *, local: bool) -> None:
         )
 
 
-def load_model(source: str, config: Any, revision: str | None, dtype: torch.dtype) -> Any:
+def load_model(
+    source: str, config: PretrainedConfig, revision: str | None, dtype: torch.dtype
+) -> PreTrainedModel:
     try:
         return _read_model(source, config, dtype, revision=revision, trust_remote_code=False)
     except InputError:
@@ -71,7 +76,9 @@ def load_model(source: str, config: Any, revision: str | None, dtype: torch.dtyp
     return model
 
 
-def _read_model(source: str, config: Any, dtype: torch.dtype, **options: Any) -> Any:
+def _read_model(
+    source: str, config: PretrainedConfig, dtype: torch.dtype, **options: Any
+) -> PreTrainedModel:
     old = int(transformers.__version__.split(".")[0]) < 5
     with explained(f"the weights of {source}"), torch.random.fork_rng(devices=[]), _quietly():
         kind = transformers.AutoModelForCausalLM
@@ -99,16 +106,18 @@ def _read_model(source: str, config: Any, dtype: torch.dtype, **options: Any) ->
     return model
 
 
-def remember_revision(network: Any, revision: str | None) -> None:
+def remember_revision(network: PreTrainedModel, revision: str | None) -> None:
     if revision is not None:
         _revisions[network] = revision
 
 
-def revision_of(network: Any) -> str | None:
+def revision_of(network: PreTrainedModel) -> str | None:
     return _revisions.get(network) or getattr(network.config, "_commit_hash", None)
 
 
-def as_tokenizer(given: Any, revision: str | None = None) -> Any:
+def as_tokenizer(
+    given: TokenizerLike | None, revision: str | None = None
+) -> PreTrainedTokenizerBase | None:
     """A tokenizer object, from one, or from a name or folder."""
     if isinstance(given, str | os.PathLike):
         given = user_path(given) if os.fspath(given).startswith("~") else given
@@ -146,12 +155,13 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in _TOKENIZER_FILES)
 
 
-def optional_tokenizer(source: str, revision: str | None = None) -> Any:
+def optional_tokenizer(source: str, revision: str | None = None) -> PreTrainedTokenizerBase | None:
+    """The tokenizer under this name, or `None`, with a warning if it could not be fetched."""
     if not source or (Path(source).is_dir() and not has_tokenizer(Path(source))):
         return None
     try:
         tokenizer = as_tokenizer(source, revision)
-        if len(tokenizer) > len(tokenizer.all_special_ids):
+        if tokenizer is not None and len(tokenizer) > len(tokenizer.all_special_ids):
             return tokenizer
         check_access(source, "tokenizer.json", revision)
     except InputError as error:
@@ -159,11 +169,12 @@ def optional_tokenizer(source: str, revision: str | None = None) -> Any:
     return None
 
 
-def remember_tokenizer(network: Any, tokenizer: Any) -> None:
+def remember_tokenizer(network: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
     _tokenizers[network] = tokenizer
 
 
-def tokenizer_of(network: Any) -> Any:
+def tokenizer_of(network: PreTrainedModel) -> PreTrainedTokenizerBase | None:
+    """The tokenizer that a model was loaded with, or else the one under its name."""
     if network not in _tokenizers:
         name = network.config.name_or_path
         found, rows = optional_tokenizer(name), len(network.get_input_embeddings().weight)

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from circuit_probe.adapters.base import Adapter
 from circuit_probe.adapters.huggingface import TransformersAdapter
 from circuit_probe.adapters.selection import adapter_for, is_live
+from circuit_probe.argument_types import DtypeLike, TokenizerLike
 from circuit_probe.errors import InputError, UnsupportedModelError
 from circuit_probe.loading import hub
 from circuit_probe.loading.opening import load
@@ -22,12 +24,15 @@ from circuit_probe.prompts.vocabulary import Vocabulary
 
 @dataclass
 class Subject:
+    """The model under study, with what is known of where it came from."""
+
     adapter: Adapter
-    tokenizer: Any
-    """The one that the caller gave."""
+    tokenizer: PreTrainedTokenizerBase | None
+    """The tokenizer that the caller gave, if any."""
     compiled: bool = False
     loaded_by_name: bool = False
     replicated: bool = False
+    """Whether `DataParallel` runs copies of it on several GPUs."""
 
     def check_watchable(self) -> None:
         """Refuse a model whose forward passes cannot be followed as the user makes them."""
@@ -61,30 +66,36 @@ class Subject:
         )
 
 
-def _was_given(tokenizer: Any, network: Any, size: int) -> bool:
-    """Whether, for a resized model, `cp.load` was given more than the tokenizer under its name."""
+def _was_given(
+    tokenizer: PreTrainedTokenizerBase | None, network: PreTrainedModel, size: int
+) -> bool:
+    """Whether a resized model's tokenizer came from the user, and not from under its name."""
     if tokenizer is None or not is_outgrown(tokenizer, size):
         return False
     stored = hub.optional_tokenizer(network.config.name_or_path)
     return stored is None or len(stored) != len(tokenizer)
 
 
-def take(model: Any, tokenizer: Any = None, dtype: Any = "float32") -> Subject:
+def take(
+    model: Any, tokenizer: TokenizerLike | None = None, dtype: DtypeLike = "float32"
+) -> Subject:
+    """Load the model unless it is live already, and choose its adapter."""
     if not is_live(model):
         loaded = load(model, tokenizer=tokenizer, dtype=dtype)
         return Subject(adapter_for(loaded), None, loaded_by_name=not isinstance(model, Mapping))
     adapter = adapter_for(model)
+    wrapped = isinstance(model, nn.Module) and model is not adapter.model
     compiled = any(
         hasattr(module.forward, "_torchdynamo_orig_callable")
         or type(module).__name__ == "OptimizedModule"
         or vars(module).get("_compiled_call_impl")
-        for module in (model if hasattr(model, "modules") else adapter.model).modules()
+        for module in (model.modules() if wrapped else adapter.modules)
     )
     replicated = isinstance(model, nn.DataParallel) and len(model.device_ids) > 1
     return Subject(adapter, hub.as_tokenizer(tokenizer), compiled, replicated=replicated)
 
 
-def take_live(model: Any, caller: str, tokenizer: Any = None) -> Subject:
+def take_live(model: Any, caller: str, tokenizer: TokenizerLike | None = None) -> Subject:
     """For calls that act on the user's own forward passes, where a name would be of no use."""
     if isinstance(model, str | os.PathLike):
         raise InputError(

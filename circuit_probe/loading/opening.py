@@ -10,7 +10,9 @@ import torch
 
 from circuit_probe import toys
 from circuit_probe.adapters.huggingface import check_causal
+from circuit_probe.adapters.plain import NamedParts
 from circuit_probe.adapters.selection import adapter_for, is_live
+from circuit_probe.argument_types import DtypeLike, TokenizerLike
 from circuit_probe.errors import (
     InputError,
     UnsupportedModelError,
@@ -27,23 +29,43 @@ from circuit_probe.loading.state_files import read_tensors
 from circuit_probe.toys.transformer import AttentionOnlyTransformer
 from circuit_probe.toys.wired import build_wired
 
+ModelSource = str | os.PathLike[str] | Mapping[str, Any] | torch.nn.Module | NamedParts
+"""A name, a path, a state dict, or a model that is already in memory."""
+
 
 @known_options
 def load(
-    source: Any,
+    source: ModelSource,
     *,
-    config: Any = None,
-    tokenizer: Any = None,
+    config: object = None,
+    tokenizer: TokenizerLike | None = None,
     step: int | None = None,
     revision: str | None = None,
-    device: Any = None,
-    dtype: Any = "float32",
+    device: str | torch.device | None = None,
+    dtype: DtypeLike = "float32",
 ) -> Any:
-    """Load a model in eval mode. Code in a file is never run.
+    """Load a model by its name or from its files. Code in a file is never run.
 
-    `source` is a bundled name, a TransformerLens toy name, a checkpoint folder or file, a state
-    dict, or the name or folder of a Hugging Face model or PEFT adapter. `config` describes a bare
-    state dict, and `step` picks a checkpoint. A live model comes back untouched.
+    Args:
+        source: A bundled toy such as `"toy-2l"`; the name or folder of a Hugging Face model or PEFT
+            adapter; one of TransformerLens's attention-only toys; or an attention-only checkpoint,
+            as a folder, a file or a state dict. A live model comes back untouched.
+        config: For a state dict with no config: `HookedTransformerConfig`'s fields, as a dict, an
+            object or a JSON file.
+        tokenizer: A tokenizer, or its name or folder, to use instead of the model's own.
+        step: Which checkpoint of a training run to load.
+        revision: A branch, tag or commit on the hub.
+        device: Where to put the weights. The CPU if left out.
+        dtype: The type to store the weights in.
+
+    Returns:
+        The model, in eval mode: a plain transformers model, or for a toy an attention-only one with
+            `HookedTransformer`'s hooks and weights.
+
+    Example:
+        >>> model = cp.load("toy-2l")
+        >>> model.cfg.n_layers, model.cfg.n_heads
+        (2, 8)
     """
     options = {"config": config, "step": step, "revision": revision}
     if is_live(source):
@@ -68,16 +90,27 @@ def load(
     return model.to(device, dtype).eval()
 
 
-def save(model: Any, folder: PathLike) -> None:
-    """Save an attention-only model, with its tokenizer and token frequencies if it has them."""
-    model = load(model)
-    if not isinstance(model, AttentionOnlyTransformer):
-        if not getattr(getattr(model, "cfg", None), "attn_only", False):
+def save(model: ModelSource, folder: PathLike) -> None:
+    """Save an attention-only model in a folder that `cp.load` opens.
+
+    Args:
+        model: A toy, an attention-only `HookedTransformer`, or whatever `cp.load` turns into one.
+        folder: Where to write its config and weights, with its tokenizer and token frequencies if
+            it has them. A folder that holds another kind of model is refused.
+
+    Example:
+        >>> cp.save("wired-2l", "my-model")
+        >>> cp.load("my-model").cfg.n_layers
+        2
+    """
+    toy = load(model)
+    if not isinstance(toy, AttentionOnlyTransformer):
+        if not getattr(getattr(toy, "cfg", None), "attn_only", False):
             raise UnsupportedModelError(
-                f"Only attention-only models can be saved here, not a {type(model).__name__}. Use "
+                f"Only attention-only models can be saved here, not a {type(toy).__name__}. Use "
                 "its own library's way, such as save_pretrained."
             )
-        model = load(model.state_dict(), config=model.cfg, tokenizer=model.tokenizer)
+        toy = load(toy.state_dict(), config=toy.cfg, tokenizer=toy.tokenizer)
     path = user_path(folder)
     if path.is_dir() and not saved.is_ours(path):
         ours = {saved.CONFIG, saved.WEIGHTS, saved.TOKENIZER, saved.FREQUENCIES}
@@ -85,10 +118,10 @@ def save(model: Any, folder: PathLike) -> None:
             raise InputError(f"{folder} holds another model's {clashes[0]}. Choose another folder.")
     if (path / "checkpoints").is_dir():
         raise InputError(f"{folder} holds a training run. Choose another folder.")
-    saved.write_folder(model, path)
+    saved.write_folder(toy, path)
 
 
-def find_source(source: Any, step: int | None, revision: str | None) -> Source:
+def find_source(source: object, step: int | None, revision: str | None) -> Source:
     if not isinstance(source, str | os.PathLike):
         raise UnsupportedModelError(
             f"A {type(source).__name__} is not a model. Pass a live model, a name or a path."
@@ -101,7 +134,7 @@ def find_source(source: Any, step: int | None, revision: str | None) -> Source:
     return locate(source, step, revision)
 
 
-def parse_device(device: Any) -> torch.device:
+def parse_device(device: str | torch.device | None) -> torch.device:
     try:
         found = torch.empty(0, device="cpu" if device in (None, "") else device).device
     except (RuntimeError, AssertionError, TypeError, ImportError, ValueError) as error:
@@ -111,7 +144,7 @@ def parse_device(device: Any) -> torch.device:
     return found
 
 
-def _refuse_options(what: str, options: dict[str, Any]) -> None:
+def _refuse_options(what: str, options: Mapping[str, object]) -> None:
     for name, value in options.items():
         if value is not None:
             raise InputError(f"{name}= does not apply to {what}. Leave it out.")

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import warnings
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import torch
+from transformers import PreTrainedModel
 
 from circuit_probe.errors import InputError, UnsupportedModelError
 from circuit_probe.loading.fetching import explained
 
 
-def import_peft(folder: Path | str) -> Any:
+def import_peft(folder: Path | str) -> ModuleType:
     try:
         import peft
     except ImportError as error:
@@ -20,8 +21,8 @@ def import_peft(folder: Path | str) -> Any:
     return peft
 
 
-def merge_adapter(base: Any, folder: Path, name: str) -> Any:
-    """`base` is used up. A run checks that the result computes what the adapter does."""
+def merge_adapter(base: PreTrainedModel, folder: Path, name: str) -> PreTrainedModel:
+    """Merge the adapter into `base`, in place, and check that the logits stay the same."""
     peft = import_peft(name)
     with explained(f"the adapter {name}"), torch.random.fork_rng(devices=[]), torch.no_grad():
         config = peft.PeftConfig.from_pretrained(str(folder))
@@ -51,7 +52,7 @@ def merge_adapter(base: Any, folder: Path, name: str) -> Any:
     return merged.requires_grad_()
 
 
-def _grow_vocabulary(base: Any, state: dict[str, torch.Tensor]) -> None:
+def _grow_vocabulary(base: PreTrainedModel, state: dict[str, torch.Tensor]) -> None:
     """An adapter that was trained with added tokens holds the whole, longer embedding."""
     embedding = base.get_input_embeddings()
     path = next(name for name, module in base.named_modules() if module is embedding)
@@ -61,8 +62,10 @@ def _grow_vocabulary(base: Any, state: dict[str, torch.Tensor]) -> None:
             base.resize_token_embeddings(len(tensor), mean_resizing=False)
 
 
-def _fill(peft: Any, adapted: Any, state: dict[str, torch.Tensor], name: str) -> None:
-    """PEFT leaves a missing one at its random start, and drops an unknown one."""
+def _fill(
+    peft: ModuleType, adapted: torch.nn.Module, state: dict[str, torch.Tensor], name: str
+) -> None:
+    """Load the adapter's tensors. PEFT itself would pass over a missing or an unknown one."""
     wanted = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
     missing = wanted.keys() - state.keys()
     unknown = [] if missing else peft.set_peft_model_state_dict(adapted, state).unexpected_keys
@@ -74,7 +77,7 @@ def _fill(peft: Any, adapted: Any, state: dict[str, torch.Tensor], name: str) ->
             )
 
 
-def _untie(model: Any) -> None:
+def _untie(model: PreTrainedModel) -> None:
     """Merged into a shared matrix, an adapter on one end would change the other too."""
     ends = [model.get_input_embeddings(), model.get_output_embeddings()]
     first, last = (getattr(end, "base_layer", end) for end in ends)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 from jaxtyping import Float
@@ -62,8 +61,8 @@ def is_ours(folder: Path) -> bool:
     return (folder / CONFIG).is_file() and "format_version" in read_json_object(folder / CONFIG)
 
 
-def read_tokenizer(folder: Path, cfg: ModelConfig) -> Any:
-    """From a folder of ours, or a classic one."""
+def read_tokenizer(folder: Path, cfg: ModelConfig) -> PreTrainedTokenizerFast | None:
+    """The tokenizer in a folder of ours, or in one of TransformerLens's toys."""
     if not is_ours(folder):
         return _with_bos(hub.optional_tokenizer(str(folder)), cfg)
     fields = read_json_object(folder / CONFIG)
@@ -75,7 +74,9 @@ def read_tokenizer(folder: Path, cfg: ModelConfig) -> Any:
         )
 
 
-def _with_bos(tokenizer: Any, cfg: ModelConfig) -> Any:
+def _with_bos(
+    tokenizer: PreTrainedTokenizerFast | None, cfg: ModelConfig
+) -> PreTrainedTokenizerFast | None:
     """A tokenizer.json alone lists its special tokens, but does not say which is BOS."""
     if tokenizer is None or tokenizer.all_special_ids:
         return tokenizer

@@ -20,6 +20,7 @@ _WELL_KNOWN = (
     *("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl", "distilgpt2", "HuggingFaceTB/SmolLM2-135M"),
     *(f"EleutherAI/pythia-{size}" for size in ("14m", "70m", "160m", "410m", "1b")),
 )
+"""Offered as corrections of a mistyped name."""
 _BESIDE_WEIGHTS = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "tokenizer.model"),
     *("vocab.json", "merges.txt", "token_frequencies.json"),
@@ -28,6 +29,8 @@ _BESIDE_WEIGHTS = (
 
 @dataclass
 class Source:
+    """Where a model's files are, on disk or in the hub's cache."""
+
     name: str
     config: Path | None = None
     weights: Path | None = None
@@ -37,6 +40,7 @@ class Source:
     commit: str | None = None
     """Set for a model on the hub."""
     whole_folder: bool = False
+    """Whether the user named a folder or a repository, and not one file in it."""
     folder: Path | None = None
     """Where the tokenizer is, unless transformers fetches it."""
     base: Source | None = None
@@ -61,7 +65,9 @@ def locate(
     if not path.exists():
         looks_local = name.startswith((".", "/", "~")) or path.suffix in WEIGHT_SUFFIXES
         if looks_local or not isinstance(source, str):
-            raise InputError(f"There is no file or folder {name}.{nearest(name, _beside(path))}")
+            raise InputError(
+                f"There is no file or folder {name}.{nearest(name, _neighbours(path))}"
+            )
         return _on_hub(name, step, revision)
     if revision is not None:
         raise InputError(f"revision= applies to hub models, and {name} is local. Leave it out.")
@@ -148,7 +154,7 @@ def _hub_config(name: str, repository: str, revision: str | None) -> Path:
                 raise InputError(f"Cannot load {repository}: {cause}") from error
             errors.append(error)
     known = [*_BUNDLED, *classic.REPOSITORIES, *_WELL_KNOWN, *fetching.cached_names()]
-    hint = "" if name in known else nearest(name, [*known, *_beside(Path(name))])
+    hint = "" if name in known else nearest(name, [*known, *_neighbours(Path(name))])
     at = f" at revision {revision}" if revision else ""
     raise InputError(
         f"{name!r} is no file, folder or bundled model ({', '.join(_BUNDLED)}), and {repository}"
@@ -180,7 +186,7 @@ def _existing(path: Path) -> Path | None:
     return path if path.is_file() else None
 
 
-def _beside(path: Path) -> list[str]:
+def _neighbours(path: Path) -> list[str]:
     return [str(other) for other in path.parent.glob("[!.]*")]
 
 

@@ -35,11 +35,12 @@ class _NumberType:
         self.code = state[1] + self.code  # The byte order.
 
 
-def _number(kind: _NumberType, data: bytes) -> Any:
+def _number(kind: _NumberType, data: bytes) -> float:
     return np.frombuffer(data, kind.code).item()
 
 
-# A classic config holds numpy numbers, even as a dict.
+# The only pickled objects that are opened, each by a stand-in that runs none of its code. A
+# TransformerLens config holds numpy numbers, even as a dict.
 _STAND_INS: list[Any] = [
     (_Fields, "transformer_lens.HookedTransformerConfig.HookedTransformerConfig"),
     (_Fields, "transformer_lens.config.HookedTransformerConfig.HookedTransformerConfig"),
@@ -69,7 +70,7 @@ def read_tensors(path: Path) -> Any:
         ) from error
 
 
-def state_in(content: Any, source: str) -> dict[str, Tensor]:
+def state_in(content: object, source: str) -> dict[str, Tensor]:
     """The model's tensors, under the names that they had before it was wrapped."""
     for key in _STATE_KEYS:
         if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):

@@ -1,13 +1,13 @@
-"""Which columns of an attention's projections belong to which head, found from gradients.
+"""Which columns of an attention's projections belong to which head.
 
-So fused, interleaved and grouped projections need no table of layouts.
+The gradient of each head's query, key and value shows which columns it is made from. So fused,
+interleaved and grouped projections need no table of layouts.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -18,6 +18,7 @@ from circuit_probe.anatomy.read_weights import Affine, Norm, read_affine, read_n
 from circuit_probe.anatomy.refusals import unsupported
 from circuit_probe.anatomy.trial_run import differ
 from circuit_probe.errors import UnsupportedModelError
+from circuit_probe.hooks.attention_hooks import Hook
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Site
 
@@ -26,7 +27,7 @@ INPUTS = ("query", "key", "value")
 
 @dataclass
 class Wire:
-    """The queries, the keys or the values. Keys and values may have fewer heads."""
+    """Where the queries, the keys or the values are: in which projection, and in which columns."""
 
     projection: int
     columns: Int[Tensor, "head width"]
@@ -34,7 +35,7 @@ class Wire:
     """False where a norm across all heads makes each depend a little on the others' columns."""
 
     def of(self, x: Float[Tensor, "... column"]) -> Float[Tensor, "... head width"]:
-        """A view, where the columns are evenly spaced."""
+        """Split a projection's columns by head. It is a view, where they are evenly spaced."""
         (n, width), first = self.columns.shape, int(self.columns[0, 0])
         step = int(self.columns[1, 0]) - first if n > 1 else width
         even = first + step * torch.arange(n)[:, None] + torch.arange(width)
@@ -50,7 +51,7 @@ class Wiring:
         self.session = session
         self._norms: dict[Sublayer, Norm] = {}
         self._layers: dict[int, AttentionWiring] = {}
-        self.known: dict[Any, list[Wire]] = {}
+        self.known: dict[tuple[object, ...], list[Wire]] = {}
 
     def norm(self, sublayer: Sublayer) -> Norm:
         if sublayer not in self._norms:
@@ -70,6 +71,8 @@ class Wiring:
 
 
 class AttentionWiring:
+    """One layer's attention weights, by head."""
+
     def __init__(self, wiring: Wiring, sublayer: Sublayer, heads: Heads) -> None:
         self._wiring, self._session = wiring, wiring.session
         self.sublayer, self.heads, self.layer = sublayer, heads, sublayer.layer
@@ -81,6 +84,7 @@ class AttentionWiring:
 
     @cached_property
     def after(self) -> Norm:
+        """The norm between the output projection and the stream, as in Gemma 2."""
         return read_norm(self._session.trial, self.heads.after)
 
     @cached_property
@@ -111,7 +115,7 @@ class AttentionWiring:
 
     @cached_property
     def wires(self) -> list[Wire]:
-        """In the order of `INPUTS`."""
+        """The queries, the keys and the values. Layers of one class and shape share the answer."""
         parts, sample = self.heads.projections, self.heads.sample
         shapes = [x.shape for x in (*(part.y for part in parts), sample.q, sample.k, sample.v)]
         key = (type(self.heads.whole), *shapes)
@@ -131,35 +135,35 @@ class AttentionWiring:
         return wire.of(affine.weight).transpose(0, 1), wire.of(affine.bias)
 
     def _find_wires(self) -> list[Wire]:
-        energies = self._energies()
-        reached = [[each.sum(0) > 0 for each in kind] for kind in energies]
+        dependence = self._dependence()
+        reached = [[each.sum(0) > 0 for each in kind] for kind in dependence]
         owners = [[i for i, columns in enumerate(kind) if columns.any()] for kind in reached]
         overlap = any(torch.stack(each).sum(0).max() > 1 for each in zip(*reached, strict=True))
         if overlap or any(len(each) != 1 for each in owners):
             raise self._refusal("makes its heads' queries, keys and values from shared columns")
         of = [each[0] for each in owners]
-        group = int((energies[2][of[2]] > 0).sum(0).max())
+        group = int((dependence[2][of[2]] > 0).sum(0).max())
         wires = []
         for index, projection in enumerate(of):
-            energy = energies[index][projection]
-            if len(energy) % group:
+            strength = dependence[index][projection]
+            if len(strength) % group:
                 raise self._refusal("does not share keys and values evenly")
-            energy = energy.unflatten(0, (-1, group if index else 1)).sum(1)
-            n, width = energy.shape
+            strength = strength.unflatten(0, (-1, group if index else 1)).sum(1)
+            n, width = strength.shape
             if of.count(projection) == 1 and width % n == 0:
                 # Columns that reach no query, such as a gate's, go with those beside them.
                 columns = list(torch.arange(width).view(n, -1))
             else:
-                owner = energy.argmax(0).masked_fill(~reached[index][projection], -1)
+                owner = strength.argmax(0).masked_fill(~reached[index][projection], -1)
                 columns = [(owner == head).nonzero()[:, 0] for head in range(n)]
-            shares = torch.stack([energy[:, own].sum(1) for own in columns])
+            shares = torch.stack([strength[:, own].sum(1) for own in columns])
             if len({len(own) for own in columns}) > 1 or (shares.diag() <= shares.sum(1) / 2).any():
                 raise self._refusal(f"makes each head's {INPUTS[index]} from shared columns")
             wires.append(Wire(projection, torch.stack(columns), int((shares > 0).sum()) == n))
         return wires
 
-    def _energies(self) -> list[list[Float[Tensor, "head column"]]]:
-        """For each kind and projection, how much each head depends on each column."""
+    def _dependence(self) -> list[list[Float[Tensor, "head column"]]]:
+        """For each input and projection, the squared gradient of each head by each column."""
         session, leaves = self._session, {}
         made: dict[str, Tensor] = {}
         if not self.heads.projections:
@@ -170,14 +174,16 @@ class AttentionWiring:
             return leaves[index] + 0
 
         parts = range(len(self.heads.projections))
-        hooks: list[Any] = [(Site("projection", self.layer, i), partial(leaf, i)) for i in parts]
+        hooks: list[tuple[Site, Hook]] = [
+            (Site("projection", self.layer, i), partial(leaf, i)) for i in parts
+        ]
         hooks += [(Site(kind, self.layer), partial(made.__setitem__, kind)) for kind in INPUTS]
         session.run_bare(
             session.trial.tokens, hooks, gradients=True, shortcut=session.only(self.layer)
         )
         inputs, generator = [leaves[i] for i in parts], torch.Generator().manual_seed(0)
 
-        def energy(x: Tensor, head: int) -> list[Tensor]:
+        def strength(x: Tensor, head: int) -> list[Tensor]:
             if not x.requires_grad:
                 return [torch.zeros(each.shape[-1]) for each in inputs]
             push = torch.zeros_like(x)
@@ -185,7 +191,7 @@ class AttentionWiring:
             found = torch.autograd.grad(x, inputs, push, retain_graph=True, materialize_grads=True)
             return [each.square().sum((0, 1)).cpu() for each in found]
 
-        by_head = [[energy(made[kind], h) for h in range(session.n_heads)] for kind in INPUTS]
+        by_head = [[strength(made[kind], h) for h in range(session.n_heads)] for kind in INPUTS]
         return [[torch.stack(each) for each in zip(*kind, strict=True)] for kind in by_head]
 
     def _refusal(self, cause: str) -> UnsupportedModelError:

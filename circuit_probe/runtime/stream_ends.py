@@ -1,4 +1,4 @@
-"""The two ends of the stream as arithmetic, checked against the model's own."""
+"""The embedding and the unembedding as plain arithmetic, checked against the model's own."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
 from circuit_probe.anatomy.read_weights import Affine, Norm, read_affine, read_norm
 from circuit_probe.anatomy.refusals import unsupported
@@ -17,6 +17,7 @@ from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Recording, Site
 
 _LOOKUP_ROWS = 8192
+"""Tokens in each run, where the embedding has to be run because it is no plain table."""
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Unembedding:
     def logits_of(
         self, stream: Float[Tensor, "row d_model"], ids: Int[Tensor, "row token"]
     ) -> Float[Tensor, "row token"]:
+        """The logits of only these tokens, which is far cheaper than all of them."""
         weight, ids = self.affine.weight, ids.to(self.affine.weight.device)
         rows, normed = weight.T[ids].to(stream), self.scale * self.norm(stream)
         linear = (rows * normed[:, None]).sum(2) + self.affine.bias[ids].to(stream)
@@ -54,7 +56,7 @@ def unembedding(session: Session) -> Unembedding:
         made = found.affine(stream.normed)
     else:
         found = Unembedding(norm, read_affine(trial, stream.unembed), stream.final_gain)
-        small, large = _tail(session, stream.unembed.module, stream.unembed.y.shape[-1])
+        small, large = _small_and_huge(session, stream.unembed.module, stream.unembed.y.shape[-1])
         found.gain = round(small * 2**12, 6) if round(small * 2**12, 4) == 1 else small * 2**12
         found.cap = large if large < found.gain * 2**19 else None
         made = found.capped(found.gain * stream.unembed.y)
@@ -66,8 +68,11 @@ def unembedding(session: Session) -> Unembedding:
     return found
 
 
-def _tail(session: Session, unembed: Any, width: int) -> tuple[float, float]:
-    """What the model makes of a small output of its unembedding, and of a huge one."""
+def _small_and_huge(session: Session, unembed: nn.Module, width: int) -> tuple[float, float]:
+    """The logits that the model makes of a small output of its unembedding, and of a huge one.
+
+    The first shows any gain that follows the unembedding, and the second any soft cap.
+    """
     tokens = session.trial.tokens[:, :1]
     values = torch.tensor([2.0**-12, 2.0**20], dtype=session.trial.dtype, device=session.device)
 

@@ -55,7 +55,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 # Configs also carry training settings, so an unknown field is ignored, unless it is set and its
-# name speaks of the computation. `_PARAMETERS` only matter under a switch that is itself refused.
+# name speaks of the computation. `_PARAMETERS` matter only if a refused setting is also on.
 _COMPUTATION = re.compile(
     r"rope|rotary|alibi|soft_?cap|window|qk|logit|multiplier|quantiz|^use_.*(attn|attention)"
 )
@@ -143,7 +143,7 @@ class ModelConfig:
 
     @classmethod
     def from_fields(cls, given: Mapping[str, Any]) -> ModelConfig:
-        """Read a classic config, refusing whatever would compute something else."""
+        """Read a TransformerLens config. A setting that this model lacks is refused."""
         values = _with_current_names(given)
         ours = [field.name for field in fields(cls)]
         if missing := [name for name in _REQUIRED if name not in values]:
@@ -188,15 +188,16 @@ def merge_fields(inside: Mapping[str, Any], beside: Mapping[str, Any]) -> dict[s
     return inside | beside
 
 
-def score_scale(cfg: Any, layer: int) -> float:
-    """What a query-key product is multiplied by, under our config or a classic one."""
+def score_scale(cfg: ModelConfig, layer: int) -> float:
+    """What a query-key product is multiplied by."""
     divisor = cfg.attn_scale if cfg.use_attn_scale else 1.0
     return 1 / float(divisor * (layer + 1 if cfg.scale_attn_by_inverse_layer_idx else 1))
 
 
-def attention_window(cfg: Any, layer: int) -> int | None:
+def attention_window(cfg: ModelConfig, layer: int) -> int | None:
     """How many keys a query sees, itself included; `None` for all."""
-    return cfg.window_size if cfg.use_local_attn and cfg.attn_types[layer] == "local" else None
+    local = cfg.use_local_attn and cfg.attn_types and cfg.attn_types[layer] == "local"
+    return cfg.window_size if local else None
 
 
 def _with_current_names(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from transformer_lens.hook_points import HookPoint
 from circuit_probe.toys.config import ModelConfig, attention_window, score_scale
 from circuit_probe.toys.rotary import causal_mask, rotary_turn, rotate
 
-Stream = Float[Tensor, "batch pos d_model"]
+Residual = Float[Tensor, "batch pos d_model"]
 HeadInput = Float[Tensor, "batch pos *head d_model"]
 PerHead = Float[Tensor, "batch pos head d_head"]
 
@@ -23,8 +23,8 @@ def _zeros(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.zeros(shape))
 
 
-def watched(*points: nn.Module) -> bool:
-    """Whether any hook needs these activations. If none does, a fused kernel skips them."""
+def has_torch_hooks(*points: nn.Module) -> bool:
+    """Whether any of these hook points is in use. If none is, a fused kernel can skip them."""
     return any(p._forward_hooks or p._forward_pre_hooks or p._backward_hooks for p in points)
 
 
@@ -33,7 +33,7 @@ class Embed(nn.Module):
         super().__init__()
         self.W_E = _zeros(cfg.d_vocab, cfg.d_model)
 
-    def forward(self, tokens: Int[Tensor, "batch pos"]) -> Stream:
+    def forward(self, tokens: Int[Tensor, "batch pos"]) -> Residual:
         return F.embedding(tokens, self.W_E)
 
 
@@ -42,7 +42,7 @@ class PosEmbed(nn.Module):
         super().__init__()
         self.W_pos = _zeros(cfg.n_ctx, cfg.d_model)
 
-    def forward(self, positions: Int[Tensor, "batch pos"]) -> Stream:
+    def forward(self, positions: Int[Tensor, "batch pos"]) -> Residual:
         return F.embedding(positions, self.W_pos)
 
 
@@ -52,11 +52,11 @@ class Unembed(nn.Module):
         self.W_U = _zeros(cfg.d_model, cfg.d_vocab)
         self.b_U = _zeros(cfg.d_vocab)
 
-    def forward(self, stream: Stream) -> Float[Tensor, "batch pos d_vocab"]:
+    def forward(self, stream: Residual) -> Float[Tensor, "batch pos d_vocab"]:
         return F.linear(stream, self.W_U.T, self.b_U)
 
 
-class Norm(nn.Module):
+class ToyNorm(nn.Module):
     """LayerNorm or RMSNorm. The `Pre` kinds have no gain or bias."""
 
     def __init__(self, kind: str, cfg: ModelConfig) -> None:
@@ -69,7 +69,7 @@ class Norm(nn.Module):
 
     def forward(self, x: HeadInput) -> HeadInput:
         centres = self.kind.startswith("LN")
-        if centres and not watched(self.hook_scale, self.hook_normalized):
+        if centres and not has_torch_hooks(self.hook_scale, self.hook_normalized):
             return F.layer_norm(x, x.shape[-1:], self.w, self.b, self.eps)
         dtype = x.dtype
         x = x.to(torch.promote_types(dtype, torch.float32))
@@ -84,10 +84,10 @@ class Norm(nn.Module):
 
 
 def make_norm(kind: str | None, cfg: ModelConfig) -> nn.Module:
-    return nn.Identity() if kind is None else Norm(kind, cfg)
+    return nn.Identity() if kind is None else ToyNorm(kind, cfg)
 
 
-class Attention(nn.Module):
+class ToyAttention(nn.Module):
     def __init__(self, cfg: ModelConfig, layer: int) -> None:
         super().__init__()
         self.cfg, self.layer = cfg, layer
@@ -122,7 +122,7 @@ class Attention(nn.Module):
         value_input: HeadInput | None,
         positions: Int[Tensor, "batch pos"],
         attention_mask: Bool[Tensor, "batch pos"] | None,
-    ) -> Stream:
+    ) -> Residual:
         cfg = self.cfg
         q = self.hook_q(_project(query_input, self.W_Q, self.b_Q))
         k = self.hook_k(_project(key_input, self.W_K, self.b_K))
@@ -144,7 +144,7 @@ class Attention(nn.Module):
     ) -> PerHead:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         scale, window = score_scale(self.cfg, self.layer), attention_window(self.cfg, self.layer)
-        fused = not watched(self.hook_attn_scores, self.hook_pattern)
+        fused = not has_torch_hooks(self.hook_attn_scores, self.hook_pattern)
         if fused and mask is None and window is None:
             z = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
             return z.transpose(1, 2)
@@ -169,12 +169,12 @@ def _project(
     return F.linear(x, flat.T, bias.flatten()).unflatten(-1, bias.shape)
 
 
-class Block(nn.Module):
+class ToyBlock(nn.Module):
     def __init__(self, cfg: ModelConfig, layer: int) -> None:
         super().__init__()
         self.cfg = cfg
         self.ln1 = make_norm(cfg.normalization_type, cfg)
-        self.attn = Attention(cfg, layer)
+        self.attn = ToyAttention(cfg, layer)
         self.hook_resid_pre = HookPoint()
         self.hook_attn_in = HookPoint()
         self.hook_q_input = HookPoint()
@@ -185,11 +185,11 @@ class Block(nn.Module):
 
     def forward(
         self,
-        stream: Stream,
+        stream: Residual,
         positions: Int[Tensor, "batch pos"],
-        shortformer_pos_embed: Stream | None,
+        shortformer_pos_embed: Residual | None,
         attention_mask: Bool[Tensor, "batch pos"] | None,
-    ) -> Stream:
+    ) -> Residual:
         stream = self.hook_resid_pre(stream)
         q, k, v = self._normalized_inputs(stream)
         if shortformer_pos_embed is not None:
@@ -198,7 +198,7 @@ class Block(nn.Module):
         out = self.hook_attn_out(self.attn(q, k, v, positions, attention_mask))
         return self.hook_resid_post(stream + out)
 
-    def _normalized_inputs(self, stream: Stream) -> list[HeadInput]:
+    def _normalized_inputs(self, stream: Residual) -> list[HeadInput]:
         def per_head(point: nn.Module) -> HeadInput:
             return point(stream[:, :, None].repeat(1, 1, self.cfg.n_heads, 1))
 

@@ -6,11 +6,13 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-Turn = tuple[Float[Tensor, "... rotary_dim"], Float[Tensor, "... rotary_dim"]]
+CosineAndSine = tuple[Float[Tensor, "... rotary_dim"], Float[Tensor, "... rotary_dim"]]
 """The cosine and sine of each rotated coordinate's angle."""
 
 
-def rotary_turn(positions: Int[Tensor, "..."], dim: int, base: float, adjacent: bool) -> Turn:
+def rotary_turn(
+    positions: Int[Tensor, "..."], dim: int, base: float, adjacent: bool
+) -> CosineAndSine:
     wavelength = base ** (torch.arange(dim // 2, device=positions.device) / (dim / 2))
     wavelength = wavelength.repeat_interleave(2) if adjacent else wavelength.repeat(2)
     angles = positions[..., None] / wavelength
@@ -18,7 +20,7 @@ def rotary_turn(positions: Int[Tensor, "..."], dim: int, base: float, adjacent: 
 
 
 def rotate(
-    x: Float[Tensor, "... d_head"], turn: Turn, adjacent: bool
+    x: Float[Tensor, "... d_head"], turn: CosineAndSine, adjacent: bool
 ) -> Float[Tensor, "... d_head"]:
     """Rotate the first `rotary_dim` coordinates, paired with their neighbours or across halves."""
     cos, sin = (part.to(x) for part in turn)

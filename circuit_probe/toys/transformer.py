@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -11,16 +12,19 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from transformer_lens import ActivationCache, FactoredMatrix, hook_points
 from transformer_lens.hook_points import HookPoint
+from transformers import PreTrainedTokenizerBase
 
 from circuit_probe.errors import InputError, check_choice
 from circuit_probe.toys.config import ModelConfig
-from circuit_probe.toys.layers import Block, Embed, PosEmbed, Unembed, make_norm
+from circuit_probe.toys.layers import Embed, PosEmbed, ToyBlock, Unembed, make_norm
 from circuit_probe.toys.text_methods import TextMethods
 
 # Version 2 has this class in `hook_points`; later versions have it at the top.
 HookedRootModule: Any = vars(hook_points).get("HookedRootModule") or (
     transformer_lens.HookedRootModule
 )
+
+TextOrIds = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]] | Tensor
 
 _FLAG_OF_HOOK = {
     "hook_result": "use_attn_result",
@@ -36,16 +40,19 @@ def _stacked(name: str) -> property:
 
     def get(model: AttentionOnlyTransformer) -> Tensor:
         if not model.blocks:
-            return model.W_E.new_empty(0, *getattr(Block(model.cfg, 0).attn, name).shape)
+            return model.W_E.new_empty(0, *getattr(ToyBlock(model.cfg, 0).attn, name).shape)
         return torch.stack([getattr(block.attn, name) for block in model.blocks])
 
     return property(get)
 
 
 class AttentionOnlyTransformer(TextMethods, HookedRootModule):
-    """Its parameters start at zero: `cp.load` or `cp.train` fills them."""
+    """The model that `cp.load` gives for a toy, with `HookedTransformer`'s hooks and weights.
 
-    def __init__(self, cfg: ModelConfig, tokenizer: Any = None) -> None:
+    Its parameters start at zero: `cp.load` or `cp.train` fills them.
+    """
+
+    def __init__(self, cfg: ModelConfig, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
         super().__init__()
         self.cfg, self.tokenizer = cfg, tokenizer
         self.token_frequencies: Float[Tensor, "d_vocab"] | None = None
@@ -55,7 +62,7 @@ class AttentionOnlyTransformer(TextMethods, HookedRootModule):
         self.embed, self.hook_embed = Embed(cfg), HookPoint()
         if cfg.positional_embedding_type != "rotary":
             self.pos_embed, self.hook_pos_embed = PosEmbed(cfg), HookPoint()
-        self.blocks: Any = nn.ModuleList(Block(cfg, layer) for layer in range(cfg.n_layers))
+        self.blocks: Any = nn.ModuleList(ToyBlock(cfg, layer) for layer in range(cfg.n_layers))
         final = cfg.normalization_type
         if final is not None:
             self.ln_final = make_norm(final.replace("LN", "RMS") if cfg.final_rms else final, cfg)
@@ -64,8 +71,8 @@ class AttentionOnlyTransformer(TextMethods, HookedRootModule):
 
     def forward(
         self,
-        input: Any,
-        return_type: str | None = "logits",
+        input: TextOrIds,
+        return_type: Literal["logits", "loss", "both"] | None = "logits",
         loss_per_token: bool = False,
         prepend_bos: bool | None = None,
         padding_side: str | None = None,
@@ -73,6 +80,20 @@ class AttentionOnlyTransformer(TextMethods, HookedRootModule):
         attention_mask: Tensor | None = None,
         stop_at_layer: int | None = None,
     ) -> Any:
+        """Run the model.
+
+        Args:
+            input: Text, a list of texts, or token ids `[batch, pos]`.
+            return_type: What to return; `None` skips the unembedding.
+            loss_per_token: Give each token's loss instead of their mean.
+            prepend_bos: Whether text starts with a BOS token. `None` follows the config.
+            padding_side: Where shorter texts are padded. `None` follows the tokenizer.
+            attention_mask: 0 at padding, and 1 at real tokens.
+            stop_at_layer: Return the residual stream that enters this layer.
+
+        Returns:
+            The logits `[batch, pos, d_vocab]`, the loss, or both.
+        """
         check_choice("return_type", return_type, ("logits", "loss", "both", None))
         tokens, mask = self._read_input(input, prepend_bos, padding_side, attention_mask)
         if self.cfg.use_hook_tokens:
@@ -109,6 +130,7 @@ class AttentionOnlyTransformer(TextMethods, HookedRootModule):
         attention_mask: Tensor | None = None,
         per_token: bool = False,
     ) -> Tensor:
+        """The cross-entropy of each next token, or their mean. Padding is not counted."""
         following = tokens.to(logits.device, torch.long).roll(-1, dims=1)
         losses = F.cross_entropy(logits.flatten(0, 1), following.flatten(), reduction="none")
         losses = losses.view_as(following)[:, :-1]
@@ -147,6 +169,7 @@ class AttentionOnlyTransformer(TextMethods, HookedRootModule):
         remove_batch_dim: bool = False,
         **kwargs: Any,
     ) -> tuple[Any, Any]:
+        """Run `forward`, and return its result with an `ActivationCache` of every hook point."""
         out, cache = super().run_with_cache(*args, **kwargs)
         cache = ActivationCache(cache, self)
         if remove_batch_dim:
@@ -156,7 +179,9 @@ class AttentionOnlyTransformer(TextMethods, HookedRootModule):
             cache.remove_batch_dim()
         return out, cache if return_cache_object else cache.cache_dict
 
-    def check_hooks_to_add(self, hook_point: Any, name: str, *args: Any, **kwargs: Any) -> None:
+    def check_hooks_to_add(
+        self, hook_point: HookPoint, name: str, *args: Any, **kwargs: Any
+    ) -> None:
         flag = _FLAG_OF_HOOK.get(name.rpartition(".")[2])
         if flag and not getattr(self.cfg, flag):
             raise InputError(f"{name} never fires while cfg.{flag} is False. Set it first.")

@@ -27,14 +27,14 @@ from circuit_probe.toys.transformer import AttentionOnlyTransformer
 
 DECOY_DISTANCE = 39
 
-_MODULI = (23, 24)
+_MODULI = (23, 24)  # Coprime, so that 23 × 24 positions have different codes.
 _N_CTX = 512
 # The subspaces of the residual stream: this token, the previous one, the predicted one, the
 # position, a flag on BOS, and one that nothing reads.
 _WIDTHS = (32, 32, 32, sum(_MODULI), 1, 32)
 _D_MODEL, _D_HEAD = sum(_WIDTHS), 80
-_SHARPNESS = 24.0
-_CONFIDENCE = 10.0
+_SHARPNESS = 24.0  # Multiplies scores, so that the best key takes nearly all the attention.
+_CONFIDENCE = 10.0  # Multiplies logits, so that the copied token is nearly certain.
 
 Subspace = Float[Tensor, "d_model width"]
 
