@@ -1,5 +1,7 @@
 """Small random models of every kind."""
 
+import copy
+
 import torch
 import transformers
 from hypothesis import strategies as st
@@ -104,7 +106,18 @@ READABLE = [family for family in FAMILIES if family != "qwen3_next"]
 """Those whose paths are linear: Qwen3-Next gates its heads."""
 
 
+_built = {}
+
+
 def tiny(family, attention=None, **extra):
+    """A fresh copy each time, which is quicker to make than a new model."""
+    key = repr((family, attention, extra, FAMILIES[family], torch.is_inference_mode_enabled()))
+    if key not in _built:
+        _built[key] = _build(family, attention, extra)
+    return copy.deepcopy(_built[key])
+
+
+def _build(family, attention, extra):
     sizes = (
         {"num_layers": 2} if family == "gpt_neo" else {"num_hidden_layers": 2 + (family in HYBRIDS)}
     )

@@ -23,7 +23,10 @@ MODELS = {
 
 def results(model):
     edges = cp.score_edges(model, random_task(), steps=2).set_index(["source", "target"])
-    tables = [cp.ablate_heads(model, None, n_sequences=2), edges.sort_index()]
+    tables = [
+        cp.ablate_heads(model, ["L0H0", "L1H1"], n_sequences=2, seq_len=13),
+        edges.sort_index(),
+    ]
     return [*tables, cp.composition_scores(model)]
 
 
