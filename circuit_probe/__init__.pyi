@@ -39,6 +39,8 @@ from .tasks.task import Task as Task
 from .tasks.task import read_task as read_task
 from .training.loop import train as train
 from .version import __version__ as __version__
+from .viz.attribution_plots import plot_attribution as plot_attribution
+from .viz.attribution_plots import plot_lens as plot_lens
 from .viz.circuit_diagram import plot_circuit as plot_circuit
 from .viz.composition_plot import plot_composition as plot_composition
 from .viz.effect_plots import plot_effects as plot_effects

@@ -4,9 +4,12 @@ from matplotlib.text import Text
 
 
 def drawn(figure):
-    """The first axes, once the figure is laid out. No text may be too small for a paper."""
+    """The first axes, once the figure is laid out. No text may be too small, nor a title cut."""
     figure.draw_without_rendering()
     assert min(text.get_size() for text in figure.findobj(Text) if text.get_text()) >= 6
+    for title in [*figure.texts, *(axis.title for axis in figure.axes)]:
+        box = title.get_window_extent()
+        assert not title.get_text() or 0 <= box.x0 < box.x1 <= figure.bbox.x1 + 1
     return figure.axes[0]
 
 

@@ -30,6 +30,15 @@ def cells(page, within):
     return page.locator(f"{within} tbody tr").evaluate_all(read)
 
 
+def on_screen(page, selector):
+    """Whether the start of an element is in the window, with nothing drawn over it."""
+    seen = """node => {
+        const { x, y, width, height } = node.getBoundingClientRect();
+        return node.contains(document.elementFromPoint(x + 3, y + Math.min(height / 2, 20)));
+    }"""
+    return page.locator(selector).first.evaluate(seen)
+
+
 def strongest_key(page, prefix=""):
     row = page.locator(f"#{prefix}readout tbody tr").first
     row.wait_for()

@@ -19,6 +19,8 @@ from circuit_probe.viz.page_data import ScoredPrompt, Section
 from circuit_probe.viz.pages import induction_page
 
 _MOST_LOSSES = 3000  # Tokens whose loss is stored, at about 100 bytes each.
+_FIRST_OF_EDGES = ("source_label", "label", "kind", "key_drop", "query_drop", "value_drop")
+_FIRST_OF_HEADS = ("label", "role", "induction", "previous_token", "direct_logit", "loss_change")
 
 
 def induction_report(session: Session, prompts: PromptsLike | None) -> str:
@@ -38,8 +40,10 @@ def induction_report(session: Session, prompts: PromptsLike | None) -> str:
         sections += _token_losses(session, circuit, shown)
     notes = {"prompts": listing.coverage(given, len(texts), shown)}
     try:
-        sections.append(weights_section(session, shown))
-        notes["trigrams"] = sections[-1].description
+        weights = weights_section(session, shown)
+        notes["trigrams"] = weights.description
+        # The first table starts open. With no circuit, what the weights say is the finding.
+        sections.insert(len(sections) if len(circuit.edges) else 0, weights)
     except UnsupportedModelError as error:
         notes["trigrams"] = str(error)
     filled = [section for section in sections if len(section.table)]
@@ -70,8 +74,8 @@ def _circuit_sections(circuit: InductionCircuit) -> list[Section]:
     heads = "On repeated random tokens. loss_change was measured only for the heads tested."
     joint = "The same falls, with all previous-token heads ablated together."
     return [
-        Section("edges", "Edges", edges, circuit.edges).within(),
+        Section("edges", "Edges", edges, circuit.edges, _FIRST_OF_EDGES).within(),
         Section("losses", "Loss on repeats", losses, circuit.losses.dropna(subset="loss")),
         Section("joint", "Joint ablation", joint, circuit.joint),
-        Section("heads", "Heads", heads, circuit.heads),
+        Section("heads", "Heads", heads, circuit.heads, _FIRST_OF_HEADS),
     ]

@@ -21,6 +21,7 @@ COLUMN, PAGE = 3.4, 6.9
 """The widths of a two-column paper, in inches. A figure of this width needs no scaling."""
 TEXT, SMALL = 8, 7
 """Sizes of type, in points."""
+_SHORT_TITLE = 32  # Characters that fit over a column's axes, beside long labels.
 
 # From Okabe and Ito's palette.
 BLUE, RED, GREEN, PINK, GREY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#8A8A8A"
@@ -83,7 +84,14 @@ def restyle(axis: Axes) -> None:
 
 
 def entitle(axis: Axes, title: str) -> None:
-    axis.set_title(title, size=TEXT, pad=4, **LITERAL)
+    """A long title ends at the right of the axes, and wraps, so that it is never cut off."""
+    long = max(map(len, title.split("\n"))) > _SHORT_TITLE
+    place: Style = {"x": 1, "ha": "right", "wrap": True} if long else {}
+    axis.set_title(title, size=TEXT, pad=4, **place, **LITERAL)
+
+
+def entitle_figure(figure: Figure, title: str) -> None:
+    figure.suptitle(title, size=TEXT + 1, wrap=True, **LITERAL)
 
 
 def legend(figure: Figure, ax: Axes | None, entries: Sequence[LegendEntry], columns: int) -> None:

@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
 from circuit_probe.errors import InputError
-from circuit_probe.viz.canvas import COLUMN, PAGE, TEXT, entitle, panels
+from circuit_probe.viz.canvas import COLUMN, PAGE, entitle, entitle_figure, panels
 from circuit_probe.viz.facets import RUNS, facets, plain_table, require_numbers
-from circuit_probe.viz.lettering import LITERAL, Style, plain, token_style, visible
+from circuit_probe.viz.lettering import Style, plain, token_style, visible
 from circuit_probe.viz.marks import (
     colour_bar,
     colour_scale,
@@ -78,7 +78,7 @@ def plot_effects(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
     if images:
         colour_bar(next(iter(images.values())), list(images), _LABEL)
     if len(runs) > 1:
-        figure.suptitle(title, size=TEXT + 1, **LITERAL)
+        entitle_figure(figure, title)
     return figure
 
 

@@ -34,6 +34,12 @@ def colour_scale(values: ArrayLike, *, centred: bool = False, at_least: float = 
     return {"cmap": colours, "norm": Normalize(-top if signed else 0, top)}
 
 
+def ink(scale: Style, value: float) -> str:
+    """The colour of text that can be read on a cell of this value."""
+    lightness = np.dot(scale["cmap"](scale["norm"](value))[:3], (0.3, 0.59, 0.11))
+    return "black" if lightness > 0.5 else "white"
+
+
 def draw_grid(
     axis: Axes, grid: pd.DataFrame, scale: Style, most: tuple[int, int] = (40, 16)
 ) -> AxesImage:

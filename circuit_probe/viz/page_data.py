@@ -90,6 +90,8 @@ class Section:
     title: str
     description: str
     table: pd.DataFrame
+    first: tuple[str, ...] = ()
+    """The columns that matter most, which are shown first. A download keeps the table's order."""
 
     def within(self, n_bytes: int = 500_000) -> Section:
         """This section with as many of its first rows as fit. If some do not, it says so."""
@@ -105,6 +107,7 @@ class Section:
         return {
             "columns": [[name, self._kind(name)] for name in self.table],
             "rows": _rows(self.table),
+            "first": self.first,
         }
 
     def _kind(self, name: str) -> str:

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from circuit_probe.errors import InputError
-from circuit_probe.viz.canvas import COLUMN, PAGE, TEXT, entitle, panels
+from circuit_probe.viz.canvas import COLUMN, PAGE, entitle, entitle_figure, panels
 from circuit_probe.viz.facets import (
     RUNS,
     facets,
@@ -17,8 +17,8 @@ from circuit_probe.viz.facets import (
     run_names,
     with_heads,
 )
-from circuit_probe.viz.lettering import LITERAL, Style, plain, titled
-from circuit_probe.viz.marks import colour_bar, colour_scale, draw_grid, head_grid, numbers
+from circuit_probe.viz.lettering import Style, plain, titled
+from circuit_probe.viz.marks import colour_bar, colour_scale, draw_grid, head_grid, ink, numbers
 from circuit_probe.viz.sweep_plot import plot_sweep
 
 _SCORES = ("previous_token", "duplicate_token", "induction")
@@ -46,7 +46,7 @@ def plot_scores(table: pd.DataFrame, *, score: str | None = None, ax: Axes | Non
         >>> figure = cp.plot_scores(cp.score_heads("wired-2l", "abcabc"), score="induction")
     """
     table = plain_table(table, [], _ORIGIN)
-    if "best_induction" in table or "best_previous_token" in table:
+    if {"best_induction", "best_previous_token"} & set(table):
         return plot_sweep(table, score=score, ax=ax)  # A summary has no grid of heads.
     table = with_heads(table, _ORIGIN)
     names = _names(table, score, ax)
@@ -132,7 +132,7 @@ def _draw(grids: Grids, scale: Style, title: str, label: str, ax: Axes | None) -
         axis.set_axis_off()
     colour_bar(image, axes, label)
     if ax is None and title:
-        figure.suptitle(title, size=TEXT + 1, **LITERAL)
+        entitle_figure(figure, title)
     return figure
 
 
@@ -140,6 +140,4 @@ def _write_strong_cells(axis: Axes, values: np.ndarray, scale: Style) -> None:
     for row, column in np.argwhere(np.abs(values) >= max(0.3 * scale["norm"].vmax, 0.01)):
         value = values[row, column]
         text = f"{value:.2f}".replace("0.", ".") if abs(value) < 0.995 else f"{value:.1f}"
-        light = np.dot(scale["cmap"](scale["norm"](value))[:3], (0.3, 0.59, 0.11)) > 0.5
-        colour = "black" if light else "white"
-        axis.text(column, row, text, ha="center", va="center", size=6, color=colour)
+        axis.text(column, row, text, ha="center", va="center", size=6, color=ink(scale, value))

@@ -1,11 +1,14 @@
+import codecs
 import os
 
 import pandas as pd
 import pytest
 from builders import random_toy, tiny
-from pages import HOSTILE, cells, downloaded, opened, strongest_key
+from pages import HOSTILE, cells, downloaded, on_screen, opened, strongest_key
+from playwright.sync_api import expect
 
 import circuit_probe as cp
+from circuit_probe.viz.pages import induction_page
 
 PROMPT = "def spam(eggs): return spam(eggs)"
 PROMPTS = ["a b", PROMPT, "x = y" * 90, *(f"f({n}) + f({n})" for n in range(17))]
@@ -111,7 +114,7 @@ def test_the_loss_by_token_is_that_of_ablating_the_induction_heads(browser, repo
     with opened(browser, report, "prompt=1") as page:
         for name in ("loss_change", "loss"):
             page.select_option("#loss", name)
-            chips = page.locator("#losses .tokens span")
+            chips = page.locator("#losses .tokens button")
             shown = chips.evaluate_all("chips => chips.map(chip => parseFloat(chip.title))")
             assert shown == pytest.approx(own[name].tolist(), abs=6e-4)
         predicted = own.loc[own["induction_predicts"], "next_token"].str.replace(" ", "␣")
@@ -144,6 +147,72 @@ def test_a_view_comes_back_whole_by_link_by_back_and_from_a_saved_page(browser, 
     for path, view in ((report, link.partition("#")[2]), (tmp_path / "saved.html", "")):
         with opened(browser, path, view) as page:
             assert seen() == chosen
+
+
+@pytest.mark.parametrize("width", [1280, 400])
+def test_what_the_reader_asks_for_comes_into_view(browser, report, width):
+    with opened(browser, report, "head=L0H5&open.heads=1", width) as page:
+        assert on_screen(page, "#chosen")
+        page.click("[data-table=prompts] [data-key='19'] button")
+        assert on_screen(page, "#prompt-text") and page.inner_text("#prompt-text") == PROMPTS[19]
+
+        box = page.locator("[data-table=prompts] .scroll")
+        assert box.evaluate("box => box.scrollTop") > 0
+        box.get_by_role("button", name="induction", exact=True).click()
+        assert box.evaluate("box => box.scrollTop") == 0
+        box.evaluate("box => { box.scrollLeft = 0; box.scrollIntoView(); }")
+        row = [cell.bounding_box() for cell in box.locator("tbody tr").first.locator("td").all()]
+        assert row[1]["x"] > 0 and row[3]["x"] + row[3]["width"] <= width
+
+        headers = page.locator("[data-table=heads] th").all()[:3]
+        assert [header.text_content() for header in headers] == ["label", "role", "induction"]
+        assert headers[2].bounding_box()["x"] + headers[2].bounding_box()["width"] <= width
+
+        page.locator("[data-table=edges] th button").last.focus()
+        for _ in range(page.locator("[data-table=edges] th").count() - 1):
+            page.keyboard.press("Shift+Tab")
+            assert on_screen(page, ":focus")
+
+
+@pytest.mark.parametrize("width", [1280, 400])
+def test_every_number_can_be_read_by_pointer_touch_and_keyboard(browser, report, width):
+    patterns = cp.Patterns("L1H2")
+    cp.run("toy-2l", PROMPT, patterns)
+    weights, losses = patterns.matrix("L1H2"), cp.token_losses("toy-2l", PROMPT)["loss"]
+    n = len(weights)
+    with opened(browser, report, "head=L1H2&prompt=1&loss=loss", width) as page:
+        listed = {int(key): float(weight) for key, _, weight in cells(page, "#readout")}
+        assert listed == pytest.approx(dict(enumerate(weights[-1].tolist())), abs=1e-3)
+        page.focus("#readout")
+        page.keyboard.press("End")
+        expect(page.locator("#readout")).not_to_have_js_property("scrollTop", 0)
+        page.tap("#matrix", position={"x": 200 * 2.5 / n, "y": 200 * 9.5 / n})
+        assert page.inner_text("#cell") == f"Query 9, key 2: {weights[9, 2]:.3f}"
+
+        chips = page.locator("#losses .tokens button")
+        actions = [chips.nth(2).hover, chips.nth(3).tap, lambda: page.keyboard.press("ArrowRight")]
+        for index, act in enumerate(actions, start=2):
+            act()
+            assert f"position {index + 1}: {losses[index]:.3f}" in page.inner_text("#loss-readout")
+
+
+def test_bytes_and_spaces_are_shown_alike_in_every_view(browser, wired_report):
+    with opened(browser, wired_report, "open.token_losses=1") as page:
+        pieces = page.locator("#tokens .piece").all_inner_texts()
+        assert (
+            pieces == page.locator("#losses .piece").all_inner_texts() == [*"🙂🙂🙂🙂中中中文文文"]
+        )
+        table = page.locator("[data-table=token_losses]")
+        assert "\ufffd" not in table.inner_text() and table.locator(".piece").count() > 20
+        assert "a  b  a" in page.inner_text("[data-table=prompts]")
+        assert "a\u00a0 b\u00a0 a" in page.text_content("#prompt")
+
+
+def test_the_footer_says_on_how_many_sequences_an_edge_was_tested(wired):
+    circuit = cp.find_induction_circuit(wired, n_sequences=4)
+    assert "of which" not in induction_page(circuit, [], [], [], {})
+    circuit.heads.attrs["settings"]["n_sequences_per_head"] = 2
+    assert "of which 2 were used for each edge" in induction_page(circuit, [], [], [], {})
 
 
 def test_the_page_follows_a_dark_theme_and_its_colours_have_legends(browser, report):
@@ -179,6 +248,7 @@ def test_a_hostile_prompt_and_model_name_appear_as_text(browser, wired_report):
         assert page.locator("#tokens button").all_inner_texts()[-3::2] == ["\\u200b", "\\u00a0"]
         file = downloaded(page, "prompts")
         assert "apostrophe" in page.inner_text("[data-table=prompts] .remarks")
+    assert file.read_bytes().startswith(codecs.BOM_UTF8)
     raw = pd.read_csv(file, dtype=str)["prompt"].tolist()
     assert raw == [HOSTILE, *(f"'{text}" for text in FORMULAS), *WORDS]
     assert cp.read_table(file)["prompt"].tolist() == ODD_PROMPTS
@@ -196,6 +266,9 @@ def test_any_model_gets_a_report_that_fits_a_narrow_window(browser, tmp_path, mo
     with opened(browser, cp.report(model, tmp_path / "r.html"), width=360) as page:
         assert "induction" in page.inner_text(".headline")
         assert page.locator("[data-table] tbody tr").count() > 0
+        if model in ("toy-0l", "toy-1l"):
+            first_open = page.locator("h2:text('Tables') + details[open]")
+            assert "grams" in first_open.get_attribute("data-table")
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
         if large_vocabulary:
             page.click("[data-head=L0H0]")

@@ -78,6 +78,39 @@ def test_of_many_neurons_the_strongest_are_drawn_and_the_figure_says_so():
     assert "of 1,500" in ax.get_ylabel() and sum(ax.get_xlim()) == 0
 
 
+def test_a_long_title_is_wrapped_and_not_cut():
+    table = effects("neuron", neuron=range(10_000, 10_030))
+    settings = {"direction": "denoise", "method": "gradient"}
+    table.attrs = {"model": "EleutherAI/pythia-70m-deduped", "settings": settings}
+    title = drawn(cp.plot_effects(table)).get_title()
+    assert title == "EleutherAI/pythia-70m-deduped, neuron, denoising, estimated"
+
+
+def test_a_checkpoint_that_does_not_do_the_task_is_marked_and_sets_no_scale():
+    table = pd.DataFrame({"step": [0, 10, 20], "label": "L1H0", "effect": [8, 0.3, 0.5]})
+    table = table.assign(model="m", effect_sem=[110, 0.01, 0.01], does_task=[False, True, True])
+    figure = cp.plot_sweep(table)
+    curve, crosses = drawn(figure).lines
+    np.testing.assert_array_equal(curve.get_ydata(), [np.nan, 0.3, 0.5])
+    assert crosses.get_xdata().tolist() == [0] and "does not do the task" in legend_of(figure)
+    assert 0.2 < figure.axes[0].get_ylim()[0] < figure.axes[0].get_ylim()[1] < 0.6
+    assert figure.axes[0].get_xlim()[0] <= 0
+    side_by_side = drawn(cp.plot_sweep(table.assign(model=list("abc"))))
+    assert side_by_side.texts[0].get_text() == " does not do the task"
+    assert side_by_side.get_xlim()[1] < 1
+
+
+def test_a_circuits_sweep_has_its_faithfulness_beside_each_groups_effect():
+    keys = itertools.product([0, 10], [None, "embed", "induction heads"])
+    table = pd.DataFrame(keys, columns=["step", "group"]).assign(model="m", does_task=True)
+    table["faithfulness"] = [0.1, None, None, 0.9, None, None]
+    table["effect"] = [None, 0.2, 0.0, None, 1.0, 0.8]
+    figure = cp.plot_sweep(table)
+    assert [line.get_ydata().tolist() for line in drawn(figure).lines] == [[0.1, 0.9]]
+    assert [line.get_ydata().tolist() for line in figure.axes[1].lines] == [[0.2, 1], [0, 0.8]]
+    assert legend_of(figure) == ["m", "embed", "induction heads"]
+
+
 def test_joined_tables_get_a_panel_for_each_site_and_a_repeated_one_is_refused():
     tables = [effects("query", heads=range(2)), effects("mlp")]
     figure = cp.plot_effects(pd.concat(tables))

@@ -53,6 +53,30 @@ def test_a_loss_stands_over_the_token_that_was_to_be_predicted():
     assert ax.collections[-1].get_offsets()[:, 1].tolist() == [3, 5]
 
 
+def test_a_logits_constant_is_written_apart_and_sets_no_scale():
+    labels = ["embed", "L0H0", "L0H1", "L0.mlp", "logit_mean"]
+    table = pd.DataFrame({"label": labels, "logit": [0.25, -2, 0.5, 6.7, 1055]})
+    for marked in (table, table.assign(constant=table["logit"] > 1000)):
+        figure = cp.plot_attribution(marked, top_k=2)
+        ax = drawn(figure)
+        assert (ticks(ax.yaxis), widths(ax)) == (["L0.mlp", "L0H0"], [6.7, -2])
+        assert ax.get_xlim()[1] < 8
+        assert legend_of(figure) == [
+            "not drawn: 2 smaller, together +0.75",
+            "not drawn: logit_mean +1,055.00",
+        ]
+
+
+def test_the_lens_shows_each_layers_likeliest_token_with_the_last_layer_on_top(wired):
+    table = cp.logit_lens(wired, "0123456789abcab")
+    ax = drawn(cp.plot_lens(table))
+    cells = {text.get_position(): text.get_text() for text in ax.texts}
+    assert cells[11, 0] == "c" and ticks(ax.xaxis)[-1] == "b\n15"
+    assert ticks(ax.yaxis) == ["2", "1", "0"] and "the last 12 of 16" in ax.get_xlabel()
+    best = table[table["position"] == 15].groupby("layer")["probability"].max()
+    assert ax.images[0].get_array()[:, -1].tolist() == best[::-1].tolist()
+
+
 def test_an_example_shows_its_text_and_where_it_looks():
     row = {"token": " Mr", "attended_token": " $X", "attention": 0.8, "context": "Mr $X\nand Mr"}
     ax = drawn(cp.plot_examples(pd.DataFrame([row])))

@@ -19,20 +19,17 @@ function unpack(recording, head) {
 
 // Draws into the elements whose ids start with `prefix`, whenever a field in `follows` changes.
 // `source()` gives { recording, head, text, absent }, where `absent` says why a pattern is missing.
-// It may add `query`, the token to start at, and `marked`, the positions to underline.
+// It may add `query`, the token to start at; `marked`, the positions to underline; and `twin`,
+// another recording that is shown beside it on the same colour scale.
 function attentionPanel(prefix, follows, source) {
   const part = (name) => byId(prefix + name);
   let rows, buttons, scale, current;
   const kept = () => Math.min(state.token === "" ? (current.query ?? Infinity) : Number(state.token), rows.length - 1);
   const measure = () => (state.weighted === "1" ? "attention × value norm" : "attention");
 
-  function tokenButton(token, index) {
-    const button = element("button", { type: "button", "data-position": index }, visible(token));
+  function tokenButton(_, index) {
+    const button = promptToken(current.recording, index, "button");
     button.classList.toggle("marked", current.marked?.includes(index) ?? false);
-    if (current.recording.pieces.includes(index)) {
-      button.classList.add("piece");
-      button.title = "This token is only some of the bytes of the text shown.";
-    }
     return button;
   }
 
@@ -42,6 +39,7 @@ function attentionPanel(prefix, follows, source) {
     const image = new ImageData(n, n);
     rows.forEach((row, q) => row.forEach((value, k) => image.data.set([...scale.rgb(value), 255], 4 * (q * n + k))));
     canvas.getContext("2d").putImageData(image, 0, 0);
+    for (const end of part("pattern").querySelectorAll(".last-position")) end.textContent = n - 1;
   }
 
   view([...follows, "weighted"], () => {
@@ -52,7 +50,8 @@ function attentionPanel(prefix, follows, source) {
     part("pattern").hidden = head < 0;
     rows = head < 0 ? null : unpack(current.recording, head);
     if (!rows) return;
-    scale = colourScale(ORANGES, 0, state.weighted === "1" ? largest(rows.flat()) : 1);
+    const beside = current.twin ? unpack(current.twin, head) : [];
+    scale = colourScale(ORANGES, 0, state.weighted === "1" ? largest([...rows, ...beside].flat()) : 1);
     buttons = current.recording.tokens.map(tokenButton);
     arrowKeys(buttons, 1, (index) => update({ token: String(index), hover: "" }));
     part("tokens").replaceChildren(...buttons);
@@ -63,22 +62,30 @@ function attentionPanel(prefix, follows, source) {
   view([...follows, "weighted", "token", "hover"], () => {
     if (!rows) return;
     const query = state.hover === "" ? kept() : Math.min(Number(state.hover), rows.length - 1);
-    const [row, { tokens }] = [rows[query], current.recording];
+    const [row, chip] = [rows[query], (index) => promptToken(current.recording, index)];
     markChosen(buttons, kept());
     buttons.forEach((button, key) => {
       if (key <= query) scale.paint(button, row[key]);
       else button.removeAttribute("style");
     });
-    const strongest = [...row.keys()].sort((a, b) => row[b] - row[a]).slice(0, 5);
+    const keys = [...row.keys()].sort((a, b) => row[b] - row[a]);
     part("readout").replaceChildren(
-      element("p", {}, tokenChip(tokens[query]), ` at position ${query} looks at`),
-      simpleTable(["position", "token", measure()], strongest.map((key) => [String(key), tokenChip(tokens[key]), fixed(row[key])])),
+      element("p", { "aria-live": "polite" }, chip(query), ` at position ${query} looks at`),
+      simpleTable(["position", "token", measure()], keys.map((key) => [String(key), chip(key), fixed(row[key])])),
     );
+    part("readout").scrollTop = 0;
   });
 
-  const rowAt = (event) => String(Math.max(0, Math.floor((event.offsetY / event.target.clientHeight) * rows.length)));
+  // Reads out the cell of the matrix under the pointer, and returns its query.
+  function pointAt({ offsetX, offsetY, target }) {
+    const index = (offset) => Math.min(Math.max(Math.floor((offset / target.clientHeight) * rows.length), 0), rows.length - 1);
+    const [query, key] = [index(offsetY), index(offsetX)];
+    part("cell").textContent = key <= query ? `Query ${query}, key ${key}: ${fixed(rows[query][key])}` : "";
+    return String(query);
+  }
+  view([...follows, "weighted"], () => (part("cell").textContent = ""));
   part("tokens").addEventListener("mousemove", (event) => update({ hover: event.target.dataset.position ?? state.hover }));
-  part("matrix").addEventListener("mousemove", (event) => update({ hover: rowAt(event) }));
-  part("matrix").addEventListener("click", (event) => update({ token: rowAt(event) }));
+  part("matrix").addEventListener("mousemove", (event) => update({ hover: pointAt(event) }));
+  part("matrix").addEventListener("click", (event) => update({ token: pointAt(event) }));
   for (const name of ["tokens", "matrix"]) part(name).addEventListener("mouseleave", () => update({ hover: "" }));
 }

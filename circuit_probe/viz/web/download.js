@@ -16,7 +16,9 @@ function csvCell(value, kind) {
 function download(name, kinds, rows) {
   const columns = Object.keys(kinds);
   const lines = [columns, ...rows.map((row) => columns.map((column) => csvCell(row[column], kinds[column])))];
-  const url = URL.createObjectURL(new Blob(lines.map((cells) => `${cells.join(",")}\n`), { type: "text/csv" }));
+  // Without the byte-order mark, Excel reads UTF-8 in the system's own code page.
+  const text = ["\ufeff", ...lines.map((cells) => `${cells.join(",")}\n`)];
+  const url = URL.createObjectURL(new Blob(text, { type: "text/csv" }));
   element("a", { href: url, download: `${name}.csv` }).click();
   setTimeout(() => URL.revokeObjectURL(url), 10000);
 }

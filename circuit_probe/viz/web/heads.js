@@ -18,9 +18,9 @@ function headMap() {
   picker("score", [...options, ...criteria.map((name) => [`repeats.${name}`, CRITERIA[name][0]])]);
 
   const best = heads.reduce((a, b) => (b.induction > a.induction ? b : a));
-  field("head", best.label, heads.map((head) => head.label));
+  field("head", best.label, heads.map((head) => head.label), "detail");
   const cells = heads.map((head) => ({ row: `L${head.layer}`, column: `H${head.head}` }));
-  const buttons = heatGrid("map", cells, (index) => update({ head: heads[index].label }));
+  const buttons = heatGrid("map", cells, (index, apply) => apply({ head: heads[index].label }));
   buttons.forEach((button, index) => (button.dataset.head = heads[index].label));
 
   view(["head"], () => markChosen(buttons, headIndex()));

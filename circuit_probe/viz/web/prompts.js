@@ -13,7 +13,7 @@ function promptScores(prompt, head) {
 }
 
 function promptViews() {
-  picker("prompt", data.prompts.map(({ text }, index) => [String(index), `${index}: ${excerpt(text, 44)}`]), "0", { token: "" });
+  picker("prompt", data.prompts.map(({ text }, index) => [String(index), `${index}: ${excerpt(text, 44)}`]), "0", { token: "" }, "attention");
   attentionFields(false);
   attentionPanel("", ["head", "prompt"], () => ({
     recording: data.recordings[Number(state.prompt)],

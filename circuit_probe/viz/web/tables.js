@@ -12,7 +12,7 @@ const records = (name) => (data.tables[name] ? unpacked(data.tables[name]) : [])
 function cell(value, kind) {
   if (isMissing(value)) return kind === "float" ? "n/a" : "";
   if (kind === "token") return tokenChip(value);
-  if (typeof value === "string") return element("span", { class: value.length > 30 ? "prose" : "" }, excerpt(value, 140));
+  if (typeof value === "string") return element("span", { class: "prose" }, excerpt(value, 140));
   if (typeof value === "boolean") return value ? "yes" : "no";
   return kind === "float" ? fixed(value) : String(value);
 }
@@ -27,24 +27,37 @@ function sorted(rows, order) {
   });
 }
 
+// The browser takes a control under a pinned column for visible, and so would not scroll to it.
+function uncover(control, box) {
+  const own = control.closest("th, td");
+  const pinned = [...(own?.parentNode.cells ?? [])].filter((each) => getComputedStyle(each).left !== "auto");
+  if (!pinned.length || pinned.includes(own)) return;
+  const { left, right } = own.getBoundingClientRect();
+  box.scrollLeft += Math.min(left - pinned.at(-1).getBoundingClientRect().right, Math.max(right - box.getBoundingClientRect().right, 0));
+}
+
 // `rows()` may depend on the fields in `follows`. `chooses` is a field that the first column sets.
-function dataTable(name, kinds, rows, { follows = [], chooses } = {}) {
+// The columns in `first` are shown first, and `shown[column](row)` replaces a column's cells.
+function dataTable(name, kinds, rows, { follows = [], chooses, first = [], shown = {} } = {}) {
   const section = document.querySelector(`[data-table="${name}"]`);
-  const [sort, open] = [`sort.${name}`, `open.${name}`];
-  const labelled = "label" in kinds;
-  const columns = Object.keys(kinds).filter((column) => !(labelled ? REPEATS_ANOTHER : /_id$/).test(column));
-  field(sort, "", columns.flatMap((column) => [column, `-${column}`]));
-  field(open, section.dataset.open, ["0", "1"]);
+  const [sort, open, box] = [`sort.${name}`, `open.${name}`, section.querySelector(".scroll")];
+  const hidden = "label" in kinds ? REPEATS_ANOTHER : /_id$/;
+  const columns = [...new Set([...first, ...Object.keys(kinds)])].filter((column) => column in kinds && !hidden.test(column));
+  section.id = `table-${name}`;
+  field(sort, "", columns.flatMap((column) => [column, `-${column}`]), section.id);
+  field(open, section.dataset.open, ["0", "1"], section.dataset.open === "0" ? section.id : undefined);
+  box.addEventListener("focusin", (event) => event.target.matches(":focus-visible") && uncover(event.target, box));
 
   const headers = columns.map((column) => {
-    const header = element("th", { scope: "col" }, element("button", { type: "button" }, column));
+    const words = column.split(/(?<=_)/).flatMap((word) => [word, element("wbr")]);
+    const header = element("th", { scope: "col" }, element("button", { type: "button", "aria-label": column }, ...words));
     header.addEventListener("click", () => update({ [sort]: state[sort] === `-${column}` ? column : `-${column}` }));
     return header;
   });
   const body = element("tbody");
   const ofEdges = ["source_label", "source"].includes(columns[0]);
   const head = element("thead", {}, element("tr", {}, ...headers));
-  section.querySelector(".scroll").replaceChildren(element("table", { class: ofEdges ? "of-edges" : "" }, head, body));
+  box.replaceChildren(element("table", { class: ofEdges ? "of-edges" : "" }, head, body));
   section.querySelector("summary").addEventListener("click", (event) => {
     event.preventDefault();
     update({ [open]: section.open ? "0" : "1" });
@@ -52,12 +65,12 @@ function dataTable(name, kinds, rows, { follows = [], chooses } = {}) {
   section.querySelector(".download").addEventListener("click", () => download(name, kinds, sorted(rows(), state[sort])));
 
   function line(row) {
-    const cells = columns.map((column) => cell(row[column], kinds[column]));
+    const cells = columns.map((column) => shown[column]?.(row) ?? cell(row[column], kinds[column]));
     if (!chooses) return element("tr", {}, ...cells.map((content) => element("td", {}, content)));
     cells[0] = element("button", { type: "button", class: "link" }, cells[0]);
     const key = String(row[columns[0]]);
     const node = element("tr", { "data-key": key }, ...cells.map((content) => element("td", {}, content)));
-    node.addEventListener("click", () => update({ [chooses]: key, token: "" }));
+    node.addEventListener("click", () => go({ [chooses]: key, token: "" }));
     return node;
   }
 
@@ -73,6 +86,7 @@ function dataTable(name, kinds, rows, { follows = [], chooses } = {}) {
       (all.length > MOST_ROWS ? `The first ${MOST_ROWS} rows are shown; the file has all. ` : "") +
       (escapes ? "In the file, text that a spreadsheet would run as a formula follows an apostrophe, which cp.read_table removes." : "");
   });
+  view([sort], () => (box.scrollTop = 0));
   if (chooses) {
     view([sort, open, chooses, ...follows], () => {
       for (const row of body.rows) row.classList.toggle("chosen", row.dataset.key === state[chooses]);
@@ -80,10 +94,10 @@ function dataTable(name, kinds, rows, { follows = [], chooses } = {}) {
   }
 }
 
-// `choosers` names, for some tables, the field that a click on a row sets.
-function storedTables(choosers = {}) {
-  for (const name of Object.keys(data.tables)) {
+// `options` has, for some tables, the options of `dataTable`.
+function storedTables(options = {}) {
+  for (const [name, { first }] of Object.entries(data.tables)) {
     const rows = records(name);
-    dataTable(name, kindsOf(name), () => rows, { chooses: choosers[name] });
+    dataTable(name, kindsOf(name), () => rows, { first, ...options[name] });
   }
 }

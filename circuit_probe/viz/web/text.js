@@ -18,6 +18,13 @@ function readable(text) {
 const visible = (token) => readable(token).replace(/[ \n\t]/g, (c) => ({ " ": "␣", "\n": "↵", "\t": "⇥" })[c]) || "∅";
 const tokenChip = (token) => element("code", {}, visible(token));
 
+// A token of a recorded prompt. One that is only some bytes of a character has a dashed box.
+function promptToken(recording, index, tag = "code") {
+  const node = element(tag, tag === "button" ? { type: "button", "data-position": index } : {}, visible(recording.tokens[index]));
+  if (recording.pieces.includes(index)) filled(node, { class: "piece", title: "This token is only some of the bytes of the text shown." }, []);
+  return node;
+}
+
 function excerpt(text, length) {
   const characters = [...text];
   return readable(characters.slice(0, length).join("")).replaceAll("\n", "↵") + (characters.length > length ? "…" : "");
