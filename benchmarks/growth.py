@@ -32,6 +32,7 @@ def _scoring(kind: str) -> Work:
 
 
 def _capped(kind: str) -> Work:
+    """The same work, warmed up, in a process that may not grow by more than `CAP`."""
     work: Any = _scoring(kind)
     work.func(work.args[0], work.args[1][:512])
     limit = psutil.Process().memory_info().data + CAP
@@ -40,6 +41,7 @@ def _capped(kind: str) -> Work:
 
 
 def _patterns_by_block() -> None:
+    """The least that dense targets can cost: every pattern, a block of queries at a time."""
     q, k = torch.randn(2, HEADS, LENGTH, D_HEAD)
     for _ in range(LAYERS):
         for stop in range(128, LENGTH + 1, 128):

@@ -13,8 +13,10 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 TYPES = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-VOCABULARY, MAX_WEIGHTS = 96, 20_000_000
+VOCABULARY = 96
+MAX_WEIGHTS = 20_000_000  # A larger model has a size under a name that is not listed here.
 
+# Each small size, and the names under which configs hold such a size.
 _SIZES = {
     64: "hidden_size d_model n_embd emb_dim dim embed_dim word_embed_proj_dim embedding_size "
     "lru_width attention_hidden_size input_embedding_size output_embedding_size embedding_dim "
@@ -48,7 +50,7 @@ _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_la
 
 
 class Unbuildable(Exception):
-    pass
+    """No way of shrinking this type gave a model that runs."""
 
 
 def build(kind: str) -> Any:
@@ -76,7 +78,11 @@ def _configs(kind: str, errors: list[Exception]) -> Iterator[Any]:
 
 
 def _shrunk(config: Any, sizes: dict[str, int], depth: int | None, lists: str) -> Any:
-    """Made anew from its arguments, so that what a config derives from them follows."""
+    """A small config, made anew from its arguments so that what it derives from them follows.
+
+    `lists` says what becomes of a list with an entry for each layer: "cut" shortens it, and
+    "default" leaves it to the config.
+    """
     if dataclasses.is_dataclass(config):
         names = [field.name for field in dataclasses.fields(config) if field.init]
     else:

@@ -17,15 +17,28 @@ _PACKAGE = str(Path(__file__).parent)
 
 
 class InputError(ValueError):
-    """The caller's input is wrong. The message names the value, the cause and the fix."""
+    """The caller's input is wrong. The message names the value, the cause and the fix.
+
+    Example:
+        >>> try:
+        ...     cp.read_table("scores.xlsx")
+        ... except cp.InputError as error:
+        ...     print(error)
+        scores.xlsx must end in one of .parquet, .csv, .tsv, .jsonl.
+    """
 
 
 class UnsupportedModelError(InputError):
-    """An analysis cannot treat this model correctly."""
+    """An analysis cannot treat this model correctly. `cp.check` lists those that can.
+
+    Example:
+        >>> issubclass(cp.UnsupportedModelError, cp.InputError)
+        True
+    """
 
 
 class UnknownOption(InputError, TypeError):
-    """Also what Python itself raises for one."""
+    """A keyword that the function lacks. It is a `TypeError` too, as Python's own would be."""
 
 
 def known_options(function: F) -> F:
@@ -56,7 +69,7 @@ def first_line(error: BaseException) -> str:
     return lines[0][:300] if lines else type(error).__name__
 
 
-def is_integer(value: Any) -> bool:
+def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
@@ -74,7 +87,7 @@ def check_number(name: str, value: Any, low: float, high: float) -> float:
     return float(value)
 
 
-def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in list(choices):
         listed = ", ".join(map(repr, choices))
         raise InputError(
@@ -82,7 +95,7 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
         )
 
 
-def nearest(typed: Any, names: Iterable[Any]) -> str:
+def nearest(typed: object, names: Iterable[object]) -> str:
     """A sentence to end a message with, if one of the names is close to what was typed."""
     folded = {str(name).casefold(): name for name in names}
     close = difflib.get_close_matches(str(typed).casefold(), list(folded), n=1)

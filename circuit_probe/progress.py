@@ -12,13 +12,13 @@ from tqdm import tqdm
 
 T = TypeVar("T")
 
-_DELAY_SECONDS = 2.0
-_LOG_SECONDS = 30.0
+_DELAY_SECONDS = 2.0  # A shorter job needs no bar.
+_LOG_SECONDS = 30.0  # Between lines in a log, which cannot redraw one.
 _LOG_LINE = "{desc}: {n}/{total}, {remaining} left"
 
 
 class Bar(tqdm):
-    """A pool's worker draws none. A log gets a plain line now and then."""
+    """A bar in a terminal or notebook, a plain line now and then in a log, nothing in a worker."""
 
     monitor_interval = 0  # No thread of its own.
     _lock = threading.RLock()  # The default is a semaphore, which a killed worker would leak.

@@ -23,9 +23,9 @@ def versions() -> dict[str, str]:
 
 
 def provenance(
-    model: str, revision: str | None, dtype: Any, settings: Mapping[str, Any]
+    model: str, revision: str | None, dtype: object, settings: Mapping[str, object]
 ) -> dict[str, Any]:
-    """A table's `attrs`. Values are plain, so that Parquet can store them as JSON."""
+    """How a table was made, for its `attrs`. Values are plain, so that they can be stored."""
     return {
         "model": model,
         "revision": revision,
@@ -45,6 +45,7 @@ def make_table(columns: Mapping[str, Any] | pd.DataFrame, attrs: Mapping[str, An
 
 
 def head_columns(heads: Iterable[tuple[int, int]], prefix: str = "") -> dict[str, np.ndarray]:
+    """The columns `layer`, `head` and `label` of these heads."""
     listed = [Head(int(layer), int(head)) for layer, head in heads]
     return {
         f"{prefix}layer": np.array([head.layer for head in listed], dtype=np.int64),
@@ -70,7 +71,8 @@ def margin(sem: Any, count: Any, level: float = 0.95) -> Any:
     return sem * stdtrit(np.asarray(count, dtype=np.float64) - 1, (1 + level) / 2)
 
 
-def require_columns(table: Any, columns: Iterable[str], origin: str) -> None:
+def require_columns(table: object, columns: Iterable[str], origin: str) -> None:
+    """Refuse a table to draw that is not one from the function named `origin`."""
     if not isinstance(table, pd.DataFrame):
         raise InputError(f"Expected the table from {origin}, not a {type(table).__name__}.")
     if missing := [name for name in columns if name not in table]:

@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""Writing a file whole or not at all: a hidden draft is written first, and then renamed."""
 
 from __future__ import annotations
 
@@ -21,9 +21,10 @@ from circuit_probe.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
+# A draft's name says which machine and process wrote it, so that a dead writer's can be cleared.
 _HOST = f"{zlib.crc32(socket.gethostname().encode()):08x}"
 _DRAFT = re.compile(r"\.(?:(\w{8})-(\d{1,9})-)?[0-9a-f]{32}\.partial")
-_ABANDONED_SECONDS = 24 * 3600
+_ABANDONED_SECONDS = 24 * 3600  # No write takes a day.
 
 
 def user_path(path: PathLike) -> Path:

@@ -7,21 +7,22 @@ from collections.abc import Sequence
 from circuit_probe.errors import InputError, nearest
 
 
-def folded(name: str) -> str:
+def standard_name(name: str) -> str:
+    """A column's name in lower case, with underscores for its spaces."""
     return name.strip().casefold().replace(" ", "_")
 
 
 def matches(header: Sequence[str], names: Sequence[str]) -> list[int]:
-    """The columns with the first of these names that occurs, in any letter case."""
+    """The indices of the columns that have the first of these names to occur, in any case."""
     for name in names:
-        if exact := [index for index, cell in enumerate(header) if cell == name]:
-            return exact
-        if loose := [i for i, cell in enumerate(header) if folded(cell) == folded(name)]:
-            return loose
+        for spelling in (str, standard_name):
+            if found := [i for i, cell in enumerate(header) if spelling(cell) == spelling(name)]:
+                return found
     return []
 
 
 def require(header: Sequence[str], names: Sequence[str], where: str, fix: str) -> int:
+    """The index of the one column with such a name."""
     found = matches(header, names)
     if len(found) != 1:
         raise InputError(
@@ -32,5 +33,6 @@ def require(header: Sequence[str], names: Sequence[str], where: str, fix: str) -
 
 
 def nearest_column(header: Sequence[str], names: Sequence[str]) -> str:
-    short = [cell for cell in header[:1000] if len(cell) < 100]
+    """A hint for a message, if a column looks like one of these names, mistyped."""
+    short = [cell for cell in header[:1000] if len(cell) < 100]  # Comparing long ones is slow.
     return next(filter(None, (nearest(name, short) for name in names)), "")

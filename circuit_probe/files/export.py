@@ -3,25 +3,42 @@
 from __future__ import annotations
 
 import json
-import math
+import re
 from collections.abc import Iterator
-from typing import Any
 
 import pandas as pd
 
 from circuit_probe.errors import InputError, nearest
 from circuit_probe.files import delimited, parquet
 from circuit_probe.files.atomic import PathLike, replacing, user_path
-from circuit_probe.files.cells import plain, typed
-from circuit_probe.files.text import json_lines, lines_of, read_utf8
+from circuit_probe.files.text import json_lines, json_value, lines_of, read_utf8
 
 SUFFIXES = (".parquet", ".csv", ".tsv", ".jsonl")
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
+# A column with no values shows no type, so its name decides. Any other is of floats.
+_TEXT_IF_EMPTY = delimited.TEXT_COLUMNS | {
+    *("target", "site", "role", "condition", "attends_to", "context", "test", "analysis", "reason")
+}
+_INTEGER_IF_EMPTY = {
+    *("layer", "head", "source_layer", "source_head", "order", "step", "seed", "seq_len")
+}
+# JSON has no word for infinity, but a number too large to hold reads back as it.
+_VALID_JSON = {"NaN": "null", "Infinity": "1e999"}
+_STRING_OR_CONSTANT = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|NaN|Infinity')
 
 
 def export(table: pd.DataFrame, path: PathLike) -> None:
-    """Write a table as `.parquet` (lossless, with `attrs`), `.csv`, `.tsv` or `.jsonl`."""
+    """Write a table to a file, whole or not at all.
+
+    Args:
+        table: Any DataFrame. An index with names or labels is kept.
+        path: Its suffix gives the format: `.parquet`, which alone keeps `attrs`, `.csv`, `.tsv`
+            or `.jsonl`. Missing folders are made.
+
+    Example:
+        >>> cp.export(cp.score_heads("wired-2l"), "scores.csv")
+    """
     suffix = table_format(path)
     if not isinstance(table, pd.DataFrame):
         raise InputError(f"table is a {type(table).__name__}, but must be a pandas DataFrame.")
@@ -51,7 +68,19 @@ def export(table: pd.DataFrame, path: PathLike) -> None:
 
 
 def read_table(path: PathLike) -> pd.DataFrame:
-    """Read a table that `export` wrote."""
+    """Read a table that `export` wrote. Text such as "007" or "NA" stays text.
+
+    Args:
+        path: A `.parquet`, `.csv`, `.tsv` or `.jsonl` file.
+
+    Returns:
+        The table as it was, with its `attrs` if the file is Parquet.
+
+    Example:
+        >>> cp.export(cp.score_heads("wired-2l"), "scores.parquet")
+        >>> cp.read_table("scores.parquet").attrs["model"]
+        'wired-2l'
+    """
     suffix = table_format(path)
     if suffix == ".parquet":
         return parquet.read(user_path(path))
@@ -62,10 +91,11 @@ def read_table(path: PathLike) -> pd.DataFrame:
         columns = delimited.read_columns(lines, _DELIMITERS[suffix], path)
     if not columns:
         raise InputError(f"{path} is empty.")
-    return pd.DataFrame({name: typed(name, values) for name, values in columns.items()})
+    return pd.DataFrame({name: _typed(name, values) for name, values in columns.items()})
 
 
 def table_format(path: PathLike) -> str:
+    """The path's suffix, which must be one that we write."""
     suffix = user_path(path).suffix.lower()
     if suffix not in SUFFIXES:
         raise InputError(
@@ -79,21 +109,22 @@ def text_lines(table: pd.DataFrame, suffix: str) -> Iterator[str]:
         yield from delimited.format_lines(table, _DELIMITERS[suffix])
         return
     for row in table.astype(object).where(table.notna(), None).itertuples(index=False, name=None):
-        yield _json(dict(zip(table.columns, row, strict=True))) + "\n"
+        line = json.dumps(dict(zip(map(str, table.columns), row, strict=True)), default=json_value)
+        yield _STRING_OR_CONSTANT.sub(lambda m: _VALID_JSON.get(m[0], m[0]), line) + "\n"
 
 
-def _json(value: Any) -> str:
-    """JSON has no word for infinity, but a number too large to hold reads back as it."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_json(str(k))}: {_json(v)}" for k, v in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_json, value)) + "]"
-    if isinstance(value, float) and not math.isfinite(value):
-        return "null" if math.isnan(value) else "1e999" if value > 0 else "-1e999"
-    return json.dumps(value) if isinstance(value, str | int | float | None) else _json(plain(value))
+def _typed(name: str, values: list[object]) -> pd.Series:
+    """A column of the type that its values have. A missing one turns no integer into a float."""
+    kinds, missing = set(map(type, values)) - {type(None)}, None in values
+    if kinds == {int} or (not kinds and name in _INTEGER_IF_EMPTY):
+        return pd.Series(values, dtype="Int64" if missing else None if values else "int64")
+    if kinds == {bool}:
+        return pd.Series(values, dtype="boolean" if missing else "bool")
+    floats = kinds <= {int, float} and (kinds or name not in _TEXT_IF_EMPTY)
+    return pd.Series(values, dtype="float64" if floats else None)
 
 
-def _json_columns(lines: Iterator[str], path: PathLike) -> dict[str, list[Any]]:
+def _json_columns(lines: Iterator[str], path: PathLike) -> dict[str, list[object]]:
     rows = []
     for where, row in json_lines(lines, path):
         if not isinstance(row, dict):

@@ -8,13 +8,12 @@ from pathlib import Path
 import pandas as pd
 
 from circuit_probe.errors import InputError, first_line
-from circuit_probe.files.cells import plain
-from circuit_probe.files.text import check_format_version, parse_json
+from circuit_probe.files.text import check_format_version, json_value, parse_json
 
 FORMAT_VERSION = 2
 """Version 2 stores a column of both integers and names as JSON. Other tables are version 1."""
 
-_METADATA = b"circuit_probe"
+_METADATA = b"circuit_probe"  # Our key in the file's metadata.
 
 
 def write(table: pd.DataFrame, path: Path) -> None:
@@ -25,14 +24,14 @@ def write(table: pd.DataFrame, path: Path) -> None:
     bare.attrs = {}
     mixed = [index for index in range(table.shape[1]) if _is_mixed(table.iloc[:, index])]
     for index in mixed:
-        cells = table.iloc[:, index]
-        bare.isetitem(index, [json.dumps(None if pd.isna(c) else c, default=plain) for c in cells])
+        cells = [None if pd.isna(cell) else cell for cell in table.iloc[:, index]]
+        bare.isetitem(index, [json.dumps(cell, default=json_value) for cell in cells])
     try:
         arrow = pyarrow.Table.from_pandas(bare)
     except pyarrow.ArrowException as error:
         raise InputError(f"Parquet needs one type in each column: {first_line(error)}") from error
     ours = {"format_version": 2, "json_columns": mixed} if mixed else {"format_version": 1}
-    stored = json.dumps(ours | {"attrs": table.attrs}, default=plain)
+    stored = json.dumps(ours | {"attrs": table.attrs}, default=json_value)
     arrow = arrow.replace_schema_metadata({**arrow.schema.metadata, _METADATA: stored})
     pyarrow.parquet.write_table(arrow, path, write_page_checksum=True)
 
@@ -59,8 +58,7 @@ def read(path: Path) -> pd.DataFrame:
 
 
 def _is_mixed(cells: pd.Series) -> bool:
-    if cells.dtype != object:
-        return False
-    named = [isinstance(cell, str) for cell in cells.dropna()]
-    others = (cell for cell in cells.dropna() if not isinstance(cell, str))
-    return any(named) and not all(named) and all(map(pd.api.types.is_integer, others))
+    """Whether a column holds both integers and names, which Parquet has no type for."""
+    values = cells.dropna() if cells.dtype == object else []
+    others = [value for value in values if not isinstance(value, str)]
+    return 0 < len(others) < len(values) and all(map(pd.api.types.is_integer, others))

@@ -6,31 +6,27 @@ import json
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import NamedTuple
 
 from circuit_probe.errors import InputError, warn
 from circuit_probe.files.atomic import PathLike
 from circuit_probe.files.columns import nearest_column, require
-from circuit_probe.files.formulas import is_escaped, unescape
-from circuit_probe.files.grids import Grid, Sheet
-from circuit_probe.files.inputs import checked_suffix, json_items, read_input
-from circuit_probe.files.records import records
+from circuit_probe.files.sheets import Sheet, is_escaped, split_rows, unescape
 from circuit_probe.files.text import lines_of
+from circuit_probe.files.user_tables import checked_suffix, json_items, read_input
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".json")
 
-_COLUMN, _GROUP_COLUMN = "Choose one with --column", "Choose one with --group-column"
+_COLUMN_FIX = "Choose one with --column"
+_GROUP_FIX = "Choose one with --group-column"
 
-Rows = Iterator[tuple[str, str | None]]
-"""Each prompt, and its group."""
+_PromptsAndGroups = Iterator[tuple[str, str | None]]
 
 
-@dataclass
-class PromptFile:
+class PromptFile(NamedTuple):
     prompts: list[str]
-    groups: list[Any] | None
+    groups: list[str] | None  # Each prompt's group, if a column of them was named.
 
 
 def read_prompt_file(
@@ -38,8 +34,8 @@ def read_prompt_file(
 ) -> PromptFile:
     """Empty rows are skipped. Spaces in and around a prompt are kept: they change its tokens."""
     suffix, data = checked_suffix(path, "prompt", SUFFIXES), read_input(path)
-    names, grid = ("prompt", "text") if column is None else (column,), None
-    rows: Rows
+    names, sheet = ("prompt", "text") if column is None else (column,), None
+    rows: _PromptsAndGroups
     if suffix == ".txt":
         if column or group_column:
             raise InputError(f"{path} has one prompt a line, and no columns to choose from.")
@@ -47,71 +43,69 @@ def read_prompt_file(
     elif suffix in (".json", ".jsonl"):
         items, _ = json_items(data, path)
         rows = (_from_json(item, where, names, group_column) for where, item in items)
-    elif grid := (sheet := Sheet.of(data, path)).grid(names):
-        rows = _under_header(grid, names, group_column)
+    elif (sheet := Sheet(data, path, names)).header:
+        rows = _under_header(sheet, names, group_column)
     else:
-        rows = _headless(sheet, names, column or group_column)
+        rows = _without_header(sheet, names, column or group_column)
 
     prompts, groups = [], []
     for prompt, group in rows:
         if prompt.strip():
             prompts.append(prompt)
-            groups += [group] if group_column else []
+            groups += [group] if group else []
     if not prompts:
         raise InputError(f"{path} holds no prompts.")
-    if grid and all(map(is_escaped, prompts)):
+    if sheet and sheet.header and all(map(is_escaped, prompts)):
         prompts = list(map(unescape, prompts))
-    return PromptFile(prompts, groups if group_column else None)
+    return PromptFile(prompts, groups or None)
 
 
 def _from_json(
-    item: Any, where: str, names: Sequence[str], group_column: str | None
+    item: object, where: str, names: Sequence[str], group_column: str | None
 ) -> tuple[str, str | None]:
-    fields, prompt = item if isinstance(item, dict) else {}, item
-    if isinstance(item, dict):
-        prompt = list(item.values())[require(list(item), names, where, _COLUMN)]
+    keys, values = (list(item), list(item.values())) if isinstance(item, dict) else ([], [])
+    prompt = values[require(keys, names, where, _COLUMN_FIX)] if isinstance(item, dict) else item
     if not isinstance(prompt, str):
         raise InputError(f"{where}: the prompt is {json.dumps(prompt):.60}, but must be text.")
     if not group_column or not prompt.strip():
         return prompt, None
-    index = require(list(fields), [group_column], where, _GROUP_COLUMN)
-    return prompt, _group(list(fields.values())[index], where)
+    return prompt, _group(values[require(keys, [group_column], where, _GROUP_FIX)], where)
 
 
-def _under_header(grid: Grid, names: Sequence[str], group_column: str | None) -> Rows:
-    path, header, empty = grid.sheet.path, grid.header.cells, []
-    where = f"{path}, line {grid.header.line}"
-    column = require(header, names, where, _COLUMN)
-    group = require(header, [group_column], where, _GROUP_COLUMN) if group_column else None
-    if len(header) == 1:
-        if grid.delimiter == "\t":
-            grid.check_quoting()
-        yield from _one_column(*grid.body(), grid.delimiter, path)
+def _under_header(
+    sheet: Sheet, names: Sequence[str], group_column: str | None
+) -> _PromptsAndGroups:
+    path, where, empty = sheet.path, f"{sheet.path}, line {sheet.body_line - 1}", []
+    column = require(sheet.header, names, where, _COLUMN_FIX)
+    group = require(sheet.header, [group_column], where, _GROUP_FIX) if group_column else 0
+    if len(sheet.header) == 1:
+        if sheet.delimiter == "\t":
+            sheet.check_quoting()
+        yield from _one_column(sheet)
         return
-    for line, cells, _ in grid.rows([column, group or 0]):
-        if not cells[column].strip():
+    for line, cells, _ in sheet.rows([column, group]):
+        if not (prompt := cells[column]).strip():
             empty.append(line)
-        elif group is None:
-            yield cells[column], None
         else:
-            yield cells[column], _group(cells[group], f"{path}, line {line}")
+            yield prompt, _group(cells[group], f"{path}, line {line}") if group_column else None
     if empty:
         warn(
             f"{path}: {len(empty)} row(s), first line {empty[0]}, have no prompt and were skipped."
         )
 
 
-def _headless(sheet: Sheet, names: Sequence[str], chosen: str | None) -> Rows:
-    for delimiter in sheet.delimiters:
-        rows = [row.cells for row in sheet.sample(delimiter)]
+def _without_header(sheet: Sheet, names: Sequence[str], chosen: str | None) -> _PromptsAndGroups:
+    """Every row is a prompt, unless the file turns out to have columns under other names."""
+    for sample in sheet.samples.values():
+        rows = [row.cells for row in sample]
         # In prose a comma or semicolon is followed by a space. Between columns it is not, unless
         # the first row is a list of short names.
-        columns = [len(cells) > 1 and not cells[1].startswith(" ") for cells in rows]
+        with_columns = sum(len(cells) > 1 and not cells[1].startswith(" ") for cells in rows)
         even = len(rows) > 1 and len(set(map(len, rows))) == 1 < len(rows[0])
         named = even and all(re.fullmatch(r" ?[a-z_\d]+", cell) for cell in rows[0])
-        if named or sum(columns) > len(rows) / 2:
-            require(rows[0], names, str(sheet.path), f"{_COLUMN}, or use a .txt file")
-    prompts = _one_column(1, sheet.lines(), sheet.delimiters[0], sheet.path)
+        if named or with_columns > len(rows) / 2:
+            require(rows[0], names, str(sheet.path), f"{_COLUMN_FIX}, or use a .txt file")
+    prompts = _one_column(sheet)
     for first in prompts:
         if chosen:
             hint = nearest_column([first[0]], [chosen])
@@ -123,24 +117,23 @@ def _headless(sheet: Sheet, names: Sequence[str], chosen: str | None) -> Rows:
         yield from chain([first], prompts)
 
 
-def _one_column(number: int, lines: Iterator[str], delimiter: str, path: PathLike) -> Rows:
+def _one_column(sheet: Sheet) -> _PromptsAndGroups:
     """With one column, a line that is not one quoted cell is a prompt as it stands."""
+    lines, number, delimiter = sheet.body(), sheet.body_line, sheet.delimiter
     for line in lines:
         prompt, source = line.removesuffix("\n"), line
-        inside = prompt.rstrip(delimiter)[1:-1].replace('""', "")
-        whole = prompt.rstrip(delimiter).endswith('"') and '"' not in inside
-        if line.startswith('"') and (whole or line.count('"') % 2):
-            _, (prompt, *rest), source = next(
-                records(chain([line], lines), delimiter, path, number)
-            )
+        is_one_cell = re.fullmatch(r'"[^"]*(""[^"]*)*"', prompt.rstrip(delimiter))
+        if line.startswith('"') and (is_one_cell or line.count('"') % 2):
+            rows = split_rows(chain([line], lines), delimiter, sheet.path, number)
+            _, (prompt, *rest), source = next(rows)
             if any(rest):
-                raise InputError(f"{path}, line {number}: a quotation mark is misplaced.")
+                raise InputError(f"{sheet.path}, line {number}: a quotation mark is misplaced.")
         if line.startswith('"') or prompt.strip(delimiter):
             yield prompt, None
         number += source.count("\n")
 
 
-def _group(value: Any, where: str) -> str:
+def _group(value: object, where: str) -> str:
     if value is None or not str(value).strip():
         raise InputError(f"{where}: the prompt has no group. Give it one.")
     return sys.intern(str(value).strip())

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import ast
 import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from circuit_probe.errors import InputError, is_integer, warn
-from circuit_probe.files.atomic import PathLike
-from circuit_probe.files.columns import folded, matches, nearest_column, require
-from circuit_probe.files.export import read_table
-from circuit_probe.files.formulas import is_escaped, unescape
-from circuit_probe.files.grids import Sheet
-from circuit_probe.files.inputs import checked_suffix, json_items, read_input
+from circuit_probe.files import parquet
+from circuit_probe.files.atomic import PathLike, user_path
+from circuit_probe.files.columns import matches, nearest_column, require, standard_name
+from circuit_probe.files.sheets import Sheet, is_escaped, unescape
+from circuit_probe.files.user_tables import checked_suffix, json_items, list_in, read_input
 
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
 FUNCTION = "function"
 """What stands for a metric that a file cannot hold."""
 
+# Each argument of `Task`, and the names that its column may have.
 _NAMES = {
     "clean": ("clean", "clean_ids", "clean_messages"),
     "corrupt": ("corrupt", "corrupted", "corrupt_ids", "corrupt_messages"),
@@ -29,8 +28,7 @@ _NAMES = {
 }
 _POSITION = "position_"
 _INTEGER = re.compile(r"\s*[-+]?\d{1,18}(\.0+)?\s*")
-_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d+)\s*,?""")
-_SPAN = re.compile(r".*\b(\d\d)(\d\d)\D+\1")
+_SPAN = re.compile(r".*\b(\d\d)(\d\d)\D+\1")  # As in "from 1732 to 17".
 
 Columns = dict[str, list[Any]]
 
@@ -56,7 +54,9 @@ def read_task_file(path: PathLike, metric: Any) -> dict[str, Any]:
     """The arguments of `Task`."""
     suffix = checked_suffix(path, "task", SUFFIXES)
     if suffix == ".parquet":
-        columns = {str(name): cells.tolist() for name, cells in read_table(path).items()}
+        columns = {
+            str(name): cells.tolist() for name, cells in parquet.read(user_path(path)).items()
+        }
     elif suffix in (".csv", ".tsv"):
         columns = _sheet_columns(read_input(path), path)
     else:
@@ -76,7 +76,7 @@ def read_task_file(path: PathLike, metric: Any) -> dict[str, Any]:
     positions = {
         name.strip()[len(_POSITION) :]: list(map(_integer, cells))
         for name, cells in columns.items()
-        if folded(name).startswith(_POSITION)
+        if standard_name(name).startswith(_POSITION)
     }
     stored = {str(name).strip() for name in fields.pop("metric", []) if name}
     stored = _read_spans(fields, columns, path) or stored
@@ -93,20 +93,18 @@ def read_task_file(path: PathLike, metric: Any) -> dict[str, Any]:
 
 
 def _sheet_columns(data: bytes, path: PathLike) -> Columns:
-    sheet = Sheet.of(data, path)
-    sheet.keep_ends = bool(re.match(rb"[^\r\n]*\n", data))
-    if (grid := sheet.grid(_NAMES["clean"])) is None:
-        firsts = [row.cells for one in sheet.delimiters for row in sheet.sample(one)[:1]]
-        first = max(firsts, key=len, default=[])
+    # In a file with Unix line ends, any other inside a cell is meant.
+    sheet = Sheet(data, path, _NAMES["clean"], keep_ends=bool(re.match(rb"[^\r\n]*\n", data)))
+    if not (header := sheet.header):
+        first = max((rows[0].cells for rows in sheet.samples.values() if rows), key=len, default=[])
         raise InputError(
             f"{path} needs a header with the columns clean and corrupt, but starts with "
             f"{first!r:.200}.{nearest_column(first, ['clean'])}"
         )
-    header = grid.header.cells
     known = [index for index, name in enumerate(header) if not _unknown([name])]
     for index in known:
         require(header, [header[index]], str(path), "Keep one")
-    rows = [row.cells + [""] * len(header) for row in grid.rows(known)]
+    rows = [row.cells + [""] * len(header) for row in sheet.rows(known)]
     cells = (row[index] for row in rows for index in known)
     escaped = all(is_escaped(cell) or _INTEGER.fullmatch(cell) for cell in cells)
     return {
@@ -138,29 +136,29 @@ def _json_columns(data: bytes, path: PathLike) -> Columns:
 
 
 def _flat(item: dict[str, Any]) -> dict[str, Any]:
-    """With a key for each position."""
+    """The object, with a key `position_NAME` for each entry of its `positions`."""
     if isinstance(item.get("positions"), dict):
         item |= {_POSITION + name: place for name, place in item.pop("positions").items()}
     return item
 
 
 def _values(name: str, cells: list[Any], field: str, path: PathLike) -> list[Any]:
-    name = folded(name)
+    name = standard_name(name)
     if name.endswith(("_ids", "_idx", "_messages")):
-        values = [_integer(_list(cell)) for cell in cells]
+        values = [_integer(list_in(cell)) for cell in cells]
         if odd := [index for index, value in enumerate(values) if isinstance(value, str)]:
             raise InputError(
                 f"{path}: Pair {odd[0]}: {name} is {values[odd[0]]!r:.60}, but must hold token "
                 f"ids. For text, name the column {field}."
             )
         return values
-    return list(map(_list, cells)) if field in ("answers", "wrong") else cells
+    return list(map(list_in, cells)) if field in ("answers", "wrong") else cells
 
 
 def _check_numbers(name: str, cells: list[Any], field: str, clean: Any, path: PathLike) -> None:
     """After "1+1=", the answer 2 could be a text or an id."""
     start, ids = f"{path}: the numbers under {name} were read as", _NAMES[field][-1]
-    if folded(name) == ids or not cells:
+    if standard_name(name) == ids or not cells:
         return
     if all(isinstance(cell, str) and cell.isdecimal() for cell in cells):
         warn(f"{start} text, such as {cells[0]!r}. If they are token ids, name the column {ids}.")
@@ -199,25 +197,18 @@ def _read_spans(fields: dict[str, Any], columns: Columns, path: PathLike) -> set
 
 def _unknown(header: list[str]) -> list[str]:
     known = {name for names in _NAMES.values() for name in names}
-    return [n for n in header if folded(n) not in known and not folded(n).startswith(_POSITION)]
+    return [
+        n
+        for n in header
+        if standard_name(n) not in known and not standard_name(n).startswith(_POSITION)
+    ]
 
 
 def _is_word(row: list[Any]) -> bool:
+    """Whether this is one token whose text would read back as text from any format."""
     token = row[0]
     plain = isinstance(token, str) and token.isprintable() and token.strip()
-    return bool(len(row) == 1 and plain and not token.isdecimal() and _list(token) is token)
-
-
-def _list(cell: Any) -> Any:
-    """The list that a cell spells, as JSON, Python or numpy does; or else the cell."""
-    if isinstance(cell, str) and cell.startswith("["):
-        # numpy writes no commas, and Python would join ['3' '4'] into one string.
-        for parse, text in ((json.loads, cell), (ast.literal_eval, _ITEM.sub(r"\1,", cell))):
-            try:
-                return parse(text) or cell
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
-    return cell
+    return bool(len(row) == 1 and plain and not token.isdecimal() and list_in(token) is token)
 
 
 def _integer(cell: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 from circuit_probe.errors import InputError, warn
 from circuit_probe.files.atomic import PathLike, user_path
 
-MAX_DEPTH = 100
+MAX_DEPTH = 100  # Deeper JSON would fail later, in `repr` or `copy`, and far from its cause.
 
 
 def read_text(path: PathLike) -> str:
@@ -26,7 +26,8 @@ def read_utf8(path: PathLike) -> bytes:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     try:
-        return _recoded(data, _unicode_form(data))
+        blocks = (data[at : at + 2**20] for at in range(0, len(data), 2**20))
+        return b"".join(text.encode() for text in codecs.iterdecode(blocks, _unicode_form(data)))
     except UnicodeDecodeError as error:
         # Valid multi-byte characters beside the bad byte mean a damaged or mixed UTF-8 file.
         legacy = b"\0" not in data and data.decode("utf-8", "ignore").isascii()
@@ -44,10 +45,9 @@ def lines_of(data: bytes, keep_ends: bool = False) -> Iterator[str]:
     return io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="" if keep_ends else None)
 
 
-def parse_json(text: str, where: Any) -> Any:
+def parse_json(text: str, where: PathLike) -> Any:
     try:
         value = json.loads(text)
-        # What is too deep for `repr` or `copy` would fail later, and far from its cause.
         if text.count("[") + text.count("{") <= MAX_DEPTH or not _is_deep(value):
             return value
     except RecursionError:
@@ -70,14 +70,19 @@ def read_json_object(path: PathLike) -> dict[str, Any]:
 
 
 def json_lines(lines: Iterable[str], path: PathLike) -> Iterator[tuple[str, Any]]:
-    """Each line's value, after its place for a message."""
+    """Each line as (where it is, its value)."""
     for number, line in enumerate(lines, start=1):
         if line.strip():
             where = f"{path}, line {number}"
             yield where, parse_json(line.rstrip("\r\n"), where)
 
 
-def check_format_version(path: PathLike, found: Any, newest: int) -> None:
+def json_value(value: object) -> object:
+    """What `json.dumps` should write for a value that it does not know, such as an array."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def check_format_version(path: PathLike, found: object, newest: int) -> None:
     if found not in range(1, newest + 1):
         raise InputError(
             f"{path} has format_version {found!r}, but this circuit-probe reads versions up to "
@@ -85,7 +90,7 @@ def check_format_version(path: PathLike, found: Any, newest: int) -> None:
         )
 
 
-def _is_deep(value: Any) -> bool:
+def _is_deep(value: object) -> bool:
     level: list[Any] = [[value]]
     for _ in range(MAX_DEPTH + 1):
         inner = (item for v in level for item in (v.values() if isinstance(v, dict) else v))
@@ -101,8 +106,3 @@ def _unicode_form(data: bytes) -> str:
     if max(even, odd) > min(len(data), 4096) / 8:
         return "utf-16-be" if even > odd else "utf-16-le"
     return "utf-8"
-
-
-def _recoded(data: bytes, encoding: str) -> bytes:
-    blocks = (data[at : at + 2**20] for at in range(0, len(data), 2**20))
-    return b"".join(text.encode() for text in codecs.iterdecode(blocks, encoding))

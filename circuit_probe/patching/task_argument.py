@@ -22,7 +22,22 @@ TaskLike: TypeAlias = Task | str | os.PathLike[str]
 def make_task(
     name: str, model: Model, *, n: int = 64, seed: int = 0, **options: Unpack[TokenizingOptions]
 ) -> Task:
-    """`"ioi"`, `"greater-than"` or `"induction"`, fitted to the model's tokenizer."""
+    """Draw the pairs of a built-in task, from the words that suit a model's tokenizer.
+
+    Args:
+        name: `"ioi"` (the indirect object), `"greater-than"` or `"induction"`.
+        model: The model that the task is for, or its name.
+        n: How many pairs to draw.
+        seed: Fixes the draw.
+        **options: `tokenizer` and `prepend_bos`.
+
+    Returns:
+        A `Task` with answers, wrong tokens and named positions.
+
+    Example:
+        >>> list(cp.make_task("induction", "toy-2l", n=8).positions)
+        ['a', 'b', 'c', 'd', 'end']
+    """
     if not isinstance(name, str) or name not in TASK_NAMES:
         raise InputError(
             f"{name!r:.60} is not a built-in task: they are {', '.join(TASK_NAMES)}. The name "
@@ -36,6 +51,7 @@ def make_task(
 
 
 def as_task(session: Session, task: TaskLike) -> Task:
+    """The task that an analysis was given, as a `Task`."""
     if isinstance(task, str) and task in TASK_NAMES:
         return make_task(task, session)
     if isinstance(task, os.PathLike) or (isinstance(task, str) and "." in task):

@@ -17,8 +17,8 @@ Ids = Int[np.ndarray, "pos"]
 @dataclass
 class Batch:
     tokens: Int[Tensor, "batch pos"]
-    mask: Bool[Tensor, "batch pos"]
-    prompt_index: Int[Tensor, "batch"]
+    mask: Bool[Tensor, "batch pos"]  # False at padding.
+    prompt_index: Int[Tensor, "batch"]  # Each row's number among all the prompts.
 
     def rows(self) -> list[Ids]:
         """Each prompt's ids, without padding."""
@@ -31,8 +31,8 @@ class Prompts:
     ids: list[Ids]
     texts: list[str] | None = None
     """What the user typed, where the prompts were text."""
-    random: bool = False
-    settings: dict[str, Any] = field(default_factory=dict)
+    random: bool = False  # Whether they are our own repeated random tokens.
+    settings: dict[str, Any] = field(default_factory=dict)  # For a table's `attrs`.
 
     def __len__(self) -> int:
         return len(self.ids)

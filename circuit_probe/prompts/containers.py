@@ -1,4 +1,4 @@
-"""Taking prompts out of what people hold them in: as much as can be done without a model."""
+"""Listing the prompts in a list, tensor, dataset, tokenizer's output or file, with no model."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from circuit_probe.errors import InputError, warn
 from circuit_probe.files.columns import matches
 from circuit_probe.files.prompt_files import SUFFIXES, read_prompt_file
 
-_FIELDS = ("input_ids", "prompt", "text", "messages")
+_FIELDS = ("input_ids", "prompt", "text", "messages")  # Where prompts are, in order of preference.
 
 
 class Unpadded(list[int]):
     """Ids that came with a mask, so that any padding token among them is meant."""
 
 
-def list_prompts(given: Any) -> list[Any]:
+def list_prompts(given: object) -> list[Any]:
     """All strings, all chats (lists of messages), or all sequences of ids."""
     items = _as_list(given)
     if any(isinstance(item, str) for item in items):
@@ -41,7 +41,7 @@ def is_chat(item: Any) -> bool:
     return listed and len(item) > 0 and _is_message(item[0])
 
 
-def is_scalar(item: Any) -> bool:
+def is_scalar(item: object) -> bool:
     return not isinstance(item, Iterable) or getattr(item, "ndim", 1) == 0
 
 
@@ -51,7 +51,7 @@ def as_array(item: Any) -> np.ndarray:
     return np.asarray(item)
 
 
-def checked_text(item: Any, name: str) -> str:
+def checked_text(item: object, name: str) -> str:
     if not isinstance(item, str):
         missing = is_scalar(item) and pd.isna(item)
         cause = "a missing value" if missing else f"a {type(item).__name__} among strings"
@@ -113,7 +113,7 @@ def _from_columns(columns: Any, names: list[Any]) -> list[Any]:
     return [Unpadded(row[mask != 0].tolist()) for row, mask in zip(rows, masks, strict=True)]
 
 
-def _is_message(item: Any) -> bool:
+def _is_message(item: object) -> bool:
     return isinstance(item, Mapping) and "role" in item and "content" in item
 
 

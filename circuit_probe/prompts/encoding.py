@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from circuit_probe.argument_types import PromptsLike
 from circuit_probe.errors import InputError, warn
 from circuit_probe.prompts.batches import Ids, Prompts
 from circuit_probe.prompts.containers import Unpadded, as_array, is_chat, is_scalar
@@ -16,12 +17,13 @@ from circuit_probe.prompts.packed_ids import pack
 from circuit_probe.prompts.vocabulary import Vocabulary
 
 _CHUNK_CHARACTERS = 2**16
+"""How much text a tokenizer gets at once. It needs about 200 bytes for each character."""
 _MARGIN = 256
-"""Tokens. Cutting a text changes only the last few before the cut."""
+"""How many tokens past the context are read. Cutting a text changes only its last few tokens."""
 
 
 def read_prompts(
-    given: Any,
+    given: PromptsLike,
     vocabulary: Vocabulary,
     n_ctx: int | None,
     *,
@@ -36,7 +38,7 @@ def read_prompts(
     rows = items if texts is None else encode_texts(texts, vocabulary, n_ctx, prepend_bos)
     cut = []
 
-    def fitted(index: int, row: Any) -> Ids:
+    def fitted(index: int, row: object) -> Ids:
         ids = checked_ids(row, f"Prompt {index}", vocabulary.size)
         if n_ctx is not None and len(ids) > n_ctx:
             if not truncate:
@@ -63,7 +65,7 @@ def read_prompts(
 def start_of_ids(
     rows: Sequence[Ids], vocabulary: Vocabulary, prepend_bos: bool | None
 ) -> dict[str, Any]:
-    """For a table's `attrs`. Nothing is added to ids, so they have a BOS only if they came so."""
+    """Whether prompts given as ids start with a BOS, for a table's `attrs`. None is ever added."""
     first = int(rows[0][0])
     is_bos = first in (vocabulary.bos_id, *vocabulary.start(None)[:1])
     has_bos = is_bos and all(row[0] == first for row in rows)
@@ -84,10 +86,7 @@ PADDED = (
 def encode_texts(
     texts: Sequence[str], vocabulary: Vocabulary, n_ctx: int | None, prepend_bos: bool | None
 ) -> Iterator[list[int]]:
-    """Each text's ids. One that is far past the context is read only far enough to show that.
-
-    A tokenizer needs about 200 bytes for each character, so it gets a few texts at a time.
-    """
+    """Each text's ids. One that is far past the context is read only far enough to show that."""
     enough = 2**40 if n_ctx is None else n_ctx + _MARGIN
     for chunk in _chunks(texts):
         rows = vocabulary.encode([text[: 4 * enough] for text in chunk], prepend_bos=prepend_bos)
@@ -100,7 +99,7 @@ def encode_texts(
 
 
 def token_count(ids: Ids, n_ctx: int, from_text: bool) -> str:
-    """For a message. `encode_texts` may not have read to the end."""
+    """A prompt's length, for a message. `encode_texts` may not have read to its end."""
     return f"more than {n_ctx}" if from_text and len(ids) >= n_ctx + _MARGIN else str(len(ids))
 
 
@@ -118,7 +117,7 @@ def looks_padded(rows: Sequence[Ids], pad_id: int | None) -> bool:
     )
 
 
-def checked_ids(item: Any, name: str, d_vocab: int) -> Ids:
+def checked_ids(item: object, name: str, d_vocab: int) -> Ids:
     if is_scalar(item):
         cause = "a missing value" if pd.isna(item) else "not a sequence"
         raise InputError(f"{name} is {cause} ({item!r:.60}). Pass text or token ids.")

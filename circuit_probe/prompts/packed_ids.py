@@ -10,7 +10,7 @@ import numpy as np
 
 from circuit_probe.prompts.batches import Ids
 
-_FEW = 10_000
+_FEW = 10_000  # Up to this many prompts, an array each takes little room.
 
 
 class Packed(Sequence[Ids]):

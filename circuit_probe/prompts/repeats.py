@@ -11,10 +11,11 @@ from circuit_probe.errors import InputError, check_integer, is_integer
 from circuit_probe.prompts.batches import Prompts
 from circuit_probe.prompts.vocabulary import Vocabulary
 
-DEFAULT_SEQ_LEN = 101
-MAX_RANDOM_TOKENS = 10**8
+DEFAULT_SEQ_LEN = 101  # A BOS, and room for two blocks of 50 tokens.
+MAX_RANDOM_TOKENS = 10**8  # 400 MB of ids.
 
 Period = int | tuple[int, int] | None
+"""The length of the repeated block, or an inclusive range to draw it from."""
 
 
 def random_repeats(
@@ -62,6 +63,7 @@ def random_repeats(
 
 
 def _period_range(period: Any, seq_len: int, room: int, n_ordinary: int) -> tuple[int, int]:
+    """The shortest and longest block, for sequences with `room` tokens after their BOS."""
     if n_ordinary < 2:
         raise InputError(f"The vocabulary has {n_ordinary} ordinary tokens, too few to repeat.")
     if period is None:

@@ -1,6 +1,10 @@
-"""Which keys count for each score.
+"""Where a head must look to earn each score.
 
-A mask would grow with the square of the length, so targets are given by rule: as a list where they
+A score is the share of a head's attention that falls on its *targets*: for each query position,
+some key positions, such as the previous token. To add a score, write a function from tokens to
+`Targets`, and list it in `SCORES`.
+
+A mask of targets would grow with the square of the length. So they are given as a list where they
 are few, and otherwise as a mask for one block of queries at a time.
 """
 
@@ -18,11 +22,14 @@ from torch import Tensor
 from circuit_probe.errors import InputError
 
 Detector = Callable[[Int[Tensor, "pos"]], Any]
+"""A user's own score: from one prompt's ids to a boolean mask `[query, key]` of its targets."""
 Tokens = Int[Tensor, "batch pos"]
 Mask = Bool[Tensor, "batch pos"]
 
 
 class Pairs(NamedTuple):
+    """Targets as a list: each is a row of the batch, a query position and a key position."""
+
     row: Int[Tensor, "pair"]
     query: Int[Tensor, "pair"]
     key: Int[Tensor, "pair"]
@@ -30,6 +37,7 @@ class Pairs(NamedTuple):
 
 class Targets(ABC):
     count: Int[Tensor, "batch query"]
+    """How many targets each query has."""
     visible: Int[Tensor, "batch query"]
     """How many of a query's targets do not come after it."""
 
@@ -39,15 +47,16 @@ class Targets(ABC):
 
     @cached_property
     def pairs(self) -> Pairs:
-        """The visible ones."""
+        """The targets that do not come after their query."""
         return Pairs(*self.block(0, self.count.shape[1]).tril().nonzero(as_tuple=True))
 
     @abstractmethod
-    def block(self, start: int, stop: int) -> Bool[Tensor, "batch block key"]: ...
+    def block(self, start: int, stop: int) -> Bool[Tensor, "batch block key"]:
+        """The mask of targets, for the queries from `start` to `stop`."""
 
 
 class Marked(Targets):
-    """A user's mask, used as given."""
+    """The targets that a user's mask marks."""
 
     def __init__(self, marks: Bool[Tensor, "batch query key"]) -> None:
         self._marks, self.count, self.visible = marks, marks.sum(2), marks.tril().sum(2)
@@ -57,8 +66,9 @@ class Marked(Targets):
 
 
 class Matches(Targets):
-    """The keys that have the query's label, `gap` or more positions back. −1 is no label.
+    """The keys that have the query's label, `gap` or more positions back.
 
+    A label is any integer given to each position, such as its token's id; −1 matches nothing.
     Idle heads rest on the first real key, so it never counts.
     """
 
@@ -113,7 +123,7 @@ SCORES: dict[str, Callable[[Tokens, Mask], Targets]] = {
 def detected(
     name: str, detector: Detector, tokens: Tokens, mask: Mask
 ) -> Bool[Tensor, "batch query key"]:
-    """A user's detector sees one sequence's real tokens."""
+    """The targets that a user's detector marks. It sees one prompt at a time, without padding."""
     marks = mask.new_zeros(*mask.shape, mask.shape[1])
     for row in range(len(tokens)):
         places = mask[row].nonzero()[:, 0]

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 _TURNS = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
-_CHATML_MARKER = "<|im_start|>"
+_CHATML_MARKER = "<|im_start|>"  # Opens each turn of a chat, though some tokenizers call it BOS.
 
 
-def usual_start(tokenizer: Any) -> list[int]:
+def usual_start(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """What the tokenizer itself puts before a text. Failing that its BOS, as with GPT-2's."""
     bare, whole = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
     if bare and bare[0] in whole and (added := whole[: whole.index(bare[0])]):
@@ -19,7 +22,7 @@ def usual_start(tokenizer: Any) -> list[int]:
     return [] if bos is None or _opens_turns(tokenizer) else [bos]
 
 
-def is_outgrown(tokenizer: Any, size: int) -> bool:
+def is_outgrown(tokenizer: PreTrainedTokenizerBase, size: int) -> bool:
     """Whether an embedding's spare rows were added for new tokens, rather than as padding.
 
     Padding comes to a round number, and is already in the config stored beside the tokenizer.
@@ -35,7 +38,7 @@ def is_outgrown(tokenizer: Any, size: int) -> bool:
     return size % 8 != 0 or size != stored.get("vocab_size", size)
 
 
-def _opens_turns(tokenizer: Any) -> bool:
+def _opens_turns(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Whether the token that is called BOS stands before every turn of a chat."""
     try:
         chat = tokenizer.apply_chat_template(_TURNS, tokenize=False)

@@ -17,7 +17,7 @@ from circuit_probe.prompts.tokenizer_conventions import is_outgrown, usual_start
 _decoded: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
 _readable: WeakKeyDictionary[Any, tuple[int, list[int]]] = WeakKeyDictionary()
 
-_LONGEST_RUN = 8
+_LONGEST_RUN = 8  # The most tokens that are joined in search of whole characters.
 
 
 @dataclass
@@ -26,9 +26,10 @@ class Vocabulary:
     """Rows of the embedding, which may be more than the tokenizer has tokens."""
     tokenizer: Any = None
     config_bos_id: int | None = None
+    """The beginning-of-sequence token (BOS), if the model's config names one."""
     config_special_ids: Sequence[int] = ()
     default_prepend_bos: bool | None = None
-    """What a TransformerLens config says."""
+    """Whether text starts with a BOS, if a TransformerLens config says."""
     guessed: bool = False
     """Whether the tokenizer was fetched by the model's name, rather than given."""
     _checked: bool = field(default=False, init=False, repr=False, compare=False)
@@ -61,7 +62,7 @@ class Vocabulary:
 
     def encode(self, texts: Sequence[str], *, prepend_bos: bool | None) -> list[list[int]]:
         """Each text's ids, which begin with `start` exactly once."""
-        tokenizer, start = self._reader(), self.start(prepend_bos)
+        tokenizer, start = self._text_reader(), self.start(prepend_bos)
         try:
             "".join(texts).encode()
         except UnicodeEncodeError as error:
@@ -74,7 +75,7 @@ class Vocabulary:
 
     def chat_text(self, messages: list[dict[str, Any]]) -> str:
         """A chat as the model sees it, ready for the reply unless it ends with one."""
-        tokenizer, waiting = self._reader(), messages[-1]["role"] != "assistant"
+        tokenizer, waiting = self._text_reader(), messages[-1]["role"] != "assistant"
         if not getattr(tokenizer, "chat_template", None):
             raise InputError(
                 "These prompts are chat messages, but the tokenizer has no chat template. Pass "
@@ -147,7 +148,10 @@ class Vocabulary:
         return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
     def ordinary_ids(self) -> list[int]:
-        """Ids fit for random sequences. Some of the others cost a model hundreds of nats."""
+        """The ids to draw random sequences from: printable, and not special.
+
+        A model never saw some of the others, and its loss on them can be hundreds of nats.
+        """
         ids = range(self.size) if self.tokenizer is None else self._readable_ids()
         special = {self.bos_id, *self.config_special_ids}
         return [i for i in ids if i < self.size and i not in special]
@@ -158,8 +162,8 @@ class Vocabulary:
             return self.start(True)
         return [i for i in usual_start(self.tokenizer) if i < self.size]
 
-    def _reader(self) -> Any:
-        """The tokenizer, for reading a user's text."""
+    def _text_reader(self) -> Any:
+        """The tokenizer, with a warning the first time if it seems not to be the model's own."""
         if self.tokenizer is None:
             raise InputError(
                 "This model has no tokenizer, so it cannot read text. Pass tokenizer=, or ids."

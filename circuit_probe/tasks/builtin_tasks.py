@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from circuit_probe.errors import InputError, check_choice, check_integer
 from circuit_probe.prompts.vocabulary import Vocabulary
@@ -14,24 +14,24 @@ from circuit_probe.tasks.task import Task
 T = TypeVar("T")
 
 TASK_NAMES = ("ioi", "greater-than", "induction")
-MAX_PAIRS = 100_000
+MAX_PAIRS = 100_000  # More would take minutes to draw.
 
-_INDUCTION_LENGTH = 20
-_CENTURIES = range(11, 18)
-_REDRAWS = 20
+_INDUCTION_LENGTH = 20  # Tokens: room for many distances between the two copies.
+_CENTURIES = range(11, 18)  # Tokenizers keep later years whole, since they are common.
+_REDRAWS = 20  # How often a pair is drawn again before a repeat is accepted.
 
 
 class Pair(NamedTuple):
-    clean: Any
-    corrupt: Any
-    answers: Any
-    wrong: Any
+    clean: str | list[int]
+    corrupt: str | list[int]
+    answers: list[str] | list[int]
+    wrong: list[str] | list[int]
     positions: dict[str, int]
-    """From the end, so that they hold with or without a BOS."""
+    """Counted from the end, so that they hold with or without a BOS."""
 
 
 class Dice:
-    """Only `random()` is promised to give the same numbers in every version of Python."""
+    """Seeded draws from `random()` alone, which gives the same numbers in every Python."""
 
     def __init__(self, seed: int) -> None:
         self._draw = random.Random(seed).random
@@ -84,6 +84,7 @@ def build_task(
 
 
 def _ioi(vocabulary: Vocabulary, dice: Dice) -> Callable[[], Pair]:
+    """The indirect object: "When Ann and Tom got to the park, Tom handed a pen to" → " Ann"."""
     names = _whole_words(vocabulary, task_words.NAMES)
     if len(names) < 8:
         raise InputError(
@@ -113,6 +114,7 @@ def _ioi(vocabulary: Vocabulary, dice: Dice) -> Callable[[], Pair]:
 
 
 def _greater_than(vocabulary: Vocabulary, dice: Dice) -> Callable[[], Pair]:
+    """A later year: "The war lasted from the year 1732 to the year 17" → "33" to "99"."""
     events = _short_words(vocabulary, task_words.EVENTS)
     # Where each digit is a token, the next one gives the decade, and the same decade is undecided.
     for width, allowed in ((2, range(2, 99)), (1, range(10, 90))):
@@ -146,6 +148,7 @@ def _greater_than(vocabulary: Vocabulary, dice: Dice) -> Callable[[], Pair]:
 def _induction(
     vocabulary: Vocabulary, dice: Dice, n_ctx: int | None, start: list[int]
 ) -> Callable[[], Pair]:
+    """Random tokens: [a][b] … [c][d] … [a] → [b]. In the twin, the first [a] and [c] swap."""
     ordinary = vocabulary.ordinary_ids()
     length = _INDUCTION_LENGTH if n_ctx is None else min(_INDUCTION_LENGTH, n_ctx - len(start))
     if length < 8 or len(ordinary) < 5:
@@ -181,6 +184,7 @@ def _whole_words(vocabulary: Vocabulary, words: str) -> list[str]:
 
 
 def _short_words(vocabulary: Vocabulary, words: str) -> list[str]:
+    """The words that are one token each; or all of them, if none is."""
     return _whole_words(vocabulary, words) or words.split()
 
 
@@ -196,6 +200,7 @@ def _splits(vocabulary: Vocabulary, century: int, yy: int, width: int) -> bool:
 def _differences(
     vocabulary: Vocabulary, clean: str, corrupt: str, count: int | None = None
 ) -> list[int]:
+    """Where the twins differ, from the end. There must be `count` such places, if it is given."""
     one, other = vocabulary.encode([clean, corrupt], prepend_bos=False)
     found = [i - len(one) for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b]
     if len(one) != len(other) or len(found) != (count or len(found) or 1):

@@ -4,51 +4,67 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import torch
 
+from circuit_probe.argument_types import PromptsLike, TokenLike
 from circuit_probe.errors import InputError, known_options
 from circuit_probe.files import task_files
 from circuit_probe.files.atomic import PathLike
 from circuit_probe.prompts.vocabulary import Vocabulary
 from circuit_probe.tasks import task_checks
 from circuit_probe.tasks.task_encoding import encode_task
+from circuit_probe.tasks.task_ids import MetricLike as MetricLike
 from circuit_probe.tasks.task_ids import TaskIds
 
-MetricLike = str | Callable[..., Any]
+AnswersLike: TypeAlias = TokenLike | Iterable[TokenLike | Iterable[TokenLike]] | torch.Tensor
+"""One token for all pairs; or for each pair a token, or a list of tokens that count alike."""
 
-_SHOWN = 3
+_SHOWN = 3  # How many pairs a printed task shows.
 
 
-class Task:
-    """Clean prompts, each with a corrupt twin of the same length, as text or as token ids.
+class Task(task_checks.TaskFields):
+    """A behaviour, as pairs of prompts: a clean one, and a corrupt twin that changes the answer.
 
-    `answers` and `wrong` give each pair a token, or a list of tokens. `metric` is `"logit_diff"`,
-    `"prob_diff"`, `"log_prob"`, `"kl"`, or a function `(logits [batch, vocab], prompt_index
-    [batch]) → [batch]` of the last position's logits. `positions` maps a name to one index, or to
-    one for each pair; BOS counts, and a negative index counts from the end.
+    `len(task)` counts the pairs, and `task[:8]` is a task of some of them.
+
+    Args:
+        clean: The prompts that show the behaviour, as text, chats or token ids.
+        corrupt: A twin for each, with as many tokens.
+        answers: The right next token of each clean prompt, or a list of right ones.
+        wrong: The tokens to compare the answers with, in the same form.
+        metric: The number that is read from the last position's logits: `"logit_diff"` (the
+            default with `wrong`), `"prob_diff"`, `"log_prob"` (with only `answers`), `"kl"` (with
+            neither), or a function `(logits [row, vocab], prompt_index [row]) → [row]`.
+        positions: Names for tokens of the clean prompts, each with one index, or one for each
+            pair. A BOS counts, and a negative index counts from the end.
+
+    Example:
+        >>> task = cp.Task(["a b c d a", "e f g h e"], ["c b a d a", "g f e h e"], [" b", " f"])
+        >>> len(task), task.metric
+        (2, 'log_prob')
     """
 
     @known_options
     def __init__(
         self,
-        clean: Any,
-        corrupt: Any,
-        answers: Any = None,
-        wrong: Any = None,
+        clean: PromptsLike,
+        corrupt: PromptsLike,
+        answers: AnswersLike | None = None,
+        wrong: AnswersLike | None = None,
         *,
         metric: MetricLike | None = None,
-        positions: Mapping[str, Any] | None = None,
+        positions: Mapping[str, int | Iterable[int]] | None = None,
     ) -> None:
         self.clean, self.corrupt = task_checks.sides(clean, corrupt)
         self.answers = task_checks.tokens("answers", answers, len(self))
         self.wrong = task_checks.tokens("wrong", wrong, len(self))
-        self.metric: MetricLike = task_checks.metric(metric, self.answers, self.wrong)
+        self.metric = task_checks.metric(metric, self.answers, self.wrong)
         self.positions = task_checks.positions(positions, len(self))
         self.name: str | None = None
         """A built-in task's name, or the file's."""
@@ -56,13 +72,13 @@ class Task:
     def __len__(self) -> int:
         return len(self.clean)
 
-    def __getitem__(self, chosen: Any) -> Task:
+    def __getitem__(self, chosen: int | slice | Sequence[int] | np.ndarray) -> Task:
         """The task of some pairs, chosen by an index, a slice, a list or a mask."""
         indices = np.atleast_1d(np.arange(len(self))[chosen]).tolist()
         if not indices:
             raise InputError(f"{chosen!r:.60} chooses none of the task's {len(self)} pairs.")
 
-        def some(values: Sequence[Any] | None) -> list[Any] | None:
+        def some(values: Sequence[Any] | None) -> Any:
             return None if values is None else [values[index] for index in indices]
 
         task = Task(
@@ -72,9 +88,6 @@ class Task:
         )
         task.name = self.name
         return task
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Task) and self._fields() == other._fields()
 
     def __repr__(self) -> str:
         lines = [
@@ -91,14 +104,32 @@ class Task:
 
     @property
     def metric_name(self) -> str:
+        """The metric's name, or `"function"`."""
         return task_files.FUNCTION if callable(self.metric) else self.metric
 
     def table(self) -> pd.DataFrame:
-        """A row for each pair. Once exported, `read_task` reads it back."""
+        """Lay the task out as a table, which `cp.export` stores and `cp.read_task` reads back.
+
+        Returns:
+            A row for each pair: `clean`, `corrupt`, any `answers` and `wrong`, `metric`, and
+            `position_NAME` for each position.
+
+        Example:
+            >>> list(cp.Task("a b a", "c b a", " b").table())
+            ['clean', 'corrupt', 'answers', 'metric', 'position_end']
+        """
         return pd.DataFrame(task_files.task_columns(self._fields() | {"metric": self.metric_name}))
 
     def digest(self) -> str | None:
-        """The same for equal tasks in every process; `None` if the metric is a function."""
+        """Give the task a fingerprint, by which a sweep knows its finished jobs.
+
+        Returns:
+            A hash that equal tasks share in every process; `None` if the metric is a function.
+
+        Example:
+            >>> cp.Task("a b", "c b").digest() == cp.Task(["a b"], ["c b"]).digest()
+            True
+        """
         if callable(self.metric):
             return None
         return hashlib.sha256(json.dumps(self._fields(), sort_keys=True).encode()).hexdigest()
@@ -106,20 +137,45 @@ class Task:
     def encode(
         self, vocabulary: Vocabulary, n_ctx: int | None, *, prepend_bos: bool | None
     ) -> TaskIds:
-        """The task as one model sees it. Every check that needs a model is made here."""
-        return encode_task(self, vocabulary, n_ctx, prepend_bos)
+        """Turn the task into one model's ids, with every check that needs a model.
+
+        Args:
+            vocabulary: The model's tokens.
+            n_ctx: The longest prompt that it takes, if it has a limit.
+            prepend_bos: Whether text starts with a BOS. `None` follows the model.
+
+        Returns:
+            What the analyses run. They call this themselves.
+        """
+        ids = encode_task(self, vocabulary, n_ctx, prepend_bos)
+        about = {"task": self.name, "task_digest": self.digest(), "n_pairs": len(ids)}
+        ids.settings = about | {"metric": self.metric_name} | ids.settings
+        return ids
 
     def _fields(self) -> dict[str, Any]:
-        names = ("clean", "corrupt", "answers", "wrong", "metric", "positions")
-        return {name: getattr(self, name) for name in names}
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
 
 @known_options
 def read_task(path: PathLike, *, metric: MetricLike | None = None) -> Task:
-    """Read a task from `.csv`, `.tsv`, `.json`, `.jsonl` or `.parquet`."""
-    fields = task_files.read_task_file(path, metric)
+    """Read a task from a file with a row, or a JSON object, for each pair.
+
+    Args:
+        path: A `.csv`, `.tsv`, `.json`, `.jsonl` or `.parquet` file, with the columns `clean` and
+            `corrupt`, and any of `answers`, `wrong`, `metric` and `position_NAME`.
+        metric: As for `Task`, in place of the file's.
+
+    Returns:
+        The task, named after the file.
+
+    Example:
+        >>> cp.export(cp.Task("a b a", "c b a", " b").table(), "task.csv")
+        >>> cp.read_task("task.csv").answers
+        [[' b']]
+    """
+    arguments = task_files.read_task_file(path, metric)
     try:
-        task = Task(**fields)
+        task = Task(**arguments)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     task.name = str(path)
@@ -128,16 +184,16 @@ def read_task(path: PathLike, *, metric: MetricLike | None = None) -> Task:
 
 @dataclass
 class _Renumbered:
-    """A user's metric looks things up by `prompt_index`, so a slice must pass on the first ones."""
+    """A user's metric on some of a task's pairs. It is still given their numbers in the whole."""
 
-    metric: Callable[..., Any]
+    metric: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
     indices: list[int]
 
-    def __call__(self, logits: torch.Tensor, prompt_index: torch.Tensor) -> Any:
-        first = torch.tensor(self.indices, device=prompt_index.device)
-        return self.metric(logits, first[prompt_index])
+    def __call__(self, logits: torch.Tensor, prompt_index: torch.Tensor) -> torch.Tensor:
+        numbers = torch.tensor(self.indices, device=prompt_index.device)
+        return self.metric(logits, numbers[prompt_index])
 
 
-def _short(value: Any) -> str:
+def _short(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 88 else f"{text[:40]} … {text[-45:]}"

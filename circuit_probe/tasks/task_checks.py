@@ -4,19 +4,31 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Set
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
+from circuit_probe.argument_types import TokenLike
 from circuit_probe.errors import InputError, check_choice, is_integer
 from circuit_probe.prompts.containers import checked_text, is_chat, is_scalar, list_prompts
 from circuit_probe.prompts.encoding import checked_ids
-from circuit_probe.tasks.task_ids import METRICS
-
-Token = str | int
+from circuit_probe.tasks.task_ids import METRICS, MetricLike
 
 
-def sides(clean: Any, corrupt: Any) -> tuple[list[Any], list[Any]]:
+@dataclass
+class TaskFields:
+    """What a task holds, with an entry for each pair in every list."""
+
+    clean: list[Any]  # All text, all chats, or all lists of ids; and `corrupt` likewise.
+    corrupt: list[Any]
+    answers: list[list[TokenLike]] | None
+    wrong: list[list[TokenLike]] | None
+    metric: MetricLike
+    positions: dict[str, list[int]]
+
+
+def sides(clean: object, corrupt: object) -> tuple[list[Any], list[Any]]:
     clean, corrupt = _side("clean", clean), _side("corrupt", corrupt)
     if len(clean) != len(corrupt):
         raise InputError(
@@ -28,7 +40,7 @@ def sides(clean: Any, corrupt: Any) -> tuple[list[Any], list[Any]]:
     return clean, corrupt
 
 
-def tokens(name: str, given: Any, n: int) -> list[list[Token]] | None:
+def tokens(name: str, given: object, n: int) -> list[list[TokenLike]] | None:
     """Each pair's tokens. A single token stands for every pair."""
     if given is None:
         return None
@@ -45,7 +57,8 @@ def tokens(name: str, given: Any, n: int) -> list[list[Token]] | None:
     return [_pair_tokens(row, f"Pair {index}: {name}") for index, row in enumerate(rows)]
 
 
-def metric(given: Any, answers: Any, wrong: Any) -> Any:
+def metric(given: MetricLike | None, answers: object, wrong: object) -> MetricLike:
+    """The metric, or else the default for what the task has."""
     if callable(given):
         return given
     if wrong is not None and answers is None:
@@ -60,7 +73,8 @@ def metric(given: Any, answers: Any, wrong: Any) -> Any:
     return str(given)
 
 
-def positions(given: Any, n: int) -> dict[str, list[int]]:
+def positions(given: object, n: int) -> dict[str, list[int]]:
+    """Each name's position in each pair. `end` is always among them, and last."""
     if given is not None and not isinstance(given, Mapping):
         raise InputError(f"positions is {given!r:.60}, but must map names to indices.")
     found = {}
@@ -86,7 +100,7 @@ def positions(given: Any, n: int) -> dict[str, list[int]]:
     return found | {"end": end}
 
 
-def _side(name: str, given: Any) -> list[Any]:
+def _side(name: str, given: object) -> list[Any]:
     try:
         items = list_prompts(given)
         if _kind(items[0]) != "token ids":
@@ -100,7 +114,7 @@ def _kind(prompt: Any) -> str:
     return "text" if isinstance(prompt, str) else "chats" if is_chat(prompt) else "token ids"
 
 
-def _pair_tokens(given: Any, name: str) -> list[Token]:
+def _pair_tokens(given: object, name: str) -> list[TokenLike]:
     listed = _listed(given) if _is_several(given) else [_plain(given)]
     if not listed or any(t is None or t is pd.NA or t != t or t == "" for t in listed):
         raise InputError(f"{name} is empty or missing. Give a token, or remove the pair.")
@@ -112,7 +126,7 @@ def _pair_tokens(given: Any, name: str) -> list[Token]:
     return listed
 
 
-def _is_several(value: Any) -> bool:
+def _is_several(value: object) -> bool:
     return not isinstance(value, str | bytes | Mapping) and not is_scalar(value)
 
 

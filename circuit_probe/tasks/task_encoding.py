@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int
@@ -22,18 +22,16 @@ from circuit_probe.prompts.encoding import (
     token_count,
 )
 from circuit_probe.prompts.vocabulary import Vocabulary
+from circuit_probe.tasks.task_checks import TaskFields
 from circuit_probe.tasks.task_ids import TaskIds
 
-if TYPE_CHECKING:
-    from circuit_probe.tasks.task import Task
-
-# A prompt's last two characters, and then the start of a token.
+# These match a prompt's last two characters, followed by the first two of an answer.
 _NO_SPACE = re.compile(r"(?s).[A-Za-z,:][A-Za-z]")
 _TWO_SPACES = re.compile(r"\S  \w")
 
 
 def encode_task(
-    task: Task, vocabulary: Vocabulary, n_ctx: int | None, prepend_bos: bool | None
+    task: TaskFields, vocabulary: Vocabulary, n_ctx: int | None, prepend_bos: bool | None
 ) -> TaskIds:
     if is_chat(task.clean[0]):
         prepend_bos = bool(prepend_bos)  # The template has a BOS if the model wants one.
@@ -58,14 +56,7 @@ def encode_task(
         start = vocabulary.bos_settings(prepend_bos)
     else:
         start = start_of_ids(clean, vocabulary, prepend_bos)
-    settings = {
-        "task": task.name,
-        "task_digest": task.digest(),
-        "n_pairs": len(task),
-        "metric": task.metric_name,
-        **start,
-    }
-    return TaskIds(clean, corrupt, answers, wrong, task.metric, positions, settings)
+    return TaskIds(clean, corrupt, answers, wrong, task.metric, positions, start)
 
 
 def _side(
@@ -131,7 +122,7 @@ def _token_ids(
     return found
 
 
-def _check_spaces(task: Task, find: Callable[[str], int | None]) -> None:
+def _check_spaces(task: TaskFields, find: Callable[[str], int | None]) -> None:
     """A word without its space is often a token too, but one that the model would not choose."""
     for name, rows in (("answer", task.answers), ("wrong token", task.wrong)):
         for index, (prompt, row) in enumerate(zip(task.clean, rows or [], strict=False)):

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from jaxtyping import Int
+from torch import Tensor
 
 from circuit_probe.prompts.batches import Ids
 
 METRICS = ("logit_diff", "prob_diff", "log_prob", "kl")
+MetricLike: TypeAlias = str | Callable[[Tensor, Tensor], Tensor]
+"""One of `METRICS`, or a function `(logits [row, vocab], prompt_index [row]) → [row]`."""
 
 
 @dataclass
@@ -21,7 +24,7 @@ class TaskIds:
     """Each is as long as its clean twin."""
     answers: list[list[int]] | None
     wrong: list[list[int]] | None
-    metric: str | Callable[..., Any]
+    metric: MetricLike
     positions: dict[str, Int[np.ndarray, "pair"]]
     """`end` is always among them."""
     settings: dict[str, Any]

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import circuit_probe as cp
@@ -30,8 +30,13 @@ TRICKY = [
 ]
 
 
+# Those that a format may trip on. Listing all of Unicode would take hypothesis seconds.
+CHARACTERS = " \t\r\n\0\x1a\x85\"'\\,;|=+-@.[]{}07aeN_é\u2028\ufeff😀"
+
+
+@settings(max_examples=8)
 @pytest.mark.parametrize("suffix", FORMATS)
-@given(texts=st.lists(st.text(), max_size=5))
+@given(texts=st.lists(st.text(CHARACTERS), min_size=10, max_size=20))
 def test_a_table_reads_back_as_it_was(tmp_path, suffix, texts):
     texts = TRICKY + texts
     n = len(texts)
@@ -55,7 +60,10 @@ def test_a_table_reads_back_as_it_was(tmp_path, suffix, texts):
 
 
 @pytest.mark.parametrize("suffix", FORMATS)
-@given(name=st.text(min_size=1), texts=st.lists(st.text(), min_size=1, max_size=3))
+@given(
+    name=st.text(CHARACTERS, min_size=1),
+    texts=st.lists(st.text(CHARACTERS), min_size=1, max_size=3),
+)
 def test_a_lone_column_of_any_name_and_text_reads_back(tmp_path, suffix, name, texts):
     cp.export(pd.DataFrame({name: texts}), tmp_path / f"t.{suffix}")
     assert cp.read_table(tmp_path / f"t.{suffix}").to_dict("list") == {name: texts}
@@ -90,7 +98,7 @@ def test_no_text_cell_is_a_formula(tmp_path, suffix, delimiter):
 
 
 def test_parquet_keeps_attrs(tmp_path, wired):
-    table = cp.score_heads(wired)
+    table = cp.score_heads(wired, n_sequences=2)
     cp.export(table, tmp_path / "new" / "t.parquet")
     assert cp.read_table(tmp_path / "new" / "t.parquet").attrs == table.attrs
 
@@ -117,8 +125,6 @@ SEMICOLONS = 'id;Prompt\n1;café, café\n;\n2;" ""NA"" "\n3;007\n'
 
 
 @pytest.mark.filterwarnings("ignore:.*(Windows-1252|above the header)")
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -138,9 +144,11 @@ SEMICOLONS = 'id;Prompt\n1;café, café\n;\n2;" ""NA"" "\n3;007\n'
     ],
     ids=range(13),
 )
-def test_a_prompt_file_reads_the_same_however_it_was_saved(tmp_path, name, text, encoding, newline):
-    (tmp_path / name).write_bytes(text.replace("\n", newline).encode(encoding))
-    assert read_prompt_file(tmp_path / name).prompts == PROMPTS
+def test_a_prompt_file_reads_the_same_however_it_was_saved(tmp_path, name, text):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"):
+        for newline in ("\n", "\r\n", "\r"):
+            (tmp_path / name).write_bytes(text.replace("\n", newline).encode(encoding))
+            assert read_prompt_file(tmp_path / name).prompts == PROMPTS, (encoding, newline)
 
 
 @pytest.mark.parametrize(

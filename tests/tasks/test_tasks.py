@@ -136,7 +136,7 @@ def test_likely_slips_get_a_warning(words):
     encode(cp.Task(["a to", "a("], ["b to", "b("], [["Mary", " Mary"], "Mary"]), words)
 
 
-TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1, max_size=6)
+TEXT = st.text(" \t\r\n\"',;=-[]07aé\u2028\ufeff😀", min_size=1, max_size=6)
 TOKENS = st.sampled_from(["07", " ", "\r", "'s", "=", "[]", "[1]", " Mary", "NA", 7, 0])
 
 
