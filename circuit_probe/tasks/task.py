@@ -146,6 +146,11 @@ class Task(task_checks.TaskFields):
 
         Returns:
             What the analyses run. They call this themselves.
+
+        Example:
+            >>> from circuit_probe.prompts.vocabulary import Vocabulary
+            >>> cp.Task([1, 2], [3, 2]).encode(Vocabulary(9), 9, prepend_bos=None).positions
+            {'end': array([1])}
         """
         ids = encode_task(self, vocabulary, n_ctx, prepend_bos)
         about = {"task": self.name, "task_digest": self.digest(), "n_pairs": len(ids)}
