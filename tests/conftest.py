@@ -1,3 +1,5 @@
+"""Settings and fixtures for every test."""
+
 import gc
 
 import pytest
@@ -15,10 +17,19 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Python's default of 700 has it search for cycles thousands of times while torch is imported.
+gc.set_threshold(50_000)
+
+SLOWEST = ("test_real_models.py", "reports", "sweeps", "test_docs.py", "test_check.py", "viz")
+"""Files and folders that start first, so that no worker is left to finish a long one alone."""
+
 
 def pytest_collection_modifyitems(items):
-    """The longest file first, or one worker would be left to finish it alone."""
-    items.sort(key=lambda item: item.path.name != "test_real_models.py")
+    def rank(item):
+        names = (item.path.name, item.path.parent.name)
+        return next((i for i, name in enumerate(SLOWEST) if name in names), len(SLOWEST))
+
+    items.sort(key=rank)
 
 
 def pytest_collection_finish():

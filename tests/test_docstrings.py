@@ -16,10 +16,12 @@ DOCTEST_FLAGS = doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS
 def public_members(cls):
     """The methods and properties that this package gives a class, with those that it inherits."""
     ours = [base for base in reversed(cls.__mro__) if base.__module__.startswith("circuit_probe")]
+    # The runner calls a pass's `on_...` methods, and `cp.Pass` explains them.
+    inherited = vars(cp.Pass) if cp.Pass in cls.__mro__[1:] else ()
     for name, member in {k: v for base in ours for k, v in vars(base).items()}.items():
         member = getattr(member, "__func__", member)
         is_code = inspect.isfunction(member) or isinstance(member, property | cached_property)
-        if is_code and not name.startswith("_"):
+        if is_code and not name.startswith("_") and name not in inherited:
             yield name, member
 
 

@@ -1,4 +1,7 @@
-"""Published models, downloaded from Hugging Face."""
+"""Published models, downloaded from Hugging Face.
+
+These are the slowest tests, so each model is loaded once, and each costly table is made once.
+"""
 
 import numpy as np
 import pandas as pd
@@ -48,16 +51,22 @@ def assert_figures(table, column, figures, tolerance):
 
 
 @pytest.fixture(scope="module", params=REAL_MODELS)
-def pair(request):
-    return cp.load(request.param), boot_bridge(request.param)
+def pair(request, gpt2):
+    """One model, as transformers loads it and as a `TransformerBridge`."""
+    return gpt2 if request.param == "gpt2" else cp.load(request.param), boot_bridge(request.param)
+
+
+@pytest.fixture(scope="module")
+def gpt2_circuit(gpt2):
+    return cp.find_induction_circuit(gpt2, n_sequences=3, seq_len=61, max_sources=3)
 
 
 def test_plain_bridged_and_direct_scores_agree(pair):
     plain, bridge = pair
     tolerance = 0.02 if "pythia" in plain.name_or_path else 1e-4
-    tokens = cp.repeated_tokens(plain, n_sequences=2, seq_len=61)
+    tokens = cp.repeated_tokens(plain, n_sequences=2, seq_len=31)
     assert torch.equal(
-        tokens, cp.repeated_tokens(bridge, n_sequences=2, seq_len=61, prepend_bos=True)
+        tokens, cp.repeated_tokens(bridge, n_sequences=2, seq_len=31, prepend_bos=True)
     )
     eager = transformers.AutoModelForCausalLM.from_pretrained(
         plain.name_or_path, attn_implementation="eager", dtype=torch.float32
@@ -128,14 +137,17 @@ def test_the_qk_view_gives_real_first_layer_scores(pair, offset):
         assert row.qk == pytest.approx((scores[0] - scores[1]).item(), rel=1e-3, abs=1e-3)
 
 
-def test_gpt2s_weights_give_the_published_figures(pair):
-    if pair[0].config.model_type != "gpt2":
+def test_gpt2s_weights_give_the_published_figures(pair, gpt2_circuit):
+    plain, bridge = pair
+    if plain.config.model_type != "gpt2":
         pytest.skip("The figures are GPT-2's.")
+    # The search has already read the plain model's effective embedding.
+    assert_figures(gpt2_circuit.heads, "copying_effective", EFFECTIVE, 0.005)
+    assert_figures(cp.copying_scores(bridge, embedding="effective"), "copying", EFFECTIVE, 0.005)
     for model in pair:
         table = cp.copying_scores(model)
         np.testing.assert_allclose(table.query("layer == 11")["copying"], COPYING, atol=0.005)
         assert_figures(table, "copying_residual", RESIDUAL, 0.002)
-        assert_figures(cp.copying_scores(model, embedding="effective"), "copying", EFFECTIVE, 0.005)
         table = cp.composition_scores(model, induction_term=False).query("kind == 'K'")
         for source, figures in K_COMPOSITION.items():
             expected = dict(zip(["L5H1", "L5H5", "L6H9"], figures, strict=True))
@@ -153,7 +165,9 @@ def test_a_processed_bridge_gives_the_same_tables():
     for read in (cp.patch, lambda *given: cp.score_edges(*given).sort_values(["source", "target"])):
         found, expected = (read(model, task)["effect"] for model in (bridge, plain))
         np.testing.assert_allclose(found, expected, atol=0.02)
-    found, expected = (cp.find_induction_circuit(m, n_sequences=4).edges for m in (bridge, plain))
+    few = {"n_sequences": 2, "seq_len": 41, "max_sources": 4}
+    found, expected = (cp.find_induction_circuit(m, **few).edges for m in (bridge, plain))
+    assert len(expected) > 0
     np.testing.assert_allclose(found["key_drop"], expected["key_drop"], atol=0.01)
 
 
@@ -162,28 +176,27 @@ def test_gpt2_has_the_published_induction_scores(gpt2):
     assert_figures(cp.score_heads(gpt2, block.repeat(1, 2)), "induction", INDUCTION, 0.04)
 
 
-def test_gpt2s_circuit_runs_through_l4h11_and_not_l4h7(gpt2):
-    circuit = cp.find_induction_circuit(gpt2, n_sequences=3, max_sources=3)
-    heads = circuit.heads.set_index("label")
+def test_gpt2s_circuit_runs_through_l4h11_and_not_l4h7(gpt2_circuit):
+    heads = gpt2_circuit.heads.set_index("label")
     assert heads.index[heads["role"] == "suppressor"].tolist() == ["L10H7", "L11H10"]
     assert set(heads.loc[["L5H0", "L5H1", "L5H5", "L6H9", "L7H2", "L7H10"], "role"]) == {
         "induction"
     }
     assert heads["copying"]["L11H10"] > 0.99 and heads["copying_effective"]["L11H10"] < -0.99
-    edges = circuit.edges
+    edges = gpt2_circuit.edges
     for label, drop in (("L5H1", 0.35), ("L5H5", 0.24)):
         best = edges[edges["label"] == label].nlargest(1, "key_drop").iloc[0]
         assert best["source_label"] == "L4H11" and best["verified"]
         assert best["key_drop"] == pytest.approx(drop, abs=0.06) and best["query_drop"] < 0.03
     false_lead = edges[edges["source_label"] == "L4H7"]
     assert len(false_lead) and not false_lead["verified"].any()
-    loss = circuit.losses.set_index("condition")["loss"]
+    loss = gpt2_circuit.losses.set_index("condition")["loss"]
     assert loss["induction_ablated"] > 7 and max(loss["clean"], loss["control"]) < 1
 
 
 def test_pythia_in_half_precision_scores_as_in_float32():
     model = cp.load("EleutherAI/pythia-70m", dtype="float16")
-    table = cp.score_heads(model, n_sequences=4)
+    table = cp.score_heads(model, n_sequences=2)
     assert model.dtype == torch.float16 and table["induction"].max() > 0.85
-    assert_scores(table, cp.score_heads(model.float(), n_sequences=4), 1e-6)
+    assert_scores(table, cp.score_heads(model.float(), n_sequences=2), 1e-6)
     assert cp.repeated_tokens(model, n_sequences=2000).max() < 50277
