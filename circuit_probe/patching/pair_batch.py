@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -43,7 +43,7 @@ class PairBatch(BaseRun):
         self,
         paired: PairedTask,
         indices: list[int],
-        sites: Sequence[Site] = (),
+        sites: Collection[Site] = (),
         base: SideName = "clean",
     ) -> None:
         self.paired, self.session, self.indices = paired, paired.session, indices
@@ -78,7 +78,7 @@ class PairBatch(BaseRun):
         return super().stacks(sizes, max_tokens or self.max_tokens)
 
     def side(
-        self, tokens: Tensor, sites: Sequence[Site], edits: Hooks = (), **options: Any
+        self, tokens: Tensor, sites: Collection[Site], edits: Hooks = (), **options: Any
     ) -> Side:
         """Run some prompts of this batch's shape. The options are those of `session.run`."""
         tokens, kept = tokens.to(self.session.device), Recording()
@@ -116,8 +116,11 @@ class PairBatch(BaseRun):
 
 
 def pair_batches(
-    paired: PairedTask, sites: Sequence[Site] = (), base: SideName = "clean"
+    paired: PairedTask,
+    sites: Collection[Site] = (),
+    base: SideName = "clean",
+    among: Sequence[int] | None = None,
 ) -> Iterator[PairBatch]:
-    """Every batch of a task. Delete each before taking the next, or two are held at once."""
-    for indices in paired.plan():
+    """The batches of all pairs, or of some. Delete each before the next, or two are held."""
+    for indices in paired.plan(among):
         yield PairBatch(paired, indices, sites, base)

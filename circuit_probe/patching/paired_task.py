@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 
+from circuit_probe.argument_types import PositionLike
 from circuit_probe.errors import InputError, UnsupportedModelError, nearest, warn
 from circuit_probe.hooks.changes import has_hooks
 from circuit_probe.patching.custom_code import custom_forwards, must_run_alone
@@ -28,6 +29,8 @@ MAX_PATCHED_PROMPTS = 5_000_000
 """The same limit, for a task of many pairs."""
 
 PairValues = Float[np.ndarray, "pair"]
+Positions = dict[PositionLike, Int[np.ndarray, "pair"]]
+"""Each position as the user named it, with its index in every clean prompt."""
 
 
 class PairedTask:
@@ -149,6 +152,32 @@ class PairedTask:
                 f"{given}. Positions count from 0, with any BOS."
             )
         return np.mod(given, self.lengths)
+
+    def positions(self, given: object) -> Positions:
+        """Read one position or several. `True` is all that the pairs share, and `False` none."""
+        given = given.tolist() if hasattr(given, "tolist") else given
+        if given is None or given is False:
+            return {}
+        if given is True:
+            given = self._shared_positions()
+        several = isinstance(given, Iterable) and not isinstance(given, str)
+        names: list[Any] = list(given) if several else [given]  # type: ignore[call-overload]
+        if not names:
+            raise InputError("The list of positions is empty. Name some, or leave it out.")
+        return dict(zip(names, [self.position(name) for name in names], strict=True))
+
+    def _shared_positions(self) -> Iterable[PositionLike]:
+        named = self.ids.positions
+        if not np.ptp(self.lengths):
+            return range(int(self.lengths[0]))
+        if list(named) == ["end"]:
+            warn(
+                f"The prompts have {self.lengths.min()} to {self.lengths.max()} tokens, so the "
+                'only position that they share is "end". Name more in the task, as in '
+                'positions={"subject": ["Eiffel Tower", ...]}, or list indices from the end, such '
+                "as [-3, -2, -1]."
+            )
+        return sorted(named, key=lambda name: named[name].mean())
 
     def token(self, pair: int, index: int) -> str:
         """The text of one token of a clean prompt."""

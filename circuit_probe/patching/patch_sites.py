@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias, get_args
 
-from circuit_probe.errors import InputError, UnsupportedModelError, is_integer
-from circuit_probe.labels import Head, Place, as_place, one_or_many
+import pandas as pd
+
+from circuit_probe.errors import InputError, UnsupportedModelError, is_integer, nearest
+from circuit_probe.files.export import read_table
+from circuit_probe.labels import Place, PlaceLike, as_place, one_or_many
 from circuit_probe.patching.nodes import unknown
-from circuit_probe.runtime.places import head_site, locate
+from circuit_probe.runtime.places import locate, site_of
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Site
 
@@ -17,65 +22,135 @@ SiteName = Literal[
 ]
 SITES: tuple[SiteName, ...] = get_args(SiteName)
 OF_HEADS = ("head", "query", "key", "value", "pattern")
+OnlyLike: TypeAlias = PlaceLike | int | Iterable[PlaceLike | int] | pd.DataFrame | os.PathLike[str]
+"""Labels or layer numbers; or a table of them, or its file."""
+
+_TABLE_FILES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
 
 
 @dataclass
 class PatchSite:
-    """One layer's activation, and a label for each patch of it."""
+    """One layer's activation, and the parts of it that are patched one at a time."""
 
     site: Site
-    units: list[int] | None
-    """The heads or neurons to patch one at a time, or `None` for the whole activation."""
-    labels: list[str]
+    whole: Place
+    units: list[int] | None = None
+    """Heads, neurons or features. `None` is one patch of the whole activation."""
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return 1 if self.units is None else len(self.units)
+
+    @property
+    def unit_column(self) -> Sequence[int | None]:
+        return self.units or [None]
+
+    @property
+    def places(self) -> list[str]:
+        if self.units is None:
+            return [self.whole.label]
+        # One label is made and filled in, since a layer can have a million features.
+        before, _, after = replace(self.whole, unit=-1).label.partition("-1")
+        return [f"{before}{unit}{after}" for unit in self.units]
+
+    @property
+    def labels(self) -> list[str]:
+        """The node that each patch is part of: a key's head, or a neuron's MLP."""
+        if self.whole.kind == "neuron":
+            return [Place("mlp", self.whole.layer).label] * len(self)
+        if self.whole.kind in OF_HEADS:
+            return [Place("head", self.whole.layer, unit).label for unit in self.units or ()]
+        return self.places
+
+    def named_by(self, place: Place) -> list[int] | None:
+        """Which of its patches a place names, counted from 0. `None` if it names none."""
+        # A head names its key, an MLP its neurons, and a dictionary's place its features.
+        node = {"neuron": "mlp", **dict.fromkeys(OF_HEADS, "head")}.get(self.whole.kind, "")
+        holders = (self.whole, Place(node, self.whole.layer))
+        if place == self.whole.of:
+            place = self.whole
+        elif replace(place, unit=None) not in holders:
+            return None
+        if place.unit is None:
+            return list(range(len(self)))
+        return [place.unit] if place.unit < len(self) else None
 
 
-def patch_sites(session: Session, kind: str, only: object) -> list[PatchSite]:
-    """The sites of one kind, cut down to the labels and layer numbers in `only`."""
+def patch_sites(session: Session, kind: str, only: object = None) -> list[PatchSite]:
+    """The sites of one kind, cut down to those that `only` names."""
     found = _everywhere(session, kind)
     if not found:
         raise InputError(f"{session.name} has no {kind} to patch. Choose another site.")
-    if only is None:
-        return found
-    known = dict.fromkeys(label for each in found for label in each.labels)
-    layers, labels = set(), set()
-    for name in one_or_many(only):
-        if is_integer(name) and any(each.site.layer == name for each in found):
-            layers.add(name)
-        elif (place := as_place(name)) and place.label in known:
-            labels.add(place.label)
+    return found if only is None else narrowed(session, found, kind, only)
+
+
+def narrowed(session: Session, found: list[PatchSite], kind: str, only: object) -> list[PatchSite]:
+    kept: list[set[int]] = [set() for _ in found]
+    for name in dict.fromkeys(_names(only, kind)):
+        place = as_place(name)
+        if is_integer(name):
+            named = [list(range(len(x))) if x.site.layer == name else None for x in found]
         else:
-            raise unknown(session.name, f"node for site={kind!r} named", name, list(known))
-    chosen = []
-    for each in found:
-        kept = [i for i, x in enumerate(each.labels) if x in labels or each.site.layer in layers]
-        if kept:
-            chosen.append(PatchSite(each.site, each.units and kept, [each.labels[i] for i in kept]))
-    if not chosen:
+            named = [each.named_by(place) if place else None for each in found]
+        if not any(named):
+            layer = [x for x in found if place and place.unit and x.site.layer == place.layer]
+            known = [label for each in layer or found for label in each.places]
+            error = unknown(session.name, f"node for site={kind!r} named", name, known)
+            if place and place.kind != kind and place.kind in SITES:
+                raise InputError(f"{error} For {place.label}, pass site={place.kind!r}.")
+            raise error
+        for indices, more in zip(kept, named, strict=True):
+            indices.update(more or ())
+    if not any(kept):
         raise InputError("only is empty. Name at least one node, or leave it out.")
-    return chosen
+    return [
+        replace(each, units=each.units and sorted(indices))
+        for each, indices in zip(found, kept, strict=True)
+        if indices
+    ]
+
+
+def read_only(only: object) -> object:
+    """If `only` is a file, its table."""
+    if isinstance(only, os.PathLike) or (
+        isinstance(only, str) and only.lower().endswith(_TABLE_FILES)
+    ):
+        return read_table(only)
+    return only
+
+
+def _names(only: object, kind: str) -> Iterator[object]:
+    only = read_only(only)
+    if isinstance(only, dict):
+        raise InputError("only is a dict, whose values would be ignored. Pass a list of labels.")
+    if not isinstance(only, pd.DataFrame):
+        yield from (tuple(x) if isinstance(x, list) else x for x in one_or_many(only))
+    elif "place" in only and (kind in ("neuron", "feature") or "label" not in only):
+        yield from only["place"]
+    elif kind == "neuron" and {"layer", "neuron"} <= set(only):
+        rows = zip(only["layer"], only["neuron"], strict=True)
+        yield from (f"L{layer}N{neuron}" for layer, neuron in rows)
+    elif "label" in only:
+        yield from only["label"]
+    else:
+        raise InputError(
+            "A table given as only needs the column label or place, as cp.patch's own tables have."
+            + nearest("label", only.columns)
+        )
 
 
 def _everywhere(session: Session, kind: str) -> list[PatchSite]:
     if kind in OF_HEADS:
         heads = list(range(session.n_heads))
-        return [
-            PatchSite(
-                head_site(session, layer) if kind == "head" else Site(kind, layer),
-                heads,
-                [Head(layer, head).label for head in heads],
-            )
-            for layer in session.layers(None)
-        ]
+        if kind == "pattern":  # A pattern has no label of its own, and takes its head's.
+            return [PatchSite(Site(kind, i), Place("head", i), heads) for i in session.layers(None)]
+        places = [Place(kind, layer) for layer in session.layers(None)]
+        return [PatchSite(site_of(session, place), place, heads) for place in places]
     sublayers = session.stream.sublayers
     if kind == "residual":
-        return [PatchSite(Site(kind, i), None, [f"L{i}"]) for i in range(session.n_layers)]
+        return [PatchSite(Site(kind, i), Place(kind, i)) for i in range(session.n_layers)]
     if kind != "neuron":
-        return [
-            PatchSite(Site(kind, s.layer), None, [s.label]) for s in sublayers if s.kind == kind
-        ]
+        layers = [each.layer for each in sublayers if each.kind == kind]
+        return [PatchSite(Site(kind, i), Place(kind, i)) for i in layers]
     mlps = [s for s in sublayers if s.kind == "mlp" and s.neurons is not None]
     if not mlps and any(s.kind == "mlp" for s in sublayers):
         raise UnsupportedModelError(
@@ -83,7 +158,4 @@ def _everywhere(session: Session, kind: str) -> list[PatchSite]:
             'Use site="mlp".'
         )
     located = locate(session, [Place(kind, mlp.layer) for mlp in mlps])
-    return [
-        PatchSite(each.site, list(range(each.width)), [mlp.label] * each.width)
-        for mlp, each in zip(mlps, located, strict=True)
-    ]
+    return [PatchSite(each.site, each.place, list(range(each.width))) for each in located]

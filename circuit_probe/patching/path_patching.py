@@ -6,7 +6,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 import pandas as pd
@@ -18,12 +17,12 @@ from typing_extensions import Unpack
 from circuit_probe.anatomy.parts import Sublayer
 from circuit_probe.argument_types import PositionLike
 from circuit_probe.errors import InputError
-from circuit_probe.labels import HeadLike, PlacesLike, one_or_many
+from circuit_probe.labels import PlacesLike, one_or_many
 from circuit_probe.patching.effect_shares import Shares
 from circuit_probe.patching.nodes import Nodes
 from circuit_probe.patching.pair_batch import PairBatch, pair_batches
 from circuit_probe.patching.paired_task import PairedTask
-from circuit_probe.patching.patch_sites import patch_sites
+from circuit_probe.patching.patch_sites import OnlyLike, patch_sites
 from circuit_probe.patching.task_argument import TaskLike
 from circuit_probe.progress import Bar
 from circuit_probe.runtime.edited_runs import EditedRun
@@ -46,7 +45,7 @@ def patch_paths(
     targets: PlacesLike,
     *,
     position: PositionLike | None = None,
-    only: HeadLike | int | Iterable[HeadLike | int] | None = None,
+    only: OnlyLike | None = None,
     **options: Unpack[TaskOptions],
 ) -> pd.DataFrame:
     """Measure what each head gives to some later inputs, by paths through no other head.
@@ -57,7 +56,7 @@ def patch_paths(
         targets: The inputs to patch together: `"logits"`, an MLP, a head's query, key or value
             such as `"L9H9.q"`, or a head for all three.
         position: Corrupt each head's output only at this index or named position.
-        only: The heads, or the layer numbers, to try.
+        only: The heads or layer numbers to try; or rows of an earlier table, or its file.
         **options: `prepend_bos`, `tokenizer`, `batch_size`, `dtype`.
 
     Returns:

@@ -1,0 +1,1 @@
+"""The few neurons, or features of a dictionary, that carry a task."""

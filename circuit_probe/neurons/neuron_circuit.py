@@ -1,0 +1,89 @@
+"""The result of `cp.find_neurons`, which tells its finding in words."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+_MOST_TOLD = 5
+"""How many neurons the account describes. The rest are in the table."""
+_FEW_PAIRS = 16
+"""With fewer held-out pairs than this, a standard error is itself unsure."""
+
+
+@dataclass(repr=False, eq=False)
+class NeuronCircuit:
+    """The neurons that carry a task. Printing it gives the finding in words.
+
+    Attributes:
+        nodes: A row for each neuron, largest estimate in size first: `label`, `layer` and `neuron`.
+            `acts_at` lists its main positions. `estimate` is the share of the gap that integrated
+            gradients give it, on the pairs that chose it. `effect` and `effect_sem` are exact, as
+            `cp.patch` gives them on the held-out pairs. `promotes` lists the tokens whose logits it
+            raises most directly when it is positive.
+        curve: The held-out `faithfulness` of the top neurons, with `faithfulness_sem`, for each
+            `size`. `error` is a pair's mean distance from the clean metric, as a share of the gap.
+        checks: The same for each `condition`: the `circuit`; `without_circuit`, which keeps every
+            other neuron; and `random` neurons of the same layers.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> model = GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=16, n_head=2))  # Untrained.
+        >>> task = cp.Task([[1, 2, 5], [3, 2, 5]], [[1, 4, 5], [3, 4, 5]], metric="kl")
+        >>> cp.find_neurons(model, task, top_k=3).checks["condition"].tolist()
+        ['circuit', 'without_circuit', 'random']
+    """
+
+    nodes: pd.DataFrame
+    curve: pd.DataFrame
+    checks: pd.DataFrame
+
+    @property
+    def attrs(self) -> dict[Hashable, Any]:
+        """The model, the settings, the mean metrics, and the `held_out` pairs."""
+        return self.nodes.attrs
+
+    def __repr__(self) -> str:
+        headline, *rest = self._sentences()
+        lines = [textwrap.fill(s, 100, initial_indent="  ", subsequent_indent="    ") for s in rest]
+        return "\n".join([textwrap.fill(headline, 100), *lines])
+
+    def _sentences(self) -> list[str]:
+        attrs, checks = self.attrs, self.checks.set_index("condition")["faithfulness"]
+        noun, n_pairs = attrs["settings"]["site"], len(attrs["held_out"])
+        sem = self.checks["faithfulness_sem"][0]
+        kept = _share(checks["circuit"]) + ("" if pd.isna(sem) else f" ± {sem:.2f}")
+        sentences = [
+            f"In {attrs['model']}, the top {len(self.nodes):,} of {attrs['n_nodes']:,} {noun}s "
+            f"have a faithfulness of {kept} on {n_pairs:,} held-out pair{'s' * (n_pairs != 1)}.",
+            f"All the others together have {_share(checks['without_circuit'])}, and as many random "
+            f"ones {_share(checks['random'])}.",
+            f"Faithfulness is the share of what all {noun}s do, with attention left as it is: on "
+            f"those pairs, they take the metric ({attrs['settings']['metric']}) from "
+            f"{attrs['empty']:.2f} to {attrs['held_out_clean']:.2f}. The corrupt prompts have "
+            f"{attrs['held_out_corrupt']:.2f}.",
+        ]
+        if "errors" in checks:
+            sentences.append(
+                f"The dictionaries' errors, which no feature explains, alone have "
+                f"{_share(checks['errors'])}."
+            )
+        if n_pairs < _FEW_PAIRS:
+            sentences.append("That is few pairs. More would make the choice and the test surer.")
+        strongest = self.nodes.sort_values("effect", key=abs, ascending=False)[:_MOST_TOLD]
+        for node in strongest.itertuples():
+            where = f", at {' and '.join(map(str, node.acts_at))}" if node.acts_at else ""
+            tokens = ", ".join(map(repr, node.promotes[:3]))
+            promotes = f", and promotes {tokens}" if tokens else ""
+            sentences.append(
+                f"{node.label} has an effect of {_share(node.effect)}{where}{promotes}."
+            )
+        return sentences
+
+
+def _share(value: float) -> str:
+    return f"{round(value, 2) + 0:.2f}"  # Adding zero turns −0 into 0.

@@ -1,0 +1,54 @@
+"""The tokens whose logits a neuron's or a feature's write raises most."""
+
+from __future__ import annotations
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuit_probe.errors import UnsupportedModelError
+from circuit_probe.labels import Place
+from circuit_probe.patching.patch_sites import PatchSite
+from circuit_probe.runtime.places import site_of
+from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.sites import Recording
+from circuit_probe.runtime.stream_ends import unembedding
+
+_N_TOKENS = 5
+_AT_ONCE = 256
+"""Units in one run. Each takes a row of logits."""
+
+
+def promoted_tokens(session: Session, chosen: PatchSite) -> list[list[str]]:
+    """By the direct path to the logits. Empty where there is no such path to read."""
+    written = chosen.whole.of or Place("mlp", chosen.whole.layer)
+    try:
+        readout = session.once(unembedding)
+    except UnsupportedModelError:
+        readout = None
+    if readout is None or chosen.units is None or written.kind in ("head", "neuron"):
+        return [[] for _ in range(len(chosen))]
+    found = []
+    for units in torch.tensor(chosen.units).split(_AT_ONCE):
+        writes = _writes(session, chosen, written, units)
+        # The biases of the norm and of the unembedding are the same for a write and its opposite.
+        logits = readout.gain * readout.scale * readout.affine(readout.norm(writes))
+        logits -= readout.gain * readout.scale * readout.affine(readout.norm(-writes))
+        found += logits.topk(min(_N_TOKENS, logits.shape[1])).indices.tolist()
+    return [session.vocabulary.strings(ids) for ids in found]
+
+
+def _writes(
+    session: Session, chosen: PatchSite, written: Place, units: Tensor
+) -> Float[Tensor, "unit d_model"]:
+    """What the model writes with one unit at 1 and the rest at 0, minus that with all at 0."""
+
+    def one_each(x: Tensor) -> Tensor:
+        on = torch.cat([torch.tensor([-1]), units])[:, None] == torch.arange(x.shape[2])
+        return on[:, None].to(x)
+
+    site, kept = site_of(session, written), Recording()
+    tokens = session.trial.tokens[:1, :1].repeat(1 + len(units), 1)
+    hooks = [(chosen.site, one_each), *kept.hooks([site])]
+    session.run_bare(tokens, hooks, shortcut=session.only(site.layer))
+    return kept[site][1:, 0] - kept[site][0, 0]
