@@ -113,6 +113,10 @@ class Adapter(ABC):
     def inline_heads(self, layer: int) -> InlineHeads | None:
         return None
 
+    def inline_neurons(self, layer: int) -> tuple[nn.Module, Tensor, Tensor] | None:
+        """For an MLP with no linear modules: its neurons' hook point, and their weight and bias."""
+        return None
+
     def skip_values(self, changes: Changes, layer: int) -> None:
         """Spare a run that ends at this layer's pattern the work of the layer's values."""
         return None

@@ -12,11 +12,16 @@ from torch import Tensor, nn
 from circuit_probe.adapters.base import Adapter, Call, CallReader, InlineHeads
 from circuit_probe.errors import UnsupportedModelError
 from circuit_probe.hooks.changes import Changes
+from circuit_probe.hooks.stored_weights import stored_weight
 from circuit_probe.toys.layers import has_torch_hooks
 from circuit_probe.toys.transformer import AttentionOnlyTransformer
 
-PER_HEAD_FLAGS = ("use_attn_result", "use_split_qkv_input", "use_attn_in")
-"""These copy the stream for each head, and change no result. Only a hook has a use for them."""
+PER_HEAD_FLAGS = {
+    "use_attn_result": ("hook_result",),
+    "use_split_qkv_input": ("hook_q_input", "hook_k_input", "hook_v_input"),
+    "use_attn_in": ("hook_attn_in",),
+}
+"""These copy the stream for each head, and change no result. They only serve these hook points."""
 
 
 class HookedAdapter(Adapter):
@@ -33,7 +38,7 @@ class HookedAdapter(Adapter):
         self.default_prepend_bos = cfg.default_prepend_bos
         self.length_matters = bool(getattr(cfg, "use_dynamic_ntk_rope", False))
         if cfg.positional_embedding_type == "shortformer":
-            self.query_key_positions = model.pos_embed.W_pos
+            self.query_key_positions = stored_weight(model.pos_embed, "W_pos")
         self._is_toy = isinstance(model, AttentionOnlyTransformer)
 
     def call(self, tokens: Int[Tensor, "batch pos"]) -> Tensor:
@@ -61,11 +66,17 @@ class HookedAdapter(Adapter):
 
         def own(name: str) -> Tensor:
             """Grouped keys and values are stored once, and offered repeated."""
-            return getattr(attn, f"_{name}") if hasattr(attn, f"_{name}") else getattr(attn, name)
+            return stored_weight(attn, f"_{name}" if hasattr(attn, f"_{name}") else name)
 
         hooks = zip((attn.hook_q, attn.hook_k, attn.hook_v), "QKV", strict=True)
         projections = [(hook, own(f"W_{kind}"), own(f"b_{kind}")) for hook, kind in hooks]
-        return InlineHeads(projections, (attn.hook_z, attn.W_O, attn.b_O))
+        return InlineHeads(projections, (attn.hook_z, own("W_O"), own("b_O")))
+
+    def inline_neurons(self, layer: int) -> tuple[nn.Module, Tensor, Tensor] | None:
+        mlp = self.model.blocks[layer].mlp
+        if not hasattr(mlp, "hook_post"):
+            return None
+        return mlp.hook_post, stored_weight(mlp, "W_out"), stored_weight(mlp, "b_out")
 
     def skip_values(self, changes: Changes, layer: int) -> None:
         if self._is_toy and not has_torch_hooks(*self.modules):

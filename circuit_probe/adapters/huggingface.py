@@ -13,9 +13,9 @@ from transformers import PretrainedConfig
 from transformers.models.auto import modeling_auto
 
 from circuit_probe.adapters.base import Adapter, Call, CallReader
-from circuit_probe.adapters.hooked import read_lens_call
+from circuit_probe.adapters.hooked import PER_HEAD_FLAGS, read_lens_call
 from circuit_probe.errors import UnsupportedModelError
-from circuit_probe.hooks.changes import Changes
+from circuit_probe.hooks.changes import Changes, has_hooks, this_thread
 
 _READABLE = (None, "sdpa", "eager")
 """The attention implementations whose patterns can be read; flash and flex hide theirs."""
@@ -122,6 +122,17 @@ class BridgeAdapter(TransformersAdapter):
     @property
     def network(self) -> nn.Module:
         return self.model.original_model
+
+    def prepare(self, changes: Changes, dtype: torch.dtype) -> None:
+        super().prepare(changes, dtype)
+        # With one of these on, the bridge uses a projection's weights and never calls it.
+        for flag, names in PER_HEAD_FLAGS.items():
+            if not getattr(self.model.cfg, flag, False):
+                continue
+            points = [m._modules.get(name) for m in self.modules for name in names]
+            if this_thread.in_trial or not has_hooks(filter(None, points)):
+                changes.later(switch := getattr(self.model, f"set_{flag}"), True)
+                switch(False)
 
     def call(self, tokens: Int[Tensor, "batch pos"]) -> Tensor:
         return self.model(tokens, attention_mask=torch.ones_like(tokens), use_cache=False)

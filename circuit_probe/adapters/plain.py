@@ -20,6 +20,7 @@ from circuit_probe.errors import (
     known_options,
 )
 from circuit_probe.hooks.changes import Changes
+from circuit_probe.hooks.device_memory import is_out_of_memory
 
 _CONTEXT_FIELDS = ("block_size", "n_ctx", "context_length", "max_seq_len", "max_len", "n_positions")
 _ADVICE = {
@@ -113,8 +114,8 @@ class PlainAdapter(Adapter):
         try:
             result = self._logits(tokens)
         except (RuntimeError, IndexError, AssertionError, ValueError) as error:
-            ours = isinstance(error, InputError | torch.OutOfMemoryError)
-            if ours or self.n_ctx or tokens.shape[1] <= TRIAL_LENGTH:
+            explained = isinstance(error, InputError) or is_out_of_memory(error)
+            if explained or self.n_ctx or tokens.shape[1] <= TRIAL_LENGTH:
                 raise
             raise UnsupportedModelError(
                 f"{self.name} cannot be run on {tokens.shape[1]} tokens ({first_line(error)})."

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from circuit_probe.anatomy.parts import Part
 from circuit_probe.hooks.changes import Changes, Forward, Mode, unwatched
 from circuit_probe.hooks.module_io import first_tensor, input_of
+from circuit_probe.hooks.stored_weights import is_matrix
 
 _RESHAPES = {
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"),
@@ -88,7 +89,7 @@ class Visit:
 
     @cached_property
     def has_matrix(self) -> bool:
-        return any(sum(n > 1 for n in weight.shape) > 1 for weight in self.module.parameters())
+        return any(map(is_matrix, self.module.parameters()))
 
 
 def part(visit: Visit) -> Part:
@@ -154,7 +155,9 @@ class Dataflow(Mode):
         op = name.strip("_").removeprefix("r" if name in ("__radd__", "__rmul__") else "")
         op = {"iadd": "add", "imul": "mul", "truediv": "div"}.get(op, op)
         constant = None
-        if len(args) == 2 and len(parents) == 1 and not kwargs and (first or op != "div"):
+        # Keeping the other operand of a product would keep a float32 copy of a weight.
+        elementwise = op in ("add", "mul") or (op == "div" and first is not None)
+        if elementwise and len(args) == 2 and len(parents) == 1 and not kwargs:
             constant = args[first is not None]
             constant = constant if isinstance(constant, Tensor | int | float) else None
         for output in outputs:

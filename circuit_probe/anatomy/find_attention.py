@@ -18,6 +18,7 @@ from circuit_probe.errors import InputError, UnsupportedModelError, first_line
 from circuit_probe.hooks.attention import Attention, HeadVectors
 from circuit_probe.hooks.attention_recognition import Recogniser, version
 from circuit_probe.hooks.changes import Changes, Forward, unwatched
+from circuit_probe.hooks.device_memory import is_out_of_memory
 from circuit_probe.hooks.module_io import first_tensor, input_of
 from circuit_probe.hooks.wrappers import own_forward
 
@@ -144,9 +145,9 @@ class _AttentionFinder(Recogniser):
                     changes.wrap(module, partial(self._visit, module))
                 changes.enter(self)
                 return self.adapter.call(self.tokens)
-        except (InputError, MemoryError, torch.OutOfMemoryError):
-            raise
         except Exception as error:  # A model can fail in any way on what it was not made for.
+            if isinstance(error, InputError) or is_out_of_memory(error):
+                raise
             cause = f"cannot be run on token ids alone ({first_line(error)})"
             raise self.trial.refusal(cause, "logits") from error
 
@@ -167,7 +168,9 @@ class _AttentionFinder(Recogniser):
             return named
         for module, x, _ in self.calls if named is None else ():
             ids = () if x is None else (x.flatten(), x.transpose(0, -1).flatten())
-            if _has_matrix(module, False) and any(map(self.tokens.flatten().equal, ids)):
+            if _has_matrix(module, False) and any(
+                self.tokens.flatten().equal(i.to(self.tokens.device)) for i in ids
+            ):
                 return module
         raise self.trial.refusal("has no module that was seen to embed the token ids", "embed")
 
@@ -197,10 +200,14 @@ class _AttentionFinder(Recogniser):
 
     def _n_ctx(self) -> int | None:
         """The size of a table in which positions are looked up."""
-        positions = torch.arange(self.tokens.shape[1], device=self.tokens.device)
+        positions = torch.arange(self.tokens.shape[1])
         for module, x, _ in self.calls:
             first = None if x is None else x.flatten()[: len(positions)]
-            if isinstance(module, nn.Embedding) and first is not None and first.equal(positions):
+            if (
+                isinstance(module, nn.Embedding)
+                and first is not None
+                and first.cpu().equal(positions)
+            ):
                 return module.num_embeddings
         return None
 

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from circuit_probe.anatomy.dataflow import Node, Visit, part
 from circuit_probe.anatomy.find_heads import HeadFinder
-from circuit_probe.anatomy.parts import Sublayer
+from circuit_probe.anatomy.parts import Part, Sublayer
 from circuit_probe.anatomy.traced_run import TracedRun
 from circuit_probe.anatomy.trial_run import differ
 from circuit_probe.hooks.attention_hooks import Stop
@@ -123,14 +123,17 @@ class BlockSplitter:
         elif kind == "mlp":
             units = self.visit.outermost(lambda v: self._in(v, body) and self.trace.takes_tokens(v))
             found.units = [unit.module for unit in units]
-            found.neurons = self._neurons(body, write)
+            found.down = self._down_projection(body, write, sources)
+            found.neurons = None if found.down is None else found.down.module
         return found
 
     def _in(self, visit: Visit, body: set[Node]) -> bool:
         """Whether a module makes some of the body. A hook point, which only passes on, does not."""
         return any(v.result in body and v.result is not v.source for v in visit.all())
 
-    def _neurons(self, body: set[Node], write: Node) -> nn.Module | None:
+    def _down_projection(
+        self, body: set[Node], write: Node, sources: set[Node | None]
+    ) -> Part | None:
         """The last projection, if all that the MLP writes goes through it."""
         visits = [v for v in self.visit.all() if v.result in body and self.trace.takes_tokens(v)]
         ends = [
@@ -143,11 +146,14 @@ class BlockSplitter:
         # Of modules with the same input and output, the first is the outermost.
         last = max(ends, key=lambda end: end[:2])[2]
         assert last.result is not None
+        if last.source in sources:  # The whole MLP is one module, as a mixture of experts may be.
+            inline = self.trace.trial.adapter.inline_neurons(self.layer)
+            return inline and Part(inline[0], part(self.trace.visits[inline[0]]).y, part(last).y)
         bypassed = write.ancestors([last.result]) & self.states.keys()
         # A low-rank adapter has two matrices in a row, which are still one linear map.
         read = {v.source for v in last.all() if v.has_matrix} - {last.source, None}
         deep = any(x and (x.op != "linear" or x.parents != (last.source,)) for x in read)
-        return None if bypassed or deep else last.module
+        return None if bypassed or deep else part(last)
 
     def _mixes(self, readers: list[Visit], writer: Visit) -> bool:
         """Whether a sublayer moves information between positions, as a convolution does."""

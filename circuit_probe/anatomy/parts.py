@@ -75,6 +75,8 @@ class Sublayer:
     """Its costly modules that treat each token alone, and so can be run on only some tokens."""
     neurons: nn.Module | None = None
     """The module whose input is the neurons' activations."""
+    down: Part | None = None
+    """The MLP's last projection, from its neurons. `Wiring.down` reads its weights."""
     heads: Heads | None = None
 
     @property

@@ -3,28 +3,47 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from circuit_probe.anatomy.parts import Part
 from circuit_probe.anatomy.refusals import unsupported
 from circuit_probe.anatomy.trial_run import TrialRun, differ
 from circuit_probe.errors import UnsupportedModelError
+from circuit_probe.hooks.changes import unwatched
+from circuit_probe.hooks.stored_weights import dequantised, is_quantised, stored_parameters
+from circuit_probe.hooks.upcasting import disposable, linear
 
 Vectors = Float[Tensor, "... d_model"]
 
 
 @dataclass
 class Affine:
-    """`x @ weight + bias`. The weight may be the model's own, so never write to it."""
+    """`x @ weight + bias`, in the type of `x` and on its device.
+
+    The weight may be the model's own, in its own type and on any device, so never write to it.
+    """
 
     weight: Float[Tensor, "d_in d_out"]
     bias: Float[Tensor, "d_out"]
 
     def __call__(self, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
-        return x @ self.weight.to(x) + self.bias.to(x)
+        return linear(x, self.weight.T, self.bias)
+
+
+class _QuantisedAffine(Affine):
+    """Unpacks its weight at each use, since the result is four to eight times as large."""
+
+    def __init__(self, module: nn.Module, bias: Float[Tensor, "d_out"]) -> None:
+        self._module, self.bias = module, bias
+
+    @property
+    def weight(self) -> Float[Tensor, "d_in d_out"]:  # type: ignore[override]
+        with unwatched():
+            return disposable(partial(dequantised, self._module)).T
 
 
 @dataclass
@@ -56,16 +75,19 @@ def read_affine(trial: TrialRun, part: Part) -> Affine:
     """A plain layer's own weight. Any other, such as LoRA's, is found by running it on a basis."""
     x, y = part.x.flatten(0, -2), part.y.flatten(0, -2)
     d_in, d_out = x.shape[1], y.shape[1]
-    stored = [weight.detach() for weight in part.module.parameters()]
+    stored = stored_parameters(part.module)
+    quantised = [module for module in part.module.modules() if is_quantised(module)]
     matrices, biases = ([w for w in stored if w.ndim == n] for n in (2, 1))
     if len(matrices) == 1 and len(biases) < 2 and not any(w.is_meta for w in stored):
         bias = biases[0] if biases else y.new_zeros(d_out)
-        for weight in (matrices[0].T, matrices[0]):
+        plain = [Affine(matrices[0].T, bias), Affine(matrices[0], bias)]
+        for found in [_QuantisedAffine(quantised[0], bias)] if quantised else plain:
+            weight = found.weight
             fits = weight.shape == (d_in, d_out) and bias.shape == (d_out,)
             # Some columns are enough to check an unembedding, and far cheaper.
             some = slice(None, None, max(1, d_out // 4096))
             if fits and not differ(Affine(weight[:, some], bias[some])(x), y[:, some], 1e-4):
-                return Affine(weight, bias)
+                return found
     basis = torch.cat([x.new_zeros(1, d_in), torch.eye(d_in).to(x)])
     outputs = _run(trial, part, basis)
     found = Affine(outputs[1:] - outputs[0], outputs[0])
@@ -85,14 +107,14 @@ def read_norm(trial: TrialRun, part: Part | None) -> Norm:
     # A large input shows the gain, a small one eps, and one with an offset whether it centres.
     large, small = 1e4, 2.0**-8
     inputs = [large * unit, -large * unit, small * unit, -small * unit, large * (unit + 1)]
-    up, down, small_up, small_down, offset = _run(trial, part, torch.stack(inputs)).double()
+    up, down, small_up, small_down, offset = _run(trial, part, torch.stack(inputs)).cpu().double()
     swing = (up - down) / 2
     shrunk = float((small_up - small_down) / 2 @ swing / (swing @ swing)) if swing.any() else 1.0
     found = Norm(
         centres=bool((offset - up).norm() < 1e-2 * swing.norm()),
         eps=max(0.0, small**2 * (shrunk**-2 - 1)) if shrunk else 0.0,
-        gain=(swing / unit).to(part.x),
-        bias=((up + down) / 2).to(part.x),
+        gain=(swing / unit.cpu()).to(part.x.dtype).to(trial.device),
+        bias=((up + down) / 2).to(part.x.dtype).to(trial.device),
     )
     if differ(found(part.x), part.y):
         raise _refusal(trial, part, "is neither LayerNorm nor RMSNorm, so it cannot be folded")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -11,9 +10,10 @@ from jaxtyping import Int
 from torch import Tensor
 
 from circuit_probe.adapters.base import TRIAL_LENGTH, Adapter
-from circuit_probe.errors import UnsupportedModelError
+from circuit_probe.errors import UnsupportedModelError, warn
 from circuit_probe.hooks.changes import Changes, this_thread
 from circuit_probe.hooks.precision import Precision
+from circuit_probe.hooks.stored_weights import devices_of
 
 T = TypeVar("T")
 
@@ -30,12 +30,16 @@ class TrialRun:
         self.modules = adapter.modules
         self.facts: dict[str, Any] = {}
         self.precision = Precision(self.modules, self.dtype)
+        if any(module.weight.dtype == torch.int8 for module in self.precision.quantised):
+            warn(
+                f"{adapter.name} is an 8-bit model. Its own forward pass also rounds activations, "
+                "differently in each batch. Analyses use its weights without that rounding, so "
+                "their numbers differ a little from its own output."
+            )
         if next(adapter.network.parameters(), None) is None:
             raise UnsupportedModelError(f"{adapter.name} has no weights, so it is not a model.")
-        weights = chain(
-            (adapter.embed or adapter.network).parameters(), adapter.network.parameters()
-        )
-        self.device = next((w.device for w in weights if not w.is_meta), torch.device("cpu"))
+        first = [] if adapter.embed is None else list(adapter.embed.modules())
+        self.device = (devices_of(first) or devices_of(self.modules) or [torch.device("cpu")])[0]
 
     @property
     def tokens(self) -> Int[Tensor, "2 pos"]:

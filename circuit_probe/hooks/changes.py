@@ -119,6 +119,15 @@ class Changes:
         with editing:
             self._replace(vars(owner), method, getattr(owner, method), around)
 
+    def wrap_innermost(self, module: nn.Module, around: Around) -> None:
+        """Wrap the module's own `forward`, under our other wrappers and accelerate's."""
+        with editing:
+            owner: object = module
+            method = "_old_forward" if "_old_forward" in vars(module) else "forward"
+            while isinstance(outer := vars(owner).get(method), Wrapper):
+                owner, method = outer, "__wrapped__"
+            self.wrap(owner, around, method)
+
     def wrap_hooks(self, modules: Iterable[nn.Module], around: Around) -> None:
         """Put `around` around each torch hook that is on these modules."""
         with editing:

@@ -43,12 +43,12 @@ class _Products(Mode):
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight = weight
+        ctx.save_for_backward(weight)
         return _kernel(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return _kernel(gradients[0], ctx.weight.T, None), None, None
+        return _kernel(gradients[0], ctx.saved_tensors[0].T, None), None, None
 
 
 def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:

@@ -58,6 +58,17 @@ class Wiring:
             self._norms[sublayer] = read_norm(self.session.trial, sublayer.norm)
         return self._norms[sublayer]
 
+    def down(self, sublayer: Sublayer) -> Affine:
+        """An MLP's last projection: each row of its weight is what one neuron writes."""
+        if (part := sublayer.down) is None:
+            raise unsupported(f"{sublayer.label} of {self.session.name} has no neurons")
+        if (inline := self.session.adapter.inline_neurons(sublayer.layer)) is None:
+            return read_affine(self.session.trial, part)
+        found = Affine(inline[1].detach(), inline[2].detach())
+        if differ(found(part.x), part.y):
+            raise unsupported(f"{sublayer.label} of {self.session.name} does not end in its W_out")
+        return found
+
     def attention(self, layer: int) -> AttentionWiring:
         if layer not in self._layers:
             sublayer = self.session.stream.find("attention", layer)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from circuit_probe.anatomy.read_weights import Affine, Norm, read_affine, read_norm
 from circuit_probe.anatomy.refusals import unsupported
 from circuit_probe.anatomy.trial_run import differ
+from circuit_probe.hooks.stored_weights import stored_parameters
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Recording, Site
 
@@ -40,9 +41,9 @@ class Unembedding:
         self, stream: Float[Tensor, "row d_model"], ids: Int[Tensor, "row token"]
     ) -> Float[Tensor, "row token"]:
         """The logits of only these tokens, which is far cheaper than all of them."""
-        weight, ids = self.affine.weight, ids.to(self.affine.weight.device)
-        rows, normed = weight.T[ids].to(stream), self.scale * self.norm(stream)
-        linear = (rows * normed[:, None]).sum(2) + self.affine.bias[ids].to(stream)
+        weight, bias = self.affine.weight, self.affine.bias
+        rows, normed = weight.T[ids.to(weight.device)].to(stream), self.scale * self.norm(stream)
+        linear = (rows * normed[:, None]).sum(2) + bias[ids.to(bias.device)].to(stream)
         return self.capped(self.gain * linear)
 
 
@@ -51,7 +52,7 @@ def unembedding(session: Session) -> Unembedding:
     stream, trial = session.stream, session.trial
     norm = read_norm(trial, stream.final_norm)
     if stream.unembed is None:  # The model multiplies by its embedding itself.
-        tied = next(session.anatomy.embed.parameters()).detach()
+        tied = stored_parameters(session.anatomy.embed)[0]
         found = Unembedding(norm, Affine(tied.T, stream.logits.new_zeros(len(tied))), 1.0)
         made = found.affine(stream.normed)
     else:
@@ -77,13 +78,13 @@ def _small_and_huge(session: Session, unembed: nn.Module, width: int) -> tuple[f
     values = torch.tensor([2.0**-12, 2.0**20], dtype=session.trial.dtype, device=session.device)
 
     def given(forward: Any, args: Any, kwargs: Any) -> Tensor:
-        return values[None, :, None].repeat(1, 1, width)
+        return values.to(args[0].device)[None, :, None].repeat(1, 1, width)
 
     at = torch.ones_like(tokens).bool()
     logits = session.run_bare(
         tokens, logits_at=at, shortcut=session.only(None), around=[(unembed, given)]
     )
-    small, large = logits[-2:].median(1).values.tolist()
+    small, large = logits[-2:].cpu().median(1).values.tolist()
     return small, large
 
 
@@ -92,19 +93,18 @@ class Embedding:
 
     def __init__(self, session: Session) -> None:
         self._session, stream = session, session.stream
-        self._table = next(session.anatomy.embed.parameters()).detach()
+        self._table = stored_parameters(session.anatomy.embed)[0]
         self.has_positions = stream.positions is not None
-        self._first = 0 if stream.positions is None else stream.positions[0, 0]
+        self._first = 0 if stream.positions is None else stream.positions[0, 0].to(session.device)
         of_tokens = stream.embedded - (0 if stream.positions is None else stream.positions)
         tokens = session.trial.tokens
-        self._plain = not self._table.is_meta and not differ(self._table[tokens], of_tokens, 1e-5)
+        self._plain = not self._table.is_meta and not differ(self._rows(tokens), of_tokens, 1e-5)
         self.additive = self._plain or not differ(self.tokens(tokens), of_tokens)
 
     def tokens(self, ids: Int[Tensor, "..."]) -> Float[Tensor, "... d_model"]:
         """A copy, in full precision."""
-        session = self._session
         if self._plain:
-            return self._table[ids].to(session.trial.dtype)
+            return self._rows(ids)
         pieces = ids.reshape(-1, 1).split(_LOOKUP_ROWS)
         return (torch.cat([self._run(each) for each in pieces]) - self._first).view(*ids.shape, -1)
 
@@ -115,7 +115,11 @@ class Embedding:
         ids = self._session.trial.tokens[:1, :1].expand(1, self._session.n_ctx or 1024)
         return (self._run(ids) - self.tokens(ids[:, :1]))[0]
 
+    def _rows(self, ids: Int[Tensor, "..."]) -> Float[Tensor, "... d_model"]:
+        rows = self._table[ids.to(self._table.device)]
+        return rows.to(self._session.device).to(self._session.trial.dtype)
+
     def _run(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos d_model"]:
         kept, site = Recording(), Site("residual", 0)
         self._session.run_bare(tokens, kept.hooks([site]))
-        return kept[site]
+        return kept[site].to(self._session.device)

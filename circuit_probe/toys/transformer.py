@@ -147,7 +147,8 @@ class AttentionOnlyTransformer(TextMethods, HookedRootModule):
         if isinstance(input, str) or isinstance(input[0], str):
             input, padding = self._padded(input, prepend_bos, side, truncate=False)
             mask = padding if mask is None and not padding.all() else mask
-        tokens = torch.atleast_2d(torch.as_tensor(input, device=self.W_E.device))
+        device = None if self.W_E.is_meta else self.W_E.device  # accelerate has offloaded it.
+        tokens = torch.atleast_2d(torch.as_tensor(input, device=device))
         if tokens.ndim != 2 or tokens.is_floating_point() or tokens.numel() == 0:
             raise InputError(
                 f"The input is {tokens.dtype} of shape {tuple(tokens.shape)}, but must be text or "

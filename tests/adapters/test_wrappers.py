@@ -207,3 +207,30 @@ def test_attention_that_shows_no_pattern_is_switched_for_our_runs_alone(attentio
         pass
     refused = cp.check(model).query("not supported")["analysis"]
     assert refused.tolist() == ["attach", "ablated", "patch mixer"]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_bridges_per_head_flags_change_no_result(family, tmp_path):
+    def read(bridge):
+        edges = cp.score_edges(bridge, TASK, method="gradient").set_index(["source", "target"])
+        return edges.sort_index(), cp.attribute_logits(bridge, TOKENS, 3), cp.patch(bridge, TASK)
+
+    bridge = tiny_bridge(family, tmp_path)
+    expected = read(bridge)
+    bridge.set_use_attn_result(True)
+    bridge.set_use_split_qkv_input(True)
+    for tables in zip(read(bridge), expected, strict=True):
+        assert_same(*tables)
+    assert {"blocks.1.attn.hook_result", "blocks.1.attn.hook_q_input"} <= {
+        *bridge.run_with_cache(TOKENS)[1]
+    }
+
+    # A hook that needs a flag still acts.
+    def silence(result, hook):
+        return result * (torch.arange(4) != 1)[:, None]
+
+    with bridge.hooks([("blocks.0.attn.hook_result", silence)]):
+        hooked = cp.score_heads(bridge, TOKENS)
+    with cp.ablated(bridge, "L0H1", method="zero"):
+        assert_same(hooked, cp.score_heads(bridge, TOKENS))

@@ -128,3 +128,8 @@ def test_a_qk_circuit_at_a_large_offset_gives_the_real_attention(family):
     circuit = cp.qk_circuit(model, (0, HEAD), offset=offset).AB[7, sources]
     read = circuit / scales[:, 0] / scales[:, -1] / (1 if family == "gpt_neo" else 8**0.5)
     torch.testing.assert_close(read - read[0], real - real[0], atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_a_mixture_of_experts_has_no_neurons(family):
+    assert not cp.check(tiny(family)).set_index("analysis")["supported"]["patch neuron"]
