@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -113,9 +114,8 @@ def build_model(
             "for. Check n_layers, normalization_type and positional_embedding_type."
         )
     _check_buffers(state, cfg, source)
-    model = AttentionOnlyTransformer(cfg)
-    if state["embed.W_E"].dtype == torch.float64:
-        model.double()
+    stored_as = reduce(torch.promote_types, {state[name].dtype for name in wanted})
+    model = AttentionOnlyTransformer(cfg).to(stored_as)
     model.load_state_dict({name: state[name] for name in wanted}, strict=False)
     return model
 

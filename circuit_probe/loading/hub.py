@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -18,6 +20,7 @@ from circuit_probe.errors import InputError, is_integer, warn
 from circuit_probe.files.atomic import user_path
 from circuit_probe.files.text import read_json_object
 from circuit_probe.loading.fetching import check_access, explained
+from circuit_probe.loading.revisions import cached_commit
 from circuit_probe.loading.state_files import unwrapped_state
 
 MAX_LAYERS = 2048
@@ -27,7 +30,21 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.tx
 
 # Kept beside the model and not on it, so that a user's model gains no attribute.
 _tokenizers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-_revisions: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+_revisions: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
+
+
+DeviceMap = str | Mapping[str, int | str | torch.device]
+"""A device for each module, by name, or one of accelerate's strategies for choosing them."""
+
+
+class Placement(NamedTuple):
+    dtype: torch.dtype | None
+    """`None` keeps the type that the weights were saved in."""
+    device_map: DeviceMap | None
+
+    @property
+    def may_spill(self) -> bool:
+        return isinstance(self.device_map, str) or "disk" in dict(self.device_map or {}).values()
 
 
 def load_config(source: str, revision: str | None) -> PretrainedConfig:
@@ -63,22 +80,24 @@ def check_size(config: Path, *, local: bool) -> None:
 
 
 def load_model(
-    source: str, config: PretrainedConfig, revision: str | None, dtype: torch.dtype
+    source: str, config: PretrainedConfig, revision: str | None, placement: Placement
 ) -> PreTrainedModel:
     try:
-        return _read_model(source, config, dtype, revision=revision, trust_remote_code=False)
+        return _read_model(source, config, placement, revision=revision, trust_remote_code=False)
     except InputError:
         check_access(source, "model.safetensors", revision)
         if not (state := unwrapped_state(Path(source))):
             raise
-    model = _read_model(source, config, dtype, state_dict=state)
+    model = _read_model(source, config, placement, state_dict=state)
     model.name_or_path = model.config.name_or_path = source
     return model
 
 
 def _read_model(
-    source: str, config: PretrainedConfig, dtype: torch.dtype, **options: Any
+    source: str, config: PretrainedConfig, placement: Placement, **options: Any
 ) -> PreTrainedModel:
+    # accelerate needs a folder for the weights that it sends to the disk.
+    spill = TemporaryDirectory(prefix="circuit-probe-") if placement.may_spill else None
     old = int(transformers.__version__.split(".")[0]) < 5
     with explained(f"the weights of {source}"), torch.random.fork_rng(devices=[]), _quietly():
         kind = transformers.AutoModelForCausalLM
@@ -92,9 +111,13 @@ def _read_model(
             ignore_mismatched_sizes=True,
             # The fused kernel has no soft cap, and would drop it or fail.
             attn_implementation="eager" if getattr(config, "attn_logit_softcapping", 0) else None,
-            **{"torch_dtype" if old else "dtype": dtype},
+            **{"torch_dtype" if old else "dtype": placement.dtype or "auto"},
+            device_map=placement.device_map,
+            offload_folder=spill and spill.name,
             **options,
         )
+    if spill is not None:
+        weakref.finalize(model, spill.cleanup)
     # transformers fills these with random numbers and carries on.
     misshapen = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
     for fault, keys in (("the wrong shape for", misshapen), ("no", report["missing_keys"])):
@@ -107,12 +130,16 @@ def _read_model(
 
 
 def remember_revision(network: PreTrainedModel, revision: str | None) -> None:
-    if revision is not None:
-        _revisions[network] = revision
+    _revisions[network] = revision
 
 
 def revision_of(network: PreTrainedModel) -> str | None:
-    return _revisions.get(network) or getattr(network.config, "_commit_hash", None)
+    """The commit that a model was loaded from. Before version 5, transformers recorded it."""
+    if network not in _revisions:
+        _revisions[network] = getattr(network.config, "_commit_hash", None) or cached_commit(
+            network
+        )
+    return _revisions[network]
 
 
 def as_tokenizer(

@@ -24,6 +24,7 @@ from circuit_probe.files.atomic import PathLike, user_path, visible_files
 from circuit_probe.hooks.precision import parse_dtype
 from circuit_probe.loading import hub, peft_folders, saved
 from circuit_probe.loading.attention_only import open_checkpoint
+from circuit_probe.loading.hub import DeviceMap
 from circuit_probe.loading.sources import Source, locate
 from circuit_probe.loading.state_files import read_tensors
 from circuit_probe.toys.transformer import AttentionOnlyTransformer
@@ -43,6 +44,7 @@ def load(
     revision: str | None = None,
     device: str | torch.device | None = None,
     dtype: DtypeLike = "float32",
+    device_map: DeviceMap | None = None,
 ) -> Any:
     """Load a model by its name or from its files. Code in a file is never run.
 
@@ -55,8 +57,12 @@ def load(
         tokenizer: A tokenizer, or its name or folder, to use instead of the model's own.
         step: Which checkpoint of a training run to load.
         revision: A branch, tag or commit on the hub.
-        device: Where to put the weights. The CPU if left out.
-        dtype: The type to store the weights in.
+        device: Where to put the weights: the CPU if left out. `"auto"` uses any accelerator, and
+            spreads a transformers model over all the GPUs, then the CPU, then the disk.
+        dtype: The type to store the weights in. `"auto"` keeps the type that they were saved in.
+            Analyses compute in float32 either way.
+        device_map: Instead of `device`, for a transformers model: accelerate's map from module
+            names to devices, or one of its strategies, such as `"balanced"`.
 
     Returns:
         The model, in eval mode: a plain transformers model, or for a toy an attention-only one with
@@ -67,15 +73,17 @@ def load(
         >>> model.cfg.n_layers, model.cfg.n_heads
         (2, 8)
     """
-    options = {"config": config, "step": step, "revision": revision}
+    options = {"config": config, "step": step, "revision": revision, "device_map": device_map}
     if is_live(source):
         _refuse_options("a live model, which comes back untouched", options)
         adapter_for(source)
         return source
-    dtype, device = parse_dtype(dtype), parse_device(device)
+    if device is not None and device_map is not None:
+        raise InputError("device= and device_map= both say where the model goes. Give only one.")
+    stored_as, place = None if dtype == "auto" else parse_dtype(dtype), parse_device(device)
     tokenizer = hub.as_tokenizer(tokenizer)
     if isinstance(source, Mapping):
-        _refuse_options("a state dict", {"step": step, "revision": revision})
+        _refuse_options("a state dict", options | {"config": None})
         model = open_checkpoint(source, Source("the state dict"), config, tokenizer)
     elif source == toys.WIRED:
         _refuse_options(toys.WIRED, options)
@@ -85,9 +93,14 @@ def load(
         found = find_source(source, step, revision)
         if found.weights is None:
             _refuse_options("a transformers model", {"config": config})
-            return _transformers_model(found, tokenizer, dtype).to(device).eval()
+            if device is not None:
+                device_map = "auto" if device == "auto" else {"": place}
+            return _transformers_model(
+                found, tokenizer, hub.Placement(stored_as, device_map)
+            ).eval()
+        _refuse_options("an attention-only model, which takes device=", {"device_map": device_map})
         model = open_checkpoint(read_tensors(found.weights), found, config, tokenizer)
-    return model.to(device, dtype).eval()
+    return model.to(place, stored_as or model.W_E.dtype).eval()
 
 
 def save(model: ModelSource, folder: PathLike) -> None:
@@ -135,6 +148,11 @@ def find_source(source: object, step: int | None, revision: str | None) -> Sourc
 
 
 def parse_device(device: str | torch.device | None) -> torch.device:
+    """`"auto"` is the accelerator if there is one, and `None` is the CPU."""
+    if device == "auto":
+        device = (
+            torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+        )
     try:
         found = torch.empty(0, device="cpu" if device in (None, "") else device).device
     except (RuntimeError, AssertionError, TypeError, ImportError, ValueError) as error:
@@ -150,20 +168,20 @@ def _refuse_options(what: str, options: Mapping[str, object]) -> None:
             raise InputError(f"{name}= does not apply to {what}. Leave it out.")
 
 
-def _transformers_model(source: Source, tokenizer: Any, dtype: torch.dtype) -> Any:
+def _transformers_model(source: Source, tokenizer: Any, placement: hub.Placement) -> Any:
     assert source.config is not None
     if tokenizer is None and source.folder is not None:
         tokenizer = hub.optional_tokenizer(str(source.folder))
     if source.base is not None:
         peft_folders.import_peft(source.name)
-        base = _transformers_model(source.base, tokenizer, dtype)
+        base = _transformers_model(source.base, tokenizer, placement)
         tokenizer = hub.tokenizer_of(base)
         model = peft_folders.merge_adapter(base, source.config.parent, source.name)
     else:
         hub.check_size(source.config, local=source.commit is None)
         config = hub.load_config(source.name, source.revision)
         check_causal(config, source.name)
-        model = hub.load_model(source.name, config, source.revision, dtype)
+        model = hub.load_model(source.name, config, source.revision, placement)
         if tokenizer is None and source.folder is None:
             tokenizer = hub.optional_tokenizer(source.name, source.revision)
     hub.remember_revision(model, source.label)

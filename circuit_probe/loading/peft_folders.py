@@ -10,6 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from circuit_probe.errors import InputError, UnsupportedModelError
+from circuit_probe.hooks.stored_weights import devices_of
 from circuit_probe.loading.fetching import explained
 
 
@@ -37,7 +38,10 @@ def merge_adapter(base: PreTrainedModel, folder: Path, name: str) -> PreTrainedM
             warnings.simplefilter("ignore")  # Of tied and transposed weights, which are checked.
             adapted = peft.PeftModel(base, config).eval()
             _fill(peft, adapted, state, name)
-            tokens = torch.arange(8)[None] % len(base.get_input_embeddings().weight)
+            embedding = base.get_input_embeddings()
+            tokens = torch.arange(8, device=devices_of([*base.modules()])[0])[None] % len(
+                embedding.weight
+            )
             expected = adapted(tokens).logits.float()
             _untie(base)
             merged = adapted.merge_and_unload()
