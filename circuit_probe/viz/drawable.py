@@ -30,6 +30,14 @@ class TaskCircuitLike(Protocol):
     def _sentences(self) -> list[str]: ...
 
 
+class CurveResult(Protocol):
+    """A result with a curve of size against faithfulness: a circuit of edges, or of neurons."""
+
+    nodes: pd.DataFrame
+    curve: pd.DataFrame
+    checks: pd.DataFrame
+
+
 class InductionCircuitLike(Protocol):
     """The result of `cp.find_induction_circuit`."""
 

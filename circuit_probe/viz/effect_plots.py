@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -41,7 +38,8 @@ def plot_effects(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
     are bars. Where there are too many nodes, the strongest are drawn, and the figure says so.
 
     Args:
-        table: From `cp.patch`, `cp.patch_paths` or `cp.score_edges`.
+        table: From `cp.patch`, `cp.patch_paths`, `cp.score_edges` or `cp.find_directions`, or
+            the `.nodes` of `cp.find_neurons`.
         ax: Axes to draw into, instead of a new figure.
 
     Returns:
@@ -55,7 +53,7 @@ def plot_effects(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
     require_numbers(table, "effect")
     table = table.assign(node=_node_names(table))
     title, runs = facets(table, RUNS | {"site": "{}"}, ax)
-    title = ", ".join(filter(None, [title, *_method_in_words(table.attrs.get("settings", {}))]))
+    title = ", ".join(filter(None, [title, *_method_in_words(table)]))
     keys = [key for key in ("node", "position", "prompt_index", "seed") if key in table]
     if any(rows.duplicated(keys).any() for rows in runs.values()):
         raise InputError("The table has a node twice. Draw each call's table on its own.")
@@ -82,9 +80,15 @@ def plot_effects(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
     return figure
 
 
-def _method_in_words(settings: Mapping[str, Any]) -> list[str | None]:
-    targets = settings.get("targets")
+def _method_in_words(table: pd.DataFrame) -> list[str | None]:
+    settings = table.attrs.get("settings", {})
+    targets, window = settings.get("targets"), settings.get("window", 1)
+    if "random" in table and table["random"].notna().any():  # The control of `find_directions`.
+        return [f"one direction\nrandom ones: at most {table['random'].abs().max():.2g}"]
+    if "estimate" in table:  # Whatever method chose these rows, `effect` is then exact.
+        return []
     return [
+        f"{window} layers at a time" if window > 1 else None,
         targets and f"paths into {targets[0] if len(targets) == 1 else f'{len(targets)} targets'}",
         {"denoise": "denoising", "noise": "noising"}.get(settings.get("direction", "")),
         None if settings.get("method", "exact") == "exact" else "estimated",
@@ -94,8 +98,12 @@ def _method_in_words(settings: Mapping[str, Any]) -> list[str | None]:
 def _node_names(table: pd.DataFrame) -> pd.Series:
     if "source" in table and "target" in table:
         return table["source"].astype(str) + " → " + table["target"].astype(str)
+    if "place" in table and ("neuron" in table or "label" not in table):
+        return table["place"].astype(str)
     if "label" in table:
         names = table["label"].astype(str)
+        if not names.str.startswith("MLP").any():  # Only there does a neuron lack its number.
+            return names
     else:
         names = "L" + plain_table(table, ["layer"], _ORIGIN)["layer"].astype(str)
         names += _numbered(table, "head", "H")

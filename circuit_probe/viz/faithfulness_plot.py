@@ -14,13 +14,14 @@ from circuit_probe.viz.canvas import (
     COLUMN,
     GREEN,
     GREY,
+    PINK,
     RED,
     LegendEntry,
     entitle,
     legend,
     panels,
 )
-from circuit_probe.viz.drawable import TaskCircuitLike
+from circuit_probe.viz.drawable import CurveResult
 from circuit_probe.viz.facets import plain_table, subject
 from circuit_probe.viz.lettering import Style
 from circuit_probe.viz.marks import ERRORS, numbers
@@ -28,17 +29,19 @@ from circuit_probe.viz.marks import ERRORS, numbers
 # How each row of a circuit's `checks` is drawn: its name, marker, colour and size.
 _CHECKS = {
     "circuit": ("the circuit", "*", "black", 8),
-    "without_circuit": ("all edges but the circuit's", "X", RED, 5),
+    "without_circuit": ("all {parts} but the circuit's", "X", RED, 5),
     "random": ("random, of its size", "s", GREEN, 7),
+    "at_positions": ("kept only at its positions", "D", PINK, 3.5),
+    "errors": ("only the dictionaries' errors", "^", PINK, 4),
 }
 
 
-def plot_faithfulness(circuit: TaskCircuitLike | pd.DataFrame, *, ax: Axes | None = None) -> Figure:
+def plot_faithfulness(circuit: CurveResult | pd.DataFrame, *, ax: Axes | None = None) -> Figure:
     """Draw how much of the behaviour a circuit keeps at each size, with standard errors.
 
     Args:
-        circuit: The result of `cp.find_circuit`, whose controls are then drawn too, or its
-            `.curve` alone.
+        circuit: The result of `cp.find_circuit` or `cp.find_neurons`, whose controls are then
+            drawn too, or its `.curve` alone.
         ax: Axes to draw into, instead of a new figure.
 
     Returns:
@@ -60,19 +63,22 @@ def plot_faithfulness(circuit: TaskCircuitLike | pd.DataFrame, *, ax: Axes | Non
     if "error" in curve:
         (errors,) = axis.plot(curve["size"], curve["error"], color=GREY, linestyle="--", lw=1)
         entries.append((errors, "mean error on a pair"))
-    if given is not circuit and len(circuit.edges):
+    site = curve.attrs.get("settings", {}).get("site")
+    parts = f"{site}s" if site in ("neuron", "feature") else "edges"
+    if given is not circuit:
+        n_parts = len(getattr(circuit, "edges", circuit.nodes))
         for condition, row in circuit.checks.groupby("condition", sort=False):
-            name, marker, colour, size = _CHECKS[condition]
+            name, marker, colour, size = _CHECKS.get(condition, (condition, ".", GREY, 5))
             style = {"color": colour, "marker": marker, "markersize": size, "linestyle": ""}
             style["fillstyle"] = "none" if condition == "random" else "full"  # Both are near 0.
-            entries.append((_points(axis, [len(circuit.edges)], row, style), name))
+            entries.append((_points(axis, [n_parts], row, style), name.format(parts=parts)))
     if curve["size"].max() > 10 * max(curve["size"].min(), 1):
         axis.set_xscale("log" if curve["size"].min() > 0 else "symlog")
         axis.xaxis.set_minor_formatter(NullFormatter())
     else:
         axis.locator_params("x", integer=True)
     axis.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    axis.set(xlabel="Edges kept", ylabel="Share of the gap\n(± standard error)")
+    axis.set(xlabel=f"{parts.capitalize()} kept", ylabel="Share of the gap\n(± standard error)")
     entitle(axis, subject(curve))
     legend(figure, ax, entries, 2)
     return figure

@@ -6,9 +6,12 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+from builders import random_ids, tiny
 from figures import drawn, legend_of, ticks
 
 import circuit_probe as cp
+from circuit_probe.neurons.find_neurons import find_neurons
+from circuit_probe.patching.directions import find_directions
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -76,6 +79,29 @@ def test_of_many_neurons_the_strongest_are_drawn_and_the_figure_says_so():
     ax = drawn(cp.plot_effects(table))
     assert (ticks(ax.yaxis)[0], ax.patches[0].get_width()) == ("MLP1 #7", -9)
     assert "of 1,500" in ax.get_ylabel() and sum(ax.get_xlim()) == 0
+
+
+def test_directions_windows_and_neurons_are_named_as_such():
+    task = cp.make_task("induction", "toy-2l", n=4)
+    directions = find_directions("toy-2l", task, positions=["b", "end"])
+    ax = drawn(cp.plot_effects(directions))
+    np.testing.assert_array_equal(cells(ax).ravel(), directions["effect"])
+    assert ticks(ax.yaxis) == list(directions["label"].unique())
+    assert ax.get_title().endswith(f"at most {directions['random'].abs().max():.2g}")
+    windows = cp.patch("toy-2l", task, "attention", window=2, by_position="end")
+    assert "2 layers at a time" in drawn(cp.plot_effects(windows)).get_title()
+
+    model = tiny("gpt2")
+    clean, corrupt = (random_ids(8, 5, high=50, seed=seed).tolist() for seed in (0, 1))
+    task = cp.Task(clean, corrupt, metric="kl")
+    neurons = cp.patch(model, task, "neuron", only=["L0N3", "L1N7"])
+    assert ticks(drawn(cp.plot_effects(neurons)).yaxis) == ["L0N3", "L1N7"]
+    found = find_neurons(model, task, top_k=4)
+    ax = drawn(cp.plot_effects(found.nodes))
+    assert ticks(ax.yaxis) == list(found.nodes["label"]) and "estimated" not in ax.get_title()
+    figure = cp.plot_faithfulness(found)
+    assert drawn(figure).get_xlabel() == "Neurons kept"
+    assert "all neurons but the circuit's" in legend_of(figure)
 
 
 def test_a_long_title_is_wrapped_and_not_cut():
