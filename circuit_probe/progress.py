@@ -23,7 +23,7 @@ class Bar(tqdm):
     monitor_interval = 0  # No thread of its own.
     _lock = threading.RLock()  # The default is a semaphore, which a killed worker would leak.
 
-    def __init__(self, description: str, total: int) -> None:
+    def __init__(self, description: str, total: int | None) -> None:
         self._in_log = not (sys.stderr and sys.stderr.isatty()) and "ipykernel" not in sys.modules
         super().__init__(
             desc=description,
@@ -41,8 +41,9 @@ class Bar(tqdm):
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
         if not self._in_log:
             return super().display(msg, pos)
-        if msg is None and self.n < self.total:
-            line = self.format_meter(**self.format_dict | {"bar_format": _LOG_LINE})
+        if msg is None and (self.total is None or self.n < self.total):
+            layout = "{desc}: {n}" if self.total is None else _LOG_LINE
+            line = self.format_meter(**self.format_dict | {"bar_format": layout})
             print(line, file=sys.stderr, flush=True)
             self.mininterval = _LOG_SECONDS
         return False

@@ -6,7 +6,7 @@ import sys
 import pytest
 import tqdm
 
-from circuit_probe.progress import track
+from circuit_probe.progress import Bar, track
 
 
 @pytest.fixture
@@ -24,6 +24,13 @@ def test_a_short_job_prints_nothing(capsys):
 def test_a_log_gets_a_few_plain_lines(slow, capsys):
     list(track(range(100), "Working"))
     assert re.fullmatch(r"(Working: \d+/100, [\d:?]+ left\n){2,9}", capsys.readouterr().err)
+
+
+def test_a_job_of_unknown_length_logs_its_count(slow, capsys):
+    with Bar("Working", None) as bar:
+        for _ in range(100):
+            bar.advance()
+    assert re.fullmatch(r"(Working: \d+\n){2,9}", capsys.readouterr().err)
 
 
 def test_a_terminal_gets_a_bar_with_the_time_left(slow, capsys, monkeypatch):

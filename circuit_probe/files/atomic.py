@@ -74,7 +74,10 @@ def replacing(path: PathLike) -> Iterator[Path]:
             shutil.copymode(target, draft)
         os.replace(draft, target)
     except OSError as error:
-        if error.filename is not None and Path(error.filename) == draft:
+        # A full disk names no file, and the draft's name would mean nothing to the user.
+        if error.errno is None:
+            error.args = (f"Cannot write {path}: {error}",)
+        elif error.filename is None or str(error.filename) == str(draft):
             error.filename = os.fspath(path)
         raise
     finally:

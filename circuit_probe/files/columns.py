@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Sequence
 
-from circuit_probe.errors import InputError, nearest
+from circuit_probe.errors import InputError
 
 
 def standard_name(name: str) -> str:
@@ -25,6 +26,7 @@ def require(header: Sequence[str], names: Sequence[str], where: str, fix: str) -
     """The index of the one column with such a name."""
     found = matches(header, names)
     if len(found) != 1:
+        fix = "Keep one" if found else fix
         raise InputError(
             f"{where}: {len(found) or 'no'} columns are named {' or '.join(map(repr, names))} "
             f"among {list(header)!r:.200}. {fix}.{'' if found else nearest_column(header, names)}"
@@ -32,7 +34,17 @@ def require(header: Sequence[str], names: Sequence[str], where: str, fix: str) -
     return found[0]
 
 
+def mistyped(cell: str, names: Sequence[str]) -> str | None:
+    """The name that a header cell is a slip of the keys for, if any.
+
+    A looser match would offer `clean_answer` for `wrong_answer`, which is worse than no hint.
+    """
+    standard = {standard_name(name): name for name in names}
+    close = difflib.get_close_matches(standard_name(cell[:100]), standard, n=1, cutoff=0.8)
+    return standard[close[0]] if close else None
+
+
 def nearest_column(header: Sequence[str], names: Sequence[str]) -> str:
-    """A hint for a message, if a column looks like one of these names, mistyped."""
-    short = [cell for cell in header[:1000] if len(cell) < 100]  # Comparing long ones is slow.
-    return next(filter(None, (nearest(name, short) for name in names)), "")
+    """A sentence to end a message with, if a column looks like one of these names, mistyped."""
+    slips = [cell for cell in header[:1000] if mistyped(cell, names)]
+    return f" Did you mean {slips[0]!r}?" if slips else ""

@@ -10,6 +10,7 @@ import json
 import numbers
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -27,6 +28,8 @@ TEXT_COLUMNS = {
 """These hold text even where a spreadsheet has dropped the quotes around a "7"."""
 
 _INDICES_OR_NAMES = {"position", "attends_to"}  # These may hold both 3 and "end".
+# These hold lists, as JSON. In any other column, "[1]" may be a token or a prompt.
+_LIST_COLUMNS = {"vector", "acts_at", "promotes", "nodes", "text_ids", "text_edited_ids"}
 _PLAIN_NAME = re.compile(r"\w+")
 _INTEGER = re.compile(r"-?(0|[1-9]\d*)")
 _FLOAT = re.compile(r"-?((0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?|inf)")
@@ -88,6 +91,9 @@ def _check_header(header: list[str], delimiter: str, path: PathLike) -> None:
 def _parse_column(cells: list[str], name: str, path: PathLike) -> list[object]:
     """A column in which a spreadsheet has dropped the quotes is text if any cell is."""
     values = [parse_cell(c) if isinstance(c, Unquoted) else unescape(c) for c in cells]
+    if name in _LIST_COLUMNS and all(cell.startswith("[") for cell in cells if cell):
+        with suppress(ValueError, RecursionError):
+            return [json.loads(cell) if cell else None for cell in cells]
     words = [value for value in values if isinstance(value, Unquoted)]
     is_text = isinstance(name, Unquoted) and name in TEXT_COLUMNS
     if words and not is_text and any(type(value) in (int, float) for value in values):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
+from typing import Protocol, runtime_checkable
 
 import pandas as pd
 
@@ -28,20 +29,36 @@ _VALID_JSON = {"NaN": "null", "Infinity": "1e999"}
 _STRING_OR_CONSTANT = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|NaN|Infinity')
 
 
-def export(table: pd.DataFrame, path: PathLike) -> None:
-    """Write a table to a file, whole or not at all.
+@runtime_checkable
+class Storable(Protocol):
+    """A result that is more than one table, such as a circuit, and writes its own file."""
+
+    def write_to(self, path: PathLike, format: str | None) -> None: ...
+
+
+def export(table: pd.DataFrame | Storable, path: PathLike, *, format: str | None = None) -> None:
+    """Write a table, a circuit or a prediction's explanation to a file, whole or not at all.
 
     Args:
-        table: Any DataFrame. An index with names or labels is kept.
-        path: Its suffix gives the format: `.parquet`, which alone keeps `attrs`, `.csv`, `.tsv`
-            or `.jsonl`. Missing folders are made.
+        table: Any DataFrame, for `read_table`; an index with names or labels is kept. Or the
+            result of `find_circuit` or `explain_prediction`, for `read_circuit`.
+        path: A table's suffix gives its format: `.parquet`, which alone keeps `attrs`, `.csv`,
+            `.tsv` or `.jsonl`. The others are `.json`. Missing folders are made.
+        format: `"mib"` writes a circuit as the graph that EAP-IG and the MIB benchmark read.
 
     Example:
         >>> cp.export(cp.score_heads("wired-2l"), "scores.csv")
     """
-    suffix = table_format(path)
     if not isinstance(table, pd.DataFrame):
-        raise InputError(f"table is a {type(table).__name__}, but must be a pandas DataFrame.")
+        if isinstance(table, Storable):
+            return table.write_to(path, format)
+        raise InputError(
+            f"table is a {type(table).__name__}, but must be a pandas DataFrame, a task's circuit "
+            "or an explanation. Pass one of its tables, such as a task's .table()."
+        )
+    suffix = table_format(path)
+    if format is not None:
+        raise InputError(f"format={format!r} is for a circuit. A table's suffix gives its format.")
     if table.columns.has_duplicates or table.columns.nlevels > 1:
         raise InputError("The table's columns have repeated or nested names. Give each its own.")
     if suffix != ".parquet" and (any(table.index.names) or table.index.dtype.kind not in "iu"):

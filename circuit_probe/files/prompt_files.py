@@ -18,7 +18,6 @@ from circuit_probe.files.user_tables import checked_suffix, json_items, read_inp
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".json")
 
-_COLUMN_FIX = "Choose one with --column"
 _GROUP_FIX = "Choose one with --group-column"
 
 _PromptsAndGroups = Iterator[tuple[str, str | None]]
@@ -30,9 +29,15 @@ class PromptFile(NamedTuple):
 
 
 def read_prompt_file(
-    path: PathLike, column: str | None = None, group_column: str | None = None
+    path: PathLike,
+    column: str | None = None,
+    group_column: str | None = None,
+    fix: str = "Choose one with --column",
 ) -> PromptFile:
-    """Empty rows are skipped. Spaces in and around a prompt are kept: they change its tokens."""
+    """Empty rows are skipped. Spaces in and around a prompt are kept: they change its tokens.
+
+    `fix` is the advice for a file with no column of prompts.
+    """
     suffix, data = checked_suffix(path, "prompt", SUFFIXES), read_input(path)
     names, sheet = ("prompt", "text") if column is None else (column,), None
     rows: _PromptsAndGroups
@@ -42,11 +47,11 @@ def read_prompt_file(
         rows = ((line.removesuffix("\n"), None) for line in lines_of(data))
     elif suffix in (".json", ".jsonl"):
         items, _ = json_items(data, path)
-        rows = (_from_json(item, where, names, group_column) for where, item in items)
+        rows = (_from_json(item, where, names, group_column, fix) for where, item in items)
     elif (sheet := Sheet(data, path, names)).header:
-        rows = _under_header(sheet, names, group_column)
+        rows = _under_header(sheet, names, group_column, fix)
     else:
-        rows = _without_header(sheet, names, column or group_column)
+        rows = _without_header(sheet, names, column or group_column, fix)
 
     prompts, groups = [], []
     for prompt, group in rows:
@@ -61,10 +66,10 @@ def read_prompt_file(
 
 
 def _from_json(
-    item: object, where: str, names: Sequence[str], group_column: str | None
+    item: object, where: str, names: Sequence[str], group_column: str | None, fix: str
 ) -> tuple[str, str | None]:
     keys, values = (list(item), list(item.values())) if isinstance(item, dict) else ([], [])
-    prompt = values[require(keys, names, where, _COLUMN_FIX)] if isinstance(item, dict) else item
+    prompt = values[require(keys, names, where, fix)] if isinstance(item, dict) else item
     if not isinstance(prompt, str):
         raise InputError(f"{where}: the prompt is {json.dumps(prompt):.60}, but must be text.")
     if not group_column or not prompt.strip():
@@ -73,10 +78,10 @@ def _from_json(
 
 
 def _under_header(
-    sheet: Sheet, names: Sequence[str], group_column: str | None
+    sheet: Sheet, names: Sequence[str], group_column: str | None, fix: str
 ) -> _PromptsAndGroups:
     path, where, empty = sheet.path, f"{sheet.path}, line {sheet.body_line - 1}", []
-    column = require(sheet.header, names, where, _COLUMN_FIX)
+    column = require(sheet.header, names, where, fix)
     group = require(sheet.header, [group_column], where, _GROUP_FIX) if group_column else 0
     if len(sheet.header) == 1:
         if sheet.delimiter == "\t":
@@ -94,7 +99,9 @@ def _under_header(
         )
 
 
-def _without_header(sheet: Sheet, names: Sequence[str], chosen: str | None) -> _PromptsAndGroups:
+def _without_header(
+    sheet: Sheet, names: Sequence[str], chosen: str | None, fix: str
+) -> _PromptsAndGroups:
     """Every row is a prompt, unless the file turns out to have columns under other names."""
     for sample in sheet.samples.values():
         rows = [row.cells for row in sample]
@@ -104,7 +111,7 @@ def _without_header(sheet: Sheet, names: Sequence[str], chosen: str | None) -> _
         even = len(rows) > 1 and len(set(map(len, rows))) == 1 < len(rows[0])
         named = even and all(re.fullmatch(r" ?[a-z_\d]+", cell) for cell in rows[0])
         if named or with_columns > len(rows) / 2:
-            require(rows[0], names, str(sheet.path), f"{_COLUMN_FIX}, or use a .txt file")
+            require(rows[0], names, str(sheet.path), f"{fix}, or use a .txt file")
     prompts = _one_column(sheet)
     for first in prompts:
         if chosen:

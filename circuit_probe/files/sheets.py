@@ -200,4 +200,6 @@ def _header_rank(rows: list[SheetRow], index: int) -> tuple[bool, bool, bool, bo
     width = header.width
     fitting = sum(row.width <= len(header.cells) and len(row.cells) >= width for row in under)
     fits_most = width == 1 or 2 * fitting >= len(under) > 0
-    return fits_most, not header.is_prose, width > 1, fitting == len(under), -header.line
+    # A first row such as "id, prompt" is no sentence if every row under it is spaced likewise.
+    is_sentence = header.is_prose and (index > 0 or not all(row.is_prose for row in under))
+    return fits_most, not is_sentence, width > 1, fitting == len(under), -header.line

@@ -7,14 +7,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from circuit_probe.errors import InputError, is_integer, warn
-from circuit_probe.files import parquet
-from circuit_probe.files.atomic import PathLike, user_path
-from circuit_probe.files.columns import matches, nearest_column, require, standard_name
-from circuit_probe.files.sheets import Sheet, is_escaped, unescape
-from circuit_probe.files.user_tables import checked_suffix, json_items, list_in, read_input
+from circuit_probe.errors import InputError, is_integer, nearest, warn
+from circuit_probe.files.atomic import PathLike
+from circuit_probe.files.columns import matches, mistyped, require, standard_name
+from circuit_probe.files.user_tables import POSITION, Columns, list_in, read_user_columns
 
-SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
 FUNCTION = "function"
 """What stands for a metric that a file cannot hold."""
 
@@ -25,16 +22,18 @@ _NAMES = {
     "answers": ("answers", "answer", "correct_idx"),
     "wrong": ("wrong", "wrong_answers", "wrong_answer", "incorrect_idx"),
     "metric": ("metric",),
+    "unequal": ("unequal",),
+    "long_answers": ("long_answers",),
 }
-_POSITION = "position_"
+_FIELD_OF = {name: field for field, names in _NAMES.items() for name in names}
+_SETTINGS = ("metric", "unequal", "long_answers")  # These have one value for the whole task.
 _INTEGER = re.compile(r"\s*[-+]?\d{1,18}(\.0+)?\s*")
+_ITEM_OF_COLUMN = re.compile(r"(.+)\[(\d{1,9})\]")  # As in "answers[0]".
 _SPAN = re.compile(r".*\b(\d\d)(\d\d)\D+\1")  # As in "from 1732 to 17".
-
-Columns = dict[str, list[Any]]
 
 
 def task_columns(fields: Mapping[str, Any]) -> Columns:
-    """Columns that mean the same in every format: a cell that looks like a number is in a list."""
+    """Columns that mean the same in every format: text that looks like a number is in a list."""
     first = fields["clean"][0]
     form = "" if isinstance(first, str) else "_ids" if isinstance(first[0], int) else "_messages"
     columns = {side + form: fields[side] for side in ("clean", "corrupt")}
@@ -45,101 +44,134 @@ def task_columns(fields: Mapping[str, Any]) -> Columns:
             if len({type(token) for row in rows for token in row}) > 1:
                 columns[name] = list(map(json.dumps, rows))
             else:
-                columns[name] = [row[0] for row in rows] if all(map(_is_word, rows)) else rows
-    columns["metric"] = [fields["metric"]] * len(fields["clean"])
-    return columns | {_POSITION + name: places for name, places in fields["positions"].items()}
+                words = all(len(row) == 1 and _is_word(row[0]) for row in rows)
+                columns[name] = [row[0] for row in rows] if words else rows
+    n_pairs = len(fields["clean"])
+    columns["metric"] = [fields["metric"]] * n_pairs
+    for name, places in fields["positions"].items():
+        columns[POSITION + name] = [
+            at if is_integer(at) or (_is_word(at) and _integer(at) is at) else json.dumps([at])
+            for at in places
+        ]
+    return columns | {name: [fields[name]] * n_pairs for name in _SETTINGS[1:] if name in fields}
 
 
-def read_task_file(path: PathLike, metric: Any) -> dict[str, Any]:
-    """The arguments of `Task`."""
-    suffix = checked_suffix(path, "task", SUFFIXES)
-    if suffix == ".parquet":
-        columns = {
-            str(name): cells.tolist() for name, cells in parquet.read(user_path(path)).items()
-        }
-    elif suffix in (".csv", ".tsv"):
-        columns = _sheet_columns(read_input(path), path)
-    else:
-        columns = _json_columns(read_input(path), path)
+def read_task_file(
+    path: PathLike, own_names: Mapping[str, str] | str | None, settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The arguments of `Task`. Those of the `settings` that are not `None` replace the file's."""
+    own_names = _checked_names(own_names)
+    columns = _renamed(_read(path, own_names), own_names, path)
     header, fields = list(columns), dict[str, Any]()
     if not any(columns.values()):
         raise InputError(f"{path} holds no pairs.")
     for field, names in _NAMES.items():
         if field in ("clean", "corrupt") or matches(header, names):
-            name = header[require(header, names, str(path), "Give one column that name")]
+            name = header[require(header, names, str(path), _naming_fix(field))]
             fields[field] = _values(name, columns[name], field, path)
             if field in ("answers", "wrong"):
                 _check_numbers(name, columns[name], field, fields["clean"], path)
-        elif field != "metric" and (hint := nearest_column(_unknown(header), names)):
-            warn(f"{path} has no column named {names[0]}, so the task has none.{hint}")
-
-    positions = {
-        name.strip()[len(_POSITION) :]: list(map(_integer, cells))
+            if others := [n for n in header if n != name and standard_name(n) in names]:
+                warn(
+                    f"{path}: the column {name!r} was read, and not {others[0]!r}. To choose, pass "
+                    f"columns={{{standard_name(others[0])!r}: {others[0]!r}}} (--columns)."
+                )
+    fields["positions"] = {
+        name.strip()[len(POSITION) :]: list(map(_position, cells))
         for name, cells in columns.items()
-        if standard_name(name).startswith(_POSITION)
+        if standard_name(name).startswith(POSITION)
     }
-    stored = {str(name).strip() for name in fields.pop("metric", []) if name}
-    stored = _read_spans(fields, columns, path) or stored
-    if metric is None and (len(stored) > 1 or FUNCTION in stored):
-        raise InputError(
-            f"{path} gives the metric as {' and '.join(sorted(stored))}. Pass metric=."
-        )
-    if metric is None and not stored and "answers" not in fields and _unknown(header):
+
+    if _read_spans(fields, columns, path):
+        fields["metric"] = ["prob_diff"]
+    for name in _SETTINGS:
+        stored = sorted({str(cell).strip() for cell in fields.pop(name, []) if cell})
+        if settings[name] is None and (len(stored) > 1 or FUNCTION in stored):
+            raise InputError(f"{path} gives the {name} as {' and '.join(stored)}. Pass {name}=.")
+        if settings[name] is not None or stored:
+            fields[name] = stored[0] if settings[name] is None else settings[name]
+    _check_unread(fields, [name for name in header if not _is_known(name)], path)
+    if "metric" not in fields and looks_like_right_and_wrong(fields):
+        fields["metric"] = "log_prob"
+        name = header[matches(header, _NAMES["answers"])[0]]
         warn(
-            f"{path} has no column named answers, only {_unknown(header)!r:.200}: the metric is kl."
+            f"{path}: every pair has two answers and no wrong one, so both count as right. If the "
+            f'second is wrong, pass columns={{"answers": "{name}[0]", "wrong": "{name}[1]"}} '
+            '(--columns). If both are right, pass metric="log_prob".'
         )
-    metric = next(iter(stored), None) if metric is None else metric
-    return fields | {"metric": metric, "positions": positions}
+    return fields
 
 
-def _sheet_columns(data: bytes, path: PathLike) -> Columns:
-    # In a file with Unix line ends, any other inside a cell is meant.
-    sheet = Sheet(data, path, _NAMES["clean"], keep_ends=bool(re.match(rb"[^\r\n]*\n", data)))
-    if not (header := sheet.header):
-        first = max((rows[0].cells for rows in sheet.samples.values() if rows), key=len, default=[])
+def looks_like_right_and_wrong(fields: Mapping[str, Any]) -> bool:
+    """Whether each pair's answers may be `[right, wrong]`, as many notebooks write them."""
+    rows = fields.get("answers") or [None]
+    two_each = all(isinstance(row, list) and len(row) == 2 for row in rows)
+    if not two_each or fields.get("wrong"):
+        return False
+    is_one_answer = fields.get("long_answers") == "first" and is_integer(rows[0][0])
+    return not is_one_answer and any(str(a).strip() != str(b).strip() for a, b in rows)
+
+
+def _checked_names(given: Mapping[str, str] | str | None) -> dict[str, str]:
+    """The argument `columns`, as a dict from our name for a column to the file's."""
+    if isinstance(given, str):
+        items = [item.partition("=") for item in given.split(",")]
+        given = {ours.strip(): theirs.strip() for ours, _, theirs in items}
+        if len(given) < len(items):
+            raise InputError("columns names one thing twice. Give each a single column.")
+    given = {} if given is None else given
+    if not isinstance(given, Mapping) or not all(isinstance(n, str) and n for n in given.values()):
         raise InputError(
-            f"{path} needs a header with the columns clean and corrupt, but starts with "
-            f"{first!r:.200}.{nearest_column(first, ['clean'])}"
+            f"columns is {given!r:.100}, but must give the file's name for each of ours, as in "
+            '{"clean": "prefix"} (--columns clean=prefix).'
         )
-    known = [index for index, name in enumerate(header) if not _unknown([name])]
-    for index in known:
-        require(header, [header[index]], str(path), "Keep one")
-    rows = [row.cells + [""] * len(header) for row in sheet.rows(known)]
-    cells = (row[index] for row in rows for index in known)
-    escaped = all(is_escaped(cell) or _INTEGER.fullmatch(cell) for cell in cells)
-    return {
-        name: [unescape(row[index]) if escaped else row[index] for row in rows]
-        for index, name in enumerate(header)
+    for ours in given:
+        if not isinstance(ours, str) or not _is_known(ours):
+            raise InputError(
+                f"columns has the key {ours!r}, but the keys are {', '.join(_NAMES)} and "
+                f"{POSITION}NAME; the file's own names are the values.{nearest(ours, _FIELD_OF)}"
+            )
+    return dict(given)
+
+
+def _read(path: PathLike, own_names: dict[str, str]) -> Columns:
+    theirs = {ours: _ITEM_OF_COLUMN.sub(r"\1", name) for ours, name in own_names.items()}
+    named = [*theirs.values(), *own_names.values()]
+    clean = [name for ours, name in theirs.items() if standard_name(ours) in _NAMES["clean"]]
+    return read_user_columns(
+        path,
+        "task",
+        clean or _NAMES["clean"],
+        is_used=lambda name: _is_known(name) or bool(matches([name], named)),
+        fix=_naming_fix("clean"),
+    )
+
+
+def _renamed(columns: Columns, own_names: dict[str, str], path: PathLike) -> Columns:
+    """With the columns that the user named under our names, in place of any that have those."""
+    header, chosen, taken = list(columns), {}, set()
+    for ours, theirs in own_names.items():
+        item = None if matches(header, [theirs]) else _ITEM_OF_COLUMN.fullmatch(theirs)
+        name = header[require(header, [item[1] if item else theirs], str(path), "Correct columns=")]
+        cells = columns[name]
+        if item:
+            cells = [_item(list_in(cell), int(item[2]), theirs, path) for cell in cells]
+        chosen[ours] = cells
+        taken.add(name)
+    replaced = set(map(_role, chosen))
+    return chosen | {
+        n: c for n, c in columns.items() if n not in taken and _role(n) not in replaced
     }
 
 
-def _json_columns(data: bytes, path: PathLike) -> Columns:
-    items, around = json_items(data, path)
-    rows = []
-    for where, item in items:
-        if not isinstance(item, dict):
-            raise InputError(f"{where}: a pair must be an object, with clean and corrupt.")
-        rows.append(_flat(item))
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    columns = {name: [row.get(name) for row in rows] for name in names}
-    shared = {name: value for name, value in _flat(around).items() if not _unknown([name])}
-    found = matches(names, _NAMES["clean"])
-    clean = columns[names[found[0]]][0] if found and len(rows) == 1 else None
-    if isinstance(clean, list) and all(isinstance(prompt, str | list) for prompt in clean):
-        # An object of columns, as the arguments of `Task` are.
-        columns, shared, rows = {}, shared | rows[0], clean
-    return {
-        name: value if isinstance(value, list) else [value] * len(rows)
-        for name, value in shared.items()
-        if value is not None
-    } | columns
-
-
-def _flat(item: dict[str, Any]) -> dict[str, Any]:
-    """The object, with a key `position_NAME` for each entry of its `positions`."""
-    if isinstance(item.get("positions"), dict):
-        item |= {_POSITION + name: place for name, place in item.pop("positions").items()}
-    return item
+def _item(cell: object, index: int, name: str, path: PathLike) -> object:
+    """One item of a list. It stays in a list if it is a token, so that an id stays an id."""
+    if not isinstance(cell, list) or index >= len(cell):
+        raise InputError(f"{path}: columns names {name}, but a cell there is {cell!r:.60}.")
+    item = cell[index]
+    return (
+        [item] if is_integer(item) or (isinstance(item, str) and _INTEGER.fullmatch(item)) else item
+    )
 
 
 def _values(name: str, cells: list[Any], field: str, path: PathLike) -> list[Any]:
@@ -158,23 +190,52 @@ def _values(name: str, cells: list[Any], field: str, path: PathLike) -> list[Any
 def _check_numbers(name: str, cells: list[Any], field: str, clean: Any, path: PathLike) -> None:
     """After "1+1=", the answer 2 could be a text or an id."""
     start, ids = f"{path}: the numbers under {name} were read as", _NAMES[field][-1]
-    if standard_name(name) == ids or not cells:
+    if standard_name(name) == ids:
         return
-    if all(isinstance(cell, str) and cell.isdecimal() for cell in cells):
-        warn(f"{start} text, such as {cells[0]!r}. If they are token ids, name the column {ids}.")
-    elif all(map(is_integer, cells)) and any(isinstance(prompt, str) for prompt in clean):
+    as_ids = list(filter(is_integer, cells))
+    if as_ids and any(isinstance(prompt, str) for prompt in clean):
         warn(
             f"{start} token ids. If they are, name the column {ids}. If they are text, store "
-            f'them as such: "{cells[0]}", or " {cells[0]}" with its space.'
+            f'them as such: "{as_ids[0]}", or " {as_ids[0]}" with its space.'
         )
+    elif as_text := [cell for cell in cells if isinstance(cell, str) and cell.isdecimal()]:
+        warn(f"{start} text, such as {as_text[0]!r}. If they are token ids, name the column {ids}.")
 
 
-def _read_spans(fields: dict[str, Any], columns: Columns, path: PathLike) -> set[str]:
-    """EAP-IG's greater-than file gives the first year's last two digits, in place of answers."""
+def _check_unread(fields: dict[str, Any], unread: list[str], path: PathLike) -> None:
+    """Warn of columns that were probably meant to count. Only a slip of the keys gets a hint."""
+    for name in unread:
+        if (meant := mistyped(name, list(_FIELD_OF))) and _FIELD_OF[meant] not in fields:
+            field = _FIELD_OF[meant]
+            warn(
+                f"{path} has no column named {field}, so the task has none. Did you mean {name!r}?"
+            )
+            unread = [other for other in unread if other != name]
+    like_answers = [n for n in unread if re.search("answer|wrong|correct", standard_name(n))]
+    if "answers" not in fields and "metric" not in fields and unread:
+        warn(
+            f"{path} has no column named answers, only {unread!r:.200}: the metric is kl. "
+            f"{_naming_fix('answers')}."
+        )
+    elif like_answers and "wrong" not in fields and "metric" not in fields:
+        warn(
+            f"{path} has no column named wrong, and {like_answers!r:.200} was not read. "
+            f"{_naming_fix('wrong')}."
+        )
+    like_positions = [n for n in unread if re.search(r"(^|_)pos(ition)?s?(_|$)", standard_name(n))]
+    if like_positions and not fields["positions"]:
+        warn(f"{path}: {like_positions!r:.200} was not read. {_naming_fix(POSITION + 'subject')}.")
+
+
+def _read_spans(fields: dict[str, Any], columns: Columns, path: PathLike) -> bool:
+    """EAP-IG's greater-than file gives the first year's last two digits, in place of answers.
+
+    If this is such a file, the later years become the answers, and the others the wrong tokens.
+    """
     header = list(columns)
     found = matches(header, ("correct_idx", "label"))
     if "wrong" in fields or not found or matches(header, ("answers", "answer")):
-        return set()
+        return False
     years = list(map(_integer, columns[header[found[0]]]))
     spans = [_SPAN.fullmatch(text) if isinstance(text, str) else None for text in fields["clean"]]
     fits = [
@@ -182,7 +243,7 @@ def _read_spans(fields: dict[str, Any], columns: Columns, path: PathLike) -> set
         for span, year in zip(spans, years, strict=False)
     ]
     if sum(fits) <= len(spans) / 2:
-        return set()
+        return False
     if not all(fits):
         odd = fits.index(False)
         raise InputError(
@@ -192,25 +253,34 @@ def _read_spans(fields: dict[str, Any], columns: Columns, path: PathLike) -> set
         )
     fields["answers"] = [[f"{later:02}" for later in range(year + 1, 100)] for year in years]
     fields["wrong"] = [[f"{rest:02}" for rest in range(year + 1)] for year in years]
-    return {"prob_diff"}
+    return True
 
 
-def _unknown(header: list[str]) -> list[str]:
-    known = {name for names in _NAMES.values() for name in names}
-    return [
-        n
-        for n in header
-        if standard_name(n) not in known and not standard_name(n).startswith(_POSITION)
-    ]
+def _naming_fix(field: str) -> str:
+    return f'Name a column {field}, or pass columns={{"{field}": "…"}} (--columns {field}=…)'
 
 
-def _is_word(row: list[Any]) -> bool:
-    """Whether this is one token whose text would read back as text from any format."""
-    token = row[0]
+def _role(name: str) -> str:
+    """What a column is for: an argument of `Task`, or else its own name."""
+    return _FIELD_OF.get(standard_name(name), standard_name(name))
+
+
+def _is_known(name: str) -> bool:
+    return _role(name) in _NAMES or _role(name).startswith(POSITION)
+
+
+def _is_word(token: object) -> bool:
+    """Whether this is text that would read back as text from any format."""
     plain = isinstance(token, str) and token.isprintable() and token.strip()
-    return bool(len(row) == 1 and plain and not token.isdecimal() and list_in(token) is token)
+    return bool(plain) and not str(token).isdecimal() and list_in(token) is token
 
 
-def _integer(cell: Any) -> Any:
+def _position(cell: object) -> object:
+    """An index, or text to find. Text that looks like a number is stored as a list of one."""
+    cell = _integer(list_in(cell))
+    return cell[0] if isinstance(cell, list) and len(cell) == 1 else cell
+
+
+def _integer(cell: object) -> Any:
     whole = isinstance(cell, str | float) and _INTEGER.fullmatch(str(cell))
     return int(str(cell).partition(".")[0]) if whole else cell

@@ -25,7 +25,8 @@ def make_task(
     """Draw the pairs of a built-in task, from the words that suit a model's tokenizer.
 
     Args:
-        name: `"ioi"` (the indirect object), `"greater-than"` or `"induction"`.
+        name: `"ioi"` (the indirect object), `"greater-than"`, `"induction"`, `"agreement"` (a
+            verb's number) or `"capitals"` (a country's capital).
         model: The model that the task is for, or its name.
         n: How many pairs to draw.
         seed: Fixes the draw.

@@ -15,6 +15,7 @@ from circuit_probe.files.columns import matches
 from circuit_probe.files.prompt_files import SUFFIXES, read_prompt_file
 
 _FIELDS = ("input_ids", "prompt", "text", "messages")  # Where prompts are, in order of preference.
+_COLUMN_FIX = "Name that column prompt, or read the file yourself and pass the column as a list"
 
 
 class Unpadded(list[int]):
@@ -67,7 +68,7 @@ def checked_text(item: object, name: str) -> str:
 
 def _as_list(given: Any) -> list[Any]:
     if isinstance(given, os.PathLike):
-        return read_prompt_file(given).prompts
+        return read_prompt_file(given, fix=_COLUMN_FIX).prompts
     if isinstance(given, str) or is_chat(given):
         return [given]
     if isinstance(given, Mapping):
@@ -104,13 +105,14 @@ def _from_columns(columns: Any, names: list[Any]) -> list[Any]:
             f"{', '.join(_FIELDS)} was expected. Pass the one column, or the one split."
         )
     rows = _as_list(columns[names[found[0]]])
-    if names[found[0]] != "input_ids" or "attention_mask" not in names:
+    mask = matches(list(map(str, names)), ["attention_mask"])
+    if not matches([names[found[0]]], ["input_ids"]) or not mask:
         return rows
-    masks = [as_array(mask) for mask in _as_list(columns["attention_mask"])]
+    masks = [as_array(each) for each in _as_list(columns[names[mask[0]]])]
     rows = [as_array(row) for row in rows]
-    if [row.shape for row in rows] != [mask.shape for mask in masks]:
+    if [row.shape for row in rows] != [each.shape for each in masks]:
         raise InputError("attention_mask must have the same shape as input_ids.")
-    return [Unpadded(row[mask != 0].tolist()) for row, mask in zip(rows, masks, strict=True)]
+    return [Unpadded(row[real != 0].tolist()) for row, real in zip(rows, masks, strict=True)]
 
 
 def _is_message(item: object) -> bool:

@@ -29,10 +29,12 @@ def read_prompts(
     *,
     prepend_bos: bool | None,
     truncate: bool,
+    continue_reply: bool = False,
 ) -> Prompts:
+    """`continue_reply` leaves a chat's last assistant message open, to read its next token."""
     items = list_prompts(given)
     if is_chat(items[0]):
-        items = [vocabulary.chat_text(chat) for chat in items]
+        items = [vocabulary.chat_text(chat, continue_reply=continue_reply) for chat in items]
         prepend_bos = bool(prepend_bos)  # The template has a BOS if the model wants one.
     texts = items if isinstance(items[0], str) else None
     rows = items if texts is None else encode_texts(texts, vocabulary, n_ctx, prepend_bos)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import re
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from jinja2 import TemplateError
 
 from circuit_probe.errors import InputError, first_line, is_integer, warn
+from circuit_probe.prompts.batches import Ids
 from circuit_probe.prompts.tokenizer_conventions import is_outgrown, usual_start
 
 # Decoding a whole vocabulary takes longer than scoring a toy, so it is done once per tokenizer.
@@ -18,6 +22,7 @@ _decoded: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
 _readable: WeakKeyDictionary[Any, tuple[int, list[int]]] = WeakKeyDictionary()
 
 _LONGEST_RUN = 8  # The most tokens that are joined in search of whole characters.
+_RAW_BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")  # SentencePiece's name for a token of one byte.
 
 
 @dataclass
@@ -73,9 +78,14 @@ class Vocabulary:
         )
         return [start + _without_prefix(ids, start) for ids in encoded["input_ids"]]
 
-    def chat_text(self, messages: list[dict[str, Any]]) -> str:
-        """A chat as the model sees it, ready for the reply unless it ends with one."""
-        tokenizer, waiting = self._text_reader(), messages[-1]["role"] != "assistant"
+    def chat_text(self, messages: list[dict[str, Any]], *, continue_reply: bool = False) -> str:
+        """A chat as the model sees it, ready for the assistant's reply.
+
+        If it ends with a reply already, that turn is closed, or with `continue_reply` left open.
+        """
+        tokenizer, has_reply = self._text_reader(), messages[-1]["role"] == "assistant"
+        if has_reply and continue_reply and messages[-1]["content"] == "":
+            messages, has_reply = messages[:-1], False
         if not getattr(tokenizer, "chat_template", None):
             raise InputError(
                 "These prompts are chat messages, but the tokenizer has no chat template. Pass "
@@ -83,7 +93,10 @@ class Vocabulary:
             )
         try:
             return tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=waiting
+                messages,
+                tokenize=False,
+                add_generation_prompt=not has_reply,
+                continue_final_message=has_reply and continue_reply,
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise InputError(
@@ -96,8 +109,49 @@ class Vocabulary:
         if self.strings(ids) == [text]:
             return ids[0]
         # Some tokenizers put a space before any text, which makes it another token.
-        known = text and "\ufffd" not in text and text in self._all_strings()
-        return self._all_strings().index(text) if known else None
+        if not text or "\ufffd" in text or text not in self._all_strings():
+            return None
+        ids = [i for i, known in enumerate(self._all_strings()) if known == text]
+        # A raw byte decodes to "A" too, but is used only where there is no other token.
+        return min(
+            ids, key=lambda i: bool(_RAW_BYTE.match(self.tokenizer.convert_ids_to_tokens(i)))
+        )
+
+    def continuation(self, text: str) -> list[int]:
+        """A text's ids after other text, where no tokenizer adds a space before it."""
+        if (single := self.find(text)) is not None:
+            return [single]
+        for anchor in ("\n", "a"):  # One of them does not merge with the text's first character.
+            before, after = self.encode([anchor, anchor + text], prepend_bos=False)
+            if before and after[: len(before)] == before and len(after) > len(before):
+                return after[len(before) :]
+        if not (ids := self.encode([text], prepend_bos=False)[0]):
+            raise InputError(f"The tokenizer gives no token for {text!r:.200}.")
+        return ids
+
+    def find_position(self, ids: Sequence[int] | Ids, text: str) -> int | None:
+        """The index of the last token of the text's last occurrence in a prompt, if it has one."""
+        tokenizer, ids = self._text_reader(), [int(i) for i in ids]
+        pieces = self.strings(ids)
+        for start, stop in self._split_characters(ids):
+            pieces[start:stop] = [""] * (stop - start - 1) + [self.text(ids[start:stop])]
+        # The "end" in "<|endoftext|>" is not text, unless that whole token is asked for.
+        added = tokenizer.added_tokens_decoder
+        for index, token in enumerate(ids):
+            if token in added and added[token].special and pieces[index] not in text:
+                pieces[index] = "\0"
+        found = "".join(pieces).rfind(text) if text else -1
+        ends = list(accumulate(map(len, pieces)))
+        return None if found < 0 else bisect_left(ends, found + len(text))
+
+    def position_of(self, ids: Sequence[int] | Ids, text: str, where: str = "The prompt") -> int:
+        """As `find_position`, but text that is absent is refused. `where` names the prompt."""
+        if (found := self.find_position(ids, text)) is None:
+            raise InputError(
+                f"{where} does not contain {text!r:.200}. It is {self.text(list(ids))!r:.400}. "
+                "Give text that is in it, with the same capitals and spaces, or an index."
+            )
+        return found
 
     def single_id(self, token: Any) -> int:
         """The id of a token that is given as an id, or as a string that is one token."""
@@ -105,10 +159,13 @@ class Vocabulary:
         if isinstance(token, str):
             text, token = token, self.find(token)
             if token is None:
-                pieces = self.strings(self.encode([text], prepend_bos=False)[0])
+                pieces = self.strings(self.continuation(text)) if text else []
+                whole = [
+                    t for t in (" " + text, text.strip()) if t.strip() and self.find(t) is not None
+                ]
+                fix = f"{whole[0]!r} is one token." if whole else "Pass one of them, or its id."
                 raise InputError(
-                    f"{text!r:.200} is not one token: its pieces are {pieces!r:.400}. Pass one of "
-                    "them, or its id."
+                    f"{text!r:.200} is not one token: its pieces are {pieces!r:.400}. {fix}"
                 )
         if not is_integer(token) or not 0 <= token < self.size:
             raise InputError(
@@ -131,15 +188,9 @@ class Vocabulary:
 
     def strings_in_context(self, ids: Sequence[int]) -> list[str]:
         """As `strings`, but each piece of a character that spans tokens shows that character."""
-        strings, start = self.strings(ids), 0
-        while start < len(ids):
-            stop = start + 1
-            if "\ufffd" in strings[start]:
-                stops = range(start + 2, min(len(ids), start + _LONGEST_RUN) + 1)
-                whole = (end for end in stops if "\ufffd" not in self.text(ids[start:end]))
-                stop = next(whole, stop)
-                strings[start:stop] = [self.text(ids[start:stop])] * (stop - start)
-            start = stop
+        strings = self.strings(ids)
+        for start, stop in self._split_characters(ids):
+            strings[start:stop] = [self.text(ids[start:stop])] * (stop - start)
         return strings
 
     def text(self, ids: Sequence[int]) -> str:
@@ -161,6 +212,18 @@ class Vocabulary:
         if self.tokenizer is None:
             return self.start(True)
         return [i for i in usual_start(self.tokenizer) if i < self.size]
+
+    def _split_characters(self, ids: Sequence[int]) -> Iterator[tuple[int, int]]:
+        """The start and stop of each run of tokens that are whole characters only together."""
+        strings, start = self.strings(ids), 0
+        while start < len(ids):
+            stop = start + 1
+            if "\ufffd" in strings[start]:
+                stops = range(start + 2, min(len(ids), start + _LONGEST_RUN) + 1)
+                whole = (end for end in stops if "\ufffd" not in self.text(ids[start:end]))
+                stop = next(whole, stop)
+                yield start, stop
+            start = stop
 
     def _text_reader(self) -> Any:
         """The tokenizer, with a warning the first time if it seems not to be the model's own."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from circuit_probe.errors import InputError, check_choice, check_integer
@@ -13,12 +14,13 @@ from circuit_probe.tasks.task import Task
 
 T = TypeVar("T")
 
-TASK_NAMES = ("ioi", "greater-than", "induction")
+TASK_NAMES = ("ioi", "greater-than", "induction", "agreement", "capitals")
 MAX_PAIRS = 100_000  # More would take minutes to draw.
 
 _INDUCTION_LENGTH = 20  # Tokens: room for many distances between the two copies.
 _CENTURIES = range(11, 18)  # Tokenizers keep later years whole, since they are common.
 _REDRAWS = 20  # How often a pair is drawn again before a repeat is accepted.
+_ENOUGH_CAPITALS = 30  # With fewer that are one token, the longer ones are used too.
 
 
 class Pair(NamedTuple):
@@ -26,8 +28,8 @@ class Pair(NamedTuple):
     corrupt: str | list[int]
     answers: list[str] | list[int]
     wrong: list[str] | list[int]
-    positions: dict[str, int]
-    """Counted from the end, so that they hold with or without a BOS."""
+    positions: Mapping[str, int | str]
+    """Text, or counted from the end, so that they hold with or without a BOS."""
 
 
 class Dice:
@@ -65,7 +67,7 @@ def build_task(
             "the task 'induction'."
         )
     else:
-        draw = (_ioi if name == "ioi" else _greater_than)(vocabulary, dice)
+        draw = _TEXT_TASKS[name](vocabulary, dice)
 
     pairs, seen = [], set()
     for _ in range(n):
@@ -79,6 +81,10 @@ def build_task(
     metric = "prob_diff" if name == "greater-than" else "logit_diff"
     positions = {key: [place[key] for place in places] for key in places[0]}
     task = Task(clean, corrupt, answers, wrong, metric=metric, positions=positions)
+    if name == "capitals":
+        task.unequal = "align"
+        if any(vocabulary.find(city) is None for city in {row[0] for row in answers + wrong}):
+            task.long_answers = "first"
     task.name = name
     return task
 
@@ -143,6 +149,70 @@ def _greater_than(vocabulary: Vocabulary, dice: Dice) -> Callable[[], Pair]:
         return Pair(clean, corrupt, later, rest, {"century": year - 1, "year": year})
 
     return draw
+
+
+def _agreement(vocabulary: Vocabulary, dice: Dice) -> Callable[[], Pair]:
+    """A verb's number: "The keys near the cabinet" → " are". The twin has "key"."""
+    forms = [tuple(noun.split("/")) for noun in task_words.NOUNS.split()]
+    nouns = [noun for noun in forms if _whole_words(vocabulary, " ".join(noun)) == list(noun)]
+    if len(nouns) < 8 or len(_whole_words(vocabulary, "is are")) < 2:
+        raise InputError(
+            "The task 'agreement' needs 'is', 'are' and 8 nouns that are one token both in the "
+            f"singular and in the plural, and this tokenizer has {len(nouns)} such nouns. Use the "
+            "task 'induction', or write a Task of your own."
+        )
+    prepositions = _short_words(vocabulary, task_words.PREPOSITIONS)
+    numbers: list[tuple[int, int]] = []
+
+    def draw() -> Pair:
+        # Subject and distractor are singular (0) and plural (1) equally often, in all four ways.
+        numbers[:] = numbers or dice.several([(0, 0), (0, 1), (1, 0), (1, 1)], 4)
+        (number, other_number), (subject, distractor) = numbers.pop(), dice.several(nouns, 2)
+        scene = {"preposition": dice.one(prepositions), "distractor": distractor[other_number]}
+        clean, corrupt = (
+            task_words.AGREEMENT_TEMPLATE.format(subject=subject[each], **scene)
+            for each in (number, 1 - number)
+        )
+        (position,) = _differences(vocabulary, clean, corrupt, 1)
+        verbs = (" is", " are")
+        return Pair(clean, corrupt, [verbs[number]], [verbs[1 - number]], {"subject": position})
+
+    return draw
+
+
+def _capitals(vocabulary: Vocabulary, dice: Dice) -> Callable[[], Pair]:
+    """A fact: "The capital of New Zealand is" → " Wellington". The twin has another country."""
+    entries = re.split(r"\s*[;\n]\s*", task_words.CAPITALS.strip())
+    capitals = dict(entry.split(": ") for entry in entries)
+    short = [
+        country for country, city in capitals.items() if len(_pieces(vocabulary, f" {city}")) == 1
+    ]
+    countries = short if len(short) >= _ENOUGH_CAPITALS else list(capitals)
+    undealt: dict[str, list[str]] = {}
+
+    def draw() -> Pair:
+        # No prompt is used twice until all have been, so that pairs are independent.
+        if not undealt:
+            undealt.update({template: list(countries) for template in task_words.CAPITAL_TEMPLATES})
+        template = dice.one(list(undealt))
+        own, other = dice.several(undealt[template], 2)
+        undealt[template] = [each for each in undealt[template] if each not in (own, other)]
+        if len(undealt[template]) < 2:
+            del undealt[template]
+        clean, corrupt = (template.format(country=each) for each in (own, other))
+        return Pair(
+            clean, corrupt, [f" {capitals[own]}"], [f" {capitals[other]}"], {"subject": own}
+        )
+
+    return draw
+
+
+_TEXT_TASKS = {
+    "ioi": _ioi,
+    "greater-than": _greater_than,
+    "agreement": _agreement,
+    "capitals": _capitals,
+}
 
 
 def _induction(

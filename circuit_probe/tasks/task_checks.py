@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import pandas as pd
 
-from circuit_probe.argument_types import TokenLike
+from circuit_probe.argument_types import PositionLike, TokenLike
 from circuit_probe.errors import InputError, check_choice, is_integer
 from circuit_probe.prompts.containers import checked_text, is_chat, is_scalar, list_prompts
 from circuit_probe.prompts.encoding import checked_ids
 from circuit_probe.tasks.task_ids import METRICS, MetricLike
+
+Unequal: TypeAlias = Literal["refuse", "align", "drop"]
+LongAnswers: TypeAlias = Literal["refuse", "first"]
 
 
 @dataclass
@@ -25,7 +29,9 @@ class TaskFields:
     answers: list[list[TokenLike]] | None
     wrong: list[list[TokenLike]] | None
     metric: MetricLike
-    positions: dict[str, list[int]]
+    positions: dict[str, list[PositionLike]]  # Text here is to be found in the clean prompt.
+    unequal: Unequal
+    long_answers: LongAnswers
 
 
 def sides(clean: object, corrupt: object) -> tuple[list[Any], list[Any]]:
@@ -60,6 +66,15 @@ def tokens(name: str, given: object, n: int) -> list[list[TokenLike]] | None:
 def metric(given: MetricLike | None, answers: object, wrong: object) -> MetricLike:
     """The metric, or else the default for what the task has."""
     if callable(given):
+        try:
+            inspect.signature(getattr(given, "forward", given)).bind("logits", "prompt_index")
+        except TypeError as error:
+            raise InputError(
+                f"The metric must take two arguments, (logits, prompt_index), but: {error}. The "
+                "second gives each row's pair, and may go unused."
+            ) from error
+        except ValueError:
+            pass  # A function written in C may have no signature to check.
         return given
     if wrong is not None and answers is None:
         raise InputError("The task has wrong tokens but no answers. Give the answers too.")
@@ -73,10 +88,10 @@ def metric(given: MetricLike | None, answers: object, wrong: object) -> MetricLi
     return str(given)
 
 
-def positions(given: object, n: int) -> dict[str, list[int]]:
+def positions(given: object, n: int) -> dict[str, list[PositionLike]]:
     """Each name's position in each pair. `end` is always among them, and last."""
     if given is not None and not isinstance(given, Mapping):
-        raise InputError(f"positions is {given!r:.60}, but must map names to indices.")
+        raise InputError(f"positions is {given!r:.60}, but must map names to indices or text.")
     found = {}
     for name, value in {} if given is None else given.items():
         if not isinstance(name, str) or name != name.strip() or re.fullmatch(r"[-+]?\d*", name):
@@ -91,9 +106,12 @@ def positions(given: object, n: int) -> dict[str, list[int]]:
                 "each pair, or one for all."
             )
         for index, place in enumerate(places):
-            if not is_integer(place):
+            if isinstance(place, str):
+                checked_text(place, f"Pair {index}: the position {name!r}")
+            elif not is_integer(place):
                 raise InputError(
-                    f"Pair {index}: the position {name!r} is {place!r:.60}, but must be an integer."
+                    f"Pair {index}: the position {name!r} is {place!r:.60}, but must be an "
+                    "integer, or text to find."
                 )
         found[checked_text(name, "A position's name")] = places
     end = found.pop("end", [-1] * n)

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
 
+from circuit_probe.argument_types import PositionLike
 from circuit_probe.errors import InputError, warn
 from circuit_probe.prompts.batches import Ids
 from circuit_probe.prompts.containers import is_chat
@@ -22,12 +19,10 @@ from circuit_probe.prompts.encoding import (
     token_count,
 )
 from circuit_probe.prompts.vocabulary import Vocabulary
+from circuit_probe.tasks.alignment import align
+from circuit_probe.tasks.answer_ids import encode_answers
 from circuit_probe.tasks.task_checks import TaskFields
-from circuit_probe.tasks.task_ids import TaskIds
-
-# These match a prompt's last two characters, followed by the first two of an answer.
-_NO_SPACE = re.compile(r"(?s).[A-Za-z,:][A-Za-z]")
-_TWO_SPACES = re.compile(r"\S  \w")
+from circuit_probe.tasks.task_ids import TaskIds, metric_on
 
 
 def encode_task(
@@ -37,26 +32,46 @@ def encode_task(
         prepend_bos = bool(prepend_bos)  # The template has a BOS if the model wants one.
     clean = _side("clean", task.clean, vocabulary, n_ctx, prepend_bos)
     corrupt = _side("corrupt", task.corrupt, vocabulary, n_ctx, prepend_bos)
-    _check_twins(clean, corrupt, vocabulary)
+    pairs = _kept_pairs(clean, corrupt, task.unequal, vocabulary)
+    _check_twins_differ(clean, corrupt, pairs)
+    answers = encode_answers(task, pairs, vocabulary)
+    positions = {
+        name: np.array([_index(name, at[i], clean[i], i, vocabulary) for i in pairs])
+        for name, at in task.positions.items()
+    }
 
-    single_id = cache(vocabulary.single_id)
-    answers = _token_ids("answers", task.answers, single_id)
-    wrong = _token_ids("wrong", task.wrong, single_id)
-    for index, (right, others) in enumerate(zip(answers or [], wrong or [], strict=False)):
-        if both := sorted(set(right) & set(others)):
-            raise InputError(
-                f"Pair {index}: {vocabulary.strings(both)[0]!r} is both an answer and wrong. "
-                "Take it out of one."
-            )
-    _check_spaces(task, cache(vocabulary.find))
+    for index, (_, _, shared) in zip(pairs, answers, strict=True):
+        for side in (clean, corrupt) if shared else ():
+            side[index] = np.append(side[index], shared).astype(np.int32)
+            if n_ctx is not None and len(side[index]) > n_ctx:
+                raise InputError(
+                    f"Pair {index}: with {vocabulary.text(shared)!r}, which its answers start "
+                    f"with, a prompt is longer than the model's context of {n_ctx}. Shorten it."
+                )
+    clean, corrupt = ([side[index] for index in pairs] for side in (clean, corrupt))
+    positions["end"] = np.array([len(ids) - 1 for ids in clean])
+    twins = [
+        align(one, other) if task.unequal == "align" else (np.arange(len(one)),) * 2
+        for one, other in zip(clean, corrupt, strict=True)
+    ]
 
-    lengths = np.array([len(ids) for ids in clean])
-    positions = {name: _from_start(name, at, lengths) for name, at in task.positions.items()}
     if isinstance(task.clean[0], str) or is_chat(task.clean[0]):
-        start = vocabulary.bos_settings(prepend_bos)
+        settings = vocabulary.bos_settings(prepend_bos)
     else:
-        start = start_of_ids(clean, vocabulary, prepend_bos)
-    return TaskIds(clean, corrupt, answers, wrong, task.metric, positions, start)
+        settings = start_of_ids(clean, vocabulary, prepend_bos)
+    n_dropped = len(task.clean) - len(pairs)
+    return TaskIds(
+        clean,
+        corrupt,
+        answers=[each.right for each in answers] if task.answers else None,
+        wrong=[each.wrong for each in answers] if task.wrong else None,
+        metric=metric_on(task.metric, pairs) if n_dropped else task.metric,
+        positions=positions,
+        settings=settings | ({"n_dropped": n_dropped} if task.unequal == "drop" else {}),
+        twin_in_corrupt=[each[0] for each in twins],
+        twin_in_clean=[each[1] for each in twins],
+        pair_index=np.array(pairs),
+    )
 
 
 def _side(
@@ -67,7 +82,7 @@ def _side(
     prepend_bos: bool | None,
 ) -> list[Ids]:
     if is_chat(prompts[0]):
-        prompts = [vocabulary.chat_text(chat) for chat in prompts]
+        prompts = [vocabulary.chat_text(chat, continue_reply=True) for chat in prompts]
     is_text = isinstance(prompts[0], str)
     given = encode_texts(prompts, vocabulary, n_ctx, prepend_bos) if is_text else prompts
     rows = []
@@ -84,19 +99,34 @@ def _side(
     return rows
 
 
-def _check_twins(clean: list[Ids], corrupt: list[Ids], vocabulary: Vocabulary) -> None:
-    same = []
-    for index, (one, other) in enumerate(zip(clean, corrupt, strict=True)):
-        if len(one) != len(other):
-            raise InputError(
-                f"Pair {index}: the clean prompt has {len(one)} tokens and the corrupt one "
-                f"{len(other)}, so their positions do not line up. Reword one, or remove the pair."
-                f"\n  clean:   {vocabulary.strings(one.tolist())!r:.1500}"
-                f"\n  corrupt: {vocabulary.strings(other.tolist())!r:.1500}"
-            )
-        if np.array_equal(one, other):
-            same.append(index)
-    if len(same) == len(clean):
+def _kept_pairs(
+    clean: list[Ids], corrupt: list[Ids], unequal: str, vocabulary: Vocabulary
+) -> list[int]:
+    """The numbers of the pairs to run, once `unequal` has dealt with twins of two lengths."""
+    pairs = range(len(clean))
+    uneven = [index for index in pairs if len(clean[index]) != len(corrupt[index])]
+    if unequal == "align" or not uneven:
+        return list(pairs)
+    first, can_drop = uneven[0], len(uneven) < len(pairs)
+    count = f"{len(uneven)} of the {len(pairs)} pairs have twins of different lengths"
+    if unequal == "drop" and can_drop:
+        warn(f"{count}, first pair {first}, and were left out.")
+        return sorted(set(pairs) - set(uneven))
+    raise InputError(
+        f"Pair {first}: the clean prompt has {len(clean[first])} tokens and the corrupt one "
+        f"{len(corrupt[first])}, so their positions do not line up. {count}. Give the task "
+        'unequal="align" (--unequal align) to match their tokens, '
+        + 'unequal="drop" to leave them out, '
+        * can_drop
+        + "or reword them."
+        f"\n  clean:   {vocabulary.strings(clean[first].tolist())!r:.1500}"
+        f"\n  corrupt: {vocabulary.strings(corrupt[first].tolist())!r:.1500}"
+    )
+
+
+def _check_twins_differ(clean: list[Ids], corrupt: list[Ids], pairs: list[int]) -> None:
+    same = [index for index in pairs if np.array_equal(clean[index], corrupt[index])]
+    if len(same) == len(pairs):
         raise InputError(
             "In every pair the clean and corrupt prompts are the same tokens, so there is nothing "
             "to patch. Change what the answer depends on in the corrupt ones."
@@ -108,52 +138,20 @@ def _check_twins(clean: list[Ids], corrupt: list[Ids], vocabulary: Vocabulary) -
         )
 
 
-def _token_ids(
-    name: str, rows: list[list[Any]] | None, single_id: Callable[[Any], int]
-) -> list[list[int]] | None:
-    if rows is None:
-        return None
-    found = []
-    for index, row in enumerate(rows):
-        try:
-            found.append(list(dict.fromkeys(map(single_id, row))))
-        except InputError as error:
-            raise InputError(f"Pair {index}, {name}: {error}") from error
-    return found
-
-
-def _check_spaces(task: TaskFields, find: Callable[[str], int | None]) -> None:
-    """A word without its space is often a token too, but one that the model would not choose."""
-    for name, rows in (("answer", task.answers), ("wrong token", task.wrong)):
-        for index, (prompt, row) in enumerate(zip(task.clean, rows or [], strict=False)):
-            words = [token for token in row if isinstance(token, str)]
-            if not isinstance(prompt, str) or len(words) < len(row):
-                continue
-            joints = [prompt[-2:].rjust(2) + word[:2] for word in words]
-            if all(map(_TWO_SPACES.match, joints)):
-                return warn(
-                    f"In pair {index} the prompt ends with a space, and the {name} {words[0]!r} "
-                    "starts with another. Take the space off the prompts."
-                )
-            if all(map(_NO_SPACE.match, joints)) and find(" " + words[0]) is not None:
-                return warn(
-                    f"In pair {index} the {name} {words[0]!r} has no leading space, so it "
-                    f"continues the prompt's last word. For a new word, write {' ' + words[0]!r}."
-                )
-
-
-def _from_start(
-    name: str, places: list[int], lengths: Int[np.ndarray, "pair"]
-) -> Int[np.ndarray, "pair"]:
-    for index, (place, length) in enumerate(zip(places, lengths.tolist(), strict=True)):
-        if not -length <= place < length:
-            raise InputError(
-                f"Pair {index}: the position {name!r} is {place}, outside its {length} tokens. "
-                f"Use {-length} to {length - 1}; a BOS counts."
-            )
-        if name == "end" and place % length != length - 1:
-            raise InputError(
-                f"Pair {index}: the position 'end' is {place}, but always means the last token, "
-                f"here {length - 1}. If the indices leave out the BOS, add 1 to each."
-            )
-    return np.array(places) % lengths
+def _index(name: str, position: PositionLike, ids: Ids, pair: int, vocabulary: Vocabulary) -> int:
+    """A named position in one clean prompt, counted from its start."""
+    length = len(ids)
+    if isinstance(position, str):
+        where = f"Pair {pair}, position {name!r}: the clean prompt"
+        position = vocabulary.position_of(ids, position, where)
+    if not -length <= position < length:
+        raise InputError(
+            f"Pair {pair}: the position {name!r} is {position}, outside its {length} tokens. "
+            f"Use {-length} to {length - 1}; a BOS counts."
+        )
+    if name == "end" and position % length != length - 1:
+        raise InputError(
+            f"Pair {pair}: the position 'end' is {position}, but always means the last token, "
+            f"here {length - 1}. If the indices leave out the BOS, add 1 to each."
+        )
+    return position % length

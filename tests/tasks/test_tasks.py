@@ -5,9 +5,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from task_vocabularies import BYTES, gpt2_words
 
 import circuit_probe as cp
 from circuit_probe.prompts.vocabulary import Vocabulary
@@ -20,17 +20,11 @@ pytestmark = pytest.mark.filterwarnings(
 
 FORMATS = ["csv", "tsv", "jsonl", "parquet"]
 CLEAN, CORRUPT = ["ab.cd.a", "xy.x"], ["cb.ad.a", "zy.x"]
-BYTES = Vocabulary(257, train_tokenizer([], 257))
-
-
-def fitted(name):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    return Vocabulary(len(tokenizer), tokenizer)
 
 
 @pytest.fixture(scope="module")
 def words():
-    return fitted("gpt2")
+    return gpt2_words()
 
 
 def encode(task, vocabulary=BYTES, prepend_bos=None):
