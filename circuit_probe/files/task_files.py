@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 from circuit_probe.errors import InputError, is_integer, nearest, warn
@@ -27,7 +28,7 @@ _NAMES = {
 }
 _FIELD_OF = {name: field for field, names in _NAMES.items() for name in names}
 _SETTINGS = ("metric", "unequal", "long_answers")  # These have one value for the whole task.
-_INTEGER = re.compile(r"\s*[-+]?\d{1,18}(\.0+)?\s*")
+_NUMBER = re.compile(r"\s*[-+]?\d{1,18}(\.0+|(\.\d+)?E\+\d\d)?\s*")
 _ITEM_OF_COLUMN = re.compile(r"(.+)\[(\d{1,9})\]")  # As in "answers[0]".
 _SPAN = re.compile(r".*\b(\d\d)(\d\d)\D+\1")  # As in "from 1732 to 17".
 
@@ -49,9 +50,9 @@ def task_columns(fields: Mapping[str, Any]) -> Columns:
     n_pairs = len(fields["clean"])
     columns["metric"] = [fields["metric"]] * n_pairs
     for name, places in fields["positions"].items():
+        plain = all(_is_word(at) and _integer(at) is at for at in places)
         columns[POSITION + name] = [
-            at if is_integer(at) or (_is_word(at) and _integer(at) is at) else json.dumps([at])
-            for at in places
+            at if plain or is_integer(at) else json.dumps([at]) for at in places
         ]
     return columns | {name: [fields[name]] * n_pairs for name in _SETTINGS[1:] if name in fields}
 
@@ -77,7 +78,7 @@ def read_task_file(
                     f"columns={{{standard_name(others[0])!r}: {others[0]!r}}} (--columns)."
                 )
     fields["positions"] = {
-        name.strip()[len(POSITION) :]: list(map(_position, cells))
+        name.strip()[len(POSITION) :]: _positions(name, cells, path)
         for name, cells in columns.items()
         if standard_name(name).startswith(POSITION)
     }
@@ -170,7 +171,7 @@ def _item(cell: object, index: int, name: str, path: PathLike) -> object:
         raise InputError(f"{path}: columns names {name}, but a cell there is {cell!r:.60}.")
     item = cell[index]
     return (
-        [item] if is_integer(item) or (isinstance(item, str) and _INTEGER.fullmatch(item)) else item
+        [item] if is_integer(item) or (isinstance(item, str) and _NUMBER.fullmatch(item)) else item
     )
 
 
@@ -275,12 +276,21 @@ def _is_word(token: object) -> bool:
     return bool(plain) and not str(token).isdecimal() and list_in(token) is token
 
 
-def _position(cell: object) -> object:
-    """An index, or text to find. Text that looks like a number is stored as a list of one."""
-    cell = _integer(list_in(cell))
-    return cell[0] if isinstance(cell, list) and len(cell) == 1 else cell
+def _positions(name: str, cells: list[Any], path: PathLike) -> list[object]:
+    """Indices, or text to find. Text that could be taken for an index is in a list of one."""
+    values = [_integer(list_in(cell)) for cell in cells]
+    texts = [index for index, value in enumerate(values) if isinstance(value, str)]
+    if texts and any(map(is_integer, values)):  # More likely a damaged number than text.
+        raise InputError(
+            f"{path}: Pair {texts[0]}: {name} is {values[texts[0]]!r:.60}, among indices. Give an "
+            'integer; or, for text to find, write such cells as lists, like ["1732"].'
+        )
+    return [value[0] if isinstance(value, list) and len(value) == 1 else value for value in values]
 
 
 def _integer(cell: object) -> Any:
-    whole = isinstance(cell, str | float) and _INTEGER.fullmatch(str(cell))
-    return int(str(cell).partition(".")[0]) if whole else cell
+    """The whole number that a cell spells, such as 3, 3.0 or 3E+00; or else the cell."""
+    if not isinstance(cell, str | float) or not _NUMBER.fullmatch(str(cell)):
+        return cell
+    number = Decimal(str(cell).strip())
+    return int(number) if number == int(number) else cell

@@ -114,7 +114,7 @@ def test_a_position_as_text_is_the_last_token_of_its_last_occurrence():
 
 @pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl", "parquet"])
 def test_the_options_and_text_positions_are_kept(tmp_path, suffix):
-    positions = {"p": ["1732", " a"], "q": [-1, "[1]"], "r": ["-2", "=b"]}
+    positions = {"p": ["1732", " a"], "q": [-1, "x"], "s": ["[1]", "y"], "r": ["-2", "=b"]}
     options = {"unequal": "align", "long_answers": "first", "positions": positions}
     task = cp.Task(["a", "b"], ["c d", "e"], " x y", **options)
     cp.export(task.table(), tmp_path / f"t.{suffix}")

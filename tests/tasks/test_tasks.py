@@ -235,6 +235,7 @@ def test_stored_answers_are_not_taken_for_first_years(tmp_path):
         ("t.csv", "clean,corrupt,clean\na,b,c\n", "2 columns"),
         ("t.csv", "clean,corrupt,correct_idx\na,b,c\n", "Pair 0: .*token ids"),
         ("t.csv", "clean,corrupt\n", "no pairs"),
+        ("t.csv", "clean,corrupt,position_p\na,b,1E+00\nc,d,n/a\n", "Pair 1: .*among indices"),
         ("t.json", '["a"]', "item 1: a pair must be an object"),
         ("t.txt", "a", "must end in"),
     ],
