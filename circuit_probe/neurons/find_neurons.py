@@ -109,7 +109,7 @@ def find_neurons(
     rows = [_faithfulness(paired, held_out, each, empty) for each in metrics]
     attrs = paired.attrs(site=site, top_k=top_k, seed=seed) | {
         "n_nodes": n_nodes,
-        "held_out": held_out,
+        "held_out": paired.ids.pair_index[held_out].tolist(),
         "held_out_clean": float(paired.clean[held_out].mean()),
         "held_out_corrupt": float(paired.corrupt[held_out].mean()),
         "empty": float(empty.mean()),

@@ -33,6 +33,7 @@ from circuit_probe.patching.patch_sites import (
     read_only,
 )
 from circuit_probe.patching.task_argument import TaskLike
+from circuit_probe.patching.twins import require_twins
 from circuit_probe.progress import Bar
 from circuit_probe.runtime.entry import Model, analysis, open_session
 from circuit_probe.runtime.options import TaskOptions
@@ -111,6 +112,7 @@ def patch(
 
     windows = [_window(each.site, everywhere, window) for each in chosen]
     sites = list(dict.fromkeys(each for window_sites in windows for each in window_sites))
+    require_twins(paired, sites)
     recorded = list({*sites, EMBEDDING}) if method == "integrated" else sites
     shares, denoising = [Shares(paired.groups) for _ in chosen], direction == "denoise"
     each_pair = torch.empty(len(paired), n_patches if by_prompt else 0, dtype=torch.float64)
@@ -217,7 +219,7 @@ def _row_names(
     if positions:
         table = table.merge(pd.DataFrame({"position": list(positions)}), how="cross")
     if by_prompt:
-        table = pd.DataFrame({"prompt_index": pairs}).merge(table, how="cross")
+        table = pd.DataFrame({"prompt_index": paired.ids.pair_index}).merge(table, how="cross")
     if positions:
         tokens = [[paired.token(pair, at[pair]) for at in positions.values()] for pair in pairs]
         table["token"] = np.tile(np.array(tokens, dtype=object), n_activations).ravel()

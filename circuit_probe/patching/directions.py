@@ -26,6 +26,7 @@ from circuit_probe.patching.pair_batch import PairBatch, pair_batches
 from circuit_probe.patching.paired_task import PairedTask, Positions
 from circuit_probe.patching.patch_effects import changes_by
 from circuit_probe.patching.task_argument import TaskLike
+from circuit_probe.patching.twins import require_twins
 from circuit_probe.progress import Bar
 from circuit_probe.runtime.edits import SiteEdit
 from circuit_probe.runtime.entry import Model, analysis, open_session
@@ -78,6 +79,7 @@ def find_directions(
     chosen = paired.positions(True if positions is None or positions is False else positions)
     fitted, held_out = paired.split(session.options.seed)
     _check_work(paired, places, len(chosen), len(fitted))
+    require_twins(paired, [each.site for each in places])
 
     n_patches, sites = 2 * len(places) * len(chosen), [each.site for each in places]
     generator, shares = torch.Generator().manual_seed(session.options.seed), Shares(paired.groups)
@@ -102,7 +104,8 @@ def find_directions(
         "vector": pd.Series([x.numpy() for found in vectors for x in found], dtype=object),
         "token": [paired.token(0, index[0]) for index in chosen.values()] * len(places),
     }
-    return make_table(columns, paired.attrs(seed=session.options.seed) | {"held_out": held_out})
+    tested = {"held_out": paired.ids.pair_index[held_out].tolist()}
+    return make_table(columns, paired.attrs(seed=session.options.seed) | tested)
 
 
 def _check_work(paired: PairedTask, places: list[Located], n_positions: int, n_pairs: int) -> None:

@@ -17,7 +17,7 @@ class Metric:
     """Calling it on the last position's logits gives a value for each row."""
 
     def __init__(self, task: TaskIds, indices: list[int], device: torch.device) -> None:
-        self._kind, self._indices = task.metric, indices
+        self._kind, self._numbers = task.metric, task.pair_index[indices]
         self._index = torch.tensor(indices, device=device)
         right, wrong = (
             [rows[i] if rows else [] for i in indices] for rows in (task.answers, task.wrong)
@@ -60,11 +60,11 @@ class Metric:
     def finite(self, values: Float[Tensor, "... pair"]) -> Float[Tensor, "... pair"]:
         """Refuse NaN, and move to float64 on the CPU. A GPU waits, so gather many runs first."""
         values = values.detach().cpu().double()
-        broken = ~values.isfinite().reshape(-1, len(self._indices)).all(0)
+        broken = ~values.isfinite().reshape(-1, len(self._numbers)).all(0)
         if broken.any():
             fix = "Check your metric, and the" if callable(self._kind) else "Check the"
             raise InputError(
-                f"Pair {self._indices[int(broken.nonzero()[0])]}: the metric or its gradient is "
+                f"Pair {self._numbers[int(broken.nonzero()[0])]}: the metric or its gradient is "
                 f"NaN or infinite. {fix} model's weights, and compute in float32."
             )
         return values
@@ -75,7 +75,7 @@ class Metric:
             got = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
             raise InputError(
                 f"The metric returned {got} for {rows} rows of logits, from pair "
-                f"{self._indices[0]} on. It must return one value a row: a tensor of ({rows},)."
+                f"{self._numbers[0]} on. It must return one value a row: a tensor of ({rows},)."
             )
         if logits.requires_grad and not values.requires_grad:
             raise InputError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from circuit_probe.patching.metrics import Metric
 from circuit_probe.patching.paired_task import PairedTask
-from circuit_probe.prompts.batches import Prompts
+from circuit_probe.prompts.batches import Batch, Ids, Prompts
 from circuit_probe.runtime.edited_runs import BaseRun, Variant
 from circuit_probe.runtime.shortcuts import Memory, Shortcut
 from circuit_probe.runtime.sites import Hooks, Recording, Site
@@ -37,6 +37,8 @@ class PairBatch(BaseRun):
     """Runs both sides of some pairs, and records them at `sites`.
 
     The `base` is the side that is run again with patches. The other, the `donor`, supplies them.
+    Every mask and activation has the base's positions. So where twins are `aligned`, the donor's
+    recording holds each base token's twin, and its tokens and memory are the base's.
     """
 
     def __init__(
@@ -47,22 +49,37 @@ class PairBatch(BaseRun):
         base: SideName = "clean",
     ) -> None:
         self.paired, self.session, self.indices = paired, paired.session, indices
-        clean, corrupt = (
-            Prompts(ids).batch(indices, torch.device("cpu"))
-            for ids in (paired.ids.clean, paired.ids.corrupt)
-        )
-        self.mask: CpuMask = clean.mask
-        self.end = self.read_at = self.at(paired.lengths - 1)
-        differs = self.mask if paired.alone else clean.tokens != corrupt.tokens
-        self.live: CpuMask = self.onwards(differs) | self.end
-        """From a pair's first difference on. Before it, the two runs are the same."""
+        ids, self.metric = paired.ids, Metric(paired.ids, indices, paired.session.device)
         self.max_tokens = 2 * paired.budget
         """The most tokens to compute in one forward pass of stacked patches."""
-        self.metric = Metric(paired.ids, indices, self.session.device)
-        self.clean = self.side(clean.tokens, sites)
-        shared_start = Shortcut(self.clean.memory, fresh=self.fresh(self.live[None]))
-        self.corrupt = self.side(corrupt.tokens, sites, shortcut=shared_start)
-        self.base, self.donor = (self.clean, self.corrupt)[:: 1 if base == "clean" else -1]
+        clean, corrupt = self._padded(ids.clean), self._padded(ids.corrupt)
+        self.own_corrupt_tokens, in_clean = corrupt.tokens, base == "clean"
+        ours, theirs = (clean, corrupt) if in_clean else (corrupt, clean)
+        self.mask: CpuMask = ours.mask
+        self.end = self.read_at = _last(ours.mask)
+
+        twin = self._padded(ids.twin_in_corrupt if in_clean else ids.twin_in_clean).tokens
+        index = torch.arange(twin.shape[1]).expand_as(twin)
+        self._clean_position, moved = index if in_clean else twin, (twin != index) & self.mask
+        self.aligned = bool(moved.any()) or not torch.equal(clean.mask, corrupt.mask)
+        differs = moved | (ours.tokens != theirs.tokens.gather(1, twin))
+        self.live: CpuMask = self.onwards(differs) | self.end if paired.same_start else self.mask
+        """From a pair's first difference on. Before it, the two runs are the same."""
+
+        # The clean side runs first, since the metric `kl` compares every other run with it.
+        if not self.aligned:
+            self.clean = self.side(clean.tokens, sites)
+            shared_start = Shortcut(self.clean.memory, fresh=self.fresh(self.live[None]))
+            self.corrupt = self.side(corrupt.tokens, sites, shortcut=shared_start)
+        elif in_clean:
+            self.clean = self.side(clean.tokens, sites)
+            at, metric = self._at_twins(corrupt, sites, twin)
+            self.corrupt = replace(self.clean, at=at, metric=metric)
+        else:
+            at, metric = self._at_twins(clean, sites, twin)
+            self.corrupt = self.side(corrupt.tokens, sites)
+            self.clean = replace(self.corrupt, at=at, metric=metric)
+        self.base, self.donor = (self.clean, self.corrupt)[:: 1 if in_clean else -1]
         self.memory = self.base.memory
         self.gaps = self.clean.metric - self.corrupt.metric
         paired.note(indices, self.clean.metric.numpy(), self.corrupt.metric.numpy())
@@ -71,8 +88,8 @@ class PairBatch(BaseRun):
         return len(self.indices)
 
     def at(self, position: Int[np.ndarray, "pair"]) -> CpuMask:
-        """The tokens at a position, which is given for every pair of the task."""
-        return torch.arange(self.mask.shape[1]) == torch.tensor(position[self.indices])[:, None]
+        """The tokens that stand for a clean position, which is given for every pair of the task."""
+        return (self._clean_position == torch.tensor(position[self.indices])[:, None]) & self.mask
 
     def stacks(self, sizes: Sequence[int], max_tokens: int = 0) -> Iterator[slice]:
         return super().stacks(sizes, max_tokens or self.max_tokens)
@@ -97,11 +114,20 @@ class PairBatch(BaseRun):
             )
 
     def measure(
-        self, tokens: Tensor, hooks: Hooks, *, copies: int = 1, **options: Any
+        self,
+        tokens: Tensor,
+        hooks: Hooks,
+        *,
+        copies: int = 1,
+        end: CpuMask | None = None,
+        **options: Any,
     ) -> Float[Tensor, "copy pair"]:
         """The metric in one forward pass, of so many copies of these prompts."""
         session, readout = self.session, self.paired.readout
-        tokens, ends = tokens.repeat(copies, 1), self.flat(self.end.repeat(copies, 1))
+        tokens, ends = (
+            tokens.repeat(copies, 1),
+            self.flat((self.end if end is None else end).repeat(copies, 1)),
+        )
         with torch.set_grad_enabled(options.get("gradients", False)):
             if readout is None:
                 logits = session.run(tokens, hooks, logits_at=ends, **options)
@@ -113,6 +139,24 @@ class PairBatch(BaseRun):
             ids = self.metric.tokens(len(ends))
             assert ids is not None
             return self.metric.of_tokens(readout.logits_of(stream, ids)).view(copies, -1)
+
+    def _padded(self, rows: list[Ids]) -> Batch:
+        return Prompts(rows).batch(self.indices, torch.device("cpu"))
+
+    def _at_twins(
+        self, donor: Batch, sites: Collection[Site], twin: Int[Tensor, "batch pos"]
+    ) -> tuple[Recording, Float[Tensor, "pair"]]:
+        """Run the donor's prompts as they are, and keep each base token's twin."""
+        kept, rows = Recording(), torch.arange(len(self))[:, None]
+        tokens = donor.tokens.to(self.session.device)
+        values = self.measure(tokens, kept.hooks(sites), end=_last(donor.mask))[0]
+        for site, x in kept.items():
+            kept[site] = x[rows.to(x.device), twin.to(x.device)]
+        return kept, self.metric.finite(values)
+
+
+def _last(mask: CpuMask) -> CpuMask:
+    return torch.arange(mask.shape[1]) == mask.sum(1, keepdim=True) - 1
 
 
 def pair_batches(

@@ -48,7 +48,11 @@ class PairedTask:
             session.vocabulary, session.n_ctx, prepend_bos=prepend_bos
         )
         self.lengths = np.array([len(ids) for ids in self.ids.clean])
-        self.one_length = len(set(self.lengths.tolist())) == 1
+        """Of the clean prompts."""
+        self._longer = [
+            max(two, key=len) for two in zip(self.ids.clean, self.ids.corrupt, strict=True)
+        ]
+        self.one_length = len({*map(len, self.ids.clean), *map(len, self.ids.corrupt)}) == 1
         self.groups, self.n_distinct = group_pairs(self.ids.clean, self.ids.corrupt)
         self.customised = has_hooks(iter(session.trial.modules)) or bool(
             session.once(custom_forwards)
@@ -60,9 +64,13 @@ class PairedTask:
         """Whether each forward pass is of one prompt, with every token computed."""
         if self.alone:
             self.session = session.with_options(batch_size=1)
+        # Code that edits the last position would edit a shorter prompt's padding.
+        self._unpadded = self.customised or session.adapter.length_matters
+        self.same_start = not self.alone and not (self._unpadded and self.ids.aligned)
+        """Whether twins have the same activations up to their first different token."""
         self.clean, self.corrupt = np.full((2, len(self)), np.nan)
         """Each pair's metric, once its batch has been run."""
-        self.budget = max(1, session.batch_tokens(int(self.lengths.max())) // 2)
+        self.budget = max(1, session.batch_tokens(max(map(len, self._longer))) // 2)
         """The most tokens in a batch: half of the usual, since both sides are held at once."""
 
     def __len__(self) -> int:
@@ -72,10 +80,17 @@ class PairedTask:
         """Cut the pairs, or some of them, into batches."""
         # A group's pairs stay close, so that its sums are not held for long.
         among = sorted(range(len(self)) if among is None else among, key=self.groups.__getitem__)
-        prompts = Prompts([self.ids.clean[index] for index in among])
-        # Code that edits the last position would edit a shorter prompt's padding.
-        plan = self.session.plan(prompts, self.budget, unpadded=self.customised)
-        return [[among[i] for i in rows] for rows in plan]
+        alike: dict[tuple[int, int] | None, list[int]] = {}
+        for pair in among:
+            shape = len(self.ids.clean[pair]), len(self.ids.corrupt[pair])
+            alike.setdefault(shape if self._unpadded else None, []).append(pair)
+        plan = [
+            [pairs[row] for row in rows]
+            for pairs in alike.values()
+            for rows in self.session.plan(Prompts([self._longer[i] for i in pairs]), self.budget)
+        ]
+        # The longest go first, so that a batch that cannot fit fails at once.
+        return sorted(plan, key=lambda pairs: -len(self._longer[pairs[0]]))
 
     def split(
         self, seed: int, among: Sequence[int] | None = None, share: float = 0.5
@@ -148,8 +163,8 @@ class PairedTask:
             )
         if (outside := np.flatnonzero((given >= self.lengths) | (given < -self.lengths))).size:
             raise InputError(
-                f"Pair {outside[0]} has {self.lengths[outside[0]]} tokens, so it has no position "
-                f"{given}. Positions count from 0, with any BOS."
+                f"Pair {self.ids.pair_index[outside[0]]} has {self.lengths[outside[0]]} tokens, so "
+                f"it has no position {given}. Positions count from 0, with any BOS."
             )
         return np.mod(given, self.lengths)
 
