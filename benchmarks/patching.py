@@ -134,6 +134,41 @@ def other_models() -> None:
         )
 
 
+def directions() -> None:
+    model = peers.our_model("EleutherAI/pythia-70m")
+    print("One direction for a verb's number, on pythia-70m and 128 pairs of agreement")
+    task = cp.make_task("agreement", model, n=128)
+    table = cp.find_directions(model, task, positions="subject").set_index("label")
+    print(table[["effect", "effect_sem", "random"]].round(2).T.to_string())
+    judge("held-out effect at the subject, in layer 1", table["effect"]["L1"], at_least=0.85)
+
+
+def capitals() -> None:
+    model = peers.our_model("gpt2")
+    print("Where GPT-2 recalls a capital, on 64 pairs of different lengths")
+    table = cp.patch(model, "capitals", "residual", by_position=["subject", "end"])
+    effects = table.pivot(index="position", columns="layer", values="effect")
+    print(effects.round(2).to_string())
+    for layers, first, second in (
+        (slice(1, 4), "subject", "end"),
+        (slice(10, 11), "end", "subject"),
+    ):
+        lead = (effects.loc[first, layers] - effects.loc[second, layers]).min()
+        judge(f"{first} over {second}, in layers {layers.start} to {layers.stop}", lead)
+
+
+def neurons() -> None:
+    model = peers.our_model("EleutherAI/pythia-70m")
+    print("Fifty neurons of pythia-70m, on 128 pairs of agreement")
+    task = cp.make_task("agreement", model, n=128)
+    seconds, results = race({"find_neurons": partial(cp.find_neurons, model, task)}, 1, False)
+    print(results["find_neurons"])
+    show(seconds)
+    checks = results["find_neurons"].checks.set_index("condition")["faithfulness"]
+    judge("their held-out faithfulness", checks["circuit"], at_least=0.7)
+    judge("that of all the others, in size", abs(checks["without_circuit"]), at_most=0.15)
+
+
 def _lens_metric(
     lens: Any, task: cp.Task = TASK
 ) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:

@@ -26,7 +26,7 @@ def promoted_tokens(session: Session, chosen: PatchSite) -> list[list[str]]:
         readout = session.once(unembedding)
     except UnsupportedModelError:
         readout = None
-    if readout is None or chosen.units is None or written.kind in ("head", "neuron"):
+    if readout is None or chosen.units is None:
         return [[] for _ in range(len(chosen))]
     found = []
     for units in torch.tensor(chosen.units).split(_AT_ONCE):

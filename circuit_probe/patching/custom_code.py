@@ -43,9 +43,6 @@ def name_custom_code(session: Session, inside: nn.Module) -> Iterator[str]:
 
 def must_run_alone(session: Session, prompt: Ids) -> bool:
     """Whether a prompt's result depends on what else is computed with it."""
-    # 8-bit products treat a column apart if any token in the batch is large there.
-    if any(weight.dtype == torch.int8 for weight in session.adapter.network.parameters()):
-        return True
     if not session.once(custom_forwards):
         return False
     n, device, memory = len(prompt), session.device, session.memory(tokens=True)

@@ -96,5 +96,7 @@ def test_the_one_neuron_that_writes_is_found_at_its_position():
 def test_a_model_with_no_neurons_is_refused(model):
     with pytest.raises(cp.InputError, match="has no neuron"):
         find_neurons(random_toy(), TASK)
+    with pytest.raises(cp.UnsupportedModelError, match="mixture of experts"):
+        find_neurons(tiny("gpt_oss"), TASK)
     with pytest.raises(cp.InputError, match="top_k is 0"):
         find_neurons(model, TASK, top_k=0)

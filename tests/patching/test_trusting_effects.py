@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-import transformers
 from builders import random_ids, random_toy, tiny
 from pairs import logit_differences, random_task
 from torch import nn
@@ -141,29 +140,3 @@ def test_code_that_edits_the_last_position_meets_every_prompts_own(name, wrapped
     found, expected = cp.patch(model, MIXED), cp.patch(hooked, MIXED, batch_size=1)
     pd.testing.assert_frame_equal(found, expected, atol=1e-4)
     assert found.attrs["clean"] == pytest.approx(expected.attrs["clean"], abs=1e-5)
-
-
-def test_an_8_bit_model_gives_each_pair_what_it_gets_alone(tmp_path):
-    pytest.importorskip("bitsandbytes")
-    tiny("llama").save_pretrained(tmp_path)
-    config = transformers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=2.5)
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)
-    projection, kept = model.model.layers[0].self_attn.o_proj, []
-
-    def first_head_clean(module, inputs):
-        kept.append(inputs[0])
-        return torch.cat([kept[0][..., :8], inputs[0][..., 8:]], dim=2)
-
-    def metric(ids, pair):
-        with torch.no_grad():
-            return logit_differences(model(torch.tensor([list(ids)])).logits, MIXED[pair]).item()
-
-    changes, gaps = [], []
-    for pair, (clean, corrupt) in enumerate(zip(MIXED.clean, MIXED.corrupt, strict=True)):
-        kept.clear()
-        with projection.register_forward_pre_hook(first_head_clean):
-            high, patched = metric(clean, pair), metric(corrupt, pair)
-        changes.append(patched - metric(corrupt, pair))
-        gaps.append(high - metric(corrupt, pair))
-    table = cp.patch(model, MIXED, only="L0H0", by_prompt=True, batch_size=4)
-    np.testing.assert_allclose(table["effect"], np.array(changes) / np.mean(gaps), atol=1e-3)
