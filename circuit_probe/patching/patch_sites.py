@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias, get_args
 import pandas as pd
 
 from circuit_probe.errors import InputError, UnsupportedModelError, is_integer, nearest
-from circuit_probe.files.export import read_table
+from circuit_probe.files.user_tables import read_user_table
 from circuit_probe.labels import Place, PlaceLike, as_place, one_or_many
 from circuit_probe.patching.nodes import unknown
 from circuit_probe.runtime.places import locate, site_of
@@ -114,7 +114,7 @@ def read_only(only: object) -> object:
     if isinstance(only, os.PathLike) or (
         isinstance(only, str) and only.lower().endswith(_TABLE_FILES)
     ):
-        return read_table(only)
+        return read_user_table(only, key_columns=("place", "label"))
     return only
 
 

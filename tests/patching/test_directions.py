@@ -63,7 +63,7 @@ def test_the_default_is_every_layer_and_position_whatever_the_batches(tmp_path):
     same = table.query("position < 2")
     assert not np.stack(same["vector"]).any() and not same[["effect", "random"]].any(axis=None)
     assert find_directions(model, TASK, seed=1).attrs["held_out"] != table.attrs["held_out"]
-    for name in ("found.parquet", "found.jsonl"):
+    for name in ("found.csv", "found.parquet", "found.jsonl"):
         cp.export(table, tmp_path / name)
         stored = np.stack(cp.read_table(tmp_path / name)["vector"])
         np.testing.assert_allclose(stored, np.stack(table["vector"]), rtol=1e-6)
