@@ -3,7 +3,7 @@
 import circuit_probe as cp
 
 model = cp.load("toy-2l")
-circuit = cp.find_induction_circuit(model)
+circuit = cp.find_induction_circuit(model, n_sequences=8)
 
 print("The share of each head's attention on its targets, on repeated random tokens:\n")
 columns = ["label", "previous_token", "duplicate_token", "induction", "role"]

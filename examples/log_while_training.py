@@ -12,7 +12,7 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
 on_batches = cp.HeadScores()
 with cp.attach(model, on_batches):
-    for step in range(1, 101):
+    for step in range(1, 41):
         on_batches.step = step
         tokens = cp.repeated_tokens(model, n_sequences=16, seed=step)
         loss = model(tokens, labels=tokens).loss
@@ -20,7 +20,7 @@ with cp.attach(model, on_batches):
         loss.backward()
         optimizer.step()
 
-        if step % 25 == 0:
+        if step % 10 == 0:
             # `score_heads` makes a run of its own in eval mode, which `on_batches` does not see,
             # and leaves the mode and the random state as they were.
             best = cp.score_heads(model)["induction"].max()
@@ -28,4 +28,4 @@ with cp.attach(model, on_batches):
 
 # `on_batches` has watched the training steps themselves.
 best_by_step = on_batches.table(by_step=True).groupby("step")["induction"].max()
-print(best_by_step[[25, 50, 75, 100]].round(2))
+print(best_by_step[[10, 20, 30, 40]].round(2))

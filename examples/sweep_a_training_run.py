@@ -17,7 +17,7 @@ if len(sys.argv) > 1:
 else:
     run = "runs/tiny"
     sizes = {"d_model": 32, "n_heads": 2, "n_ctx": 48, "vocab_size": 400}
-    cp.train(run, corpus=Path(argparse.__file__), steps=40, checkpoint_every=10, **sizes)
+    cp.train(run, corpus=Path(argparse.__file__), steps=20, checkpoint_every=10, **sizes)
 
 table = cp.sweep(run, "sweep", seeds=[0, 1])
 print(cp.read_table("sweep/summary.csv").to_string(index=False))

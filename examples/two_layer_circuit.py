@@ -3,7 +3,7 @@
 import circuit_probe as cp
 
 model = cp.load("toy-2l")
-circuit = cp.find_induction_circuit(model)
+circuit = cp.find_induction_circuit(model, n_sequences=8)
 print(circuit)
 cp.plot_circuit(circuit).savefig("circuit.png")
 

@@ -1,1 +1,1 @@
-"""What makes a prediction: attribution, the lens and path expansion."""
+"""What makes a prediction: direct effects, the logit lens, path expansion and losses."""

@@ -1,9 +1,13 @@
-"""The paper's expansion of the QK circuit: a score as a sum over its query's and key's sources."""
+"""The paper's expansion of the QK circuit: why a head attends where it does.
+
+1. The stream is a sum of *sources*: the embedding, positions, earlier heads, MLPs and biases.
+2. With the norm's scale held fixed, so are a head's query and its key.
+3. Their product, the score, is then a sum over pairs of a query's source and a key's source.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,12 +16,12 @@ from jaxtyping import Float
 from torch import Tensor
 from typing_extensions import Unpack
 
-from circuit_probe.attribution.frozen_run import FrozenRun
+from circuit_probe.argument_types import PromptsLike
+from circuit_probe.attribution.frozen_run import FrozenRun, allowed_error
 from circuit_probe.errors import InputError, UnsupportedModelError, warn
-from circuit_probe.labels import Head, parse_head
-from circuit_probe.passes.examples import score_name, visible_targets
+from circuit_probe.labels import Head, HeadLike, parse_head
+from circuit_probe.passes.score_argument import ScoreLike, score_name, visible_targets
 from circuit_probe.prompts.batches import Batch
-from circuit_probe.prompts.score_targets import Detector
 from circuit_probe.runtime.entry import Model, analysis, open_session
 from circuit_probe.runtime.options import ScoringOptions
 from circuit_probe.runtime.session import Session
@@ -26,27 +30,41 @@ from circuit_probe.tables import make_table
 from circuit_probe.weights.folding import fold
 
 Parts = Float[Tensor, "source batch pos d_head"]
-Pairs = Float[Tensor, "batch query key"]
 
-_ABSOLUTE, _RELATIVE = 1e-3, 1e-5
-"""How far the sum may be from the real figure: a fixed part, and a part of the products' size."""
 _TOKENS_AT_ONCE = 8192
+"""The most that are run together, to measure how rotary positions turn each coordinate."""
 
 
 @analysis
 def explain_attention(
     model: Model,
-    head: Any,
-    prompts: Any = None,
+    head: HeadLike,
+    prompts: PromptsLike | None = None,
     *,
-    score: str | Detector = "induction",
+    score: ScoreLike = "induction",
     **options: Unpack[ScoringOptions],
 ) -> pd.DataFrame:
-    """What each pair of a query's source and a key's source adds to the head's attention score.
+    """Explain why a head attends to its targets, by the sources of its queries and its keys.
 
-    A contribution is the pair's score, before the softmax, on the targets less its mean over the
-    visible keys. They sum to the real figure, `attrs["total"]`. `score` is a score's name or a
-    detector.
+    A source is `embed`, `position`, `bias`, or an earlier head or MLP.
+
+    Args:
+        model: A model, or a name or path that `cp.load` takes.
+        head: Such as `"L1H2"`.
+        prompts: Text, ids, or what holds them. `None` means `cp.repeated_tokens`.
+        score: Which keys count as targets: a score's name, or a detector as in `cp.score_heads`.
+        **options: `n_sequences`, `seq_len`, `period`, `seed`, `prepend_bos`, `truncate`,
+            `tokenizer`, `batch_size` and `dtype`.
+
+    Returns:
+        A row for each `query_source` and `key_source`, largest first. `contribution` is the pair's
+        score before the softmax, on the targets, minus its mean over all visible keys. The rows
+        sum to the real figure, `attrs["total"]`.
+
+    Example:
+        >>> terms = cp.explain_attention("toy-2l", "L1H2", n_sequences=2)
+        >>> terms["key_source"][0]  # The previous-token head.
+        'L0H5'
     """
     session = open_session(model, **options)
     (chosen,), name = session.heads([parse_head(head)]), score_name(score)
@@ -75,7 +93,7 @@ def explain_attention(
 
 
 class _Expansion:
-    """Queries and keys are handled side by side, as one vector of twice the width."""
+    """One head's terms. Its query and key go side by side, as one vector of twice the width."""
 
     def __init__(self, session: Session, head: Head, longest: int) -> None:
         self._session, self._head, self._weights = session, head, fold(session)
@@ -92,34 +110,37 @@ class _Expansion:
         self._scale = geometry.scale / float(prescale)
 
     def terms(
-        self, batch: Batch, score: str | Detector
+        self, batch: Batch, score: ScoreLike
     ) -> tuple[list[str], Float[Tensor, "prompt source source"]]:
         """The sources, and the terms of the prompts that have a target."""
-        trace = FrozenRun(self._session, batch, batch.mask.cumsum(1) == 1)
-        parts = dict(self._parts(trace))
+        frozen = FrozenRun(self._session, batch, batch.mask.cumsum(1) == 1)
+        parts = dict(self._parts(frozen))
         sides = _exact(torch.stack([*parts.values()])).chunk(2, dim=3)
         queries, keys = map(self._turned, sides, (0, 1))
         idle = self._idle_pattern(batch)
         visible = (idle > 0) & batch.mask.cpu()[:, :, None]
         targets = visible_targets(score, batch.tokens, batch.mask).cpu() & visible
         counted = targets.any(2, keepdim=True)
+        # Weights on the scores: the mean over targets minus that over keys, averaged over queries.
         contrast = (_shares(targets) - _shares(visible)) * _shares(counted.mT).mT
         terms = self._scale * torch.einsum("sbqd,tbqd->bst", queries, contrast @ keys)
 
-        view = trace.kept[Site("view", self._head.layer)].of_heads([self._head.head])
+        view = frozen.kept[Site("view", self._head.layer)].of_heads([self._head.head])
         q, k = _exact(view.q[:, 0]), _exact(view.k[:, 0])
         real = self._scale * (q * (contrast @ k)).sum((1, 2))
         size = self._scale * (q.abs() * (contrast.abs() @ k.abs())).sum((1, 2))
         self._check(terms.sum((1, 2)), real, size)
 
+        # A bias by distance, as in ALiBi, counts as the pair (position, position).
         place = list(parts).index("position")
         terms[:, place, place] += (contrast * idle.where(visible, 1).log()).sum((1, 2))
         return list(parts), terms[counted.any(1)[:, 0]]
 
-    def _parts(self, trace: FrozenRun) -> Iterator[tuple[str, Float[Tensor, "batch pos width"]]]:
+    def _parts(self, frozen: FrozenRun) -> Iterator[tuple[str, Float[Tensor, "batch pos width"]]]:
+        """Each source's part of the query and key, before they are turned by position."""
         session, index, reader = self._session, self._head.layer, self._reader
-        scale = self._layer.wiring.norm.scale(trace.stream(index))
-        starts = {name: start @ reader / scale for name, start in trace.starts().items()}
+        scale = self._layer.wiring.norm.scale(frozen.stream(index))
+        starts = {name: start @ reader / scale for name, start in frozen.starts().items()}
         position = starts.get("position", torch.zeros_like(starts["embed"]))
         if session.adapter.query_key_positions is not None and self._weights.W_pos is not None:
             readers = torch.cat([W[self._head.head] for W in self._layer.position_readers], dim=1)
@@ -127,15 +148,15 @@ class _Expansion:
         yield from {"embed": starts["embed"], "position": position}.items()
         bias = self._bias.expand(*scale.shape[:2], -1)
         for earlier in range(index):
-            if trace.has_heads(earlier):
+            if frozen.has_heads(earlier):
                 layer = self._weights.layer(earlier)
-                b_V, out_scale = trace.value_bias(layer), trace.out_scale(layer)
-                z = (trace.z(earlier) - b_V) / (out_scale * scale)[..., None]
+                b_V, out_scale = frozen.value_bias(layer), frozen.out_scale(layer)
+                z = (frozen.z(earlier) - b_V) / (out_scale * scale)[..., None]
                 for head, part in enumerate(torch.einsum("bphe,hew->hbpw", z, layer.W_O @ reader)):
                     yield Head(earlier, head).label, part
-                bias = bias + trace.bias(layer, b_V, out_scale) @ reader / scale
+                bias = bias + frozen.bias(layer, b_V, out_scale) @ reader / scale
             others = [s for s in session.stream.sublayers if s.layer == earlier and not s.heads]
-            for sublayer, (_, write) in zip(others, trace.writes(earlier), strict=True):
+            for sublayer, (_, write) in zip(others, frozen.writes(earlier), strict=True):
                 yield sublayer.label, write @ reader / scale
         yield "bias", bias
 
@@ -145,7 +166,7 @@ class _Expansion:
             return parts @ turns[:, 0]
         return torch.einsum("sbpw,wpd->sbpd", parts, turns[:, : parts.shape[2]])
 
-    def _idle_pattern(self, batch: Batch) -> Pairs:
+    def _idle_pattern(self, batch: Batch) -> Float[Tensor, "batch query key"]:
         """With no queries, all that is left is the mask and any bias by distance, as in ALiBi."""
         (layer, head), kept = self._head, Recording()
         hooks = [(Site("query", layer), torch.zeros_like), *kept.hooks([Site("view", layer)])]
@@ -153,9 +174,9 @@ class _Expansion:
         return _exact(kept[Site("view", layer)].of_heads([head]).pattern()[:, 0])
 
     def _check(self, ours: Tensor, real: Tensor, size: Tensor) -> None:
-        coarse = max(1.0, torch.finfo(self._session.dtype).eps / 1e-5)
+        """`size` is that of the products that were summed, on which rounding depends."""
         gap = (ours - real).abs()
-        if not (gap <= (_ABSOLUTE + _RELATIVE * size) * coarse).all():
+        if not (gap <= allowed_error(size, self._session.dtype)).all():
             raise UnsupportedModelError(
                 f"The terms sum to {gap.max():.3g} from the real score of {self._head.label} in "
                 f"{self._session.name}, so they would be wrong. Does a hook change the model's "
@@ -169,5 +190,5 @@ def _shares(marks: Tensor) -> Tensor:
 
 
 def _exact(x: Tensor) -> Tensor:
-    """Large terms cancel in a contrast."""
+    """In float64, because large terms cancel when one mean is taken from another."""
     return x.cpu().double()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from typing_extensions import Unpack
 
+from circuit_probe.argument_types import PromptLike, PromptsLike, TokenLike
 from circuit_probe.attribution.frozen_run import FrozenRun
 from circuit_probe.errors import InputError, check_integer
 from circuit_probe.labels import Head
@@ -28,12 +29,32 @@ Component = tuple[str, int | None, int | None]
 
 @analysis
 def attribute_logits(
-    model: Model, prompts: Any, answers: Any, wrong: Any = None, **options: Unpack[RunOptions]
+    model: Model,
+    prompts: PromptsLike,
+    answers: TokenLike | Iterable[TokenLike],
+    wrong: TokenLike | Iterable[TokenLike] | None = None,
+    **options: Unpack[RunOptions],
 ) -> pd.DataFrame:
-    """Each component's direct share of the answer's logit, or of its lead over `wrong`.
+    """Split an answer's logit among the components that write straight to it.
 
-    It is taken at each prompt's last position, and averaged. `answers` and `wrong` are one token
-    for each prompt, or one for all.
+    The logit is taken at each prompt's last position. What a component does through later layers
+    is counted for those layers; `cp.patch` measures its whole effect.
+
+    Args:
+        model: A model, or a name or path that `cp.load` takes.
+        prompts: Text, ids, or what holds them.
+        answers: One token for each prompt, or one for all.
+        wrong: The same. If given, what is split is the answer's lead over this token.
+        **options: `prepend_bos`, `truncate`, `tokenizer`, `batch_size` and `dtype`.
+
+    Returns:
+        A row for each `component`, in the model's order, with its `layer`, `head` and `label`.
+        `logit` is its mean share, and the shares sum to the real logit.
+
+    Example:
+        >>> shares = cp.attribute_logits("wired-2l", "abcd ab", "c", wrong="d")
+        >>> shares.nlargest(1, "logit")["label"].item()
+        'L1H0'
     """
     session = open_session(model, **options)
     read = session.own_prompts(prompts)
@@ -44,12 +65,12 @@ def attribute_logits(
     found = []
     for batch in session.batches(read, "Attributing"):
         last = batch.mask & ~torch.nn.functional.pad(batch.mask[:, 1:], (0, 1))
-        trace = FrozenRun(session, batch, last)
+        frozen = FrozenRun(session, batch, last)
         targets = [(sign, ids.to(session.device)[batch.prompt_index]) for sign, ids in signed]
-        terms = dict(_terms(trace, last, targets))
+        terms = dict(_terms(frozen, last, targets))
         shares = torch.stack([term.cpu().double() for term in terms.values()], dim=1)
-        real: Any = sum(sign * trace.logits.gather(1, ids[:, None]) for sign, ids in targets)
-        trace.check("The sum of the components", shares.sum(1), real[:, 0].cpu())
+        real: Any = sum(sign * frozen.logits.gather(1, ids[:, None]) for sign, ids in targets)
+        frozen.check("The sum of the components", shares.sum(1), real[:, 0].cpu())
         found.append(shares)
 
     names, layers, heads = zip(*terms, strict=True)
@@ -67,22 +88,39 @@ def attribute_logits(
 
 @analysis
 def logit_lens(
-    model: Model, prompt: Any, *, top_k: int = 5, **options: Unpack[PromptOptions]
+    model: Model, prompt: PromptLike, *, top_k: int = 5, **options: Unpack[PromptOptions]
 ) -> pd.DataFrame:
-    """What the model would predict from the stream entering each layer, and leaving the last."""
+    """Show what the model would predict if it stopped before each layer.
+
+    Args:
+        model: A model, or a name or path that `cp.load` takes.
+        prompt: One prompt.
+        top_k: How many predictions to give for each layer and position.
+        **options: `prepend_bos`, `truncate`, `tokenizer` and `dtype`.
+
+    Returns:
+        `layer`, `position`, the predicted `token`, its `probability`, and the `input_token` there.
+        Layer 0 is the embedding, and the highest is the model's real output.
+
+    Example:
+        >>> cp.logit_lens("wired-2l", "abcd ab", top_k=1)["token"].iloc[-1]
+        'c'
+    """
     session = open_session(model, **options)
     weights, vocabulary = fold(session), session.vocabulary
     k = min(check_integer("top_k", top_k), vocabulary.n_tokens)
     read = session.one_prompt(prompt)
     batch = read.batch([0], session.device)
-    trace = FrozenRun(session, batch, batch.mask)
+    frozen = FrozenRun(session, batch, batch.mask)
 
     best = []
     for index in range(session.n_layers + 1):
-        stream = weights.final.norm.centred(trace.stream(index)[0])
+        stream = weights.final.norm.centred(frozen.stream(index)[0])
         logits = weights.logits(stream / weights.final.norm.scale(stream))
         best.append(logits.softmax(1)[:, : vocabulary.n_tokens].topk(k))
-    trace.check("The last layer's lens", logits, trace.logits - trace.logits.mean(1, keepdim=True))
+    frozen.check(
+        "The last layer's lens", logits, frozen.logits - frozen.logits.mean(1, keepdim=True)
+    )
     layer, position, _ = np.indices((len(best), len(logits), k)).reshape(3, -1)
     columns = {
         "layer": layer,
@@ -95,33 +133,36 @@ def logit_lens(
 
 
 def _terms(
-    trace: FrozenRun,
+    frozen: FrozenRun,
     last: Bool[Tensor, "batch pos"],
     targets: list[tuple[int, Int[Tensor, "batch"]]],
 ) -> Iterator[tuple[Component, Float[Tensor, "batch"]]]:
-    weights = trace.weights
+    """Each component's share of the sum of the `targets`' logits, each with its sign."""
+    weights = frozen.weights
     direction: Any = sum(sign * weights.unembed.W_U.T[ids] for sign, ids in targets)
-    direction = direction / trace.final_scale[last]  # [batch, d_model]
-    for name, start in trace.starts().items():
+    direction = direction / frozen.final_scale[last]  # [batch, d_model]
+    for name, start in frozen.starts().items():
         yield (name, None, None), (start[last] * direction).sum(1)
-    for index in range(trace.session.n_layers):
-        if trace.has_heads(index):
+    for index in range(frozen.session.n_layers):
+        if frozen.has_heads(index):
             layer = weights.layer(index)
-            b_V, scale = trace.value_bias(layer)[last], trace.out_scale(layer)[last]
-            z = trace.z(index)[last] - b_V
+            b_V, scale = frozen.value_bias(layer)[last], frozen.out_scale(layer)[last]
+            z = frozen.z(index)[last] - b_V
             shares = (z * torch.einsum("hed,bd->bhe", layer.W_O, direction / scale)).sum(2)
             for head, share in enumerate(shares.T):
                 yield (Head(index, head).label, index, head), share
-            bias = trace.bias(layer, b_V, scale)
+            bias = frozen.bias(layer, b_V, scale)
             yield (f"L{index}.bias", index, None), (bias * direction).sum(1)
-        for name, write in trace.writes(index):
+        for name, write in frozen.writes(index):
             yield (name, index, None), (write[last] * direction).sum(1)
-    constants = [(sign, trace.constants(last, ids)) for sign, ids in targets]
+    constants = [(sign, frozen.constants(last, ids)) for sign, ids in targets]
     for name in constants[0][1]:
         yield (name, None, None), torch.stack([sign * c[name] for sign, c in constants]).sum(0)
 
 
-def _per_prompt(name: str, tokens: Any, n: int, vocabulary: Vocabulary) -> Int[Tensor, "prompt"]:
+def _per_prompt(
+    name: str, tokens: TokenLike | Iterable[TokenLike], n: int, vocabulary: Vocabulary
+) -> Int[Tensor, "prompt"]:
     ids = vocabulary.single_ids(tokens)
     if len(ids) not in (1, n):
         raise InputError(f"{name} has {len(ids)} tokens for {n} prompts. Give one each, or one.")

@@ -1,4 +1,8 @@
-"""One forward pass, with what a decomposition freezes: patterns, norm scales and MLP outputs."""
+"""One forward pass, recorded so that its output can be taken apart.
+
+Hold the attention patterns, the norms' scales and the MLPs' outputs at their real values, which is
+called *freezing* them. All that is left is linear, so a logit is an exact sum of parts.
+"""
 
 from __future__ import annotations
 
@@ -16,17 +20,24 @@ from circuit_probe.runtime.pass_runner import check_finite
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Recording, Site
 from circuit_probe.runtime.stream_ends import Embedding
-from circuit_probe.weights.folding import FoldedLayer, fold
+from circuit_probe.weights.folded_layer import FoldedLayer
+from circuit_probe.weights.folding import fold
 
-Stream = Float[Tensor, "batch pos d_model"]
-Scale = Float[Tensor, "batch pos 1"]
+Residual = Float[Tensor, "batch pos d_model"]
+"""The residual stream, or a write to it."""
+NormScale = Float[Tensor, "batch pos 1"]
 
-# How far a sum may be from the model's own number: a fixed part, and a part of its size, since
-# float32 holds a logit of 1000 only to about 1e-4.
-_ABSOLUTE, _RELATIVE = 1e-3, 1e-5
+
+def allowed_error(size: Tensor, dtype: torch.dtype) -> Tensor:
+    """How far a sum may be from the model's own number, if that is about this large.
+
+    It grows with the size because float32 holds a logit of 1000 only to about 1e-4.
+    """
+    return (1e-3 + 1e-5 * size) * max(1.0, torch.finfo(dtype).eps / 1e-5)
 
 
 def require_linear_paths(session: Session, wiring: AttentionWiring) -> None:
+    """Refuse a layer whose heads are not a linear map of the stream that enters the layer."""
     n_before = sum(each.layer < wiring.layer for each in session.stream.sublayers)
     if wiring.heads.gated or wiring.sublayer.sees != n_before:
         cause = "gates its heads" if wiring.heads.gated else "runs its heads after another part"
@@ -36,6 +47,8 @@ def require_linear_paths(session: Session, wiring: AttentionWiring) -> None:
 
 
 class FrozenRun:
+    """Runs a batch, and keeps its activations, and its real `logits` at the positions `at`."""
+
     def __init__(self, session: Session, batch: Batch, at: Bool[Tensor, "batch pos"]) -> None:
         self.session, self.weights, self._batch = session, fold(session), batch
         sites = [Site("residual", layer) for layer in range(session.n_layers + 1)]
@@ -44,16 +57,18 @@ class FrozenRun:
             sites += [Site(kind, each.layer) for kind in kinds]
         self.kept = Recording()
         self.logits: Float[Tensor, "chosen d_vocab"]
-        self.logits = session.run(batch.tokens, self.kept.hooks(sites), logits_at=at)
+        self.logits = session.run(batch.tokens, self.kept.hooks(sites), logits_at=at).to(
+            session.device
+        )
         for site in (site for site in sites if site.kind == "view"):
             check_finite(site.layer, self.kept[site], batch)
-        self.final_scale: Scale = self.weights.final.norm.scale(self.stream(session.n_layers))
+        self.final_scale: NormScale = self.weights.final.norm.scale(self.stream(session.n_layers))
 
-    def stream(self, layer: int) -> Stream:
-        """Entering the layer, or leaving the last."""
+    def stream(self, layer: int) -> Residual:
+        """The stream that enters this layer. One past the last layer is the final stream."""
         return self._here(Site("residual", layer))
 
-    def starts(self) -> dict[str, Stream]:
+    def starts(self) -> dict[str, Residual]:
         """`embed`, and `position` where positions are added to the stream."""
         embedding, written = self.session.once(Embedding), self.weights.written
         if not (embedding.has_positions and embedding.additive):
@@ -61,7 +76,7 @@ class FrozenRun:
         tokens = embedding.tokens(self._batch.tokens)
         return {"embed": written(tokens), "position": written(self.stream(0) - tokens)}
 
-    def writes(self, layer: int) -> Iterator[tuple[str, Stream]]:
+    def writes(self, layer: int) -> Iterator[tuple[str, Residual]]:
         """What the layer writes other than through heads."""
         for each in self.session.stream.sublayers:
             if each.layer == layer and each.heads is None:
@@ -71,31 +86,29 @@ class FrozenRun:
         return Site("head", layer) in self.kept
 
     def z(self, layer: int) -> Float[Tensor, "batch pos head d_head"]:
+        """Each head's output, as the output projection reads it."""
         return self._here(Site("head", layer))
 
-    def out_scale(self, layer: FoldedLayer) -> Scale:
+    def out_scale(self, layer: FoldedLayer) -> NormScale:
         """What a norm after the attention divides its output by."""
         wiring, z = layer.wiring, self.z(layer.wiring.layer).flatten(2)
         return wiring.after.scale(z if wiring.heads.after is None else wiring.output(z))
 
     def value_bias(self, layer: FoldedLayer) -> Float[Tensor, "batch pos head d_head"]:
         """The part of `z` that goes to the layer's bias, as it does in a folded model."""
-        z, heads = self.z(layer.wiring.layer), layer.wiring.heads
-        try:
-            b_V = torch.zeros_like(z[0, 0]) if heads.gated else layer.b_V
-        except UnsupportedModelError:  # Then no part of a value is known to be constant.
-            b_V = torch.zeros_like(z[0, 0])
-        if heads.sample.pattern().sum(3).min() < 1 - 1e-5:  # Some attention goes to a sink.
-            return self.kept[Site("view", layer.wiring.layer)].pattern().sum(3).mT[..., None] * b_V
-        return b_V.expand_as(z)
+        z = self.z(layer.wiring.layer)
+        share = z.new_ones(())
+        if layer.has_sink:
+            share = self.kept[Site("view", layer.wiring.layer)].pattern().sum(3).mT[..., None].to(z)
+        return (share * layer.constant_values()).expand_as(z)
 
-    def bias(self, layer: FoldedLayer, values: Tensor, scale: Scale) -> Stream:
+    def bias(self, layer: FoldedLayer, values: Tensor, scale: NormScale) -> Residual:
         """All that the layer writes whatever its input: `b_O`, and these values through `W_O`."""
         constant = (values.flatten(-2) @ layer.W_O.flatten(0, 1) + layer.b_O) / scale
         after = layer.wiring.after.bias
         return constant if after is None else constant + layer.wiring.heads.gain * after.to(scale)
 
-    def mixing(self, layer: FoldedLayer) -> tuple[Float[Tensor, "batch head query key"], Stream]:
+    def mixing(self, layer: FoldedLayer) -> tuple[Float[Tensor, "batch head query key"], Residual]:
         """The pattern with both norms' scales in it, and the layer's bias."""
         index, wiring = layer.wiring.layer, layer.wiring
         require_linear_paths(self.session, wiring)
@@ -120,13 +133,13 @@ class FrozenRun:
 
     def check(self, what: str, ours: Tensor, real: Tensor) -> None:
         """Refuse a decomposition that does not add up to what the model really computed."""
-        coarse = max(1.0, torch.finfo(self.session.dtype).eps / 1e-5)
-        gap = (ours - real).abs().max()
-        if not gap <= (_ABSOLUTE + _RELATIVE * self.logits.abs().max()) * coarse:
+        gap = (ours - real).abs().max().item()
+        if not gap <= allowed_error(self.logits.abs().max(), self.session.dtype):
             raise UnsupportedModelError(
                 f"{what} is {gap:.3g} from the real output of {self.session.name}, so it "
                 "would be wrong. Does a hook or an ablation change the model's activations?"
             )
 
     def _here(self, site: Site) -> Tensor:
+        """A kept activation, on the folded weights' device and of their type."""
         return self.kept[site].to(self.session.device, self.weights.dtype)

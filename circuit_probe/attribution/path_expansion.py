@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from math import comb
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,29 +17,30 @@ from jaxtyping import Float
 from torch import Tensor
 from typing_extensions import Unpack
 
+from circuit_probe.argument_types import PromptLike, TokenLike
 from circuit_probe.attribution.frozen_run import FrozenRun
 from circuit_probe.errors import InputError, check_integer
 from circuit_probe.labels import Head
 from circuit_probe.runtime.entry import Model, analysis, open_session
 from circuit_probe.runtime.options import PromptOptions
 from circuit_probe.tables import make_table
-from circuit_probe.weights.folding import FoldedLayer
+from circuit_probe.weights.folded_layer import FoldedLayer
 
 MAX_PATHS = 2_000_000
-
-Matrix = Float[Tensor, "pos d_model"]
+"""Their number grows as a power of `max_order`, and each has a name and a row."""
 
 
 @dataclass
 class _Chains:
-    """Chains of heads of one order that end at the logit."""
+    """Chains of `order` heads that end at the logit. Each reads direction `what` at `where`."""
 
     order: int
     names: list[str]
     where: Float[Tensor, "chain pos"]
     what: Float[Tensor, "chain d_model"]
 
-    def read(self, start: Matrix) -> Float[Tensor, "chain"]:
+    def read(self, start: Float[Tensor, "pos d_model"]) -> Float[Tensor, "chain"]:
+        """The logit that each chain makes of this write to the stream."""
         return ((self.what @ start.T) * self.where).sum(1)
 
     def through(self, index: int, layer: FoldedLayer, mixing: Tensor) -> _Chains:
@@ -56,16 +56,33 @@ class _Chains:
 @analysis
 def expand_paths(
     model: Model,
-    prompt: Any,
+    prompt: PromptLike,
     *,
-    token: Any = None,
+    token: TokenLike | None = None,
     position: int = -1,
     max_order: int | None = 2,
     **options: Unpack[PromptOptions],
 ) -> pd.DataFrame:
-    """Every path's share of the logit for `token` (by default the top prediction), largest first.
+    """Split one logit among the paths that lead to it through the heads' values.
 
-    Paths through more than `max_order` heads are summed in the row `remainder`.
+    A path starts at the embedding, a position, a bias or an MLP. Its *order* is the number of
+    heads that it goes through. Attention patterns are held fixed.
+
+    Args:
+        model: A model, or a name or path that `cp.load` takes.
+        prompt: One prompt.
+        token: The token whose logit is split. The model's top prediction, if left out.
+        position: Where the logit is read, negative from the end.
+        max_order: Longer paths are summed in the row `remainder`. `None` lists them all.
+        **options: `prepend_bos`, `truncate`, `tokenizer` and `dtype`.
+
+    Returns:
+        `path`, `order` and `logit`, largest first, and then the terms that belong to no path.
+        The rows sum to the real logit.
+
+    Example:
+        >>> cp.expand_paths("wired-2l", "abcd ab")["path"][0]
+        'embed>L1H0'
     """
     session = open_session(model, **options)
     depth = len(session.layers(None))
@@ -79,14 +96,14 @@ def expand_paths(
     batch = read.batch([0], session.device)
     at = torch.zeros_like(batch.mask)
     at[0, position] = True
-    trace = FrozenRun(session, batch, at)
-    target = int(trace.logits[0].argmax()) if target is None else target
+    frozen = FrozenRun(session, batch, at)
+    target = int(frozen.logits[0].argmax()) if target is None else target
 
-    names, orders, logits, remainder = _expand(trace, position, target, order)
+    names, orders, logits, remainder = _expand(frozen, position, target, order)
     ranked = logits.abs().argsort(descending=True, stable=True).numpy()
-    rest = {"remainder": remainder} | trace.constants(at, torch.tensor([target]))
+    rest = {"remainder": remainder} | frozen.constants(at, torch.tensor([target]))
     logits = torch.cat([logits[ranked], *(value.cpu().double().view(1) for value in rest.values())])
-    trace.check("The sum of the paths", logits.sum(), trace.logits[0, target].cpu())
+    frozen.check("The sum of the paths", logits.sum(), frozen.logits[0, target].cpu())
     columns = {
         "path": np.array([*np.array(names, dtype=object)[ranked], *rest], dtype=object),
         "order": pd.array([*np.array(orders)[ranked], *[None] * len(rest)], dtype="Int64"),
@@ -102,18 +119,19 @@ def expand_paths(
 
 
 def _expand(
-    trace: FrozenRun, position: int, token: int, max_order: int
+    frozen: FrozenRun, position: int, token: int, max_order: int
 ) -> tuple[list[str], list[int], Float[Tensor, "path"], Float[Tensor, ""]]:
-    weights = trace.weights
-    n_layers, blank = trace.session.n_layers, torch.zeros_like(trace.stream(0)[0])
-    attending = trace.session.anatomy.attention
+    """The paths' names, orders and logits, and the sum of all longer paths."""
+    weights = frozen.weights
+    n_layers, blank = frozen.session.n_layers, torch.zeros_like(frozen.stream(0)[0])
+    attending = frozen.session.anatomy.attention
     # Each start, by the first layer that can read it.
-    starts = [{name: start[0] for name, start in trace.starts().items()}]
+    starts = [{name: start[0] for name, start in frozen.starts().items()}]
     for index in range(n_layers):
         starts.append({})
         if index in attending:
-            starts[-1][f"L{index}.bias"] = trace.mixing(weights.layer(index))[1][0]
-        starts[-1] |= {name: write[0] for name, write in trace.writes(index)}
+            starts[-1][f"L{index}.bias"] = frozen.mixing(weights.layer(index))[1][0]
+        starts[-1] |= {name: write[0] for name, write in frozen.writes(index)}
 
     names: list[str] = []
     orders: list[int] = []
@@ -133,13 +151,13 @@ def _expand(
             longest.addmm_(chains.where.T, chains.what)
 
     where = torch.zeros_like(blank[None, :, 0])
-    where[0, position] = 1 / trace.final_scale[0, position, 0]
+    where[0, position] = 1 / frozen.final_scale[0, position, 0]
     add(_Chains(0, [""], where, weights.unembed.W_U[None, :, token]), n_layers)
     remainder = blank.new_zeros(())
     for index in reversed(range(n_layers)):
         if index in attending:
             layer = weights.layer(index)
-            mixing = trace.mixing(layer)[0][0]  # [head, query, key]
+            mixing = frozen.mixing(layer)[0][0]  # [head, query, key]
             moved = mixing.mT @ ((longest + beyond) @ layer.W_O.mT)  # [head, key, d_head]
             beyond += torch.einsum("hke,hde->kd", moved, layer.W_V)
             for chains in list(open_chains):

@@ -12,7 +12,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from typing_extensions import Unpack
 
+from circuit_probe.argument_types import PromptsLike
 from circuit_probe.errors import InputError, is_integer
+from circuit_probe.labels import HeadsLike
 from circuit_probe.prompts.batches import Batch, Prompts
 from circuit_probe.prompts.score_targets import Matches, preceding
 from circuit_probe.runtime.ablation_values import ablator
@@ -27,25 +29,42 @@ from circuit_probe.weights.token_tables import token_columns
 
 Window = int | tuple[int, int] | range | None
 
-# Olsson et al. compare tokens 50 and 500.
 _EARLY, _LATE = (40, 60), (490, 510)
+"""The default windows, around the tokens 50 and 500 that Olsson et al. compare."""
 _SHORTEST = 10
+"""In a shorter prompt the default windows are tenths, and a tenth must hold a token."""
 
 
 @analysis
 def token_losses(
     model: Model,
-    prompts: Any,
+    prompts: PromptsLike | None,
     *,
-    ablate: Any = None,
+    ablate: HeadsLike | None = None,
     method: str = "mean",
-    reference: Any = None,
+    reference: PromptsLike | None = None,
     **options: Unpack[ScoringOptions],
 ) -> pd.DataFrame:
-    """The loss in predicting the token after each position, and with `ablate` its change.
+    """List the loss on each token, and how it changes without some heads.
 
-    `induction_predicts` is true where the next token followed the present one earlier in the
-    prompt. The heads are ablated together, and `reference` is by default the prompts themselves.
+    Args:
+        model: A model, or a name or path that `cp.load` takes.
+        prompts: Text, ids, or what holds them. `None` means `cp.repeated_tokens`.
+        ablate: Heads to ablate together.
+        method: What replaces their output, as in `cp.ablate_heads`.
+        reference: The prompts that the replacement comes from. By default, `prompts`.
+        **options: `n_sequences`, `seq_len`, `period`, `seed`, `prepend_bos`, `truncate`,
+            `tokenizer`, `batch_size` and `dtype`.
+
+    Returns:
+        A row for each `prompt_index` and `position`, with its `token`, the `next_token`, and the
+        `loss` on that in nats. `induction_predicts` is true if the same two tokens came earlier
+        in the prompt. `ablate` adds `loss_ablated` and `loss_change`.
+
+    Example:
+        >>> losses = cp.token_losses("wired-2l", "abcd abc")
+        >>> losses.query("induction_predicts and loss < 0.1")["next_token"].tolist()
+        ['b', 'c']
     """
     session = open_session(model, **options)
     session.require_logits()
@@ -59,7 +78,7 @@ def token_loss_table(
     hooks: Callable[[Batch], Hooks] | None,
     settings: dict[str, Any],
 ) -> pd.DataFrame:
-    """A prompt of one token has no row."""
+    """The table of `token_losses`. `hooks` gives each batch's ablation, if there is one."""
     starts = np.cumsum([0, *(len(ids) - 1 for ids in read.ids)])
     losses = np.empty((1 + (hooks is not None), starts[-1]))
     tokens, predicts = torch.empty(2, starts[-1], dtype=torch.long), np.empty(starts[-1], bool)
@@ -67,7 +86,7 @@ def token_loss_table(
         if (at := has_next(batch.mask)).any():
             row, position = at.nonzero().T
             places = starts[batch.prompt_index[row].cpu().numpy()] + position.cpu().numpy()
-            losses[:, places] = _both_losses(session, batch, at, hooks)[:, at].cpu().numpy()
+            losses[:, places] = _both_losses(session, batch, at, hooks).cpu()[:, at.cpu()].numpy()
             tokens[:, places] = torch.stack([batch.tokens[row, position + i] for i in (0, 1)]).cpu()
             predicts[places] = induction_predicts(batch)[at].cpu().numpy()
     prompt_index = np.arange(len(read)).repeat(np.diff(starts))
@@ -96,20 +115,34 @@ def induction_predicts(batch: Batch) -> Bool[Tensor, "batch pos"]:
 @analysis
 def in_context_score(
     model: Model,
-    prompts: Any,
+    prompts: PromptsLike,
     *,
     early: Window = None,
     late: Window = None,
-    ablate: Any = None,
+    ablate: HeadsLike | None = None,
     method: str = "mean",
-    reference: Any = None,
+    reference: PromptsLike | None = None,
     **options: Unpack[SeededRunOptions],
 ) -> pd.DataFrame:
-    """Loss late in the context less loss early in it. More negative is better.
+    """Measure how much the model learns from its context: late loss minus early loss.
 
-    `early` and `late` are positions of predicted tokens: one, or `(start, stop)` without `stop`.
-    By default they are 40–60 and 490–510, or in shorter prompts the second and the last tenth.
-    `ablate` adds the score without those heads, and its change, paired by prompt.
+    Args:
+        model: A model, or a name or path that `cp.load` takes.
+        prompts: Text, ids, or what holds them.
+        early, late: The position of a predicted token, or `(start, stop)` without `stop`. By
+            default 40–60 and 490–510, or in a shorter prompt its second and its last tenth.
+        ablate: Heads to ablate together.
+        method: What replaces their output, as in `cp.ablate_heads`.
+        reference: The prompts that the replacement comes from. By default, `prompts`.
+        **options: `seed`, `prepend_bos`, `truncate`, `tokenizer`, `batch_size` and `dtype`.
+
+    Returns:
+        One row: `loss_early`, `loss_late`, and their difference `score`, in nats. More negative
+        is better. `ablate` adds `score_ablated` and `score_change`.
+
+    Example:
+        >>> cp.in_context_score("wired-2l", "abcdefghij" * 3)["score"].item() < -1
+        True
     """
     session = open_session(model, **options)
     read = session.own_prompts(prompts)
@@ -156,6 +189,7 @@ def _both_losses(
 
 
 def _windows(index: int, length: int, early: Window, late: Window) -> tuple[tuple[int, int], ...]:
+    """The early and the late `(start, stop)` for the prompt with this index."""
     if length < _SHORTEST and (early is None or late is None):
         raise InputError(
             f"Prompt {index} has {length} tokens, and the default windows need {_SHORTEST}. "

@@ -1,4 +1,4 @@
-"""The result of a circuit search, which tells its finding in words."""
+"""The result of `cp.find_induction_circuit`, which tells its finding in words."""
 
 from __future__ import annotations
 
@@ -13,19 +13,40 @@ from circuit_probe.induction.edge_tables import feeds
 from circuit_probe.tables import margin
 
 _LISTED = 8
+"""The most heads or edges that one sentence names."""
 _INPUTS = {"query": "Queries", "value": "Values"}
 
 
 @dataclass(repr=False, eq=False)
 class InductionCircuit:
+    """What `cp.find_induction_circuit` found. Print it for an account in words.
+
+    Attributes:
+        heads: The table of `cp.score_heads`, with each head's `role`: `"previous_token"`,
+            `"induction"`, `"suppressor"` or `""`. The evidence is in `copying`,
+            `copying_effective`, `direct_logit` and `loss_change`. `borderline` marks a role that
+            another seed may change.
+        edges: Every tested edge from `source_label` to `label`, strongest first. `key_drop` and
+            `query_drop` are the falls in induction score when only that input loses the source,
+            and `value_drop` is the share of the direct logit lost. `kind` is the input that the
+            edge feeds, `"k"`, `"q"` or `"v"`, or `""` if rejected; `verified` is true for `"k"`.
+            `k_composition` and `induction_term` are what the weights say.
+        joint: Each induction head's drops with all previous-token heads ablated together.
+        losses: The `loss` on repeats in each `condition`, with the heads that were `ablated`. It is
+            NaN where there was no head to ablate.
+        _untested, _unreadable: For the account: how many sources were not tested, and why the
+            weights could not be read.
+
+    Example:
+        >>> circuit = cp.find_induction_circuit("wired-2l", n_sequences=2, seq_len=21)
+        >>> circuit.edges.query("verified")[["source_label", "label"]].values.tolist()
+        [['L0H0', 'L1H0']]
+    """
+
     heads: pd.DataFrame
-    """The score table, with each head's `role` and the evidence for it."""
     edges: pd.DataFrame
-    """Every edge that was tested, strongest first, whether `verified` or not."""
     joint: pd.DataFrame
-    """Each induction head's drops with all previous-token heads ablated together."""
     losses: pd.DataFrame
-    """The loss on repeats in each condition; NaN where there was no head to ablate."""
     _untested: int = 0
     _unreadable: str | None = None
 
@@ -78,6 +99,7 @@ class InductionCircuit:
         )
 
     def _named(self, role: str) -> str:
+        """The heads with this role, each with its score."""
         chosen = self.heads[self.heads["role"] == role].sort_values(role, ascending=False)
         return _listed(f"{row['label']} ({row[role]:.2f})" for _, row in chosen.iterrows())
 
@@ -119,7 +141,7 @@ class InductionCircuit:
             )
 
     def _departures(self) -> str:
-        """In the paper, a previous-token head feeds the keys, and the rest is the embedding's."""
+        """In the paper a previous-token head feeds the keys, and the embedding all the rest."""
         heads, edges = self.heads.set_index("label"), self._to_induction_heads()
         min_drop = self.heads.attrs["settings"]["min_drop"]
         usual = edges["source_label"].map(heads["role"]) == "previous_token"

@@ -1,4 +1,4 @@
-"""Which earlier heads are worth an ablation, as sources for the heads that attend by induction."""
+"""Which earlier heads may feed the induction heads, and so are worth a forward pass to ablate."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuit_probe.adapters.base import Call
-from circuit_probe.induction.direct import DirectLogits, DirectPath
+from circuit_probe.induction.direct_logits import DirectLogits, DirectPath
 from circuit_probe.labels import Head, by_layer
 from circuit_probe.prompts.batches import Batch, Prompts
 from circuit_probe.prompts.score_targets import induction_targets
@@ -23,6 +23,7 @@ from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Recording, Site
 
 SOURCES_PER_HEAD = 2
+"""How many of a reader's strongest sources by K-composition are tested, whatever else is known."""
 
 Evidence = dict[Head, dict[Head, tuple[float, float]]]
 """For each reading head and each earlier head, K-composition and the induction term."""
@@ -35,9 +36,11 @@ def candidates(
     evidence: Evidence,
     min_drop: float,
 ) -> list[Head]:
-    """Previous-token heads, which can be redundant, take turns with the largest measured effects.
+    """The sources to test, most promising first.
 
-    Last come those that only the weights suggest, so that a false lead is seen to be one.
+    The previous-token heads alternate with the heads of the largest estimated `effects`. Both
+    lists are needed, since heads that stand in for each other have small effects alone. Last come
+    those that only the weights suggest, so that the result shows whether the weights mislead.
     """
     last_layer = max((head.layer for head in readers), default=0)
     measured = sorted((h for h in effects if effects[h] >= min_drop), key=lambda h: -effects[h])
@@ -57,11 +60,12 @@ def estimate_effects(
     replacement: Replacement,
     path: DirectPath | None,
 ) -> dict[Head, float]:
-    """To first order, what each head's ablation costs the readers, through its costliest input.
+    """Estimate from gradients what each earlier head's ablation would cost the readers.
 
-    `readers` has each one's direct logit, or NaN. Through values, the cost is a share of that.
-    Through queries and keys it is a share of the targets' lead before the softmax, since a sharp
-    pattern has no gradient. Shares are summed over the readers.
+    Through values, the cost is a share of a reader's direct logit, which `readers` gives (or NaN).
+    Through queries and keys it is a share of the targets' lead over other keys before the softmax,
+    because a sharp pattern has no gradient. Shares are summed over the readers, and the largest
+    of the three inputs counts.
     """
     last_layer = max((head.layer for head in readers), default=0)
     sources = [head for head in session.all_heads() if head.layer < last_layer]
@@ -71,7 +75,10 @@ def estimate_effects(
     for batch in session.batches(prompts, "Looking for sources"):
         layers, at = by_layer(readers), counted_positions(batch, prompts)
         direct = None if path is None else DirectLogits(path, batch, at, list(layers))
-        run = _Run(session, batch, list(by_layer(sources)), list(layers), replacement, direct)
+        run = _GradientRun(
+            session, batch, list(by_layer(sources)), list(layers), replacement, direct
+        )
+        # For queries, keys and values: the gradient of the cost at each reader's input.
         pulls: list[dict[Site, Tensor]] = [{}, {}, {}]
         for layer, heads in layers.items():
             q, k, v = (run.inputs[Site(kind, layer)].detach() for kind in INPUTS)
@@ -88,7 +95,7 @@ def estimate_effects(
     return dict(zip(sources, (totals.abs().amax(0) / len(prompts)).tolist(), strict=True))
 
 
-class _Run:
+class _GradientRun:
     """A forward pass whose readers' inputs can be differentiated by every earlier head's output."""
 
     def __init__(
@@ -118,6 +125,7 @@ class _Run:
         session.run(batch.tokens, hooks + (direct.hooks if direct else []), gradients=True)
 
     def effects(self, pulls: dict[Site, Tensor]) -> Float[Tensor, "source"] | float:
+        """Carry these gradients back to each source, and multiply by what ablation removes."""
         # The first layer's inputs depend on no head.
         if not (sites := [site for site in pulls if self.inputs[site].requires_grad]):
             return 0.0
@@ -133,7 +141,7 @@ class _Run:
 
 
 def _lead_gradients(q: Tensor, k: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Of the targets' score less the mean score, as a share of itself: by queries, and by keys."""
+    """The gradients, by queries and by keys, of the log of the targets' lead over the mean key."""
     targets = induction_targets(batch.tokens, batch.mask)
     marks, count = targets.block(0, q.shape[1]).to(q), targets.count[..., None].to(q)
     earlier = torch.ones_like(marks[0]).tril()

@@ -1,4 +1,10 @@
-"""`cp.find_induction_circuit`: pick heads by their scores, then test them on fresh sequences."""
+"""`cp.find_induction_circuit`.
+
+1. Score every head on random repeats. Those that attend like induction heads are the *readers*.
+2. Choose the earlier heads that may feed them, the *sources*, from gradients and from the weights.
+3. On fresh repeats, ablate each source and each reader. That gives the edges and the roles.
+4. Ablate all the induction heads together, and as many other heads as a control.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +18,11 @@ from typing_extensions import Unpack
 
 from circuit_probe.errors import UnsupportedModelError, check_integer, check_number
 from circuit_probe.induction import head_roles
+from circuit_probe.induction.ablation_trials import Trial, TrialRunner
 from circuit_probe.induction.account import InductionCircuit
 from circuit_probe.induction.candidates import Evidence, candidates, estimate_effects
-from circuit_probe.induction.direct import DirectLogits, DirectPath
+from circuit_probe.induction.direct_logits import DirectLogits, DirectPath
 from circuit_probe.induction.edge_tables import edge_table, joint_table
-from circuit_probe.induction.verification import Bench, Trial
 from circuit_probe.labels import Head, by_layer
 from circuit_probe.passes.head_scores import HeadScores
 from circuit_probe.prompts.batches import Batch, Prompts
@@ -36,8 +42,11 @@ from circuit_probe.weights.folding import fold
 T = TypeVar("T")
 
 _LARGE = 10**7
-"""Parameters. Past this, single heads are ablated on a quarter of the sequences."""
-_FEWEST_SEQUENCES, _GRADIENT_SEQUENCES = 8, 2
+"""In a model with more parameters, a single head is ablated on only a quarter of the sequences."""
+_FEWEST_SEQUENCES = 8
+"""That quarter is at least this many, so that a standard error means something."""
+_GRADIENT_SEQUENCES = 2
+"""Gradients only rank the sources, and two sequences hold dozens of repeated tokens."""
 
 
 @analysis
@@ -50,7 +59,26 @@ def find_induction_circuit(
     n_sequences: int = 32,
     **options: Unpack[InductionOptions],
 ) -> InductionCircuit:
-    """Which heads do induction, which heads feed them, and the ablations that show it."""
+    """Find the heads that do induction and the heads that feed them, and test both by ablation.
+
+    An induction head continues a repeat: [a][b] … [a] → [b].
+
+    Args:
+        model: A model, or a name or path that `cp.load` takes.
+        min_score: The previous-token or induction score that a head needs for that role.
+        min_drop: The fall in a head's score, when it loses a source, that makes an edge.
+        max_sources: The most earlier heads to ablate one by one. Each costs a forward pass.
+        n_sequences: How many random repeats choose the heads. As many fresh ones test them.
+        **options: `seq_len`, `period`, `seed`, `prepend_bos`, `tokenizer`, `batch_size` and
+            `dtype`.
+
+    Returns:
+        An `InductionCircuit`, which prints its finding, and holds it as tables.
+
+    Example:
+        >>> print(cp.find_induction_circuit("wired-2l", n_sequences=2, seq_len=21))
+        wired-2l has an induction circuit: 1 induction head, 1 with a verified source. ...
+    """
     session = open_session(model, n_sequences=n_sequences, **options)
     thresholds = {
         "min_score": check_number("min_score", min_score, 0, 1),
@@ -73,13 +101,14 @@ def find_induction_circuit(
     ranked = candidates(previous, list(readers), effects, evidence, min_drop)
     sources = ranked[:max_sources]
 
-    # Where the direct logit is not clearly positive, the loss decides the role, and gets all.
+    # Unless a reader's direct logit is clearly positive, its role rests on the loss, so it is
+    # ablated on all the sequences.
     sizes = dict.fromkeys(sources, few) | {h: few if readers[h] > 0 else n for h in readers}
     singles = {head: Trial([head], size, head in sources) for head, size in sizes.items()}
     conditions = {"previous_token_ablated": Trial(previous, n, wants_drops=True)}
-    bench = Bench(session, fresh, means.replace)
-    clean = bench.compare([*singles.values(), *conditions.values()], list(readers), path)
-    heads = _judged(heads, session.all_heads(), singles, clean, copying, min_score)
+    runner = TrialRunner(session, fresh, means.replace)
+    clean = runner.measure_drops([*singles.values(), *conditions.values()], list(readers), path)
+    heads = _with_roles(heads, session.all_heads(), singles, clean, copying, min_score)
 
     induction, suppressors = (
         head_roles.heads_where(heads, heads["role"] == role) for role in ("induction", "suppressor")
@@ -88,7 +117,7 @@ def find_induction_circuit(
     (control,) = draw_controls(induction, busy, session.n_heads, 1, seed) or [()]
     later = {"induction_ablated": Trial(induction, n), "control": Trial(list(control), n)}
     later |= {"suppressor_ablated": Trial(suppressors, n)} if suppressors else {}
-    bench.measure_losses(list(later.values()))
+    runner.measure_losses(list(later.values()))
 
     attrs, targets = session.attrs(fresh.settings), {h: readers[h] for h in induction + suppressors}
     edges = edge_table([singles[head] for head in sources], targets, evidence, min_drop)
@@ -104,7 +133,7 @@ def find_induction_circuit(
 
 
 def _attempt(work: Callable[[], T], refusals: list[str]) -> T | None:
-    """The search goes on without a part that this model does not allow."""
+    """The work's result. If this model does not allow it, note why, and go on without it."""
     try:
         return work()
     except UnsupportedModelError as error:
@@ -112,8 +141,8 @@ def _attempt(work: Callable[[], T], refusals: list[str]) -> T | None:
         return None
 
 
-def _sequences(session: Session, thresholds: dict[str, Any]) -> tuple[Prompts, Prompts, int]:
-    """Those that choose heads, those that test them, and on how many a single head is ablated."""
+def _sequences(session: Session, thresholds: dict[str, float]) -> tuple[Prompts, Prompts, int]:
+    """The repeats that choose heads, those that test them, and how many test a single head."""
     asked = session.options.n_sequences
     n = few = check_integer("n_sequences", 32 if asked is None else asked, low=2)
     if sum(weight.numel() for weight in session.adapter.network.parameters()) > _LARGE:
@@ -148,7 +177,7 @@ def _measure(
     return heads, means
 
 
-def _copying(session: Session) -> dict[str, Any]:
+def _copying(session: Session) -> dict[str, pd.Series]:
     found = {"copying": copying_table(fold(session))["copying"]}
     if any(sublayer.kind == "mlp" for sublayer in session.stream.sublayers):
         found["copying_effective"] = copying_table(fold(session), "effective")["copying"]
@@ -167,14 +196,15 @@ def _composition(session: Session, readers: Sequence[Head]) -> Evidence:
     return evidence
 
 
-def _judged(
+def _with_roles(
     heads: pd.DataFrame,
     order: list[Head],
     singles: dict[Head, Trial],
     clean: np.ndarray,
-    copying: dict[str, Any],
+    copying: dict[str, pd.Series],
     min_score: float,
 ) -> pd.DataFrame:
+    """The score table, with what each head's ablation did, and the role that follows."""
     changes = np.full((len(clean), len(heads)), np.nan)
     for head, trial in singles.items():
         changes[: trial.n, order.index(head)] = trial.losses - clean[: trial.n]

@@ -1,4 +1,8 @@
-"""The tables of edges, and the conditions that an edge must meet."""
+"""The tables of edges, and the conditions that an edge must meet.
+
+A *drop* is what an induction head loses when a source is ablated for just one of its inputs: its
+keys, its queries or its values.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +12,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from circuit_probe.induction.ablation_trials import Trial
 from circuit_probe.induction.candidates import Evidence
-from circuit_probe.induction.verification import Trial
 from circuit_probe.labels import Head
 from circuit_probe.tables import head_columns, mean_and_sem
 
 STANDARD_ERRORS = 3
+"""A drop must be this far above zero. Many edges are tested, so two would let some noise pass."""
 KEY_TO_QUERY_RATIO = 2
+"""An ablation that merely disturbs the stream harms queries and keys alike. An edge does not."""
 
 Readers = Mapping[Head, float]
 """The heads that edges lead to, with each one's direct logit; NaN where that is not clear of 0."""
@@ -52,12 +58,13 @@ def feeds(edges: pd.DataFrame, name: str, min_drop: float) -> pd.Series:
 
 
 def verified(edges: pd.DataFrame, min_drop: float) -> pd.Series:
-    """A source whose loss merely disturbs the stream would harm the queries as much."""
+    """Whether the source feeds the keys in particular, as the paper's previous-token head does."""
     specific = edges["key_drop"] >= KEY_TO_QUERY_RATIO * edges["query_drop"]
     return feeds(edges, "key", min_drop) & specific
 
 
 def _kinds(edges: pd.DataFrame, min_drop: float) -> np.ndarray:
+    """The input that each edge feeds: `k` if verified, else the larger of `q` and `v`, or none."""
     query, value = (
         edges[f"{name}_drop"].where(feeds(edges, name, min_drop), -np.inf)
         for name in ("query", "value")
@@ -67,7 +74,7 @@ def _kinds(edges: pd.DataFrame, min_drop: float) -> np.ndarray:
 
 
 def _drops(pairs: list[tuple[Trial, Head]], readers: Readers) -> dict[str, np.ndarray]:
-    """A head that comes before every ablated one loses nothing."""
+    """The columns of drops. A head that comes before every ablated one loses nothing."""
     columns = {}
     for name in ("key", "query", "value"):
         drops = [

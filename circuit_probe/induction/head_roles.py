@@ -10,10 +10,13 @@ import pandas as pd
 from circuit_probe.labels import Head
 from circuit_probe.tables import margin
 
+# Standard errors are so small that, with no floor, a negligible effect would decide a role.
 MIN_LOGIT = 0.05
+"""The smallest direct logit that counts."""
 MIN_LOSS = 0.01
-"""Standard errors are so small that, with no floor, a negligible effect would decide a role."""
+"""The smallest change in loss that counts, in nats."""
 _BORDERLINE = 0.99
+"""The confidence level of the intervals within which a role must not change."""
 
 
 def attention_roles(heads: pd.DataFrame, min_score: float) -> np.ndarray:
@@ -34,6 +37,7 @@ def roles(heads: pd.DataFrame, min_score: float) -> np.ndarray:
 
 
 def logit_sign(heads: pd.DataFrame) -> np.ndarray:
+    """1 or −1 where a head clearly raises or lowers the token's logit, and otherwise 0."""
     return _sign(heads, "direct_logit", heads["induction_n"], MIN_LOGIT)
 
 
@@ -57,7 +61,7 @@ def borderline(heads: pd.DataFrame, min_score: float) -> np.ndarray:
 
 
 def heads_where(heads: pd.DataFrame, chosen: np.ndarray, by: str = "induction") -> list[Head]:
-    """Strongest first."""
+    """The heads of the chosen rows, highest in the column `by` first."""
     rows = heads[chosen].sort_values(by, ascending=False, kind="stable")
     return [Head(*pair) for pair in rows[["layer", "head"]].to_numpy().tolist()]
 

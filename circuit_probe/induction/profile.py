@@ -26,8 +26,11 @@ from circuit_probe.runtime.session import Session
 from circuit_probe.tables import head_columns, make_table, mean_and_sem
 
 COPIES = 4
-"""Of a token in the tests of longer matches: the right one, and its decoys."""
-_FARTHEST, _FAR_QUERIES = 512, 32
+"""In the tests of longer matches, a token has this many copies: the right one, and decoys."""
+_FARTHEST = 512
+"""The longest distance in the `far` test, whose cost grows with its square."""
+_FAR_QUERIES = 32
+"""The most tokens that the `far` test repeats."""
 
 
 @dataclass
@@ -45,15 +48,29 @@ class _Case:
 def induction_profile(
     model: Model, *, n_sequences: int = 32, **options: Unpack[SeededTaskOptions]
 ) -> pd.DataFrame:
-    """Each head's score on five tests of what it matches.
+    """Test what each head matches: longer contexts, similar tokens, and distant ones.
 
-    `exact` is the induction score. `two_token` and `three_token` are the share of attention that
-    goes to the one copy whose context matches too. `fuzzy` needs a match to a similar token, and
-    `far` to one half the context away.
+    The test `exact` is the induction score. In `two_token` and `three_token`, a token has four
+    earlier copies, and only one has the same tokens before it. In `fuzzy` the earlier token is
+    only similar, and in `far` it is half the context away.
+
+    Args:
+        model: A model, or a name or path that `cp.load` takes.
+        n_sequences: How many random sequences each test has.
+        **options: `seed`, `prepend_bos`, `tokenizer`, `batch_size` and `dtype`.
+
+    Returns:
+        A row for each head and `test`. `score` is the share of attention on the token after the
+        right copy, and `chance` is that of a head which cannot tell.
+
+    Example:
+        >>> profile = cp.induction_profile("wired-2l", n_sequences=1)
+        >>> profile.query("label == 'L1H0' and score > 0.9")["test"].tolist()
+        ['exact', 'far']
     """
     session = open_session(model, n_sequences=n_sequences, **options)
     repeats = session.prompts(None)
-    maker, heads = _Maker(session), session.all_heads()
+    maker, heads = _CaseMaker(session), session.all_heads()
     tests: dict[str, Callable[[list[int]], _Case | None]] = {
         "exact": maker.exact,
         "two_token": partial(maker.longer, 2),
@@ -79,8 +96,8 @@ def induction_profile(
     return make_table(columns, session.attrs(settings))
 
 
-class _Maker:
-    """Each test's sequence, from a repeat of as many tokens; `None` if the model has no room."""
+class _CaseMaker:
+    """Has a method for each test, from a random repeat to a case, or `None` if none fits."""
 
     def __init__(self, session: Session) -> None:
         self._session, self._ordinary = session, sorted(session.vocabulary.ordinary_ids())
@@ -144,6 +161,8 @@ class _Maker:
 
 
 class _Scorer(Pass):
+    """Scores every head on one test's cases. `shift` is the number of tokens before each."""
+
     needs_values = False
 
     def __init__(self, cases: list[_Case], shift: int, layers: list[int], n_heads: int) -> None:

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 from typing_extensions import Unpack
 
-from circuit_probe.errors import InputError, check_choice, check_integer, is_integer, warn
-from circuit_probe.labels import Head, parse_head
+from circuit_probe.argument_types import PromptsLike
+from circuit_probe.errors import InputError, check_integer, is_integer, warn
+from circuit_probe.labels import Head, HeadLike, parse_head
+from circuit_probe.passes.score_argument import ScoreLike, score_name, visible_targets
 from circuit_probe.prompts.batches import Prompts
-from circuit_probe.prompts.score_targets import SCORES, Detector, detected
 from circuit_probe.runtime.entry import Model, analysis, open_session
 from circuit_probe.runtime.options import RunOptions
 from circuit_probe.runtime.pass_protocol import AttentionView, Pass
@@ -24,13 +24,15 @@ from circuit_probe.runtime.session import Session
 from circuit_probe.tables import make_table
 
 _PROMPTS_AT_ONCE = 1024
+"""A streamed corpus is read in parts of this size, so that memory does not grow with it."""
 _CONTEXT_TOKENS = 16
+"""About a line of text."""
 
 
 class _Example(NamedTuple):
     """Sorts strongest first, and then in the corpus's order."""
 
-    less_attention: float
+    negated_attention: float
     prompt_index: int
     position: int
     attended_position: int
@@ -41,17 +43,32 @@ class _Example(NamedTuple):
 @analysis
 def top_examples(
     model: Model,
-    head: Any,
-    prompts: Any,
+    head: HeadLike,
+    prompts: PromptsLike,
     *,
-    score: str | Detector = "induction",
+    score: ScoreLike = "induction",
     top_k: int = 20,
     **options: Unpack[RunOptions],
 ) -> pd.DataFrame:
-    """The `top_k` positions at which the head attends most to one of the score's targets.
+    """Find where in a corpus a head attends most to one of a score's targets.
 
-    `score` is a score's name or a detector. `prompts` may be a generator or a streamed dataset of
-    any size, which is read a part at a time. `context` is the text that ends at the position.
+    Args:
+        model: A model, or a name or path that `cp.load` takes.
+        head: Such as `"L5H5"`.
+        prompts: The corpus. A generator or a streamed dataset may be of any size.
+        score: Which keys count as targets: a score's name, or a detector as in `cp.score_heads`.
+        top_k: How many positions to keep.
+        **options: `prepend_bos`, `truncate`, `tokenizer`, `batch_size` and `dtype`.
+
+    Returns:
+        A row for each position, strongest first: `prompt_index`, `position` and `token`; the
+        target's `attended_position` and `attended_token`; the `attention` on it; and `context`,
+        the text that ends at the position.
+
+    Example:
+        >>> best = cp.top_examples("wired-2l", "L1H0", ["abcd", "xyz xy"], top_k=1)
+        >>> best["prompt_index"].item()
+        1
     """
     session = open_session(model, **options)
     (chosen,), name = session.heads([parse_head(head)]), score_name(score)
@@ -75,33 +92,19 @@ def top_examples(
         **tokens("token", [each.context[-1] for each in found]),
         "attended_position": np.array([each.attended_position for each in found], np.int64),
         **tokens("attended_token", [each.attended_id for each in found]),
-        "attention": np.array([-each.less_attention for each in found]),
+        "attention": np.array([-each.negated_attention for each in found]),
         "context": np.array([vocabulary.text(each.context) for each in found], object),
     }
     settings |= {"head": chosen.label, "score": name, "top_k": best.top_k}
     return make_table(columns, session.attrs(settings))
 
 
-def score_name(score: str | Detector) -> str:
-    if callable(score):
-        return getattr(score, "__name__", "detector")
-    check_choice("score", score, SCORES)
-    return score
-
-
-def visible_targets(
-    score: str | Detector, tokens: torch.Tensor, mask: torch.Tensor
-) -> torch.Tensor:
-    """A mask `[batch, query, key]`, for a score's name or a detector."""
-    if callable(score):
-        return detected(score_name(score), score, tokens, mask).tril()
-    return SCORES[score](tokens, mask).block(0, mask.shape[1])
-
-
 class _Best(Pass):
+    """Keeps the `top_k` strongest examples of all the parts that it has seen."""
+
     needs_values = False
 
-    def __init__(self, head: Head, score: str | Detector, top_k: int) -> None:
+    def __init__(self, head: Head, score: ScoreLike, top_k: int) -> None:
         self.layers, self._head, self._score, self.top_k = [head.layer], head.head, score, top_k
         self.found: list[_Example] = []
         self.n_before = 0
@@ -123,7 +126,7 @@ class _Best(Pass):
 
 
 def _parts(session: Session, given: Any) -> Iterator[Prompts]:
-    """What is already in memory is one part."""
+    """The corpus, a part at a time. One that is already in memory is one part."""
     if hasattr(given, "__len__") or not hasattr(given, "__iter__"):
         yield session.own_prompts(given)
         return

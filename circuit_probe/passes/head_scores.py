@@ -17,17 +17,31 @@ from circuit_probe.prompts.score_targets import SCORES, Detector, Targets, detec
 from circuit_probe.runtime.pass_protocol import AttentionView, Start
 from circuit_probe.tables import head_columns, make_table, mean_and_sem
 
-_KEYS = ("layer", "head", "label", "prompt", "prompt_index", "group")
+_KEY_COLUMNS = ("layer", "head", "label", "prompt", "prompt_index", "group")
 _SUFFIXES = ("", "_sem", "_chance", "_n", "_queries")
+"""Each score has a column with each of these endings, in one table or another."""
 
 Scores = Float[np.ndarray, "prompt score layer head"]
 
 
 class HeadScores(Recorder):
-    """Scores every head on all the prompts that it has seen since `reset()`.
+    """A pass that scores every head, on all the prompts that it has seen since `reset()`.
 
-    `detectors` adds scores: each function maps one sequence's ids `[pos]` to a boolean mask
-    `[query, key]` of targets.
+    Give it to `cp.attach` or `cp.run`. In a training loop, set its `step` before each forward
+    pass, and ask for `table(by_step=True)`.
+
+    Args:
+        layers: The layers to score. All, if left out.
+        detectors: More scores, by name. Each is a function from one prompt's ids `[pos]` to a
+            boolean mask `[query, key]` of the keys that count.
+
+    Example:
+        >>> model, scores = cp.load("wired-2l"), cp.HeadScores()
+        >>> with cp.attach(model, scores):
+        ...     logits = model("abcd abcd")
+        >>> scores.table().nlargest(1, "induction")["label"].item()
+        'L1H0'
+        >>> scores.reset()
     """
 
     needs_values = False
@@ -41,14 +55,15 @@ class HeadScores(Recorder):
         self.layers = parse_layers(layers)
         self._detectors = _checked(detectors)
         self._names = [*SCORES, *self._detectors]
-        # One growing array: small results kept among a model's large buffers split the heap.
+        # A record for each prompt, in one array. Many small arrays, kept between a model's large
+        # temporary ones, would fragment memory.
         self._records: Shaped[np.ndarray, "prompt"] = np.zeros(0)
         self.reset()
 
     def reset(self) -> None:
         super().reset()
         self._records = np.zeros(0, self._records.dtype)
-        self._batch: Any = None
+        self._batch: torch.Tensor | None = None
 
     def on_start(self, start: Start) -> None:
         super().on_start(start)
@@ -72,9 +87,12 @@ class HeadScores(Recorder):
         self._records["reached"][self._rows, column] = True
 
     def _begin(self, view: AttentionView) -> None:
-        """A score is the attention on a query's targets, averaged over queries that have one."""
+        """Find a new batch's targets, which all its layers share, and the chance level.
+
+        A score is the attention on a query's targets, averaged over the queries that have one.
+        """
         marks = [detected(*named, view.tokens, view.mask) for named in self._detectors.items()]
-        wanted: list[Any] = [*SCORES, *marks]
+        wanted: list[str | torch.Tensor] = [*SCORES, *marks]
         self._targets: list[Targets] = [view.targets(each) for each in wanted]
         self._batch, self._rows = view.prompt_index, self._admit(view)
         self._make_room(int(self._rows.max()) + 1)
@@ -92,7 +110,16 @@ class HeadScores(Recorder):
             self._records = np.concatenate([self._records, more])
 
     def table(self, by_prompt: bool = False, *, by_step: bool = False) -> pd.DataFrame:
-        """One row for each head, or for each prompt and head. `by_step` keeps steps apart."""
+        """The scores so far.
+
+        Args:
+            by_prompt: Give rows for each prompt, instead of their mean.
+            by_step: Keep steps apart. A step is the value last given to `step`, or else the
+                count of forward passes and runs.
+
+        Returns:
+            The table of `cp.score_heads`, with a column `step` if asked for.
+        """
         if not by_step:
             return self._table(by_prompt, None)
         if "step" in self._names:
@@ -103,6 +130,7 @@ class HeadScores(Recorder):
     def _table(
         self, by_prompt: bool, groups: Sequence[Any] | None, key: str = "group"
     ) -> pd.DataFrame:
+        """`groups` has a name for each prompt, which goes in the column `key`."""
         # A model with no layers has no heads, and so a table with no rows.
         headless = getattr(self, "_layers", None) == []
         numbers = [] if headless else self._numbers()
@@ -166,10 +194,10 @@ class HeadScores(Recorder):
             )
 
 
-def _checked(detectors: Any) -> dict[str, Detector]:
+def _checked(detectors: Mapping[str, Detector] | None) -> dict[str, Detector]:
     if detectors is not None and not isinstance(detectors, Mapping):
         raise InputError('detectors must map names to functions, as in {"first": function}.')
-    taken = {*_KEYS, *(name + suffix for name in SCORES for suffix in _SUFFIXES)}
+    taken = {*_KEY_COLUMNS, *(name + suffix for name in SCORES for suffix in _SUFFIXES)}
     for name, detector in (detectors or {}).items():
         if not isinstance(name, str) or not name or not callable(detector):
             raise InputError(f"The detector {name!r} must have a name and be a function.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -11,23 +11,49 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuit_probe.errors import InputError, check_integer, check_number
-from circuit_probe.labels import Head, by_layer, parse_head, parse_heads
+from circuit_probe.labels import Head, HeadLike, HeadsLike, by_layer, parse_head, parse_heads
 from circuit_probe.passes.recorder import Recorder
 from circuit_probe.runtime.pass_protocol import AttentionView, Start
 from circuit_probe.tables import head_columns, make_table
 
+if TYPE_CHECKING:
+    from circuit_probe.viz.page_data import RecordedPatterns
+
 _BYTES_PER_ROW = 96
+"""Of `table()`: about twelve columns of eight bytes."""
 _NOTEBOOK_BYTES = 5_500_000
+"""The most that a notebook's cell is given to show. Prompts past that are left out."""
 
 
 class Patterns(Recorder):
-    """Records the patterns of `heads` (by default all), on the CPU and without padding.
+    """A pass that records attention patterns, on the CPU and without padding.
 
-    With `value_weighted`, each weight is multiplied by the norm of its key's value vector.
+    Give it to `cp.attach` or `cp.run`. In a notebook it shows itself as a viewer.
+
+    Args:
+        heads: The heads to record. All, if left out.
+        value_weighted: Multiply each weight by the norm of its key's value vector, which shows
+            how much is really moved.
+        max_bytes: Patterns that would take more memory than this are refused.
+
+    Example:
+        >>> patterns = cp.Patterns("L0H0")
+        >>> cp.run("wired-2l", "abc", patterns)
+        >>> patterns.tokens()[1:]
+        ['a', 'b', 'c']
+        >>> patterns.matrix("L0H0").argmax(1).tolist()  # Each looks at the token before it.
+        [0, 0, 1, 2]
+        >>> len(patterns.table(top_k=1))
+        4
+        >>> patterns.reset()
     """
 
     def __init__(
-        self, heads: Any = None, *, value_weighted: bool = False, max_bytes: float = 2**31
+        self,
+        heads: HeadsLike | None = None,
+        *,
+        value_weighted: bool = False,
+        max_bytes: float = 2**31,
     ) -> None:
         self._chosen = None if heads is None else parse_heads(heads)
         self.layers = None if self._chosen is None else list(by_layer(self._chosen))
@@ -61,8 +87,16 @@ class Patterns(Recorder):
                 self._value_norms[key] = norms[row, index][real]
         self._bytes += 4 * len(heads) * sum(length**2 for length in lengths)
 
-    def matrix(self, head: Any, prompt: int = 0) -> Float[Tensor, "query key"]:
-        """One head's pattern on one prompt."""
+    def matrix(self, head: HeadLike, prompt: int = 0) -> Float[Tensor, "query key"]:
+        """One head's pattern on one prompt.
+
+        Args:
+            head: A recorded head.
+            prompt: The prompt's number, in the order given.
+
+        Returns:
+            The attention from each query, a row, to each key, a column.
+        """
         key = (check_integer("prompt", prompt, 0, self._numbers()[-1]), parse_head(head))
         if key not in self._patterns:
             raise InputError(
@@ -71,13 +105,28 @@ class Patterns(Recorder):
         return self._patterns[key] * (self._value_norms[key] if self._value_weighted else 1)
 
     def tokens(self, prompt: int = 0) -> list[str]:
-        """The prompt's tokens, which label both axes of `matrix`."""
+        """A prompt's tokens.
+
+        Args:
+            prompt: The prompt's number, in the order given.
+
+        Returns:
+            The labels of both axes of `matrix`, with any BOS.
+        """
         if check_integer("prompt", prompt, 0, self._numbers()[-1]) not in self._seen:
             raise InputError(f"Prompt {prompt} was not recorded: its forward pass stopped early.")
         return self._vocabulary.strings(self._seen[prompt].ids.tolist())
 
     def table(self, top_k: int | None = None) -> pd.DataFrame:
-        """A row for each query and earlier key; with `top_k`, each query's strongest, in order."""
+        """Every recorded pattern, as one long table.
+
+        Args:
+            top_k: Keep only this many keys for each query, strongest first.
+
+        Returns:
+            A row for each query and each key up to it: `prompt_index`, `layer`, `head`, `label`,
+            `query_pos`, `key_pos`, `query_token`, `key_token` and `attention`.
+        """
         numbers = self._numbers()
         most = np.inf if top_k is None else check_integer("top_k", top_k)
         keys = sorted(self._patterns)
@@ -116,7 +165,7 @@ class Patterns(Recorder):
                 room -= size
         return patterns_frame(shown, len(self._seen), self._value_weighted)
 
-    def _recording(self, number: int) -> Any:
+    def _recording(self, number: int) -> RecordedPatterns:
         from circuit_probe.viz.page_data import RecordedPatterns
 
         heads = [head for head in self._heads if (number, head) in self._patterns]
@@ -142,6 +191,7 @@ class Patterns(Recorder):
 
 
 def _cells(matrix: Float[Tensor, "query key"], top_k: int | None) -> list[np.ndarray]:
+    """The query, the key and the weight of each of the table's rows."""
     n = len(matrix)
     if top_k is None:
         query, key = torch.tril_indices(n, n)

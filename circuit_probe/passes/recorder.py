@@ -16,24 +16,28 @@ from circuit_probe.runtime.pass_protocol import BatchView, NewBatch, Pass, Start
 
 
 @dataclass
-class Seen:
+class SeenPrompt:
     ids: Ids
     text: str | None
     step: int
 
 
 class Recorder(Pass):
-    """Prompts are numbered in the order given, on from one `run` or `attach` to the next."""
+    """A pass that remembers its prompts, and where its table came from.
+
+    Prompts are numbered in the order given. The count goes on from one `cp.run` or `cp.attach`
+    to the next.
+    """
 
     step: int | None = None
-    """Set it to name what comes next. Left alone, each forward pass or `cp.run` is one step."""
+    """The training step of the prompts that come next. Left alone, each run counts as one."""
 
     def reset(self) -> None:
         """Forget everything seen so far."""
-        self._seen: dict[int, Seen] = {}
+        self._seen: dict[int, SeenPrompt] = {}
         self._offset: int | None = None
         self._steps = 0
-        self._ablated: list[Any] = []
+        self._ablated: list[dict[str, Any]] = []
 
     def on_start(self, start: Start) -> None:
         same_name = bool(self._seen) and start.name is not None and start.name == self._name
@@ -59,6 +63,7 @@ class Recorder(Pass):
                 self._ablated.append(ablation)
 
     def _described(self, **settings: Any) -> dict[str, Any]:
+        """A table's `attrs`, with these settings added."""
         attrs = self._attrs | {"settings": self._attrs["settings"] | settings}
         return attrs | {"ablated": list(self._ablated)} if self._ablated else attrs
 
@@ -77,10 +82,11 @@ class Recorder(Pass):
                 rows = [prompts.ids[index] for index in given]
             for index, number, ids in zip(given, numbers.tolist(), rows, strict=True):
                 text = prompts.texts[index] if prompts and prompts.texts else None
-                self._seen[number] = Seen(ids, text, step)
+                self._seen[number] = SeenPrompt(ids, text, step)
         return numbers
 
     def _numbers(self) -> list[int]:
+        """The numbers of the prompts seen. There must be some."""
         if not self._seen:
             raise InputError(
                 f"This {type(self).__name__} has not seen a forward pass through an attention "
@@ -89,7 +95,7 @@ class Recorder(Pass):
         return sorted(self._seen)
 
     def _prompt_texts(self, numbers: Sequence[int]) -> list[str]:
-        """As typed; for ids, their decoding without the leading BOS."""
+        """Each prompt as it was typed. Ids are decoded, without a leading BOS."""
         texts = []
         for seen in (self._seen[number] for number in numbers):
             ids = seen.ids[1:] if seen.ids[0] == self._vocabulary.bos_id else seen.ids

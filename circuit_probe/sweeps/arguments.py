@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from circuit_probe.argument_types import TokenizerLike
 from circuit_probe.errors import InputError, check_choice, check_integer
 from circuit_probe.files.atomic import user_path
 from circuit_probe.prompts.encoding import list_prompts
@@ -17,7 +18,10 @@ _NO_EFFECT = "describes repeated random tokens, so it has no effect on {}. Leave
 def what_to_measure(
     prompts: Any, task: Any, patching: dict[str, Any], repeats: dict[str, Any]
 ) -> dict[str, Any]:
-    """`patching` has the options that need a task, and `repeats` those of random repeats."""
+    """The arguments of the function in `measures.py` that each job calls.
+
+    `patching` has the options that need a task, and `repeats` those of random repeats.
+    """
     if task is None:
         _refuse(patching, "applies only to a task. Add task=, or leave it out.")
         if prompts is not None:
@@ -32,7 +36,7 @@ def what_to_measure(
     return {"task": choice, "direction": direction, "method": method}
 
 
-def integers(name: str, values: Any, low: int) -> list[int] | None:
+def distinct_integers(name: str, values: int | Iterable[int] | None, low: int) -> list[int] | None:
     if values is None:
         return None
     listed = list(values) if isinstance(values, Iterable) else [values]
@@ -42,7 +46,7 @@ def integers(name: str, values: Any, low: int) -> list[int] | None:
 
 
 def period_bounds(period: Any) -> list[int] | None:
-    """Whether it fits depends on each model, but its form does not."""
+    """`[lowest, highest]`. Whether those fit a model's context is checked with each model."""
     if period is None:
         return None
     bounds = [period[0], period[-1]] if isinstance(period, range) and period else period
@@ -50,8 +54,8 @@ def period_bounds(period: Any) -> list[int] | None:
     return [low := check_integer("period", low), check_integer("period", high, low)]
 
 
-def portable(tokenizer: Any) -> Any:
-    """Workers start in other folders."""
+def portable(tokenizer: TokenizerLike | None) -> TokenizerLike | None:
+    """With a path made absolute, since workers start in other folders."""
     if isinstance(tokenizer, str | os.PathLike) and user_path(tokenizer).exists():
         return str(user_path(tokenizer).resolve())
     return tokenizer

@@ -6,25 +6,32 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from circuit_probe.errors import InputError, first_line
 from circuit_probe.sweeps.plan import Bundle, describe
 from circuit_probe.sweeps.work import Outcomes, fail, run_bundle
 
+if TYPE_CHECKING:
+    from distributed import Client, Future
+
 _CONNECT_SECONDS = 15
+"""How long to wait for the scheduler, or for a finished result."""
 _POLL_SECONDS = 0.5
+"""How often to look for workers that have joined or died."""
 _WORKER_WAIT_SECONDS = 300
+"""How long a cluster may have no worker. One that starts machines on demand takes minutes."""
 
 
 class _Attempt(NamedTuple):
     bundle: Bundle
     worker: str
     last: bool
+    """Whether a worker has already died with this bundle, so that it gets no more tries."""
 
 
 def on_cluster(bundles: Sequence[Bundle], address: str) -> Iterator[Outcomes]:
-    """Results come back over the network.
+    """Run the bundles on Dask's workers. Results come back over the network.
 
     Dask would hand a dead worker's work to the next worker, until a fatal model had killed four
     and taken all that was queued with it. So each bundle is tied to one worker. If that dies, the
@@ -40,10 +47,12 @@ def on_cluster(bundles: Sequence[Bundle], address: str) -> Iterator[Outcomes]:
 
 
 class _Queue:
-    def __init__(self, client: Any, bundles: Sequence[Bundle]) -> None:
+    """The bundles not tried yet (`fresh`), those `running`, and the `suspects` of a dead worker."""
+
+    def __init__(self, client: Client, bundles: Sequence[Bundle]) -> None:
         self.client, self.fresh = client, deque(bundles)
         self.suspects: deque[Bundle] = deque()
-        self.running: dict[Any, _Attempt] = {}
+        self.running: dict[Future, _Attempt] = {}
 
     def drain(self) -> Iterator[Outcomes]:
         import distributed
@@ -71,7 +80,7 @@ class _Queue:
                 )
                 self.running[future] = _Attempt(waiting.popleft(), worker, last)
 
-    def _settle(self, future: Any, attempt: _Attempt) -> Iterator[Outcomes]:
+    def _settle(self, future: Future, attempt: _Attempt) -> Iterator[Outcomes]:
         import distributed
 
         outcomes = None
@@ -101,7 +110,7 @@ class _Queue:
 
 
 @contextmanager
-def _connected(address: str) -> Iterator[Any]:
+def _connected(address: str) -> Iterator[Client]:
     try:
         import distributed
     except ImportError as error:

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from circuit_probe.argument_types import PromptsLike
 from circuit_probe.passes.head_scores import HeadScores
 from circuit_probe.patching.activation_patching import patch
+from circuit_probe.prompts.batches import Batch
 from circuit_probe.runtime.next_token_loss import (
     counted_positions,
     lacking_loss,
@@ -18,16 +20,17 @@ from circuit_probe.runtime.next_token_loss import (
 )
 from circuit_probe.runtime.pass_runner import run_passes
 from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.sites import Hooks
 from circuit_probe.sweeps.task_source import TaskChoice
 
 
-def head_scores(session: Session, prompts: Any) -> pd.DataFrame:
-    """With the loss on repeats, from the same forward passes where it can be."""
+def head_scores(session: Session, prompts: PromptsLike | None) -> pd.DataFrame:
+    """The score table. Its `attrs` have the loss on repeats, from the same runs if possible."""
     scores, repeats = HeadScores(), session.prompts(None)
     has_loss = session.adapter.gives_logits and lacking_loss(repeats) is None
     losses: list[float] = []
 
-    def with_loss(batch: Any, hooks: Any) -> None:
+    def with_loss(batch: Batch, hooks: Hooks) -> None:
         at = counted_positions(batch, repeats)
         losses.extend(per_sequence(run_losses(session, batch, at, hooks)))
 
@@ -41,7 +44,10 @@ def head_scores(session: Session, prompts: Any) -> pd.DataFrame:
 
 
 def head_effects(session: Session, task: TaskChoice, **patching: Any) -> pd.DataFrame:
-    """With the gap's worth, since a warning reaches neither a worker's caller nor a later run."""
+    """The patch table, with whether the model does the task at all.
+
+    That is a column, since a worker's warning reaches neither the caller nor a later run.
+    """
     pairs = task.fitted(session, seed=session.options.seed)
     result = patch(session, pairs, **patching)
     gap, sem = result.attrs["clean"] - result.attrs["corrupt"], result.attrs["gap_sem"]

@@ -23,7 +23,9 @@ from circuit_probe.version import __version__
 _DESCRIPTIONS = (
     r"config\.json|.*token.*\.(json|model)|vocab\..*|merges\.txt|spiece\.model|chat_template\..*"
 )
+"""The names of a model's config and tokenizer files. Others in its folder do not change a key."""
 _TRANSFORMERS_WEIGHTS = r"|.*\.safetensors|pytorch_model.*|.*\.index\.json|adapter_.*"
+"""The same for the weights in a transformers folder."""
 
 
 @dataclass
@@ -40,14 +42,17 @@ class Bundle:
 
     name: str
     source: Any
+    """A name or a path, as a string; or a live model."""
     step: int | None
     loading: dict[str, Any]
+    """The options of `cp.load`."""
     options: dict[str, Any]
+    """The shared options of `runtime/options.py`, apart from each job's seed and length."""
     measured: dict[str, Any]
     """The prompts to score, or a task and how to patch it."""
     jobs: list[Job] = field(default_factory=list)
     identity: str | None = None
-    """`None` for a model in memory, which may carry hooks that no key could cover."""
+    """A digest of the model. `None` for a live one, which may have hooks that none could cover."""
     version: str = field(default_factory=lambda: __version__)
 
     @property
@@ -69,7 +74,10 @@ def make_bundles(
     options: dict[str, Any],
     measured: dict[str, Any],
 ) -> list[Bundle]:
-    """A bundle whose model cannot be found has the cause on each of its jobs."""
+    """A bundle for each model and step, with a job for each `(seed, seq_len)` in `settings`.
+
+    If a model cannot be found, each of its jobs has the cause as its `error`.
+    """
     what = measured | ({"task": measured["task"].identity} if "task" in measured else {})
     shared = _digest([__version__, options, what, loading["config"], loading["device"]])
     bundles = []
@@ -105,6 +113,7 @@ def identify(bundle: Bundle) -> str | None:
 
 
 def _contents(source: Source) -> list[Any]:
+    """What identifies these files: a hub commit, or their digests. An adapter includes its base."""
     base = [] if source.base is None else _contents(source.base)
     if source.commit is not None:
         return [source.name, source.commit, source.step, *base]
@@ -118,10 +127,12 @@ def _contents(source: Source) -> list[Any]:
 
 
 def describe(error: BaseException) -> str:
+    """An error as one line of `failures.csv`."""
     return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
 
 
 def _named(models: Any) -> Iterator[tuple[str, Any]]:
+    """Each model with a name of its own for the table. A path that is given twice counts once."""
     several = isinstance(models, list | tuple | Iterator) or hasattr(models, "tolist")
     if isinstance(models, Mapping):
         pairs = [(str(name), model) for name, model in models.items()]

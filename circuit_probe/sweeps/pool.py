@@ -18,7 +18,11 @@ from circuit_probe.sweeps.work import Outcomes, fail, run_bundle
 
 
 def in_pool(bundles: Sequence[Bundle], store: Store, jobs: int) -> Iterator[Outcomes]:
-    """One dying worker breaks the whole pool, so what it may have held is then run alone."""
+    """Run the bundles in `jobs` processes.
+
+    One dying worker breaks the whole pool. The bundles that it may have held are then run one at
+    a time, to find which is to blame, and the rest go on in a new pool.
+    """
     waiting = dict(enumerate(bundles))
     while waiting:
         try:
@@ -47,13 +51,14 @@ def _pooled(bundles: dict[int, Bundle], store: Store, jobs: int) -> Iterator[tup
 
 
 def _in_worker(index: int, bundle: Bundle, store: Store, parent: int) -> tuple[int, Outcomes]:
-    _follow(parent)
-    bundle.jobs = [job for job in bundle.jobs if store.get(job.key) is None]  # After a broken pool.
+    _exit_with(parent)
+    # A pool that broke may have stored some of these jobs already.
+    bundle.jobs = [job for job in bundle.jobs if store.get(job.key) is None]
     return index, run_bundle(bundle, store)
 
 
 @cache
-def _follow(parent: int) -> None:
+def _exit_with(parent: int) -> None:
     """End this worker if its sweep is killed, so that it does not hold a model in memory."""
 
     def watch() -> None:

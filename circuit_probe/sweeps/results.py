@@ -13,6 +13,7 @@ from circuit_probe.sweeps.plan import Bundle
 from circuit_probe.tables import head_columns
 
 Results = dict[str, pd.DataFrame]
+"""Each finished job's table, by its key."""
 
 _INTEGERS = dict.fromkeys(("step", "seed", "seq_len"), "Int64")
 _EFFECTS = ["site", *head_columns([]), "effect", "effect_sem", "clean", "corrupt", "does_task"]
@@ -22,6 +23,7 @@ _EFFECT_SUMMARY = ["clean", "corrupt", "does_task", "best_effect", "effect"]
 
 
 def score_table(bundles: Sequence[Bundle], results: Results) -> pd.DataFrame:
+    """Every job's rows, with its model, step, seed and length in front."""
     parts = []
     for bundle in bundles:
         for job in bundle.jobs:

@@ -26,6 +26,7 @@ class Store:
     folder: Path
 
     def check_free(self) -> None:
+        """Refuse a folder that cannot be written, or that holds another program's tables."""
         marker = self.folder / MARKER
         if marker.exists():
             version = read_json_object(marker).get("format_version")
@@ -39,6 +40,7 @@ class Store:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
+        """Mark the folder as a sweep's, and keep other sweeps out while the block lasts."""
         with locked(self.folder):
             write_text(self.folder / MARKER, json.dumps({"format_version": FORMAT_VERSION}) + "\n")
             yield
@@ -53,7 +55,7 @@ class Store:
         write_bytes(path, data)
 
     def get(self, key: str) -> pd.DataFrame | None:
-        """A file that is missing or changed in any way is a job still to do."""
+        """A job's result, or `None` if its file is missing or has changed in any way."""
         path = self._path(key)
         try:
             whole = path.with_suffix(".sha256").read_bytes() == _checksum(path.read_bytes(), path)

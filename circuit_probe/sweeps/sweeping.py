@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import joblib
 import pandas as pd
+import torch
 
+from circuit_probe.argument_types import DtypeLike, PromptsLike, TokenizerLike
 from circuit_probe.errors import InputError, check_integer, known_options, warn
 from circuit_probe.files.atomic import PathLike, user_path
 from circuit_probe.hooks.precision import parse_dtype
 from circuit_probe.loading.checkpoints import read_fields
 from circuit_probe.loading.opening import parse_device
+from circuit_probe.patching.task_argument import TaskLike
 from circuit_probe.progress import Bar
 from circuit_probe.prompts.repeats import Period
+from circuit_probe.runtime.entry import Model
 from circuit_probe.runtime.options import Options
-from circuit_probe.sweeps.arguments import integers, period_bounds, portable, what_to_measure
+from circuit_probe.sweeps.arguments import (
+    distinct_integers,
+    period_bounds,
+    portable,
+    what_to_measure,
+)
 from circuit_probe.sweeps.cluster import on_cluster
 from circuit_probe.sweeps.plan import Bundle, make_bundles
 from circuit_probe.sweeps.pool import in_pool
@@ -27,22 +36,23 @@ from circuit_probe.sweeps.results import Results, failure_table, score_table, su
 from circuit_probe.sweeps.store import FAILURES, Store
 from circuit_probe.sweeps.work import Outcomes, run_bundle
 from circuit_probe.tables import provenance
+from circuit_probe.tasks.task import MetricLike
 
 
 @known_options
 def sweep(
-    models: Any,
+    models: Model | Iterable[Model] | Mapping[str, Model],
     out: PathLike,
     *,
     steps: Iterable[int] | None = None,
     seeds: Iterable[int] = (0,),
     seq_lens: Iterable[int] | None = None,
-    prompts: Any = None,
-    task: Any = None,
-    metric: Any = None,
+    prompts: PromptsLike | None = None,
+    task: TaskLike | None = None,
+    metric: MetricLike | None = None,
     n_pairs: int | None = None,
-    direction: str | None = None,
-    method: str | None = None,
+    direction: Literal["denoise", "noise"] | None = None,
+    method: Literal["exact", "gradient"] | None = None,
     jobs: int = 1,
     scheduler: str | None = None,
     n_sequences: int | None = None,
@@ -50,25 +60,52 @@ def sweep(
     prepend_bos: bool | None = None,
     truncate: bool = False,
     batch_size: int | None = None,
-    config: Any = None,
-    tokenizer: Any = None,
+    config: Mapping[str, Any] | PathLike | None = None,
+    tokenizer: TokenizerLike | None = None,
     revision: str | None = None,
-    device: Any = None,
-    dtype: Any = "float32",
+    device: str | torch.device | None = None,
+    dtype: DtypeLike = "float32",
 ) -> pd.DataFrame:
-    """The `score_heads` table of every model, step, seed and length, also saved in `out`.
+    """Score or patch the heads of many models, checkpoints, seeds and lengths.
 
-    With `task`, which is a `Task`, a file or a built-in task's name, it is the `patch` table.
-    A training folder stands for all its checkpoints. Calling again does only what is missing.
-    Failed jobs go to `out/failures.csv`, with a warning, and the rest finish.
+    Each result is stored as it is finished, so calling again does only what is missing. A job
+    that fails goes to `failures.csv`, with a warning, and the rest finish.
+
+    Args:
+        models: One or several, or a mapping from names of your choice. A training folder stands
+            for all its checkpoints.
+        out: The folder for the jobs, `scores.parquet` and `summary.csv`.
+        steps: Only these checkpoints.
+        seeds: Each draws its own random repeats, or its own pairs of a built-in task.
+        seq_lens: The lengths of the random repeats.
+        prompts: Score heads on these, instead of on random repeats.
+        task: Patch each head on this `cp.Task`, task file or built-in task, instead of scoring.
+        metric: Replaces the task's own.
+        n_pairs: How many pairs of a built-in task to draw.
+        direction, method: As in `cp.patch`.
+        jobs: How many processes to use on this machine. −1 is one for each core.
+        scheduler: The address of a Dask scheduler, to use its workers instead.
+        n_sequences, period, prepend_bos, truncate, batch_size: As in `cp.score_heads`.
+        config, tokenizer, revision, device, dtype: As in `cp.load`.
+
+    Returns:
+        The rows of `cp.score_heads`, with `model`, `step`, `seed` and `seq_len` in front. With
+        `task`, those of `cp.patch`, with the `clean` and `corrupt` metrics, and `does_task`:
+        whether the gap between them is clear of its noise.
+
+    Example:
+        >>> table = cp.sweep(["toy-1l", "wired-2l"], "results", n_sequences=2, seq_lens=[21])
+        >>> table.nlargest(1, "induction")["model"].item()
+        'wired-2l'
     """
     jobs = joblib.cpu_count() if jobs == -1 else check_integer("jobs", jobs)
     if scheduler is not None and jobs > 1:
         raise InputError(
             "jobs= is for one machine, and scheduler= for a cluster. Give one of them."
         )
-    steps, seeds = integers("steps", steps, 0), integers("seeds", seeds, 0) or [0]
-    seq_lens = integers("seq_lens", seq_lens, 4)
+    steps = distinct_integers("steps", steps, 0)
+    seeds = distinct_integers("seeds", seeds, 0) or [0]
+    seq_lens = distinct_integers("seq_lens", seq_lens, 4)
     shape: dict[str, Any] = {
         "n_sequences": None if n_sequences is None else check_integer("n_sequences", n_sequences),
         "period": period_bounds(period),
@@ -124,6 +161,7 @@ def sweep(
 
 
 def _reusable(bundles: Sequence[Bundle], store: Store) -> Results:
+    """The stored results that still hold. Any other file under a job's key is deleted."""
     results = {}
     for job in (job for bundle in bundles for job in bundle.jobs if job.error is None):
         found = store.get(job.key)
@@ -161,6 +199,7 @@ def _complete(
 def _execute(
     bundles: Sequence[Bundle], store: Store, jobs: int, scheduler: str | None
 ) -> Iterator[Outcomes]:
+    """A live model cannot be sent to a worker, so it always runs in this process."""
     here = scheduler is None and jobs == 1
     yield from (run_bundle(bundle, store) for bundle in bundles if here or bundle.in_memory)
     elsewhere = [bundle for bundle in bundles if not (here or bundle.in_memory)]
@@ -171,7 +210,7 @@ def _execute(
 
 
 def _attrs(
-    bundles: Sequence[Bundle], results: Results, dtype: Any, settings: dict[str, Any]
+    bundles: Sequence[Bundle], results: Results, dtype: DtypeLike, settings: dict[str, Any]
 ) -> dict[str, Any]:
     names = list(dict.fromkeys(bundle.name for bundle in bundles))
     firsts = [

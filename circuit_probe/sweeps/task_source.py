@@ -8,7 +8,8 @@ from typing import Any
 
 from circuit_probe.errors import InputError, check_choice, check_integer, nearest
 from circuit_probe.files.atomic import user_path
-from circuit_probe.patching.task_argument import make_task
+from circuit_probe.patching.task_argument import TaskLike, make_task
+from circuit_probe.runtime.entry import Model
 from circuit_probe.tasks.builtin_tasks import MAX_PAIRS, TASK_NAMES
 from circuit_probe.tasks.task import MetricLike, Task, read_task
 from circuit_probe.tasks.task_ids import METRICS
@@ -21,7 +22,8 @@ class TaskChoice:
     n_pairs: int | None = None
 
     @classmethod
-    def of(cls, task: Any, metric: MetricLike | None, n_pairs: int | None) -> TaskChoice:
+    def of(cls, task: TaskLike, metric: MetricLike | None, n_pairs: int | None) -> TaskChoice:
+        """Check the arguments, and read a file, with no need for a model."""
         if not (metric is None or callable(metric)):
             check_choice("metric", metric, METRICS)
         if isinstance(task, str) and task in TASK_NAMES:
@@ -45,8 +47,8 @@ class TaskChoice:
         return isinstance(self.task, str)
 
     @property
-    def identity(self) -> Any:
-        """`None` if the metric is a function, since no key could cover what that does."""
+    def identity(self) -> object:
+        """Its part of a job's key. `None` if the metric is a function, which no key can cover."""
         if isinstance(self.task, Task):
             return self.task.digest()
         return None if callable(self.metric) else [self.task, self.metric, self.n_pairs]
@@ -59,8 +61,8 @@ class TaskChoice:
         metric = "function" if callable(self.metric) else self.metric
         return {"task": self.task, "metric": metric, "n_pairs": self.n_pairs}
 
-    def fitted(self, model: Any, **options: Any) -> Task:
-        """`options` are those of `make_task`."""
+    def fitted(self, model: Model, **options: Any) -> Task:
+        """The task, drawn for this model if it is a name. `options` are those of `make_task`."""
         if isinstance(self.task, Task):
             return self.task
         options |= {} if self.n_pairs is None else {"n": self.n_pairs}

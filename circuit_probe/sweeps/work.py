@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import gc
 import threading
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import pandas as pd
 import torch
@@ -21,13 +21,14 @@ from circuit_probe.sweeps.plan import Bundle, describe, identify
 from circuit_probe.sweeps.store import Store
 from circuit_probe.version import __version__
 
-Outcomes = dict[str, Any]
+Outcomes = dict[str, str | pd.DataFrame]
 """By job key: the cause of a failure as a string, or a result that is not stored yet."""
 
 # transformers patches torch while it loads, so two threads of a Dask worker must take turns.
 _loading = threading.Lock()
 
 _COLLECT_BYTES = 2**26
+"""Garbage is collected once this much of finished models may still be in memory."""
 _uncollected_bytes: list[int] = []
 
 
@@ -36,7 +37,8 @@ def run_bundle(bundle: Bundle, store: Store | None) -> Outcomes:
     try:
         return _run_jobs(bundle, store)
     finally:
-        # Hooks tie a model into cycles. Collecting those takes longer than scoring a toy.
+        # Only a collection frees a model whose hooks refer to it, and that takes longer than
+        # scoring a toy.
         if sum(_uncollected_bytes) > _COLLECT_BYTES:
             _uncollected_bytes.clear()
             gc.collect()
@@ -78,10 +80,12 @@ def _run_jobs(bundle: Bundle, store: Store | None) -> Outcomes:
 
 
 def _run_job(bundle: Bundle, session: Session) -> pd.DataFrame:
-    result = (head_effects if "task" in bundle.measured else head_scores)(
-        session, **bundle.measured
+    measure: Callable[..., pd.DataFrame] = (
+        head_effects if "task" in bundle.measured else head_scores
     )
-    # Without the tokenizer that it names, which may download next time, other tokens are drawn.
+    result = measure(session, **bundle.measured)
+    # If the model names a tokenizer that could not be fetched, other random tokens were drawn
+    # than will be once it can. Such a result must not be reused.
     cfg = getattr(session.adapter.model, "cfg", None)
     names_tokenizer = (
         session.subject.revision if cfg is None else getattr(cfg, "tokenizer_name", None)

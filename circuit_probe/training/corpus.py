@@ -15,9 +15,11 @@ from circuit_probe.files.atomic import PathLike, user_path
 from circuit_probe.files.text import read_text
 
 MAX_BYTES = 2**30
+"""The corpus and its tokens are held in memory whole."""
 HELD_OUT_SHARE = 0.05
+"""The share of the text that is never trained on, so that the logged loss is honest."""
 
-# Tests, installed packages, and tables that a program wrote.
+# Left out of the standard library: tests, installed packages, and tables that a program wrote.
 _NOT_LIBRARY = {
     *("test", "tests", "idle_test", "site-packages", "dist-packages"),
     *("encodings", "pydoc_data", "__pycache__"),
@@ -60,7 +62,10 @@ def read_corpus(source: PathLike | None, out: Path) -> Corpus:
 
 
 def _hold_out(texts: list[str]) -> tuple[list[str], list[str]]:
-    """Choose by content, not by seed, so that runs on one corpus share a validation set."""
+    """Split the files into training and held-out text.
+
+    They are chosen by their content and not by the seed, so that all runs on a corpus share them.
+    """
     total = sum(map(len, texts))
     wanted, size = HELD_OUT_SHARE * total, 0
     held: list[str] = []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,21 +13,32 @@ from circuit_probe.errors import InputError
 from circuit_probe.training.corpus import Corpus
 from circuit_probe.training.settings import Settings
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
 MIN_TRAINING_CONTEXTS = 8
+"""A corpus with fewer windows of text than this is refused as too small."""
 N_HELD_OUT_WINDOWS = 128
-SHORTEST_PASSAGE = 6
+"""Enough for a steady loss, and few enough to measure at every checkpoint."""
 FILLED_SHARE = 0.5
 """Of the sequences with repeats, this share is one passage over and over; the rest hold names."""
-NAMED_SHARE = 0.5
-NAME_LENGTHS = (3, 8)
+SHORTEST_PASSAGE = 6
+"""The fewest tokens in a passage that is repeated."""
 KEPT_SHARE = 0.1
-"""The share of the vocabulary, commonest first, that keeps its names in a repeated passage."""
+"""The commonest tokens, this share of the vocabulary, are not swapped in a repeated passage."""
+NAMED_SHARE = 0.5
+"""The share of a sequence with names that those names take up."""
+NAME_LENGTHS = (3, 8)
+"""The fewest and the most tokens in a made-up name."""
 
 _CHUNK = 2**18
+"""Characters encoded at once. The tokenizer needs a hundred times the memory of its text."""
 
 
 class TrainingData:
-    def __init__(self, corpus: Corpus, tokenizer: Any, settings: Settings) -> None:
+    def __init__(
+        self, corpus: Corpus, tokenizer: PreTrainedTokenizerFast, settings: Settings
+    ) -> None:
         self._settings, self._bos = settings, tokenizer.bos_token_id
         self._codec = tokenizer.backend_tokenizer
         self._stream = _encode(corpus.training, tokenizer)
@@ -120,8 +131,7 @@ class TrainingData:
         return torch.from_numpy(padded).long()
 
 
-def _encode(texts: list[str], tokenizer: Any) -> Int[np.ndarray, "token"]:
-    # In chunks, since the tokenizer needs a hundred times the memory of the text it is given.
+def _encode(texts: list[str], tokenizer: PreTrainedTokenizerFast) -> Int[np.ndarray, "token"]:
     parts = [
         np.array(tokenizer.backend_tokenizer.encode(text[at : at + _CHUNK]).ids, dtype=np.int32)
         for text in texts

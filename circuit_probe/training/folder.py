@@ -10,6 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import safetensors.torch
 import torch
@@ -54,6 +55,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, settings: Settings, corpus: Corpus) -> Iterator[None]:
+        """Record the run's settings, and keep other runs out while the block lasts."""
         with locked(self.path):
             self.check_free(settings, corpus)
             record = {
@@ -64,7 +66,9 @@ class RunFolder:
             }
             if not self._has_progress():
                 (self.path / RESUME).unlink(missing_ok=True)
-                write_text(self.path / RUN, json.dumps(record, indent=2, default=_plain) + "\n")
+                write_text(
+                    self.path / RUN, json.dumps(record, indent=2, default=np.generic.item) + "\n"
+                )
             yield
 
     @property
@@ -117,7 +121,7 @@ class RunFolder:
         return step
 
     def logged(self) -> dict[int, dict[str, Any]]:
-        """The whole rows of the log, by step. It is for people, who may have edited it."""
+        """The complete rows of the log, by step. A user may have sorted, cut or emptied it."""
         try:
             log = read_table(self.path / LOG)
         except InputError:
@@ -161,7 +165,3 @@ def _digest(tensors: dict[str, torch.Tensor]) -> str:
     for name in sorted(tensors):
         digest.update(name.encode() + tensors[name].cpu().numpy().tobytes())
     return digest.hexdigest()
-
-
-def _plain(number: Any) -> Any:
-    return number.item()

@@ -44,12 +44,34 @@ def train(
     batch_size: int = 16,
     learning_rate: float = 4e-3,
     checkpoint_every: int | None = None,
-    device: Any = None,
+    device: str | torch.device | None = None,
 ) -> AttentionOnlyTransformer:
-    """Train a toy and save it in `out`, with checkpoints and `log.csv`. Call again to resume.
+    """Train a tokenizer and an attention-only model, like the bundled toys.
 
-    `corpus` is a text file or folder; by default, the source of Python's standard library.
-    `repeat_share` of the sequences repeat a passage, which makes induction heads form early.
+    If the run is stopped, the same call resumes it.
+
+    Args:
+        out: The folder for the model, its checkpoints and `log.csv`.
+        n_layers, d_model, n_heads, d_head, n_ctx, vocab_size: The model's sizes.
+        corpus: A text file, or a folder of them. By default, Python's standard library.
+        steps, batch_size, learning_rate: For AdamW. The rate warms up, and falls over the last
+            third of the steps.
+        seed: Fixes the starting weights and the batches.
+        normalization_type: `"LNPre"`, `"LN"`, `"RMSPre"`, `"RMS"` or `None`.
+        positional_embedding_type: `"shortformer"`, `"standard"` or `"rotary"`.
+        repeat_share: The share of sequences that are given repeats, which makes induction heads
+            form early. 0 is plain text.
+        checkpoint_every: In steps. By default a tenth of the run, and at most 250.
+        device: By default a GPU, if there is one.
+
+    Returns:
+        The trained model.
+
+    Example:
+        >>> import json
+        >>> sizes = {"d_model": 8, "n_heads": 1, "n_ctx": 24, "vocab_size": 257}
+        >>> cp.train("run", corpus=json.scanner.__file__, steps=1, **sizes).cfg.n_layers
+        2
     """
     if checkpoint_every is None:
         checkpoint_every = min(250, max(1, check_integer("steps", steps) // 10))
@@ -89,10 +111,11 @@ def train(
 
 @contextmanager
 def _within_memory() -> Iterator[None]:
+    """Turn running out of memory into an error that says what to lower."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        # On a CPU, torch has no type for this.
+        # On a CPU, torch raises a plain RuntimeError.
         if isinstance(error, RuntimeError) and "memory" not in str(error):
             raise
         raise InputError(
@@ -145,6 +168,7 @@ def _log_up_to(
 def _measure(
     model: AttentionOnlyTransformer, held_out: Int[Tensor, "window pos"]
 ) -> dict[str, Any]:
+    """One row of the log."""
     scores = score_heads(model)
     losses = [model(part, "loss", loss_per_token=True).mean(1) for part in held_out.split(8)]
     return {

@@ -9,12 +9,15 @@ from circuit_probe.toys.byte_pairs import N_BYTE_TOKENS
 from circuit_probe.toys.config import ModelConfig
 
 MAX_PARAMETERS = 10**9
+"""This trainer is for toys. A larger size is more likely a typing mistake."""
 MIN_CONTEXT = 24
 """The in-context score compares tenths of the context, and a repeat needs room."""
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The arguments of `cp.train` that decide the weights. Resuming needs the same ones."""
+
     n_layers: int
     steps: int
     seed: int
@@ -46,7 +49,7 @@ class Settings:
             )
 
     def least_bytes(self, d_vocab: int) -> int:
-        """A step holds each weight four times, and each token's logits and activations."""
+        """A lower bound on a step's memory: four of each weight, and all activations."""
         per_token = 3 * d_vocab + self.n_layers * (4 * self.n_heads * self.d_head + self.d_model)
         floats = 4 * self._parameters(d_vocab) + self.batch_size * self.n_ctx * per_token
         return min(4 * floats, 2**62)

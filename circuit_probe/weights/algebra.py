@@ -24,7 +24,13 @@ def reduced(
     inner: Float[Tensor, "head d_model d_head"], outer: Float[Tensor, "head d_model d_head"]
 ) -> Float[Tensor, "head d_model rank"]:
     """A thin stand-in for `inner outerᵀ`: `X` times either has the same norm, for every `X`."""
-    return inner @ torch.linalg.qr(outer, mode="r").R.mT
+    return inner @ qr(outer, "r")[1].mT
+
+
+def qr(matrices: Float[Tensor, "head m n"], mode: str = "reduced") -> tuple[Tensor, Tensor]:
+    """`torch.linalg.qr`, done on the CPU since Apple's GPUs lack it. The matrices are thin."""
+    orthogonal, triangular = torch.linalg.qr(matrices.cpu(), mode=mode)
+    return orthogonal.to(matrices.device), triangular.to(matrices.device)
 
 
 def gram(rows: Float[Tensor, "row d_model"]) -> Float[Tensor, "d_model d_model"]:
@@ -37,7 +43,12 @@ def gram(rows: Float[Tensor, "row d_model"]) -> Float[Tensor, "d_model d_model"]
 
 
 def frobenius(matrices: Float[Tensor, "*batch m n"]) -> Float[Tensor, "*batch"]:
+    """The root of the sum of each matrix's squared entries."""
     return torch.linalg.vector_norm(matrices, dim=-1).square().sum(-1).sqrt()
+
+
+def unit_norm(matrices: Float[Tensor, "head m n"]) -> Float[Tensor, "head m n"]:
+    return matrices / frobenius(matrices)[:, None, None]
 
 
 def all_products(

@@ -21,24 +21,44 @@ from circuit_probe.weights.algebra import (
     eigenvalue_positivity,
     frobenius,
     gram,
+    qr,
     reduced,
+    unit_norm,
 )
-from circuit_probe.weights.folding import FoldedLayer, FoldedWeights, Reads, fold
+from circuit_probe.weights.folded_layer import FoldedLayer, Reads
+from circuit_probe.weights.folding import FoldedWeights, fold
 
 KINDS = ("Q", "K", "V")
 _ROUNDING = 1e-6
+"""A product this small beside its factors is rounding error, and its eigenvalues mean nothing."""
 
 PairScores = Float[Tensor, "source head"]
-Chosen = Sequence[int] | slice
 
 
 @analysis
 def composition_scores(
     model: Model, *, induction_term: bool = True, **options: Unpack[WeightOptions]
 ) -> pd.DataFrame:
-    """`‖A B‖ / (‖A‖ ‖B‖)` for each pair of heads and each kind, against random matrices.
+    """Measure how strongly each head's queries, keys and values read each earlier head's write.
 
-    The K rows also have `induction_term`, which takes most of the time; turn it off for NaN.
+    The score is `‖A B‖ / (‖A‖ ‖B‖)`, where `A` is the earlier head's `W_OV`, and `B` is the later
+    head's `W_QK`, its transpose, or its `W_OV`.
+
+    Args:
+        model: A model, or a name or path that `cp.load` takes.
+        induction_term: Whether to fill that column, which takes most of the time.
+        **options: `dtype`.
+
+    Returns:
+        A row for each earlier head (`source_label`), later head (`label`) and `kind`: Q, K or V.
+        `baseline` is the `score` of random matrices, and `excess` is the difference. On the K
+        rows, an `induction_term` near 1 means that a query matches the key to which the earlier
+        head moved the same token.
+
+    Example:
+        >>> keys = cp.composition_scores("toy-2l").query("kind == 'K' and label == 'L1H2'")
+        >>> keys.nlargest(1, "score")["source_label"].item()
+        'L0H5'
     """
     session = open_session(model, **options)
     weights = fold(session)
@@ -77,37 +97,39 @@ class Composer:
     def __init__(self, weights: FoldedWeights) -> None:
         self._weights = weights
         self._writes: dict[int, Reads] = {}
-        self._shifts: dict[int, tuple[Reads, Reads]] = {}
+        self._moves: dict[int, tuple[Reads, Reads]] = {}
 
     def scores(self, index: int, layer: FoldedLayer, kind: str) -> PairScores:
+        """The composition score of each earlier head into this kind of input of each head."""
         factors = {
             "Q": (layer.W_Q, layer.W_K),
             "K": (layer.W_K, layer.W_Q),
             "V": (layer.W_V, layer.W_O.mT),
         }
-        reads = _packed(_unit(reduced(*factors[kind])))
+        reads = _packed(unit_norm(reduced(*factors[kind])))
         found = [
             frobenius(all_products(self._written(source), reads)) for source in self._before(index)
         ]
         return torch.cat(found).cpu()
 
     def key_scores_and_terms(
-        self, index: int, layer: FoldedLayer, heads: Chosen = slice(None)
+        self, index: int, layer: FoldedLayer, heads: Sequence[int] | slice = slice(None)
     ) -> tuple[PairScores, PairScores]:
-        """K-composition, and `Σλ / Σ|λ|` of `W_E W_QK² W_OV¹ᵀ W_Eᵀ`.
+        """K-composition, and the induction term: `Σλ / Σ|λ|` of `W_E W_QK² W_OV¹ᵀ W_Eᵀ`.
 
-        The product whose norm is the score holds the triangular factors of `W_V¹` and `W_Q²`. Times
-        the product of their orthogonal factors through `W_Eᵀ W_E`, it has those same eigenvalues.
+        That matrix is as large as the vocabulary squared, but `A B` and `B A` share their nonzero
+        eigenvalues. Factor the earlier `W_V¹` and the later `W_Q²` as orthogonal × triangular. The
+        triangular parts give `into_keys`, whose norm is the score. The orthogonal parts, through
+        `W_Eᵀ W_E`, give `into_queries`. Their product is small, and has those eigenvalues.
         """
-        queries, triangle = torch.linalg.qr(layer.W_Q[heads])
-        queries, keys = _packed(queries), _packed(_unit(layer.W_K[heads] @ triangle.mT))
+        queries, triangle = qr(layer.W_Q[heads])
+        queries, keys = _packed(queries), _packed(unit_norm(layer.W_K[heads] @ triangle.mT))
         scores, terms = [], []
         for source in self._before(index):
-            writes, embeds = self._shift(source)
+            writes, embeds = self._moved(source)
             into_keys, into_queries = all_products(writes, keys), all_products(embeds, queries)
             scores.append(frobenius(into_keys))
             square = into_keys.mT @ into_queries
-            # What is only rounding has no sign.
             real = frobenius(square) > _ROUNDING * scores[-1] * frobenius(into_queries)
             terms.append(eigenvalue_positivity(square.where(real[..., None, None], 0)))
         return torch.cat(scores).cpu(), torch.cat(terms)
@@ -118,23 +140,20 @@ class Composer:
     def _written(self, index: int) -> Reads:
         if index not in self._writes:
             layer = self._weights.layer(index)
-            self._writes[index] = _unit(reduced(layer.W_O.mT, layer.W_V)).mT.contiguous().mT
+            self._writes[index] = unit_norm(reduced(layer.W_O.mT, layer.W_V)).mT.contiguous().mT
         return self._writes[index]
 
-    def _shift(self, index: int) -> tuple[Reads, Reads]:
-        if index not in self._shifts:
+    def _moved(self, index: int) -> tuple[Reads, Reads]:
+        """An earlier layer's two factors: what its heads write, and which tokens they read."""
+        if index not in self._moves:
             layer = self._weights.layer(index)
-            values, triangle = torch.linalg.qr(layer.W_V)
-            self._shifts[index] = (_unit((triangle @ layer.W_O).mT), (values.mT @ self._gram).mT)
-        return self._shifts[index]
+            values, triangle = qr(layer.W_V)
+            self._moves[index] = (unit_norm((triangle @ layer.W_O).mT), (values.mT @ self._gram).mT)
+        return self._moves[index]
 
     @cached_property
     def _gram(self) -> Float[Tensor, "d_model d_model"]:
         return gram(self._weights.W_E)
-
-
-def _unit(factors: Reads) -> Reads:
-    return factors / frobenius(factors)[:, None, None]
 
 
 def _packed(reads: Reads) -> Reads:

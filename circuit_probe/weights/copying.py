@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import pandas as pd
 import torch
 from typing_extensions import Unpack
@@ -16,11 +18,28 @@ from circuit_probe.weights.folding import FoldedWeights, fold
 
 @analysis
 def copying_scores(
-    model: Model, *, embedding: str = "raw", **options: Unpack[WeightOptions]
+    model: Model,
+    *,
+    embedding: Literal["raw", "effective"] = "raw",
+    **options: Unpack[WeightOptions],
 ) -> pd.DataFrame:
-    """`Σλ / Σ|λ|` of each head's `W_E W_OV W_U` (`copying`) and `W_OV` (`copying_residual`).
+    """Measure whether each head copies: whether it raises the logit of the token it attends to.
 
-    `embedding="effective"` adds the first MLP's output to `W_E`.
+    The score is `Σλ / Σ|λ|` over a matrix's eigenvalues: 1 if all are positive, −1 if negative.
+
+    Args:
+        model: A model, or a name or path that `cp.load` takes.
+        embedding: `"effective"` adds the first MLP's output to `W_E`. In a model with MLPs, that
+            is nearer to what heads read.
+        **options: `dtype`.
+
+    Returns:
+        A row for each head. `copying` is the score of its OV circuit, `W_E W_OV W_U`, and
+        `copying_residual` that of `W_OV` alone.
+
+    Example:
+        >>> cp.copying_scores("wired-2l").nlargest(1, "copying")["label"].item()
+        'L1H0'
     """
     session = open_session(model, **options)
     check_choice("embedding", embedding, ("raw", "effective"))

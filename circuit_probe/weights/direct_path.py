@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable
 
 import pandas as pd
 import torch
 from typing_extensions import Unpack
 
+from circuit_probe.argument_types import TokenLike
 from circuit_probe.errors import check_integer
 from circuit_probe.progress import track
 from circuit_probe.runtime.entry import Model, analysis, open_session
@@ -19,9 +20,27 @@ from circuit_probe.weights.token_tables import BLOCK_ELEMENTS, check_rows, token
 
 @analysis
 def bigrams(
-    model: Model, tokens: Any = None, *, top_k: int = 10, **options: Unpack[TokenTableOptions]
+    model: Model,
+    tokens: TokenLike | Iterable[TokenLike] | None = None,
+    *,
+    top_k: int = 10,
+    **options: Unpack[TokenTableOptions],
 ) -> pd.DataFrame:
-    """The direct path's `top_k` next tokens for each of `tokens` (by default all), best first."""
+    """Read which tokens follow each token on the direct path, from embedding to unembedding.
+
+    Args:
+        model: A model, or a name or path that `cp.load` takes.
+        tokens: The tokens to look up. The whole vocabulary, if left out.
+        top_k: How many next tokens to give for each.
+        **options: `tokenizer` and `dtype`.
+
+    Returns:
+        `token`, `next_token`, its centred `logit` and its `probability`, likeliest first.
+
+    Example:
+        >>> cp.bigrams("toy-0l", " is", top_k=2)["next_token"].tolist()
+        [' not', ' None']
+    """
     session = open_session(model, **options)
     weights = fold(session)
     vocabulary = session.vocabulary

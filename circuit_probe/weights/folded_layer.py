@@ -3,30 +3,30 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from jaxtyping import Float
 from torch import Tensor
 
 from circuit_probe.anatomy.refusals import unsupported
 from circuit_probe.anatomy.trial_run import differ
+from circuit_probe.errors import UnsupportedModelError
 from circuit_probe.runtime.head_weights import AttentionWiring
 from circuit_probe.weights.geometry import Geometry
-
-if TYPE_CHECKING:
-    from circuit_probe.weights.folding import FoldedWeights
+from circuit_probe.weights.norm_folding import NormFolding
 
 Reads = Float[Tensor, "head d_model d_head"]
+"""A matrix for each head, which reads the stream."""
 HeadBias = Float[Tensor, "head d_head"]
 
 
 class FoldedLayer:
-    """Keys and values that several heads share are repeated for each.
+    """One layer's `W_Q`, `W_K`, `W_V`, `W_O` and biases, with a slice for each query head.
 
-    Each part is folded when asked for, and refuses if the model has no such thing.
+    Keys and values that several heads share are repeated. Each part is folded when it is first
+    asked for, and raises `UnsupportedModelError` if this model has no such matrix.
     """
 
-    def __init__(self, weights: FoldedWeights, wiring: AttentionWiring) -> None:
+    def __init__(self, weights: NormFolding, wiring: AttentionWiring) -> None:
         self._weights, self.wiring, self._name = weights, wiring, f"layer {wiring.layer}"
 
     W_Q = property(lambda self: self._queries[0])
@@ -38,7 +38,7 @@ class FoldedLayer:
 
     @cached_property
     def W_O(self) -> Float[Tensor, "head d_head d_model"]:
-        """With a norm after the attention, all that is left of it is a scale for each position."""
+        """A norm after the attention is folded in too, apart from its scale at each position."""
         weight = self._weights.copy(self.wiring.output.weight, self._name)
         return self._written(weight).unflatten(0, (self._weights.session.n_heads, -1))
 
@@ -62,15 +62,16 @@ class FoldedLayer:
 
     @cached_property
     def _queries(self) -> tuple[Reads, HeadBias]:
-        assert self.geometry is not None
+        _ = self.geometry  # Refuses if the score is not a product of queries and keys.
         return self._weights.fold(*self._unfolded(0), self.wiring.norm)
 
     @cached_property
     def _keys(self) -> tuple[Reads, HeadBias]:
-        assert self.geometry is not None
+        _ = self.geometry
         return self._weights.fold(*self._unfolded(1), self.wiring.norm)
 
     def require_linear_values(self) -> None:
+        """Refuse a layer that changes its values between their projection and the attention."""
         heads, wire = self.wiring.heads, self.wiring.wires[2]
         given, met = wire.of(heads.projections[wire.projection].y), heads.sample.v.transpose(1, 2)
         if differ(given, met[:, :, :: met.shape[2] // given.shape[2]], 1e-5):
@@ -86,9 +87,22 @@ class FoldedLayer:
         return self._weights.fold(*self._unfolded(2), self.wiring.norm)
 
     def _unfolded(self, index: int) -> tuple[Reads, HeadBias]:
+        """Copies of the weight and bias of the queries (0), keys (1) or values (2)."""
         weight, bias = (self._weights.copy(x, self._name) for x in self.wiring.reader(index))
         group = self._weights.session.n_heads // len(weight)
         return weight.repeat_interleave(group, dim=0), bias.repeat_interleave(group, dim=0)
+
+    def constant_values(self) -> HeadBias | float:
+        """The part of each head's output that no input changes: `b_V`, or 0 if none is known."""
+        try:
+            return 0.0 if self.wiring.heads.gated else self.b_V
+        except UnsupportedModelError:
+            return 0.0
+
+    @property
+    def has_sink(self) -> bool:
+        """Whether some attention goes to no token, so that a pattern's rows sum to less than 1."""
+        return bool(self.wiring.heads.sample.pattern().sum(3).min() < 1 - 1e-5)
 
     def _written(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
         after = self.wiring.after

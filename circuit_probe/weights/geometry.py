@@ -1,14 +1,14 @@
-"""What lies between a layer's projections and its softmax: a turn by position, and a scale.
+"""What an attention layer does between its projections and its softmax.
 
-Both are measured by putting known vectors through the model, which also shows where the score is
-not bilinear.
+It may rotate queries and keys by their position, which is called a *turn* here, and it multiplies
+their product by a scale. Both are measured by putting known vectors through the model. That also
+shows when a score is not such a product, and so has no QK circuit.
 """
 
 from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -19,16 +19,17 @@ from circuit_probe.anatomy.trial_run import differ
 from circuit_probe.errors import UnsupportedModelError
 from circuit_probe.runtime.head_weights import INPUTS, AttentionWiring
 from circuit_probe.runtime.session import Session
-from circuit_probe.runtime.sites import Recording, Site
-
-Turn = Float[Tensor, "width d_head"]
+from circuit_probe.runtime.sites import Hooks, Recording, Site
 
 
 class Geometry:
+    """One layer's turns and `scale`. `rotary` says whether the turns depend on position."""
+
     def __init__(self, session: Session, wiring: AttentionWiring) -> None:
         self._session, self._wiring = session, wiring
         if session.adapter.length_matters:
             raise self._refusal("its rotary positions depend on the prompt's length")
+        # In the trial run, `given` came out of the projections, and `met` went into the product.
         sample, wires = wiring.heads.sample, wiring.wires[:2]
         given = [wire.of(wiring.heads.projections[wire.projection].y) for wire in wires]
         met = [x.transpose(1, 2) for x in (sample.q, sample.k)]
@@ -43,6 +44,7 @@ class Geometry:
             for x, turn, real in zip(given, turns, met, strict=True):
                 if differ(torch.einsum("bphw,wpd->bphd", x, turn), real):
                     raise self._refusal("it normalises or clips its queries and keys")
+            # Some models scale their queries first, which then shows in their turn.
             self._prescale = float(turns[0][:, 0].norm() / turns[1][:, 0].norm())
             self.rotary = differ(turns[0][:, -1], turns[0][:, 0], 1e-6)
         self.scale = self._prescale * self._softmax_scale()
@@ -55,7 +57,8 @@ class Geometry:
         if position < turns.shape[1]:
             turn = turns[:, position]
         else:
-            # A turn mixes coordinates in pairs, so the first and the second of each can go at once.
+            # A turn mixes coordinates only in pairs. So two vectors measure all of it: one with
+            # the first coordinate of every pair, and one with the second.
             mixes = (turns != 0).any(1)
             linked = mixes.float() @ mixes.float().T > 0
             second = linked.tril(-1).any(1).long()
@@ -64,7 +67,7 @@ class Geometry:
         return x @ (turn / (1 if kind else self._prescale)).to(x)
 
     def through(self, vectors: Float[Tensor, "row width"], length: int) -> list[Tensor]:
-        """What the first head's query and key are, at each position, if projected to these."""
+        """Head 0's query and key at each position, when its projections give these vectors."""
         layer, kept = self._wiring.layer, Recording()
 
         def put(columns: Tensor, x: Tensor) -> Tensor:
@@ -78,6 +81,10 @@ class Geometry:
         return [kept[site][:, :, 0] for site in sites]
 
     def _softmax_scale(self) -> float:
+        """Set a query's product with one key to 0, 1 and 60, and read the scores off the pattern.
+
+        A soft cap shows as a smaller slope at 60 than at 1.
+        """
         products, layer, kept = (0.0, 1.0, 60.0), self._wiring.layer, Recording()
 
         def queries(q: Tensor) -> Tensor:
@@ -93,7 +100,7 @@ class Geometry:
         view = Site("view", layer)
         hooks = [(Site("query", layer), queries), (Site("key", layer), keys), *kept.hooks([view])]
         self._run(len(products), 2, hooks)
-        row = kept[view].pattern()[:, 0, 1].double().log()
+        row = kept[view].pattern()[:, 0, 1].cpu().double().log()
         rest, small, large = (row[:, 0] - row[:, 1]).tolist()
         small, large = small - rest, (large - rest) / products[2]
         if not math.isfinite(large):
@@ -102,7 +109,7 @@ class Geometry:
             raise self._refusal("its attention scores have a soft cap")
         return large
 
-    def _run(self, rows: int, length: int, hooks: Any) -> None:
+    def _run(self, rows: int, length: int, hooks: Hooks) -> None:
         session = self._session
         tokens = session.trial.tokens[:1, :1].expand(rows, length)
         session.run_bare(tokens, hooks, shortcut=session.only(self._wiring.layer))

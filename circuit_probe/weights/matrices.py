@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Literal
 
 from transformer_lens import FactoredMatrix
 from typing_extensions import Unpack
 
 from circuit_probe.errors import InputError, check_choice
-from circuit_probe.labels import Head, parse_head
+from circuit_probe.labels import Head, HeadLike, parse_head
 from circuit_probe.runtime.entry import Model, analysis, open_session
 from circuit_probe.runtime.options import WeightOptions
 from circuit_probe.weights.folding import FoldedWeights, fold
@@ -17,16 +17,29 @@ from circuit_probe.weights.folding import FoldedWeights, fold
 @analysis
 def qk_circuit(
     model: Model,
-    head: Any,
+    head: HeadLike,
     *,
     offset: int | None = None,
-    key_via: Any = None,
+    key_via: HeadLike | None = None,
     **options: Unpack[WeightOptions],
 ) -> FactoredMatrix:
-    """`W_E W_QK W_Eᵀ`, `[destination, source]`.
+    """Read a head's QK circuit, `W_E W_QK W_Eᵀ`: how much each token attends to each other one.
 
-    With rotary positions it depends on `offset`, the query's position less the key's. `key_via`
-    sends the source through an earlier head's OV circuit first.
+    Args:
+        model: A model, or a name or path that `cp.load` takes.
+        head: Such as `"L1H2"`.
+        offset: The query's position minus the key's. Models with rotary positions need it.
+        key_via: An earlier head, through whose `W_OV` the key's token goes first.
+        **options: `dtype`.
+
+    Returns:
+        A TransformerLens `FactoredMatrix` `[destination, source]`, without the softmax's scale.
+        Index it, or take `.AB` for the whole product.
+
+    Example:
+        >>> qk = cp.qk_circuit("wired-2l", "L1H0", key_via="L0H0")
+        >>> qk.AB[65].argmax().item()  # A token looks for the key that follows itself.
+        65
     """
     session = open_session(model, **options)
     weights = fold(session)
@@ -46,8 +59,21 @@ def qk_circuit(
 
 
 @analysis
-def ov_circuit(model: Model, head: Any, **options: Unpack[WeightOptions]) -> FactoredMatrix:
-    """`W_E W_OV W_U`, `[source, output]`."""
+def ov_circuit(model: Model, head: HeadLike, **options: Unpack[WeightOptions]) -> FactoredMatrix:
+    """Read a head's OV circuit, `W_E W_OV W_U`: how attending to a token changes each logit.
+
+    Args:
+        model: A model, or a name or path that `cp.load` takes.
+        head: Such as `"L1H2"`.
+        **options: `dtype`.
+
+    Returns:
+        A TransformerLens `FactoredMatrix` `[source, output]`.
+
+    Example:
+        >>> cp.ov_circuit("wired-2l", "L1H0").AB[65].argmax().item()  # It copies.
+        65
+    """
     session = open_session(model, **options)
     weights = fold(session)
     ov = _ov(weights, _one(weights, head))
@@ -56,9 +82,28 @@ def ov_circuit(model: Model, head: Any, **options: Unpack[WeightOptions]) -> Fac
 
 @analysis
 def virtual_weights(
-    model: Model, source: Any, head: Any, kind: str, **options: Unpack[WeightOptions]
+    model: Model,
+    source: HeadLike,
+    head: HeadLike,
+    kind: Literal["Q", "K", "V"],
+    **options: Unpack[WeightOptions],
 ) -> FactoredMatrix:
-    """How `head` reads `source`: `W_OV¹ W_QK²` (Q), `W_QK² W_OV¹ᵀ` (K) or `W_OV¹ W_OV²` (V)."""
+    """Read the matrix by which a head reads what an earlier head writes.
+
+    Args:
+        model: A model, or a name or path that `cp.load` takes.
+        source: The earlier head, marked ¹ below.
+        head: The later head, marked ².
+        kind: `"Q"` gives `W_OV¹ W_QK²`, `"K"` gives `W_QK² W_OV¹ᵀ`, and `"V"` `W_OV¹ W_OV²`.
+        **options: `dtype`.
+
+    Returns:
+        A TransformerLens `FactoredMatrix` `[d_model, d_model]`.
+
+    Example:
+        >>> tuple(cp.virtual_weights("toy-2l", "L0H5", "L1H2", "K").shape)
+        (128, 128)
+    """
     session = open_session(model, **options)
     check_choice("kind", kind, ("Q", "K", "V"))
     weights = fold(session)
@@ -78,11 +123,11 @@ def _ov(weights: FoldedWeights, head: Head) -> FactoredMatrix:
     return FactoredMatrix(layer.W_V[head.head], layer.W_O[head.head])
 
 
-def _one(weights: FoldedWeights, head: Any) -> Head:
+def _one(weights: FoldedWeights, head: HeadLike) -> Head:
     return weights.session.heads(head if isinstance(head, str) else [parse_head(head)])[0]
 
 
-def _earlier(weights: FoldedWeights, source: Any, head: Head) -> Head:
+def _earlier(weights: FoldedWeights, source: HeadLike, head: Head) -> Head:
     found = _one(weights, source)
     if found.layer >= head.layer:
         raise InputError(

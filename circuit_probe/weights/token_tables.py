@@ -12,11 +12,13 @@ from circuit_probe.errors import InputError
 from circuit_probe.prompts.vocabulary import Vocabulary
 
 MAX_ROWS = 20_000_000
+"""A table this long takes a few gigabytes."""
 BLOCK_ELEMENTS = 2**23
 """Rows are worked out in blocks of this size, never as a vocabulary-by-vocabulary matrix."""
 
 
 def token_columns(name: str, ids: Int[Tensor, "row"], vocabulary: Vocabulary) -> dict[str, Any]:
+    """The column `name`, with the tokens as text, and `name_id`."""
     return {name: np.array(vocabulary.strings(ids.tolist()), dtype=object), f"{name}_id": ids}
 
 

@@ -1,9 +1,13 @@
-"""Skip-trigrams over the whole vocabulary, a block of rows at a time."""
+"""Skip-trigrams, "source … destination → output": what one head's QK and OV circuits say together.
+
+Both circuits are as large as the vocabulary squared. They stay as thin factors, and are multiplied
+out a block at a time.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,8 +16,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from typing_extensions import Unpack
 
+from circuit_probe.argument_types import TokenLike
 from circuit_probe.errors import InputError, check_integer, warn
-from circuit_probe.labels import by_layer
+from circuit_probe.labels import HeadsLike, by_layer
 from circuit_probe.progress import Bar
 from circuit_probe.prompts.vocabulary import Vocabulary
 from circuit_probe.runtime.entry import Model, analysis, open_session
@@ -26,26 +31,49 @@ FREQUENCY_POWER = 0.1
 """Without some weight on frequency, rare tokens fill the table."""
 
 _TILE = 512
+"""A square of this side fits a CPU's cache."""
 
+Frequencies: TypeAlias = (
+    Sequence[float] | np.ndarray | Tensor | Mapping[int, float] | Mapping[str, float]
+)
 Factor = Float[Tensor, "token d_head"]
 
 
 @analysis
 def skip_trigrams(
     model: Model,
-    heads: Any = None,
+    heads: HeadsLike | None = None,
     *,
-    sources: Any = None,
+    sources: TokenLike | Iterable[TokenLike] | None = None,
     top_k: int = 10,
-    frequencies: Any = None,
+    frequencies: Frequencies | None = None,
     offset: int = 1,
     **options: Unpack[TokenTableOptions],
 ) -> pd.DataFrame:
-    """Triples in which the destination attends to the source, which raises the output.
+    """Read each head's strongest skip-trigrams, "source … destination → output".
 
-    Each head's `top_k` sources with their best destination and output, or the `top_k` triples of
-    each of `sources`. `frequencies` has a count for each id, and defaults to the model's own.
-    `offset` is the distance from source to destination, and matters only with rotary positions.
+    In one, the destination token attends to the source token, which raises the output's logit.
+    Earlier layers are left out, so this describes layer 0 best.
+
+    Args:
+        model: A model, or a name or path that `cp.load` takes.
+        heads: The heads to read. All, if left out.
+        sources: Give the `top_k` triples of each of these tokens. If left out, give each head's
+            `top_k` sources, with one triple each.
+        top_k: See `sources`.
+        frequencies: A count for each id, or a mapping from tokens to counts. Common tokens rank
+            higher. The toys know their own.
+        offset: The distance from source to destination. It matters only with rotary positions.
+        **options: `tokenizer` and `dtype`.
+
+    Returns:
+        A row for each triple: the head, `source`, `destination` and `output`; `qk`, the attention
+        score beyond that on BOS; `ov`, the rise in the logit; and `score`, their product weighted
+        by frequency. With rotary positions, `offset` too.
+
+    Example:
+        >>> cp.skip_trigrams("toy-1l", "L0H6", sources=" try", top_k=1)["output"].item()
+        ' except'
     """
     session = open_session(model, **options)
     weights = fold(session)
@@ -55,7 +83,7 @@ def skip_trigrams(
     check_rows(len(chosen) * k * (1 if given is None else len(given)))
     offset = weights.check_offset(offset)
     frequencies = session.token_frequencies if frequencies is None else frequencies
-    prior = _prior(frequencies, vocabulary).to(session.device, weights.dtype)
+    prior = _prior(frequencies, vocabulary).to(weights.dtype).to(session.device)
 
     if given is not None:
         _check_sources(given, prior.cpu(), vocabulary)
@@ -63,10 +91,8 @@ def skip_trigrams(
     owners, found = [], [[torch.zeros(0).long()] * 3 + [torch.zeros(0)] * 3]
     with Bar("Reading skip-trigrams", len(chosen)) as bar:
         for layer, indices in by_layer(chosen).items():
-            for head, factors in zip(
-                indices, _factors(weights, layer, indices, offset), strict=True
-            ):
-                circuit = _Circuit(prior, *factors)
+            for head, factors in _factors(weights, layer, indices, offset):
+                circuit = _HeadCircuits(prior, *factors)
                 if given is None:
                     triples = circuit.triples(circuit.best_sources(k), 1)
                 else:
@@ -93,7 +119,7 @@ def skip_trigrams(
 
 def _factors(
     weights: FoldedWeights, index: int, heads: list[int], offset: int
-) -> Iterator[tuple[Factor, Factor, Factor, Factor]]:
+) -> Iterator[tuple[int, tuple[Factor, Factor, Factor, Factor]]]:
     """For each head, `qk = queries keysᵀ` and `ov = values outputsᵀ`, over the real tokens."""
     vocabulary, layer = weights.session.vocabulary, weights.layer(index)
     n, bos = vocabulary.n_tokens, vocabulary.bos_id
@@ -104,10 +130,12 @@ def _factors(
         keys = turned(tokens @ layer.W_K[head], 1, 0)
         keys = keys[:n] - (keys[:n].mean(0) if bos is None else keys[bos])
         outputs = (layer.W_O[head] @ weights.unembed.W_U[:, :n]).T
-        yield queries, keys, tokens[:n] @ layer.W_V[head], outputs
+        yield head, (queries, keys, tokens[:n] @ layer.W_V[head], outputs)
 
 
-class _Circuit:
+class _HeadCircuits:
+    """One head's QK and OV circuits as factors, with `prior`, each token's weight in a score."""
+
     def __init__(
         self, prior: Tensor, queries: Factor, keys: Factor, values: Factor, outputs: Factor
     ) -> None:
@@ -159,7 +187,8 @@ def _row_maxima(left: Factor, right: Factor) -> Float[Tensor, "token"]:
     return torch.cat(maxima).clamp(min=0)
 
 
-def _prior(frequencies: Any, vocabulary: Vocabulary) -> Float[Tensor, "token"]:
+def _prior(frequencies: Frequencies | None, vocabulary: Vocabulary) -> Float[Tensor, "token"]:
+    """Each token's share of the text, to the power `FREQUENCY_POWER`."""
     n = vocabulary.n_tokens
     if frequencies is None:
         return torch.ones(n)

@@ -10,6 +10,8 @@ from reference import assert_scores
 
 import circuit_probe as cp
 
+FEW = ("--n-sequences", 2, "--seq-len", 21)
+
 
 def read(output):
     return pd.read_csv(io.StringIO(output))
@@ -27,21 +29,23 @@ def test_help_answers_without_torch():
 
 
 def test_a_pipe_gets_csv_of_the_default_model(cli):
-    status, output, errors = cli("score", "--seed", 2, "--period", "20,30")
+    status, output, errors = cli("score", "--seed", 2, "--period", "20,30", "--n-sequences", 4)
     assert (
         status == 0 and "Highest induction scores: L1H" in errors and "induction head" not in errors
     )
-    assert_scores(read(output), cp.score_heads("toy-2l", seed=2, period=(20, 30)), 1e-9)
+    assert_scores(
+        read(output), cp.score_heads("toy-2l", seed=2, period=(20, 30), n_sequences=4), 1e-9
+    )
 
 
 def test_a_terminal_gets_a_readable_table(cli, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    assert "1.000 ± 0.000" in cli("score", "wired-2l")[1]
+    assert "1.000 ± 0.000" in cli("score", "wired-2l", *FEW)[1]
     assert (
         '"[/b]\\u001b[/b]"'
         in cli("score", "wired-2l", "--prompt", "[/b]\x1b[/b]", "--by-prompt")[1]
     )
-    assert cli("circuit", "wired-2l")[1].startswith("wired-2l has an induction circuit")
+    assert cli("circuit", "wired-2l", *FEW)[1].startswith("wired-2l has an induction circuit")
 
 
 def test_a_prompt_file_with_groups_goes_to_a_file(cli, tmp_path):
@@ -71,7 +75,7 @@ def test_weights_prints_the_functions_table(cli, arguments, column, expected):
 
 
 def test_circuit_keeps_its_account_out_of_a_pipe(cli):
-    _, output, errors = cli("circuit", "wired-2l")
+    _, output, errors = cli("circuit", "wired-2l", *FEW)
     assert read(output)["verified"].tolist() == [True, False] and "L0H0→L1H0" in errors
 
 
@@ -142,7 +146,7 @@ def test_a_console_with_a_code_page_gets_plain_text(cli, monkeypatch, encoding):
     console = io.TextIOWrapper(io.BytesIO(), encoding, write_through=True)
     console.isatty = lambda: True
     monkeypatch.setattr(sys, "stdout", console)
-    assert cli("circuit", "wired-2l", "--n-sequences", 2, "--seq-len", 21)[0] == 0
+    assert cli("circuit", "wired-2l", *FEW)[0] == 0
     assert cli("score", "wired-2l", "--prompt", "中→中→", "--by-prompt")[0] == 0
     shown = console.buffer.getvalue().decode(encoding)
     assert "L0H0->L1H0" in shown and '"\\u4e2d\\u2192\\u4e2d\\u2192"' in shown

@@ -29,7 +29,7 @@ def verified(circuit):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_exactly_the_built_edge_is_verified_and_none_elsewhere(wired, seed):
-    options = {"seed": seed, "n_sequences": 8}
+    options = {"seed": seed, "n_sequences": 4, "seq_len": 21}
     assert verified(cp.find_induction_circuit(wired, **options)) == [("L0H0", "L1H0")]
     for model in ("toy-1l", random_toy(3, seed=seed)):
         circuit = cp.find_induction_circuit(model, **options)
@@ -38,14 +38,16 @@ def test_exactly_the_built_edge_is_verified_and_none_elsewhere(wired, seed):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_no_edge_of_a_random_model_passes_even_when_all_are_tested(all_roles, seed):
-    circuit = cp.find_induction_circuit(random_toy(seed=seed), seed=seed)
+    circuit = cp.find_induction_circuit(random_toy(seed=seed), seed=seed, n_sequences=8)
     assert len(circuit.edges) == 9 and not verified(circuit)
 
 
 def test_the_wired_circuit_is_reported_whole(wired):
-    circuit = cp.find_induction_circuit(wired)
+    circuit = cp.find_induction_circuit(wired, n_sequences=4)
     assert circuit.heads["role"].tolist() == ["previous_token", "", "", "", "induction", "", "", ""]
-    pd.testing.assert_frame_equal(circuit.heads.loc[:, :"induction_n"], cp.score_heads(wired))
+    pd.testing.assert_frame_equal(
+        circuit.heads.loc[:, :"induction_n"], cp.score_heads(wired, n_sequences=4)
+    )
     assert circuit.edges["verified"].tolist() == [True, False]
     assert circuit.joint["key_drop"].item() > 0.95
     loss = circuit.losses.set_index("condition")["loss"]

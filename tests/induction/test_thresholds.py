@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import circuit_probe as cp
+from circuit_probe.induction.ablation_trials import Trial
 from circuit_probe.induction.candidates import candidates
 from circuit_probe.induction.edge_tables import edge_table
 from circuit_probe.induction.head_roles import borderline, roles
-from circuit_probe.induction.verification import Trial
 from circuit_probe.labels import Head
 from circuit_probe.tables import margin
 

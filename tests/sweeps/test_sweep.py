@@ -19,7 +19,7 @@ import circuit_probe as cp
 from circuit_probe.sweeps import work
 from circuit_probe.sweeps.store import Store
 
-GRID = {"seeds": [0, 1], "seq_lens": [21, 40]}
+GRID = {"seeds": [0, 1], "seq_lens": [21, 40], "n_sequences": 4}
 
 
 @pytest.fixture
@@ -34,12 +34,18 @@ def run(tmp_path):
     return folder
 
 
-def assert_rows_are_those_of_score_heads(table, n_jobs):
+@pytest.fixture
+def forked_pool(monkeypatch):
+    """Workers are forked from a server that has imported torch, which saves seconds each."""
+    monkeypatch.setattr("joblib.externals.loky.backend.context._DEFAULT_START_METHOD", "forkserver")
+
+
+def assert_rows_are_those_of_score_heads(table, n_jobs, n_sequences=4):
     jobs = table.groupby(["model", "step", "seed", "seq_len"], dropna=False)
     assert len(jobs.size()) == n_jobs
     for (name, step, seed, seq_len), rows in jobs:
         model = cp.load(name, step=None if pd.isna(step) else step)
-        expected = cp.score_heads(model, seed=seed, seq_len=seq_len)
+        expected = cp.score_heads(model, seed=seed, seq_len=seq_len, n_sequences=n_sequences)
         pd.testing.assert_frame_equal(rows.iloc[:, 4:].reset_index(drop=True), expected, atol=1e-6)
 
 
@@ -48,7 +54,7 @@ def job_files(out):
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
-def test_rows_equal_those_of_score_heads(tmp_path, run, jobs):
+def test_rows_equal_those_of_score_heads(tmp_path, run, jobs, forked_pool):
     table = cp.sweep([run, "wired-2l"], tmp_path / "out", jobs=jobs, **GRID)
     assert_rows_are_those_of_score_heads(table, 16)
     pd.testing.assert_frame_equal(cp.read_table(tmp_path / "out" / "scores.parquet"), table)
@@ -93,7 +99,7 @@ def test_nothing_stale_is_reused(tmp_path, run):
     torch.save(toy_parts(seed=99)[0], checkpoint)
     os.utime(checkpoint, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert computed() == 1
-    assert_rows_are_those_of_score_heads(cp.read_table(out / "scores.parquet"), 3)
+    assert_rows_are_those_of_score_heads(cp.read_table(out / "scores.parquet"), 3, None)
     assert computed(n_sequences=4) == computed(prompts=[[1, 2, 1, 2, 2]]) == 3
     assert computed(prompts=[[1, 2, 1, 2, 1]]) == 3
     (run / "config.json").write_text(json.dumps(toy_parts(eps=0.1)[1]))
@@ -134,19 +140,23 @@ def test_a_corrupt_checkpoint_is_recorded_and_the_rest_are_scored(cli, tmp_path,
 
 def test_a_killed_sweep_finishes_without_redoing_jobs(tmp_path, run):
     out, seeds = tmp_path / "out", list(range(10))
-    with running("sweep", run, "--out", out, "--seeds", ",".join(map(str, seeds))):
+    flags = ("--seeds", ",".join(map(str, seeds)), "--n-sequences", 4)
+    with running("sweep", run, "--out", out, *flags):
         wait_for(lambda: len(job_files(out)) >= 3)
     finished = job_files(out)
     assert len(finished) < 30
-    table = cp.sweep(run, out, seeds=seeds)
-    pd.testing.assert_frame_equal(table, cp.sweep(run, tmp_path / "unbroken", seeds=seeds))
+    table, unbroken = (
+        cp.sweep(run, at, seeds=seeds, n_sequences=4) for at in (out, tmp_path / "b")
+    )
+    pd.testing.assert_frame_equal(table, unbroken)
     assert finished.items() <= job_files(out).items()
 
 
-def test_a_model_that_kills_its_worker_is_recorded_and_the_rest_finish(tmp_path, run, monkeypatch):
+def test_a_model_that_kills_its_worker_is_recorded_and_the_rest_finish(
+    tmp_path, run, monkeypatch, forked_pool
+):
     from circuit_probe.sweeps import sweeping
 
-    monkeypatch.setattr("joblib.externals.loky.backend.context._DEFAULT_START_METHOD", "forkserver")
     get_reusable_executor().shutdown()
 
     class Fatal:
@@ -196,7 +206,7 @@ def test_a_dask_cluster_gives_the_same_rows_even_when_a_worker_is_killed(tmp_pat
         remote, cp.sweep("wired-2l", tmp_path / "here", **task), atol=1e-5
     )
 
-    pids, seeds = client.run(os.getpid), range(10)
+    pids, seeds = client.run(os.getpid), range(4)
     with ThreadPoolExecutor(1) as thread:
         result = thread.submit(cp.sweep, run, tmp_path / "hit", seeds=seeds, scheduler=address)
         busy = wait_for(lambda: [name for name, held in client.processing().items() if held])

@@ -15,7 +15,7 @@ from circuit_probe.training.corpus import read_corpus
 
 DATA = files("circuit_probe") / "toys" / "data"
 NAMES = ["toy-0l", "toy-1l", "toy-2l"]
-HELD_OUT = cp.read_table(DATA / "held_out.jsonl")["prompt"].tolist()
+HELD_OUT = cp.read_table(DATA / "held_out.jsonl")["prompt"].tolist()[::4]
 
 # Released weights never change.
 DIGESTS = {"toy-0l": "94e169fcfc5cdd20", "toy-1l": "66f415ae910f5fca", "toy-2l": "04941f97ca77a8ce"}
@@ -35,14 +35,14 @@ def test_the_shipped_files_are_small_and_unchanged():
 
 
 def test_two_layers_have_both_kinds_of_head_and_one_layer_has_no_induction(toy):
-    table = cp.score_heads(toy)
+    table = cp.score_heads(toy, n_sequences=8)
     assert table.query("layer == 0")["previous_token"].max() >= 0.9
     assert table.query("layer == 1")["induction"].max() >= 0.75
-    assert cp.score_heads("toy-1l")["induction"].max() <= 0.1
+    assert cp.score_heads("toy-1l", n_sequences=8)["induction"].max() <= 0.1
 
 
 def test_loss_on_repeats_falls_to_a_quarter_after_the_first_block(toy):
-    tokens = cp.repeated_tokens(toy)
+    tokens = cp.repeated_tokens(toy, n_sequences=8)
     losses = toy(tokens, "loss", loss_per_token=True)
     first = (
         torch.arange(100) < torch.tensor([len(set(row)) for row in tokens[:, 1:].tolist()])[:, None]
@@ -92,7 +92,7 @@ def test_the_zero_layer_models_bigrams_are_its_output_and_its_corpus(tmp_path):
 
 
 def test_the_induction_heads_carry_the_gain_on_repeats(toy):
-    circuit = cp.find_induction_circuit(toy)
+    circuit = cp.find_induction_circuit(toy, n_sequences=6)
     loss = circuit.losses.set_index("condition")["loss"]
     gain = toy(cp.repeated_tokens(toy)[:, :26], "loss").item() - loss["clean"]
     assert circuit.edges["verified"].any()

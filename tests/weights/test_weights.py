@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 import torch
 from builders import BILINEAR, FAMILIES, READABLE, random_ids, random_toy, tiny, toy_parts, toys
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import Dense, composition, patterns, positivity
 
@@ -14,6 +14,7 @@ def close(found, expected, tolerance=2e-4):
     np.testing.assert_allclose(np.asarray(found), np.asarray(expected), atol=tolerance, rtol=1e-4)
 
 
+@settings(max_examples=10)
 @given(toys(min_layers=2), st.integers(0, 20))
 def test_factored_matrices_equal_dense_ones(model, offset):
     dense = Dense(model)

@@ -2,41 +2,34 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from circuit_probe.errors import UnsupportedModelError
 from circuit_probe.hooks.attention import Attention
 from circuit_probe.hooks.attention_hooks import Hook
 from circuit_probe.prompts.batches import Batch
+from circuit_probe.runtime.ablation_values import Outputs
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Recording, Site
 from circuit_probe.weights.folding import fold
 
-Outputs = Float[Tensor, "batch pos head d_head"]
-
 
 class DirectPath:
-    """From heads' outputs to the logits. It refuses a model whose heads write to no stream."""
+    """The weights from heads' outputs to the logits. Refuses a model where they are not linear."""
 
     def __init__(self, session: Session) -> None:
         self.session, self.weights = session, fold(session)
         self.value_biases: dict[int, Float[Tensor, "head d_head"] | float] = {}
         for index in session.layers(None):
-            layer, self.value_biases[index] = self.weights.layer(index), 0.0
+            layer = self.weights.layer(index)
             _ = layer.wiring.output, layer.wiring.after  # Each refuses if it cannot be read.
-            with suppress(
-                UnsupportedModelError
-            ):  # Then no part of a value is known to be constant.
-                self.value_biases[index] = 0.0 if layer.wiring.heads.gated else layer.b_V
+            self.value_biases[index] = layer.constant_values()
 
 
 class DirectLogits:
-    """Of one run of a batch of repeats, which must be given `hooks`."""
+    """The direct logits of one batch of repeats. Run the batch with `hooks`, and then ask."""
 
     def __init__(
         self, path: DirectPath, batch: Batch, at: Bool[Tensor, "batch pos"], layers: list[int]
@@ -44,14 +37,14 @@ class DirectLogits:
         self._path, self._batch, self._at, self._kept = path, batch, at, Recording()
         sites = [Site("residual", path.session.n_layers)]
         for layer in layers:
-            heads = path.weights.layer(layer).wiring.heads
-            sites += [Site("head", layer), *[Site("z", layer)] * heads.gated]
-            if heads.sample.pattern().sum(3).min() < 1 - 1e-5:  # Some attention goes to a sink.
+            folded = path.weights.layer(layer)
+            sites += [Site("head", layer), *[Site("z", layer)] * folded.wiring.heads.gated]
+            if folded.has_sink:
                 sites.append(Site("view", layer))
         self.hooks: list[tuple[Site, Hook]] = self._kept.hooks(sites)
 
     def of_heads(self, layer: int) -> Float[np.ndarray, "batch head"]:
-        """As in `attribute_logits`, what a head writes whatever its input is the layer's bias."""
+        """Each head's mean direct logit. As in `attribute_logits`, its value bias is left out."""
         bias = self._path.value_biases[layer]
         if (view := self._kept.get(Site("view", layer))) is not None:
             bias = view.pattern().sum(3).mT[..., None].to(self._at.device) * bias
@@ -67,7 +60,7 @@ class DirectLogits:
         return torch.einsum("bhqk,bqhe->bkhe", pattern, reader[:, :, heads])
 
     def _reader(self, index: int) -> Outputs:
-        """Zero where a position does not count, and divided by the number that do."""
+        """The vectors whose products with the heads' outputs sum to their mean direct logits."""
         weights, at = self._path.weights, self._at
         layer, z = weights.layer(index), self._here("head", index)
         wiring, chosen = layer.wiring, z[at].flatten(1)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from circuit_probe.hooks.attention import Attention
 from circuit_probe.hooks.attention_hooks import Hook
-from circuit_probe.induction.direct import DirectLogits, DirectPath
+from circuit_probe.induction.direct_logits import DirectLogits, DirectPath
 from circuit_probe.labels import Head, by_layer
 from circuit_probe.prompts.batches import Batch, Prompts
 from circuit_probe.prompts.score_targets import induction_targets
@@ -39,17 +39,17 @@ class Trial:
 
 
 @dataclass
-class Bench:
-    """Fills in trials. One with no heads stays empty."""
+class TrialRunner:
+    """Runs trials, and fills in their results. A trial with no heads keeps its NaN losses."""
 
     session: Session
     prompts: Prompts
     replacement: Replacement
 
-    def compare(
+    def measure_drops(
         self, trials: Sequence[Trial], readers: Sequence[Head], path: DirectPath | None
     ) -> Float[np.ndarray, "sequence"]:
-        """Return the clean losses."""
+        """Fill in the trials' losses and the readers' drops, and return the clean losses."""
         session, clean = self.session, np.empty(len(self.prompts))
         for batch, due in self._batches(trials, "Testing heads"):
             at, rows = counted_positions(batch, self.prompts), batch.prompt_index.tolist()
@@ -63,7 +63,7 @@ class Bench:
         return clean
 
     def measure_losses(self, trials: Sequence[Trial]) -> None:
-        """Of the clean run, this needs only the layers before the first ablated head."""
+        """Fill in only the losses. The trials share the layers before the first ablated head."""
         for batch, due in self._batches(trials, "Testing the circuit"):
             memory, start = self.session.memory(), min((min(t.heads).layer for t in due), default=0)
             if start:
@@ -82,7 +82,7 @@ class Bench:
         trial.losses[batch.prompt_index.tolist()] = per_sequence(losses)
 
     def _batches(self, trials: Sequence[Trial], label: str) -> Iterator[tuple[Batch, list[Trial]]]:
-        """A batch ends where a trial does."""
+        """Each batch, with the trials that cover it. No batch crosses the end of a trial."""
         stops = sorted({len(self.prompts), *(trial.n for trial in trials)})
         for start, stop in zip([0, *stops], stops, strict=False):
             part = replace(self.prompts, ids=self.prompts.ids[start:stop])
@@ -101,6 +101,8 @@ class _Comparison:
         self._value_readers: dict[int, Tensor] = {}
 
     def clean(self) -> list[tuple[Site, Hook]]:
+        """The hooks for the clean run, which must come first."""
+
         def read(layer: int, attention: Attention) -> None:
             check_finite(layer, attention, self._batch)
             self._clean[layer] = (attention, self._score(attention, attention, layer))
@@ -109,6 +111,7 @@ class _Comparison:
         return [*hooks, *(self._direct.hooks if self._direct else [])]
 
     def ablated(self, trial: Trial) -> list[tuple[Site, Hook]]:
+        """The hooks for a trial's run, which fill in its drops."""
         rows = self._batch.prompt_index.tolist()
 
         def read(layer: int, attention: Attention) -> None:
