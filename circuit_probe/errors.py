@@ -8,12 +8,16 @@ import inspect
 import numbers
 import warnings
 from collections.abc import Callable, Collection, Iterable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _PACKAGE = str(Path(__file__).parent)
+
+held_warnings: ContextVar[list[str] | None] = ContextVar("held_warnings", default=None)
+"""Where `warn` puts its messages instead, while a sweep runs a job. The sweep adds the step."""
 
 
 class InputError(ValueError):
@@ -57,6 +61,9 @@ def known_options(function: F) -> F:
 
 def warn(message: str) -> None:
     """Warn at the first line outside this package, so that the user sees their own call."""
+    if (held := held_warnings.get()) is not None:
+        held.append(message)
+        return
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1

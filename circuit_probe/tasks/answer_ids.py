@@ -55,9 +55,10 @@ def encode_answers(task: TaskFields, pairs: list[int], vocabulary: Vocabulary) -
         option = f" To score a long answer by its first token, pass {_OPTION}."
         is_long = "not one token" in refusals[0]
         raise InputError(refusals[0] + count * (len(refusals) > 1) + option * is_long)
-    _check_spaces(task, pairs, cache(vocabulary.find))
+    find = cache(vocabulary.find)
+    _check_spaces(task, pairs, find)
     if vocabulary.tokenizer is not None:
-        _check_pieces(task, pairs, vocabulary)
+        _check_pieces(task, pairs, vocabulary, find)
     return found
 
 
@@ -107,7 +108,9 @@ def _check_spaces(task: TaskFields, pairs: list[int], find: Callable[[str], int 
                 )
 
 
-def _check_pieces(task: TaskFields, pairs: list[int], vocabulary: Vocabulary) -> None:
+def _check_pieces(
+    task: TaskFields, pairs: list[int], vocabulary: Vocabulary, find: Callable[[str], int | None]
+) -> None:
     """A list of tokens means alternatives, but is easily made by tokenizing one long answer."""
     checked = set()
     for name, rows in (("answers", task.answers), ("wrong tokens", task.wrong)):
@@ -119,7 +122,9 @@ def _check_pieces(task: TaskFields, pairs: list[int], vocabulary: Vocabulary) ->
             as_ids = not any(isinstance(token, str) for token in row)
             if as_ids and task.long_answers == "first":
                 continue
-            if (text := _text_spelled(row, as_ids, vocabulary)) is not None:
+            found = (find(token) if isinstance(token, str) else token for token in row)
+            ids = [token for token in found if token is not None]
+            if len(ids) == len(row) and (text := _text_spelled(ids, as_ids, vocabulary)):
                 return warn(
                     f"In pair {index} the {len(row)} {name} spell {text!r}, but count as "
                     f"alternatives. If they are one answer, give it as that text, with {_OPTION}."
@@ -128,12 +133,8 @@ def _check_pieces(task: TaskFields, pairs: list[int], vocabulary: Vocabulary) ->
                 )
 
 
-def _text_spelled(row: list[TokenLike], as_ids: bool, vocabulary: Vocabulary) -> str | None:
+def _text_spelled(ids: list[int], as_ids: bool, vocabulary: Vocabulary) -> str | None:
     """The word or name that the tokenizer would split into just these tokens, if there is one."""
-    found = [vocabulary.find(token) if isinstance(token, str) else token for token in row]
-    ids = [token for token in found if token is not None]
-    if len(ids) < len(row):
-        return None
     after_bos = as_ids and ids[0] == vocabulary.bos_id
     ids = ids[after_bos:]
     pieces = vocabulary.strings(ids)
