@@ -20,7 +20,15 @@ settings.load_profile("seeded")
 # Python's default of 700 has it search for cycles thousands of times while torch is imported.
 gc.set_threshold(50_000)
 
-SLOWEST = ("test_real_models.py", "reports", "sweeps", "test_docs.py", "test_check.py", "viz")
+SLOWEST = (
+    "test_real_models.py",
+    "devices",
+    "reports",
+    "sweeps",
+    "test_docs.py",
+    "test_check.py",
+    "viz",
+)
 """Files and folders that start first, so that no worker is left to finish a long one alone."""
 
 

@@ -75,3 +75,9 @@ def test_edges_agree_with_editing_a_heads_own_input(settings):
     high, low, patched = (logit_differences(x, TASK).mean().item() for x in (logits, low, patched))
     found = cp.score_edges(model, TASK, method="exact", only="MLP0->L1H1.q")["effect"].item()
     assert found == pytest.approx((high - patched) / (high - low), abs=2e-4, rel=1e-3)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_neurons_are_the_mlps_activations_and_not_its_input(gated):
+    model = classic(d_mlp=24, gated_mlp=gated)
+    assert len(cp.patch(model, TASK, "neuron", method="gradient")) == 2 * 24
