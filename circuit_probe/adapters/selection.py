@@ -11,6 +11,7 @@ from circuit_probe.adapters.hooked import HookedAdapter
 from circuit_probe.adapters.huggingface import BridgeAdapter, TransformersAdapter
 from circuit_probe.adapters.plain import NamedParts, PlainAdapter
 from circuit_probe.errors import UnsupportedModelError
+from circuit_probe.features.dictionary import ModelWithFeatures
 
 # By class name, since no one version of transformer-lens has all of these to import.
 _ADAPTERS: dict[str, type[Adapter]] = {
@@ -22,10 +23,12 @@ _ADAPTERS: dict[str, type[Adapter]] = {
 
 
 def is_live(model: object) -> bool:
-    return isinstance(model, nn.Module | NamedParts)
+    return isinstance(model, nn.Module | NamedParts | ModelWithFeatures)
 
 
 def adapter_for(model: object) -> Adapter:
+    if isinstance(model, ModelWithFeatures):
+        return adapter_for(model.original)
     if isinstance(model, NamedParts):
         return PlainAdapter(model)
     if not isinstance(model, nn.Module):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -16,6 +16,7 @@ from circuit_probe.adapters.huggingface import TransformersAdapter
 from circuit_probe.adapters.selection import adapter_for, is_live
 from circuit_probe.argument_types import DtypeLike, TokenizerLike
 from circuit_probe.errors import InputError, UnsupportedModelError
+from circuit_probe.features.dictionary import Dictionary, ModelWithFeatures
 from circuit_probe.loading import hub
 from circuit_probe.loading.opening import load
 from circuit_probe.prompts.tokenizer_conventions import is_outgrown
@@ -33,6 +34,8 @@ class Subject:
     loaded_by_name: bool = False
     replicated: bool = False
     """Whether `DataParallel` runs copies of it on several GPUs."""
+    dictionaries: tuple[Dictionary, ...] = ()
+    """Those that `cp.with_features` gave it."""
 
     def check_watchable(self) -> None:
         """Refuse a model whose forward passes cannot be followed as the user makes them."""
@@ -80,6 +83,8 @@ def take(
     model: Any, tokenizer: TokenizerLike | None = None, dtype: DtypeLike = "float32"
 ) -> Subject:
     """Load the model unless it is live already, and choose its adapter."""
+    if isinstance(model, ModelWithFeatures):
+        return replace(take(model.original, tokenizer, dtype), dictionaries=model.dictionaries)
     if not is_live(model):
         loaded = load(model, tokenizer=tokenizer, dtype=dtype)
         return Subject(adapter_for(loaded), None, loaded_by_name=not isinstance(model, Mapping))

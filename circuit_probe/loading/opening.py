@@ -20,6 +20,7 @@ from circuit_probe.errors import (
     first_line,
     known_options,
 )
+from circuit_probe.features.dictionary import ModelWithFeatures
 from circuit_probe.files.atomic import PathLike, user_path, visible_files
 from circuit_probe.hooks.precision import parse_dtype
 from circuit_probe.loading import hub, peft_folders, saved
@@ -30,7 +31,9 @@ from circuit_probe.loading.state_files import read_tensors
 from circuit_probe.toys.transformer import AttentionOnlyTransformer
 from circuit_probe.toys.wired import build_wired
 
-ModelSource = str | os.PathLike[str] | Mapping[str, Any] | torch.nn.Module | NamedParts
+ModelSource = (
+    str | os.PathLike[str] | Mapping[str, Any] | torch.nn.Module | NamedParts | ModelWithFeatures
+)
 """A name, a path, a state dict, or a model that is already in memory."""
 
 
@@ -116,7 +119,7 @@ def save(model: ModelSource, folder: PathLike) -> None:
         >>> cp.load("my-model").cfg.n_layers
         2
     """
-    toy = load(model)
+    toy = load(model.original if isinstance(model, ModelWithFeatures) else model)
     if not isinstance(toy, AttentionOnlyTransformer):
         if not getattr(getattr(toy, "cfg", None), "attn_only", False):
             raise UnsupportedModelError(
