@@ -134,7 +134,10 @@ def induction_profile(
 
 
 def top_examples(
-    head: HeadFlag,
+    head: Annotated[
+        list[str],
+        Option("--head", "--neuron", "--at", help="A head, L5H5; or neurons, L0N780,L3N12."),
+    ],
     model: ModelFlags,
     prompts: RequiredPromptFlags,
     running: RunFlags,
@@ -143,8 +146,8 @@ def top_examples(
     score: ScoreFlag = None,
     top_k: Annotated[int | None, Option(help="How many; 20 by default.")] = None,
 ) -> None:
-    """Find where in a corpus a head attends most as a score describes."""
+    """Find where in a corpus a head attends most to its targets, or a neuron is most active."""
     options = given(model, prompts, running, score=score, top_k=top_k)
-    table = cp.top_examples(model.load(), head, **options)
+    table = cp.top_examples(model.load(), listed(head) or [], **options)
     output.emit(table)
     plot.draw("plot_examples", table)
