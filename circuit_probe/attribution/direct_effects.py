@@ -13,7 +13,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from circuit_probe.argument_types import PromptLike, PromptsLike, TokenLike
-from circuit_probe.attribution.frozen_run import FrozenRun
+from circuit_probe.attribution.frozen_run import CONSTANT_TERMS, FrozenRun
 from circuit_probe.errors import InputError, check_integer
 from circuit_probe.labels import Head
 from circuit_probe.prompts.vocabulary import Vocabulary
@@ -49,7 +49,9 @@ def attribute_logits(
 
     Returns:
         A row for each `component`, in the model's order, with its `layer`, `head` and `label`.
-        `logit` is its mean share, and the shares sum to the real logit.
+        `logit` is its mean share, and the shares sum to the real logit. `constant` marks the
+        rows that no component writes, such as `logit_mean`, which is added to every logit and
+        changes no prediction. Leave those out when you rank components.
 
     Example:
         >>> shares = cp.attribute_logits("wired-2l", "abcd ab", "c", wrong="d")
@@ -82,6 +84,7 @@ def attribute_logits(
         "label": list(names),
         "logit": logit,
         "logit_sem": sem,
+        "constant": [name in CONSTANT_TERMS for name in names],
     }
     return make_table(columns, session.attrs(read.settings))
 

@@ -27,6 +27,9 @@ Residual = Float[Tensor, "batch pos d_model"]
 """The residual stream, or a write to it."""
 NormScale = Float[Tensor, "batch pos 1"]
 
+CONSTANT_TERMS = ("unembed.bias", "logit_mean", "logit_cap")
+"""The names of the terms that `FrozenRun.constants` may give."""
+
 
 def allowed_error(size: Tensor, dtype: torch.dtype) -> Tensor:
     """How far a sum may be from the model's own number, if that is about this large.

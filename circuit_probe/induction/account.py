@@ -9,12 +9,17 @@ from dataclasses import dataclass
 import pandas as pd
 
 from circuit_probe.induction import head_roles
-from circuit_probe.induction.edge_tables import feeds
 from circuit_probe.tables import margin
 
 _LISTED = 8
 """The most heads or edges that one sentence names."""
-_INPUTS = {"query": "Queries", "value": "Values"}
+_UNUSUAL_EDGES = {
+    "k": ("Keys also read", "key_drop"),
+    "q": ("Queries read", "query_drop"),
+    "v": ("Values read", "value_drop"),
+}
+"""For each `kind` of edge that the paper's circuit lacks, its words and the column to quote."""
+_TWO_LAYERS = "Induction needs two layers of attention"
 
 
 @dataclass(repr=False, eq=False)
@@ -67,13 +72,21 @@ class InductionCircuit:
         """The finding, then its evidence."""
         model, settings = self.heads.attrs["model"], self.heads.attrs["settings"]
         if self.heads.empty:
-            return [f"{model} has no induction heads: it has no attention layers."]
+            return [
+                f"{model} has no induction heads: it has no attention layers.",
+                f"{_TWO_LAYERS}.",
+            ]
         looks = head_roles.attention_roles(self.heads, settings["min_score"]) == "induction"
         if (self.heads["role"] == "induction").any():
             opening = [self._headline(model), f"Induction heads: {self._named('induction')}."]
             circuit = [*self._edge_sentences(), self._departures()]
         else:
             opening, circuit = [f"{model} has no induction heads."], []
+            if self.heads["layer"].nunique() == 1:
+                opening.append(
+                    f"{_TWO_LAYERS}, and it has one: an earlier head must write each token's "
+                    "predecessor for a later one to match."
+                )
         if not looks.any():
             best = self.heads.loc[self.heads["induction"].idxmax()]
             opening.append(
@@ -127,12 +140,14 @@ class InductionCircuit:
     def _edge_sentences(self) -> Iterator[str]:
         verified = self.edges[self.edges["verified"]]
         edges = (f"{e.source_label}→{e.label} ({e.key_drop:.2f})" for e in verified.itertuples())
+        kinds = self.edges["kind"]
         yield (
             f"Verified edges, with the fall in induction score when the keys lose the source: "
-            f"{_listed(edges)}. Rejected: {len(self.edges) - len(verified)}."
+            f"{_listed(edges)}. Feeding queries or values instead: {kinds.isin(['q', 'v']).sum()}. "
+            f"Rejected: {(kinds == '').sum()}."
         )
         if self._untested:
-            yield f"{_count(self._untested, 'weaker candidate source')} did not fit max_sources."
+            yield f"Not tested: {_count(self._untested, 'weaker candidate source')}."
         if not self.joint.empty:
             yield (
                 "Without all previous-token heads, the mean fall is "
@@ -143,19 +158,15 @@ class InductionCircuit:
     def _departures(self) -> str:
         """In the paper a previous-token head feeds the keys, and the embedding all the rest."""
         heads, edges = self.heads.set_index("label"), self._to_induction_heads()
-        min_drop = self.heads.attrs["settings"]["min_drop"]
         usual = edges["source_label"].map(heads["role"]) == "previous_token"
         induction = heads[heads["role"] == "induction"]
 
-        def sources(chosen: pd.Series) -> list[str]:
-            costs = heads.loc[edges.loc[chosen, "source_label"].unique(), "loss_change"]
-            costs = costs.sort_values(ascending=False, kind="stable")
-            return [f"{label} ({round(cost, 2) + 0:.2f})" for label, cost in costs.items()]
-
-        others = {"Keys also read": sources(edges["verified"] & ~usual)}
-        others |= {
-            f"{said} read": sources(feeds(edges, n, min_drop)) for n, said in _INPUTS.items()
-        }
+        unusual = edges[~(edges["verified"] & usual)]
+        others = {}
+        for kind, (words, column) in _UNUSUAL_EDGES.items():
+            drops = unusual[unusual["kind"] == kind].groupby("source_label")[column].max()
+            drops = drops.sort_values(ascending=False, kind="stable")
+            others[words] = [f"{label} ({drop:.2f})" for label, drop in drops.items()]
         fed = edges.loc[edges["verified"] & usual, "label"]
         indirect = (head_roles.logit_sign(induction) <= 0) & induction["direct_logit"].notna()
         found = others | {
@@ -165,8 +176,8 @@ class InductionCircuit:
         said = [f"{words} {_listed(items, 4)}." for words, items in found.items() if len(items)]
         if not said:
             return "This is the paper's circuit: only previous-token heads feed it, through keys."
-        costs = ", with the nats that each source's ablation costs" if any(others.values()) else ""
-        return " ".join([f"How it departs from the paper's circuit{costs}:", *said])
+        figures = ", with each source's largest drop" if any(others.values()) else ""
+        return " ".join([f"How it departs from the paper's circuit{figures}:", *said])
 
     def _to_induction_heads(self) -> pd.DataFrame:
         labels = self.heads.loc[self.heads["role"] == "induction", "label"]

@@ -130,3 +130,13 @@ def test_the_in_context_score_keeps_a_soft_cap_on_logits():
     )
     with pytest.raises(cp.InputError, match="prompt 0 has 20 tokens"):
         cp.in_context_score(model, tokens, late=500)
+
+
+def test_a_constant_that_is_added_to_every_logit_is_set_apart():
+    model = random_toy()
+    before = cp.attribute_logits(model, [1, 2, 3], 4)
+    model.b_U.data += 1000
+    after = cp.attribute_logits(model, [1, 2, 3], 4)
+    assert after.query("constant")["label"].tolist() == ["unembed.bias", "logit_mean"]
+    assert after["logit"].iloc[-1] == pytest.approx(before["logit"].iloc[-1] + 1000, abs=1e-2)
+    np.testing.assert_allclose(after["logit"][:-1], before["logit"][:-1], atol=1e-3)

@@ -127,6 +127,8 @@ def test_blooms_key_drop_equals_patching_its_fused_projection(all_roles):
 def test_a_model_with_no_layers_gets_a_plain_statement():
     circuit = cp.find_induction_circuit("toy-0l")
     assert "no attention layers" in str(circuit) and circuit.edges.empty
+    one_layer = cp.find_induction_circuit("toy-1l", **SMALL)
+    assert all("needs two layers of attention" in str(each) for each in (circuit, one_layer))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -235,7 +237,12 @@ def test_the_toys_account_names_the_head_that_feeds_its_queries():
     assert set(circuit.edges.query("source_label == 'L0H3'")["kind"]) <= {"q", "v"}
     assert circuit.heads["loss_change"][3] == pytest.approx(2.67, abs=0.4)
     account = " ".join(str(circuit).split())
-    assert "Keys also read L0H4" in account and "Values read L0H3" in account
+    edges = circuit.edges.set_index("kind")
+    into_queries = edges.loc["q"].query("source_label == 'L0H3'")["query_drop"].max()
+    assert "Keys also read L0H4" in account and "Values read L0H" in account
+    assert f"Queries read L0H3 ({into_queries:.2f})" in account
+    drawn, rejected = len(edges.loc[["q", "v"]]), len(edges.loc[""])
+    assert f"values instead: {drawn}. Rejected: {rejected}." in account
     assert "too few other heads for a control of 5" in account
 
 

@@ -58,7 +58,7 @@ def test_min_drop_decides_which_edges_are_verified(faint):
 def test_max_sources_limits_the_sources_and_the_account_says_so(wired):
     circuit = cp.find_induction_circuit(wired, max_sources=1, **SMALL)
     assert circuit.edges["source_label"].tolist() == ["L0H0"]
-    assert "1 weaker candidate source did not fit" in str(circuit)
+    assert "Not tested: 1 weaker candidate source." in str(circuit)
 
 
 def test_the_rankings_take_turns_and_leave_out_weak_sources():
