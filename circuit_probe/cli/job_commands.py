@@ -35,7 +35,9 @@ def sweep(
     jobs: Annotated[int, Option(help="Worker processes on this machine.")] = 1,
     scheduler: Annotated[str | None, Option(help="Address of a Dask scheduler.")] = None,
     direction: Annotated[str | None, flag("Task", "denoise (the default) or noise.")] = None,
-    method: Annotated[str | None, flag("Task", "exact (the default) or gradient.")] = None,
+    method: Annotated[
+        str | None, flag("Task", "exact (the default), gradient or integrated.")
+    ] = None,
 ) -> None:
     """Score or patch the heads of many models, checkpoints, seeds and lengths."""
     table = cp.sweep(

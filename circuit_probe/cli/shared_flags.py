@@ -19,8 +19,32 @@ class LoadingFlags:
     config: Annotated[Path | None, flag("Model", "JSON config of a bare state dict.")] = None
     tokenizer: Annotated[str | None, flag("Model", "Name or folder of another tokenizer.")] = None
     revision: Annotated[str | None, flag("Model", "Hugging Face revision.")] = None
-    device: Annotated[str | None, flag("Model", "Such as cpu or cuda.")] = None
-    dtype: Annotated[str, flag("Model", "Type to compute in.")] = "float32"
+    device: Annotated[
+        str | None,
+        flag(
+            "Model", "cpu, cuda, mps; or auto, which spreads a big model over GPUs, CPU and disk."
+        ),
+    ] = None
+    dtype: Annotated[
+        str,
+        flag("Model", "Type to compute in. auto keeps the weights as stored, and uses float32."),
+    ] = "float32"
+    device_map: Annotated[
+        str | None,
+        flag("Model", "accelerate's strategy, such as balanced, or its map of modules as JSON."),
+    ] = None
+
+    def for_loading(self) -> dict[str, Any]:
+        """These flags as the options of `cp.load`."""
+        from circuit_probe.files.text import parse_json
+
+        options = asdict(self)
+        if self.device_map is not None and self.device_map.lstrip().startswith("{"):
+            options["device_map"] = parse_json(self.device_map, "--device-map")
+        return options
+
+    def options(self) -> dict[str, Any]:
+        return self.for_loading()
 
 
 @dataclass
@@ -31,7 +55,7 @@ class ModelFlags(LoadingFlags):
     step: Annotated[int | None, flag("Model", "Checkpoint to load.")] = None
 
     def load(self) -> "Module":
-        options = asdict(self)
+        options = self.for_loading()
         return cp.load(options.pop("model"), **options)
 
     def options(self) -> dict[str, Any]:
@@ -106,23 +130,36 @@ class RepeatFlags(RepeatShapeFlags):
     seed: SeedFlag = None
 
 
-_TASK = flag("Task", "A file of pairs, or ioi, greater-than or induction.", metavar="FILE|NAME")
+_BUILT_IN = "ioi, greater-than, induction, agreement or capitals"
 
 
 @dataclass
 class OptionalTaskFlags:
-    task: Annotated[str | None, _TASK] = None
+    task: Annotated[
+        str | None, flag("Task", f"A file of pairs, or {_BUILT_IN}.", metavar="FILE|NAME")
+    ] = None
     metric: Annotated[str | None, flag("Task", "logit_diff, prob_diff, log_prob or kl.")] = None
     n_pairs: Annotated[int | None, flag("Task", "Pairs of a named task; 64 by default.")] = None
+    columns: Annotated[
+        str | None, flag("Task", "A file's own column names, such as clean=prefix,answers=target.")
+    ] = None
+    unequal: Annotated[
+        str | None, flag("Task", "Twins of different lengths: refuse (the default), align or drop.")
+    ] = None
+    long_answers: Annotated[
+        str | None, flag("Task", "Answers of several tokens: refuse (the default) or first.")
+    ] = None
 
     def __post_init__(self) -> None:
         """A file is read at once, so that a fault in it shows before the model is loaded."""
+        options = given(metric=self.metric, n_pairs=self.n_pairs, columns=self.columns)
+        options |= given(unequal=self.unequal, long_answers=self.long_answers)
         if self.task is None:
-            refuse(given(metric=self.metric, n_pairs=self.n_pairs), "without --task")
+            refuse(options, "without --task")
         else:
             from circuit_probe.sweeps.task_source import TaskChoice
 
-            self.choice = TaskChoice.of(self.task, self.metric, self.n_pairs)
+            self.choice = TaskChoice.of(self.task, **options)
 
     def fitted(self, model: "Module", bos: BosFlags, seed: int | None) -> "cp.Task":
         """The file's task, or a built-in one drawn for this model's tokenizer."""
@@ -135,7 +172,7 @@ class TaskFlags(OptionalTaskFlags):
 
     def __post_init__(self) -> None:
         if self.task is None:
-            raise InputError("This command needs --task: a file, ioi, greater-than or induction.")
+            raise InputError(f"This command needs --task: a file, {_BUILT_IN}.")
         super().__post_init__()
         if not self.choice.is_named:
             refuse(given(seed=self.seed), "to a task file")

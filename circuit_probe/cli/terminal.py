@@ -83,6 +83,7 @@ def _worth_showing(table: pd.DataFrame) -> list[str]:
     }
     for prefix in (name.removesuffix("label") for name in table if name.endswith("label")):
         hidden |= {f"{prefix}layer", f"{prefix}head"}
+    hidden |= {"place"} if "place" in table and table["place"].equals(table.get("label")) else set()
     hidden |= {"prompt_index"} if "prompt" in table else set()
     hidden |= {name for name in ("step",) if name in table and table[name].isna().all()}
     return [name for name in table if name not in hidden]

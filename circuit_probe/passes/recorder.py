@@ -39,6 +39,11 @@ class Recorder(Pass):
         self._steps = 0
         self._ablated: list[dict[str, Any]] = []
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has seen no prompt yet."""
+        return not self._seen
+
     def on_start(self, start: Start) -> None:
         same_name = bool(self._seen) and start.name is not None and start.name == self._name
         if self._seen and self._model() is not start.model and not same_name:

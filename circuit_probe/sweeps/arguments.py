@@ -28,11 +28,11 @@ def what_to_measure(
             _refuse(repeats, _NO_EFFECT.format("your own prompts"))
         return {"prompts": None if prompts is None else list_prompts(prompts)}
     _refuse({"prompts": prompts}, "and task= each say what to measure. Give one of them.")
-    choice = TaskChoice.of(task, patching["metric"], patching["n_pairs"])
+    direction, method = patching.pop("direction") or "denoise", patching.pop("method") or "exact"
+    choice = TaskChoice.of(task, **patching)
     _refuse(repeats | ({"seeds": None} if choice.is_named else {}), _NO_EFFECT.format("this task"))
-    direction, method = patching["direction"] or "denoise", patching["method"] or "exact"
     check_choice("direction", direction, ("denoise", "noise"))
-    check_choice("method", method, ("exact", "gradient"))
+    check_choice("method", method, ("exact", "gradient", "integrated"))
     return {"task": choice, "direction": direction, "method": method}
 
 

@@ -23,6 +23,9 @@ from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Hooks
 from circuit_probe.sweeps.task_source import TaskChoice
 
+GAP_COLUMNS = ("clean", "corrupt", "does_task", "gap", "gap_sem")
+"""A model does the task if the gap between its two metrics is two standard errors above zero."""
+
 
 def head_scores(session: Session, prompts: PromptsLike | None) -> pd.DataFrame:
     """The score table. Its `attrs` have the loss on repeats, from the same runs if possible."""
@@ -44,14 +47,16 @@ def head_scores(session: Session, prompts: PromptsLike | None) -> pd.DataFrame:
 
 
 def head_effects(session: Session, task: TaskChoice, **patching: Any) -> pd.DataFrame:
-    """The patch table, with whether the model does the task at all.
-
-    That is a column, since a worker's warning reaches neither the caller nor a later run.
-    """
+    """The patch table, with whether the model does the task at all."""
     pairs = task.fitted(session, seed=session.options.seed)
     result = patch(session, pairs, **patching)
-    gap, sem = result.attrs["clean"] - result.attrs["corrupt"], result.attrs["gap_sem"]
-    result.attrs["does_task"] = bool(gap > 2 * np.nan_to_num(sem))
-    for name in ("clean", "corrupt", "does_task"):
-        result[name] = result.attrs[name]
+    return _with_gap(result.drop(columns="place"))  # A head's place is its label.
+
+
+def _with_gap(result: pd.DataFrame) -> pd.DataFrame:
+    attrs = result.attrs
+    attrs["gap"] = attrs["clean"] - attrs["corrupt"]
+    attrs["does_task"] = bool(attrs["gap"] > 2 * np.nan_to_num(attrs["gap_sem"]))
+    for name in GAP_COLUMNS:
+        result[name] = attrs[name]
     return result

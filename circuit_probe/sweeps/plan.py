@@ -79,7 +79,8 @@ def make_bundles(
     If a model cannot be found, each of its jobs has the cause as its `error`.
     """
     what = measured | ({"task": measured["task"].identity} if "task" in measured else {})
-    shared = _digest([__version__, options, what, loading["config"], loading["device"]])
+    placement = [loading[name] for name in ("config", "device", "device_map", "dtype")]
+    shared = _digest([__version__, options, what, placement])
     bundles = []
     for name, source in _named(models):
         local = isinstance(source, str) and source not in (toys.WIRED, *toys.TRAINED)

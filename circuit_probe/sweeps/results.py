@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from circuit_probe.prompts.score_targets import SCORES
+from circuit_probe.sweeps.measures import GAP_COLUMNS
 from circuit_probe.sweeps.plan import Bundle
 from circuit_probe.tables import head_columns
 
@@ -16,7 +17,7 @@ Results = dict[str, pd.DataFrame]
 """Each finished job's table, by its key."""
 
 _INTEGERS = dict.fromkeys(("step", "seed", "seq_len"), "Int64")
-_EFFECTS = ["site", *head_columns([]), "effect", "effect_sem", "clean", "corrupt", "does_task"]
+_EFFECTS = ["site", *head_columns([]), "effect", "effect_sem", *GAP_COLUMNS]
 _SCORES = [name + suffix for name in SCORES for suffix in ("", "_sem", "_chance", "_n")]
 _SCORE_SUMMARY = ["best_previous_token", "previous_token", "best_induction", "induction"]
 _EFFECT_SUMMARY = ["clean", "corrupt", "does_task", "best_effect", "effect"]

@@ -13,10 +13,11 @@ import pandas as pd
 import torch
 
 from circuit_probe.argument_types import DtypeLike, PromptsLike, TokenizerLike
-from circuit_probe.errors import InputError, check_integer, known_options, warn
+from circuit_probe.errors import InputError, check_integer, known_options
 from circuit_probe.files.atomic import PathLike, user_path
 from circuit_probe.hooks.precision import parse_dtype
 from circuit_probe.loading.checkpoints import read_fields
+from circuit_probe.loading.hub import DeviceMap
 from circuit_probe.loading.opening import parse_device
 from circuit_probe.patching.task_argument import TaskLike
 from circuit_probe.progress import Bar
@@ -34,9 +35,15 @@ from circuit_probe.sweeps.plan import Bundle, make_bundles
 from circuit_probe.sweeps.pool import in_pool
 from circuit_probe.sweeps.results import Results, failure_table, score_table, summary_table
 from circuit_probe.sweeps.store import FAILURES, Store
+from circuit_probe.sweeps.sweep_warnings import (
+    repeat_job_warnings,
+    warn_of_failures,
+    warn_of_unsolved_task,
+)
 from circuit_probe.sweeps.work import Outcomes, run_bundle
 from circuit_probe.tables import provenance
 from circuit_probe.tasks.task import MetricLike
+from circuit_probe.tasks.task_checks import LongAnswers, Unequal
 
 
 @known_options
@@ -52,7 +59,10 @@ def sweep(
     metric: MetricLike | None = None,
     n_pairs: int | None = None,
     direction: Literal["denoise", "noise"] | None = None,
-    method: Literal["exact", "gradient"] | None = None,
+    method: Literal["exact", "gradient", "integrated"] | None = None,
+    columns: Mapping[str, str] | str | None = None,
+    unequal: Unequal | None = None,
+    long_answers: LongAnswers | None = None,
     jobs: int = 1,
     scheduler: str | None = None,
     n_sequences: int | None = None,
@@ -65,6 +75,7 @@ def sweep(
     revision: str | None = None,
     device: str | torch.device | None = None,
     dtype: DtypeLike = "float32",
+    device_map: DeviceMap | None = None,
 ) -> pd.DataFrame:
     """Score or patch the heads of many models, checkpoints, seeds and lengths.
 
@@ -83,15 +94,16 @@ def sweep(
         metric: Replaces the task's own.
         n_pairs: How many pairs of a built-in task to draw.
         direction, method: As in `cp.patch`.
+        columns, unequal, long_answers: For your own pairs, as in `cp.read_task`.
         jobs: How many processes to use on this machine. −1 is one for each core.
         scheduler: The address of a Dask scheduler, to use its workers instead.
         n_sequences, period, prepend_bos, truncate, batch_size: As in `cp.score_heads`.
-        config, tokenizer, revision, device, dtype: As in `cp.load`.
+        config, tokenizer, revision, device, dtype, device_map: As in `cp.load`.
 
     Returns:
         The rows of `cp.score_heads`, with `model`, `step`, `seed` and `seq_len` in front. With
         `task`, those of `cp.patch`, with the `clean` and `corrupt` metrics, and `does_task`:
-        whether the gap between them is clear of its noise.
+        whether the `gap` between them is clear of its noise, `gap_sem`.
 
     Example:
         >>> table = cp.sweep(["toy-1l", "wired-2l"], "results", n_sequences=2, seq_lens=[21])
@@ -110,7 +122,13 @@ def sweep(
         "n_sequences": None if n_sequences is None else check_integer("n_sequences", n_sequences),
         "period": period_bounds(period),
     }
-    patching = {"metric": metric, "n_pairs": n_pairs, "direction": direction, "method": method}
+    patching: dict[str, Any] = {
+        "metric": metric,
+        "n_pairs": n_pairs,
+        "direction": direction,
+        "method": method,
+    }
+    patching |= {"columns": columns, "unequal": unequal, "long_answers": long_answers}
     repeats = {"seeds": None if seeds == [0] else seeds, "seq_lens": seq_lens, **shape}
     measured = what_to_measure(prompts, task, patching, repeats)
     drawn = prompts is None if task is None else measured["task"].is_named
@@ -121,17 +139,20 @@ def sweep(
     Options(**options)  # Which checks them.
     if scheduler is None or str(device) == "meta":  # Workers may have devices that are not here.
         parse_device(device)
+    if device is not None and device_map is not None:
+        raise InputError("device= and device_map= both say where a model goes. Give only one.")
     loading = {
         "config": None if config is None else read_fields(config),
         "tokenizer": portable(tokenizer),
         "revision": revision,
         "device": device,
-        "dtype": parse_dtype(dtype),
+        "dtype": "auto" if dtype == "auto" else parse_dtype(dtype),
+        "device_map": device_map,
     }
     store = Store(user_path(out).resolve())
     store.check_free()
     bundles = make_bundles(
-        models, steps, settings, loading, options | {"dtype": loading["dtype"]}, measured
+        models, steps, settings, loading, options | {"dtype": parse_dtype(dtype)}, measured
     )
 
     with store.claimed():
@@ -142,21 +163,13 @@ def sweep(
         described = options | {"steps": steps, "seeds": seeds, "seq_lens": seq_lens}
         if task is not None:
             described |= measured | measured["task"].settings
-        scores.attrs = _attrs(bundles, results, dtype, described)
+        scores.attrs = _attrs(bundles, results, parse_dtype(dtype), described)
         computed = len(bundles) * len(settings) - reused - len(failures)
         scores.attrs["jobs"] = {"computed": computed, "reused": reused, "failed": len(failures)}
         store.publish(scores, summary := summary_table(bundles, results), failures)
-    if task is not None and (idle := (~summary["does_task"].astype(bool)).sum()):
-        warn(
-            f"{idle} of {len(summary)} models or checkpoints do not do the task, so their effects "
-            "are shares of a gap that may be noise. See the column does_task."
-        )
-    if len(failures):
-        first = failures.iloc[0]
-        warn(
-            f"{len(failures)} job(s) failed; see {Path(out) / FAILURES}. The first is "
-            f"{first['model']}: {first['error']}"
-        )
+    repeat_job_warnings(bundles, results)
+    warn_of_unsolved_task(summary)
+    warn_of_failures(failures, Path(out) / FAILURES)
     return scores
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from circuit_probe.patching.task_argument import TaskLike, make_task
 from circuit_probe.runtime.entry import Model
 from circuit_probe.tasks.builtin_tasks import MAX_PAIRS, TASK_NAMES
 from circuit_probe.tasks.task import MetricLike, Task, read_task
+from circuit_probe.tasks.task_checks import LongAnswers, Unequal
 from circuit_probe.tasks.task_ids import METRICS
 
 
@@ -22,17 +24,36 @@ class TaskChoice:
     n_pairs: int | None = None
 
     @classmethod
-    def of(cls, task: TaskLike, metric: MetricLike | None, n_pairs: int | None) -> TaskChoice:
-        """Check the arguments, and read a file, with no need for a model."""
+    def of(
+        cls,
+        task: TaskLike,
+        metric: MetricLike | None = None,
+        n_pairs: int | None = None,
+        columns: Mapping[str, str] | str | None = None,
+        unequal: Unequal | None = None,
+        long_answers: LongAnswers | None = None,
+    ) -> TaskChoice:
+        """Check the arguments, and read a file, with no need for a model.
+
+        `metric`, `unequal` and `long_answers` replace the task's own.
+        """
+        given: dict[str, Any] = {"metric": metric, "unequal": unequal, "long_answers": long_answers}
         if not (metric is None or callable(metric)):
             check_choice("metric", metric, METRICS)
         if isinstance(task, str) and task in TASK_NAMES:
+            if any(option is not None for option in (columns, unequal, long_answers)):
+                raise InputError(
+                    "columns, unequal and long_answers describe your own pairs, so they do not "
+                    f"apply to the built-in task {task!r}. Leave them out."
+                )
             n_pairs = None if n_pairs is None else check_integer("n_pairs", n_pairs, 1, MAX_PAIRS)
             return cls(task, metric, n_pairs)
         if isinstance(task, Task):
-            task = _with_metric(task, metric)
+            if columns is not None:
+                raise InputError("columns names the columns of a task's file, and this is a Task.")
+            task = _changed(task, **given)
         elif isinstance(task, str | os.PathLike) and user_path(task).suffix:
-            task = read_task(task, metric=metric)
+            task = read_task(task, columns=columns, **given)
         else:
             raise InputError(
                 f"The task is {task!r:.60}, but must be a Task, a file of pairs, or one of "
@@ -57,7 +78,8 @@ class TaskChoice:
     def settings(self) -> dict[str, Any]:
         """For a table's `attrs`."""
         if isinstance(self.task, Task):
-            return {"task": self.task.name, "metric": self.task.metric_name}
+            options = {k: v for k, v in self.task.arguments().items() if isinstance(v, str)}
+            return options | {"task": self.task.name, "metric": self.task.metric_name}
         metric = "function" if callable(self.metric) else self.metric
         return {"task": self.task, "metric": metric, "n_pairs": self.n_pairs}
 
@@ -66,13 +88,13 @@ class TaskChoice:
         if isinstance(self.task, Task):
             return self.task
         options |= {} if self.n_pairs is None else {"n": self.n_pairs}
-        return _with_metric(make_task(self.task, model, **options), self.metric)
+        return _changed(make_task(self.task, model, **options), metric=self.metric)
 
 
-def _with_metric(task: Task, metric: MetricLike | None) -> Task:
-    if metric is None:
+def _changed(task: Task, **options: object) -> Task:
+    """The same pairs, with those of these options that are not `None`."""
+    if not (given := {name: value for name, value in options.items() if value is not None}):
         return task
-    pairs = (task.clean, task.corrupt, task.answers, task.wrong)
-    changed = Task(*pairs, metric=metric, positions=task.positions)
+    changed = Task(**task.arguments() | given)
     changed.name = task.name
     return changed

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import pandas as pd
 import torch
 
-from circuit_probe.errors import InputError
+from circuit_probe.errors import InputError, held_warnings
 from circuit_probe.loading.live import take
 from circuit_probe.loading.opening import load
 from circuit_probe.runtime.entry import in_session
@@ -53,7 +54,7 @@ def _run_jobs(bundle: Bundle, store: Store | None) -> Outcomes:
     if bundle.version != __version__:
         return fail(bundle, f"Its worker has circuit-probe {__version__}, not {bundle.version}.")
     try:
-        with _loading:
+        with _loading, _holding_warnings() as of_loading:
             model = load(bundle.source, step=bundle.step, **bundle.loading)
         if not bundle.in_memory:
             _uncollected_bytes.append(sum(weight.nbytes for weight in model.parameters()))
@@ -68,15 +69,28 @@ def _run_jobs(bundle: Bundle, store: Store | None) -> Outcomes:
     for job in bundle.jobs:
         try:
             options = Options(seed=job.seed or 0, seq_len=job.seq_len, **bundle.options)
-            result = in_session(subject, options, partial(_run_job, bundle))
+            with _holding_warnings() as of_job:
+                result = in_session(subject, options, partial(_run_job, bundle))
         except Exception as error:
             outcomes[job.key] = describe(error)
             continue
+        result.attrs["warnings"] = list(dict.fromkeys(of_loading + of_job))
         if store is None:
             outcomes[job.key] = result
         else:
             store.put(job.key, result)
     return outcomes
+
+
+@contextmanager
+def _holding_warnings() -> Iterator[list[str]]:
+    """Warnings are stored with a result, so that they reach the caller from any worker."""
+    held: list[str] = []
+    outer = held_warnings.set(held)
+    try:
+        yield held
+    finally:
+        held_warnings.reset(outer)
 
 
 def _run_job(bundle: Bundle, session: Session) -> pd.DataFrame:

@@ -13,6 +13,7 @@ from torch import Tensor
 from circuit_probe.attribution.token_losses import in_context_score
 from circuit_probe.errors import InputError, check_integer, first_line, known_options
 from circuit_probe.files.atomic import PathLike, user_path
+from circuit_probe.hooks.device_memory import is_out_of_memory
 from circuit_probe.loading.opening import load, parse_device
 from circuit_probe.passes.scoring import score_heads
 from circuit_probe.progress import Bar
@@ -91,7 +92,7 @@ def train(
         learning_rate=learning_rate,
         checkpoint_every=checkpoint_every,
     )
-    device = parse_device(device or _best_device())
+    device = parse_device(device or "auto")
     folder = RunFolder(user_path(out))
     text = read_corpus(corpus, folder.path)
     folder.check_free(settings, text)
@@ -115,8 +116,7 @@ def _within_memory() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        # On a CPU, torch raises a plain RuntimeError.
-        if isinstance(error, RuntimeError) and "memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise InputError(
             "A training step of these sizes does not fit in memory. Lower batch_size, n_ctx or "
@@ -177,9 +177,3 @@ def _measure(
         "induction": scores["induction"].max(),
         "in_context_score": in_context_score(model, held_out)["score"].item(),
     }
-
-
-def _best_device() -> str:
-    if torch.cuda.is_available():
-        return "cuda"
-    return "mps" if torch.backends.mps.is_available() else "cpu"

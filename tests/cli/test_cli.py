@@ -88,6 +88,8 @@ def test_circuit_keeps_its_account_out_of_a_pipe(cli):
         (["score", "--out", "t.xlsx"], ".parquet"),
         (["score", "--layers", "one"], "--layers"),
         (["score", "--device", "abacus"], "abacus"),
+        (["score", "--device-map", "{0"], "--device-map: not valid JSON"),
+        (["circuit", "--unequal", "align"], "--unequal does not apply without --task"),
         (["weights", "--table", "copying", "--top-k", 3], "does not apply"),
         (["report", "--out", "report.pdf"], ".html"),
         (["sweep", "toy-2l", "--out", "x", "--seeds", "a"], "--seeds"),

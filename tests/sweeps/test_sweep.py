@@ -119,6 +119,28 @@ def test_a_replaced_transformers_folder_and_a_live_model_are_scored_anew(tmp_pat
     assert (scores[0] != scores[1]).tolist() == [True, True]
 
 
+def test_auto_keeps_the_stored_type_and_a_device_map_is_passed_on(cli, tmp_path, monkeypatch):
+    tiny("llama").bfloat16().save_pretrained(tmp_path / "model")
+    loaded = []
+
+    def load(*source, load=cp.load, **options):
+        loaded.append((load(*source, **options), options["device_map"]))
+        return loaded[-1][0]
+
+    expected = cp.score_heads(tmp_path / "model", n_sequences=2)["induction"]
+    monkeypatch.setattr(work, "load", load)
+    monkeypatch.setattr(cp, "load", load)
+    flags = (tmp_path / "model", "--n-sequences", 2, "--dtype", "auto", "--out")
+    assert cli("sweep", *flags, tmp_path / "out", "--device-map", '{"": "cpu"}')[0] == 0
+    assert cli("score", *flags, tmp_path / "scores.parquet", "--device", "auto")[0] == 0
+    assert [model.dtype for model, _ in loaded] == [torch.bfloat16] * 2
+    assert loaded[0][1] == {"": "cpu"}
+    for folder in (tmp_path / "out", tmp_path):
+        table = cp.read_table(folder / "scores.parquet")
+        assert table.attrs["dtype"] == "float32"
+        np.testing.assert_allclose(table["induction"], expected, atol=1e-6)
+
+
 def test_a_prompt_file_is_swept(cli, tmp_path):
     (tmp_path / "p.txt").write_text("abab\nthe cat the cat\n")
     assert cli("sweep", "toy-2l", "--prompts", tmp_path / "p.txt", "--out", tmp_path)[0] == 0
@@ -255,6 +277,9 @@ def test_a_job_whose_file_has_any_bit_changed_is_done_again(tmp_path):
         ({"task": cp.Task("ab", "ba"), "seeds": [1]}, "seeds.*no effect"),
         ({"task": cp.Task("ab", "ba"), "n_pairs": 4}, "named task"),
         ({"metric": "kl"}, "only to a task"),
+        ({"unequal": "align"}, "only to a task"),
+        ({"task": "ioi", "columns": "clean=prefix"}, "built-in task"),
+        ({"device": "cpu", "device_map": "auto"}, "only one"),
         ({"device": "meta"}, "meta"),
         ({"device": "abacus"}, "abacus"),
         ({"models": ["wired-2l", "~nouser/x"]}, "unknown user"),

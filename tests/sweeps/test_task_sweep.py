@@ -1,11 +1,13 @@
 import pandas as pd
 import pytest
+import torch
 from builders import random_toy
 
 import circuit_probe as cp
 
 
 def assert_effects(rows, expected):
+    expected = expected.drop(columns="place")
     found = rows[expected.columns].reset_index(drop=True)
     pd.testing.assert_frame_equal(found, expected, atol=1e-6)
 
@@ -52,3 +54,37 @@ def test_a_model_that_does_not_do_the_task_is_marked_each_time(tmp_path):
             )
         assert "1 of 2 models" in str(warned[-1].message)
         assert table.groupby("model", sort=False)["does_task"].all().tolist() == [False, True]
+
+
+def test_warnings_name_the_checkpoints_that_they_are_about(tmp_path, wired):
+    cp.save(wired, tmp_path / "run")
+    (tmp_path / "run" / "checkpoints").mkdir()
+    torch.save(wired.state_dict(), tmp_path / "run" / "checkpoints" / "model_9.pth")
+    wired.W_U.data.neg_()
+    torch.save(wired.state_dict(), tmp_path / "run" / "checkpoints" / "model_4.pth")
+    for _ in ("computed", "reused"):
+        with pytest.warns(UserWarning) as warned:
+            table = cp.sweep({"run": tmp_path / "run"}, tmp_path, task="induction", n_pairs=4)
+        of_the_job, of_the_sweep = (str(each.message) for each in warned)
+        assert of_the_job.startswith("In run at step 4: The metric is higher on the corrupt")
+        assert "do not do the task: run at step 4." in of_the_sweep
+    assert table["gap"].equals(table["clean"] - table["corrupt"])
+
+
+def test_a_files_own_columns_uneven_twins_and_long_answers_are_swept(cli, tmp_path):
+    file = tmp_path / "pairs.csv"
+    file.write_text("prefix,twin,target\nabcd ab,qxyzw ab,cd\nmnop mn,tuv mn,op\n")
+    options = {"unequal": "align", "long_answers": "first"}
+    task = cp.Task(["abcd ab", "mnop mn"], ["qxyzw ab", "tuv mn"], ["cd", "op"], **options)
+    expected = cp.patch("wired-2l", task)["effect"]
+    flags = (
+        "--columns clean=prefix,corrupt=twin,answers=target --unequal align --long-answers first"
+    )
+    assert cli("sweep", "wired-2l", "--task", file, *flags.split(), "--out", tmp_path)[0] == 0
+    pd.testing.assert_series_equal(cp.read_table(tmp_path / "scores.parquet")["effect"], expected)
+    patched = tmp_path / "patched.csv"
+    assert cli("patch", "wired-2l", "--task", file, *flags.split(), "--out", patched)[0] == 0
+    pd.testing.assert_series_equal(cp.read_table(patched)["effect"], expected)
+    # Another metric keeps the task's other options.
+    settings = cp.sweep("wired-2l", tmp_path, task=task, metric="kl").attrs["settings"]
+    assert (options | {"metric": "kl"}).items() <= settings.items()
