@@ -149,8 +149,8 @@ class _Casting(Mode):
         if _CONVERSIONS.get(name) in self.other_dtypes and not self.weights_only:
             return self._cast(args[0]).to(self.dtype)
         if func is F.linear and not kwargs and self._is_stored_matrix(args[1]):
-            x, weight, bias = (*args, None)[:3]
-            return linear(self._cast(x).to(self.dtype), _detached(weight), self._cast(bias))
+            x, bias = self._cast(args[0]), self._cast(args[2]) if len(args) > 2 else None
+            return linear(x.to(self.dtype), _detached(args[1]), bias)
         in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         args = (*args[:in_place], *map(self._cast, args[in_place:]))
         result = func(*args, **{key: self._cast(value) for key, value in kwargs.items()})

@@ -8,6 +8,7 @@ and autograd keeps the note instead.
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -54,7 +55,7 @@ def linear(
     if weight.dtype == x.dtype and weight.device == x.device and "remake" not in vars(weight):
         return F.linear(x, weight, bias)
     rows = max(1, (_CPU_BLOCK if x.is_cpu else _ACCELERATOR_BLOCK) // weight.shape[1])
-    with remaking_copies():
+    with remaking_copies() if x.requires_grad else nullcontext():
         if len(weight) <= rows:
             return F.linear(x, upcast(weight, x), bias)
         blocks = weight.split(rows)
@@ -80,7 +81,7 @@ def _recipe(x: Tensor) -> Callable[[], Tensor]:
         if "remake" not in vars(whole) or version:
             return partial(_unchanged, x.detach(), version)
         make, offset = vars(whole)["remake"], x.storage_offset() - whole.storage_offset()
-        return partial(_view, make, x.shape, x.stride(), offset)
+        return partial(_view, make, x.shape, x.stride(), int(offset))
 
 
 def _view(make: Callable[[], Tensor], size: torch.Size, stride: tuple[int, ...], at: int) -> Tensor:
