@@ -27,8 +27,10 @@ def train_on_a_pretend_mac(folder):
     reason="This torch is too old to define a device in Python.",
 )
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="Torch allows only one accelerator.")
-def test_training_picks_a_device_with_no_float64_and_gives_the_cpus_weights(tmp_path):
+def test_training_picks_a_device_with_no_float64_and_gives_the_cpus_model(tmp_path):
     with ProcessPoolExecutor(1, CONTEXT) as pool:
         assert pool.submit(train_on_a_pretend_mac, tmp_path / "there").result() == "sim"
     here = cp.train(tmp_path / "here", corpus=json.scanner.__file__, **TINY)
-    torch.testing.assert_close(cp.load(tmp_path / "there").state_dict(), here.state_dict())
+    # The outputs, since b_K changes none and so follows rounding error.
+    text = "def scan(string):"
+    torch.testing.assert_close(cp.load(tmp_path / "there")(text), here(text), atol=1e-4, rtol=0)
