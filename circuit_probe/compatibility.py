@@ -12,8 +12,8 @@ import pandas as pd
 from circuit_probe.adapters.selection import is_live
 from circuit_probe.anatomy.refusals import SEE_CHECK
 from circuit_probe.attribution.frozen_run import require_linear_paths
+from circuit_probe.circuits.edge_checks import check_size
 from circuit_probe.circuits.edge_graph import Graph
-from circuit_probe.circuits.edge_scores import check_size
 from circuit_probe.errors import InputError, UnsupportedModelError, known_options
 from circuit_probe.loading.live import take
 from circuit_probe.patching.nodes import Nodes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -12,75 +12,92 @@ from jaxtyping import Float
 from torch import Tensor
 from typing_extensions import Unpack
 
-from circuit_probe.circuits.circuit_runner import check_graph
-from circuit_probe.circuits.edge_gradients import edge_scores
+from circuit_probe.circuits.circuit_argument import CircuitLike, circuit_table, read_edges
+from circuit_probe.circuits.edge_checks import check_batch, check_size, checked_graph
+from circuit_probe.circuits.edge_gradients import estimate_effects
 from circuit_probe.circuits.edge_graph import Graph, Taps
 from circuit_probe.errors import InputError, check_choice, check_integer
 from circuit_probe.patching.effect_shares import Shares
+from circuit_probe.patching.gradient_check import check_gradients
 from circuit_probe.patching.nodes import Edges, Nodes
 from circuit_probe.patching.pair_batch import PairBatch, pair_batches
 from circuit_probe.patching.paired_task import PairedTask
+from circuit_probe.patching.task_argument import TaskLike
 from circuit_probe.progress import Bar
 from circuit_probe.runtime.entry import Model, analysis, open_session
 from circuit_probe.runtime.options import TaskOptions
+from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.shortcuts import Shortcut
 from circuit_probe.tables import make_table
 
-MAX_EDGES, MAX_STEPS = 20_000_000, 200
-
-_BATCH_BYTES = 2**29
+MAX_STEPS = 200
+"""Each step of an integral is a backward pass, and a few are enough to rank the edges."""
 
 
 @analysis
 def score_edges(
     model: Model,
-    task: Any,
+    task: TaskLike,
     *,
-    method: str = "integrated",
+    method: Literal["integrated", "gradient", "exact"] = "integrated",
     steps: int = 5,
-    only: Any = None,
+    only: CircuitLike | None = None,
     **options: Unpack[TaskOptions],
 ) -> pd.DataFrame:
-    """Each edge's share of the gap, largest in size first.
+    """Measure how much of a behaviour each edge carries.
 
-    `"gradient"` and `"integrated"` estimate every edge at once. `"exact"` runs the model for each
-    of `only`: a table with `source` and `target`, or a list of such pairs.
+    An edge joins what one node writes to what a later one reads.
+
+    Args:
+        model: A live model, or whatever `cp.load` takes.
+        task: A `Task`, its file, or the name of a built-in one.
+        method: `"integrated"` and `"gradient"` estimate every edge at once. `"exact"` runs the
+            clean prompts once for each edge, with that edge alone carrying its corrupt write.
+        steps: How many runs, between the corrupt and the clean embeddings, `"integrated"` averages.
+        only: The edges to score: a table with `source` and `target`, its file, or a list like
+            `["L0H5->L1H2.k"]`.
+        **options: `prepend_bos`, `tokenizer`, `batch_size`, `dtype`.
+
+    Returns:
+        A row for each edge, the largest in size first: `source`, `target`, and its `effect` as a
+        share of the gap between the clean and corrupt metrics, with `effect_sem`.
+
+    Example:
+        >>> cp.score_edges("toy-2l", "induction").loc[0, ["source", "target"]].tolist()
+        ['embed', 'L0H5.v']
     """
     session = open_session(model, **options)
     check_choice("method", method, ("integrated", "gradient", "exact"))
     steps = check_integer("steps", steps, 1, MAX_STEPS)
-    paired, nodes = PairedTask(session, task), session.once(Nodes)
+    paired, nodes, exact = PairedTask(session, task), session.once(Nodes), method == "exact"
     check_size(nodes)
-    chosen = nodes.edges if only is None else nodes.read_edges(only)
-    if not chosen.any():
-        raise InputError("only is empty. Name at least one edge, or leave it out.")
-    if method == "exact":
+    chosen = nodes.edges if only is None else _chosen(session, only)
+    if exact:
         cheaper = 'Use method="integrated", and pass its largest edges as only=.'
         paired.refuse_above_limit(int(chosen.sum()), cheaper)
     elif method == "gradient" and paired.ids.metric == "kl":
         raise InputError('The gradient of kl is zero in the clean run. Use method="integrated".')
     graph = checked_graph(paired)
+    if not exact:
+        check_gradients(paired)
 
-    shares, exact = Shares(), method == "exact"
-    fractions = [1.0] if method == "gradient" else [k / steps for k in range(steps)]
+    shares = Shares(paired.groups)
+    fractions = torch.ones(1) if method == "gradient" else torch.arange(steps) / steps
+    sites = [*graph.sites(), *(graph.input_sites() if exact else ())]
     with Bar("Scoring edges", len(paired) * (int(chosen.sum()) if exact else 1)) as bar:
-        for batch in pair_batches(
-            paired, [*graph.sites(), *(graph.input_sites() if exact else ())]
-        ):
+        for batch in pair_batches(paired, sites):
+            check_batch(graph, batch)
             if exact:
-                found = batch.metric.finite(
-                    torch.stack(list(without_each_edge(graph, batch, chosen, bar)))
-                )
-                shares.add(batch.clean.metric - found, batch.gaps)
+                patched = torch.stack(list(_without_each_edge(graph, batch, chosen, bar)))
+                changes = batch.clean.metric - batch.metric.finite(patched)
             else:
-                scores = edge_scores(graph, batch, fractions)[torch.from_numpy(chosen)]
-                shares.add(batch.metric.finite(scores), batch.gaps)
+                estimates = estimate_effects(graph, batch, fractions[:, None]).edges
+                changes = batch.metric.finite(estimates[torch.from_numpy(chosen)])
                 bar.advance(len(batch))
+            shares.add(changes, batch.gaps, batch.indices)
             del batch
-    settings = {"method": method, "steps": steps if method == "integrated" else None}
-    return largest_first(
-        make_table(nodes.table(chosen) | shares.columns(), paired.attrs(**settings))
-    )
+    attrs = paired.attrs(method=method, steps=steps if method == "integrated" else None)
+    return largest_first(make_table(nodes.table(chosen) | shares.columns(), attrs))
 
 
 def largest_first(table: pd.DataFrame) -> pd.DataFrame:
@@ -88,62 +105,40 @@ def largest_first(table: pd.DataFrame) -> pd.DataFrame:
     return make_table(table.iloc[order], table.attrs)
 
 
-def check_size(nodes: Nodes) -> None:
-    count = len(nodes.sources) + sum(
-        (s.targets.stop - s.targets.start) * s.n_readable for s in nodes.stages
-    )
-    if count > MAX_EDGES:
+def _chosen(session: Session, only: CircuitLike) -> Edges:
+    one_edge = isinstance(only, tuple) and all(isinstance(x, str) and ">" not in x for x in only)
+    table = circuit_table(session, [only] if one_edge and only else only)
+    if "source" in table and "position" in table:
         raise InputError(
-            f"{nodes.model} has {count:,} edges, and the limit is {MAX_EDGES:,}. Use cp.patch with "
-            'method="gradient", which scores its nodes.'
+            "only= has a column of positions, but an edge is scored at all positions together. "
+            "Drop that column, or use cp.evaluate_circuit."
         )
+    if not (chosen := read_edges(session.once(Nodes), table)).any():
+        raise InputError("only is empty. Name at least one edge, or leave it out.")
+    return chosen
 
 
-def checked_graph(paired: PairedTask) -> Graph:
-    """Batches are also made small enough to hold every source's write, and every edge's score."""
-    session = paired.session
-    graph = session.once(Graph)
-    nodes, width = graph.nodes, session.stream.embedded.shape[-1]
-    a_token = 4 * len(nodes.sources) * (width + 3 * len(nodes.targets) / paired.lengths.min())
-    room = _BATCH_BYTES * (1 if session.device.type == "cpu" else 8)
-    paired.budget = max(1, min(paired.budget, int(room / a_token)))
-    check_graph(graph, paired)
-    return graph
-
-
-def without_each_edge(
+def _without_each_edge(
     graph: Graph, batch: PairBatch, edges: Edges, bar: Bar
 ) -> Iterator[Float[Tensor, "pair"]]:
-    """The metric of the clean run, in which one edge carries the corrupt write."""
+    """For each edge, the metric of the clean run in which it alone carries the corrupt write."""
     nodes, clean, tokens = graph.nodes, batch.clean, batch.flat(batch.live)
     fresh = batch.fresh(batch.live[None])
     for target, source in np.argwhere(edges).tolist():
-        stage = nodes.stage_of(source) if source else None
-        site = graph.first if stage is None else stage.site
-        new, old = (graph.rows(side.at[site], tokens) for side in (batch.corrupt, clean))
-        if stage is None:
-            shift = new - old
-        else:
-            shift = graph.difference(stage, new, old, [source - stage.sources.start])[0]
+        shift = graph.write_change(source, batch.corrupt.at, clean.at, tokens)
         taps, start = Taps(), graph.session.n_layers - 1
-        if nodes.owner[target] < 0:
+        if (reader := nodes.owner[target]) < 0:
             final = clean.at[graph.last]
-            final = (
-                final.flatten(0, 1)
-                .index_add(0, tokens.to(final.device), shift.to(final))
-                .view(final.shape)
-            )
-            taps.hooks.append((graph.last, lambda _, final=final: final))  # type: ignore[misc]
+            rows = final.flatten(0, 1).index_add(0, tokens.to(final.device), shift.to(final))
+            taps.hooks.append((graph.last, rows.view_as))
         else:
-            stage = nodes.stage_of(nodes.owner[target])
-            kind, node = divmod(
-                target - stage.targets.start, stage.sources.stop - stage.sources.start
-            )
-            x = (graph.stream(clean.at, stage, tokens) + shift)[None]
+            stage = nodes.stage_of(reader)
+            stream, kind = graph.stream(clean.at, stage, tokens), nodes.kind_of(target)
             inputs = [
-                ([node] if each == kind else [], x) for each in range(3 if stage.attends else 1)
+                ([reader - stage.sources.start] if each == kind else [], (stream + shift)[None])
+                for each in range(stage.n_inputs)
             ]
-            graph.feed(taps, stage, clean.at, tokens, inputs.copy)
+            graph.feed(taps, stage, clean.at, stream, tokens, inputs.copy)
             start = stage.sublayer.layer
         shortcut = Shortcut(clean.memory, start, fresh)
         yield batch.measure(clean.tokens, taps.hooks, shortcut=shortcut, around=taps.around)[0]

@@ -1,10 +1,10 @@
-"""`cp.evaluate_circuit`: how much of a behaviour a circuit keeps, with all else ablated."""
+"""`cp.evaluate_circuit`: how much of a behaviour a circuit keeps, with all else replaced."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -13,165 +13,163 @@ from jaxtyping import Float
 from torch import Tensor
 from typing_extensions import Unpack
 
+from circuit_probe.circuits.circuit_argument import (
+    CircuitLike,
+    circuit_table,
+    edge_positions,
+    read_edges,
+    row_positions,
+)
 from circuit_probe.circuits.circuit_runner import CircuitRunner
-from circuit_probe.circuits.edge_scores import check_size, checked_graph
-from circuit_probe.errors import InputError, check_choice, nearest
-from circuit_probe.patching.effect_shares import Shares
-from circuit_probe.patching.nodes import Nodes, listed
-from circuit_probe.patching.pair_batch import PairBatch, Side
+from circuit_probe.circuits.edge_checks import check_batch, check_size, checked_graph
+from circuit_probe.circuits.faithfulness import kl_divergence, summarise
+from circuit_probe.circuits.measuring import falls_without, measure_circuits
+from circuit_probe.circuits.node_circuits import NodeCircuit
+from circuit_probe.circuits.result import Circuit
+from circuit_probe.circuits.runner_cache import Runners
+from circuit_probe.errors import InputError, check_choice
+from circuit_probe.patching.nodes import Nodes
+from circuit_probe.patching.pair_batch import PairBatch
 from circuit_probe.patching.paired_task import PairedTask
+from circuit_probe.patching.task_argument import TaskLike
 from circuit_probe.progress import track
 from circuit_probe.prompts.batches import Prompts
 from circuit_probe.runtime.entry import Model, analysis, open_session
 from circuit_probe.runtime.options import TaskOptions
-from circuit_probe.runtime.shortcuts import Shortcut
+from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Site
 from circuit_probe.tables import make_table
 
-Metrics = Float[np.ndarray, "pair"]
-Kept = list[tuple[int, np.ndarray | None]]
-"""Nodes, each at some position of every pair, or at all."""
+_Means = Mapping[Site, Float[Tensor, "slot ..."]]
+"""A slot is a position; or, where prompts differ in length, position 0 and then all the rest."""
 
 
 @analysis
 def evaluate_circuit(
     model: Model,
-    task: Any,
-    circuit: Any,
+    task: TaskLike,
+    circuit: CircuitLike,
     *,
-    method: str = "resample",
+    method: Literal["corrupt", "corrupt_mean", "resample", "mean"] = "resample",
+    by_position: bool = False,
     **options: Unpack[TaskOptions],
 ) -> pd.DataFrame:
-    """Faithfulness is `(circuit − empty) / (clean − empty)`, where `empty` keeps nothing.
+    """Measure how much of a behaviour a circuit keeps, when everything else is replaced.
 
-    `circuit` is from `find_circuit`, or a table of edges (`source, target`), or of nodes (`label`,
-    and optionally `position`). The rest carries the corrupt run's writes, or their `"mean"`.
+    Args:
+        model: A live model, or whatever `cp.load` takes.
+        task: A `Task`, its file, or the name of a built-in one.
+        circuit: What `find_circuit`, `find_induction_circuit` or `find_neurons` found; or edges or
+            nodes, as a list, a table or its file. A table has `source` and `target`, or `label`,
+            and a column `position` keeps a row only there. A node is a head, an MLP, a mixer, a
+            neuron or a feature.
+        method: What replaces the rest. `"corrupt"`, or `"resample"`, is its value in the pair's
+            corrupt run. `"corrupt_mean"`, or `"mean"`, is its mean over all the corrupt prompts.
+        by_position: Keep each edge or node only at the positions in its `acts_at`.
+        **options: `prepend_bos`, `tokenizer`, `batch_size`, `dtype`.
+
+    Returns:
+        One row: the circuit's `size`; the mean metric of the `clean` and `corrupt` runs, of the
+        `empty` circuit and of this `circuit`; `faithfulness`, which is `(circuit − empty) /
+        (clean − empty)`, with `faithfulness_sem`; `error`, the mean size of a pair's miss as a
+        share of the gap; and `kl`, the divergence of its predictions from the model's, in nats.
+
+    Example:
+        >>> edges = ["embed->L0H0.v", "L0H0->L1H0.k", "L1H0->logits"]
+        >>> cp.evaluate_circuit("wired-2l", "induction", edges)["faithfulness"].round(2).item()
+        1.0
     """
     session = open_session(model, **options)
-    check_choice("method", method, ("resample", "mean"))
+    check_choice("method", method, ("corrupt", "corrupt_mean", "resample", "mean"))
+    check_choice("by_position", by_position, (True, False))
     paired, nodes = PairedTask(session, task), session.once(Nodes)
-    circuit = getattr(circuit, "edges", circuit)
-    outputs = [Site("residual", 0), *(stage.site for stage in nodes.stages)]
-    measure: Callable[[PairBatch, Side | None], list[Tensor]]
-    if _is_of_nodes(circuit):
-        kept, sites = _read_nodes(paired, nodes, circuit), outputs
-        size, measure = len({node for node, _ in kept}), partial(_of_nodes, nodes, kept)
-    else:
+    table = circuit_table(session, circuit)
+    at = row_positions(paired, table, by_position)
+    if of_edges := "source" in table:
         check_size(nodes)
-        edges, graph = nodes.read_edges(circuit), checked_graph(paired)
-        size, sites = int(edges.sum()), [*graph.sites(), *graph.input_sites()]
+        edges, only_at = read_edges(nodes, table), edge_positions(nodes, table, at)
+        graph = checked_graph(paired)
+        size, outputs = int(edges.sum()), graph.output_sites()
+        sites = [*graph.sites(), *graph.input_sites()]
+    else:
+        kept = NodeCircuit(session, table["label"].tolist(), at)
+        size, outputs, sites = kept.size, kept.sites, kept.sites
+    means = _means(paired, outputs) if method.endswith("mean") else None
 
-        def measure(batch: PairBatch, base: Side | None) -> list[Tensor]:
-            return [
-                CircuitRunner(graph, batch, base).run(edges).metric,
-                (base or batch.corrupt).metric,
-            ]
+    def measure(batch: PairBatch) -> Float[Tensor, "3 pair"]:
+        """The circuit's metric, its KL divergence, and the empty circuit's metric."""
+        donor = None if means is None else _by_position(means, batch)
+        if of_edges:
+            check_batch(graph, batch)
+            runner = CircuitRunner(graph, batch, donor)
+            finals = (runner.run(edges, only_at).final, runner.base_final, runner.clean_final)
+            logits, empty, clean = graph.readout.logits(torch.stack(finals))
+        elif donor is None:
+            logits, empty, clean = kept.logits(batch, batch.corrupt.at, batch.live)
+        else:
+            logits, empty, clean = kept.logits(batch, donor, batch.mask)
+        found = (batch.metric(logits), kl_divergence(clean, logits), batch.metric(empty))
+        return batch.metric.finite(torch.stack(found))
 
-    means = _means(paired, outputs) if method == "mean" else None
-    values, empty = np.empty((2, len(paired)))
+    values, kl, empty = found = np.empty((3, len(paired)))
     for indices in track(paired.plan(), "Running the circuit"):
-        batch, base = PairBatch(paired, indices, sites), None
-        if means is not None:
-            edits = [(site, partial(_spread, mean)) for site, mean in means.items()]
-            base = batch.side(batch.corrupt.tokens, sites, edits)
-        values[indices], empty[indices] = (
-            batch.metric.finite(x).numpy() for x in measure(batch, base)
-        )
-        del batch, base
-    if abs((paired.clean - empty).mean()) <= 1e-6 * np.abs([paired.clean, empty]).mean():
+        found[:, indices] = measure(PairBatch(paired, indices, sites)).numpy()
+    if abs((paired.clean - empty).mean()) <= 1e-5 * np.abs([paired.clean, empty]).mean():
         raise InputError(
             "The empty circuit gives the clean metric, so faithfulness is not defined. Do the "
             "prompts differ only in their last token, whose embedding a circuit of nodes keeps?"
         )
-    columns = {
+    row = {
         "size": size,
         "clean": paired.clean.mean(),
         "corrupt": paired.corrupt.mean(),
         "empty": empty.mean(),
         "circuit": values.mean(),
-        **faithfulness(values, empty, paired.clean, paired.corrupt),
+        **summarise(paired, range(len(paired)), values, kl, empty),
     }
-    return make_table({k: [v] for k, v in columns.items()}, paired.attrs(method=method))
+    attrs = paired.attrs(method=method, by_position=by_position)
+    return make_table({name: [value] for name, value in row.items()}, attrs)
 
 
-def faithfulness(
-    circuit: Metrics, empty: Metrics, clean: Metrics, corrupt: Metrics
-) -> dict[str, float]:
-    shares = Shares()
-    shares.add(torch.from_numpy(circuit - empty), torch.from_numpy(clean - empty))
-    found = {name: float(value) for name, value in shares.columns("faithfulness").items()}
-    return found | {"error": float(np.abs(circuit - clean).mean() / abs((clean - corrupt).mean()))}
+def group_effects(session: Session, task: TaskLike, circuit: Circuit) -> pd.DataFrame:
+    """Each group's exact effect in this model, with the circuit's faithfulness in `attrs`."""
+    paired, nodes = PairedTask(session, task), session.once(Nodes)
+    edges = read_edges(nodes, circuit_table(session, circuit))
+    runners, pairs = Runners(checked_graph(paired), paired), list(range(len(paired)))
+    (whole,) = measure_circuits(runners, pairs, [edges])
+    members = [text.split(", ") for text in circuit.groups["nodes"]]
+    parts = [np.isin(nodes.table(edges)["source"], labels) for labels in members]
+    effects = falls_without(runners, pairs, edges, parts).columns()
+    attrs = paired.attrs() | whole.summary
+    return make_table({"group": circuit.groups["group"].to_numpy(), **effects}, attrs)
 
 
-def _is_of_nodes(circuit: Any) -> bool:
-    if isinstance(circuit, pd.DataFrame):
-        if "source_label" in circuit:
-            raise InputError(
-                "These are an induction circuit's tested edges, which leave out the embedding and "
-                "the logits. Pass its heads as nodes: circuit.heads.query(\"role != ''\")."
-            )
-        if "label" not in circuit and not {"source", "target"} & set(circuit):
-            raise InputError(
-                "A circuit's table needs the columns source and target, or the column label."
-                + nearest("label", circuit.columns)
-            )
-        return "label" in circuit and "source" not in circuit
-    names = listed(circuit)
-    edge = (isinstance(x, str) and ("->" in x or "→" in x) for x in names)
-    pair = (isinstance(x, tuple | list) and any(isinstance(end, str) for end in x) for x in names)
-    return not any(edge) and not any(pair)
-
-
-def _read_nodes(paired: PairedTask, nodes: Nodes, circuit: Any) -> Kept:
-    table = (
-        circuit if isinstance(circuit, pd.DataFrame) else pd.DataFrame({"label": listed(circuit)})
-    )
-    positions = table["position"].tolist() if "position" in table else [None] * len(table)
-    kept = [
-        (nodes.source(label), None if pd.isna(at) or at == "" else paired.position(at))
-        for label, at in zip(table["label"], positions, strict=True)
-    ]
-    return [(node, at) for node, at in kept if node]  # The embedding is always kept.
-
-
-def _of_nodes(nodes: Nodes, kept: Kept, batch: PairBatch, base: Side | None) -> list[Tensor]:
-    """The circuit's metric, and that of no node at all."""
-    keep = torch.zeros(2, *batch.mask.shape, len(nodes.sources), dtype=torch.bool)
-    for node, at in kept:
-        keep[0, :, :, node] |= batch.mask if at is None else batch.at(at)
-
-    def ablate(site: Site, where: Tensor, x: Tensor) -> Tensor:
-        where = where.to(x.device).reshape(*x.shape[:2], *[-1, 1][: x.ndim - 2])
-        return x.where(where, (base or batch.corrupt).at[site])
-
-    found = []
-    for chosen in keep:
-        hooks = [(s.site, partial(ablate, s.site, chosen[..., s.sources])) for s in nodes.stages]
-        changed = batch.live if base is None else batch.mask
-        shortcut = Shortcut(batch.clean.memory, fresh=batch.fresh(changed[None]))
-        found.append(batch.measure(batch.clean.tokens, hooks, shortcut=shortcut)[0])
-    return found
-
-
-def _means(paired: PairedTask, sites: list[Site]) -> dict[Site, Float[Tensor, "slot ..."]]:
-    """Over the corrupt prompts. With mixed lengths, one for position 0 and one for the rest."""
+def _means(paired: PairedTask, sites: list[Site]) -> _Means:
+    """Over the corrupt prompts."""
     session = paired.session
     sums: dict[Site, Tensor] = {}
-    slots = int(paired.lengths[0]) if paired.one_length else 2
-    counts = torch.zeros(slots, dtype=torch.float64)
+    n_slots = int(paired.lengths[0]) if paired.one_length else 2
+    counts = torch.zeros(n_slots)
 
-    def add(site: Site, weights: Tensor, x: Tensor) -> None:
-        total = torch.einsum("bps,bp...->s...", weights.to(x.device), x.double())
-        sums[site] = sums.get(site, 0) + total.cpu()
+    def add(site: Site, weights: Float[Tensor, "batch pos slot"], x: Tensor) -> None:
+        x = x.to(session.trial.dtype)
+        total = torch.einsum("bps,bp...->s...", weights.to(x), x)
+        sums[site] = sums.get(site, 0) + total.cpu().double()
 
-    for indices in track(paired.plan(), "Taking means"):
-        batch = Prompts(paired.ids.corrupt).batch(indices, session.device)
-        slot = torch.arange(batch.mask.shape[1]).clamp(max=slots - 1)
-        weights = (batch.mask.cpu()[..., None] & (slot[:, None] == torch.arange(slots))).double()
+    prompts = Prompts(paired.ids.corrupt)
+    plan = list(session.plan(prompts, paired.budget, unpadded=paired.customised))
+    for indices in track(plan, "Taking means"):
+        batch = prompts.batch(indices, session.device)
+        slot = torch.arange(batch.mask.shape[1]).clamp(max=n_slots - 1)
+        weights = batch.mask.cpu()[..., None] & (slot[:, None] == torch.arange(n_slots))
         counts += weights.sum((0, 1))
         session.run(batch.tokens, [(site, partial(add, site, weights)) for site in sites])
-    return {site: (total.movedim(0, -1) / counts).movedim(-1, 0) for site, total in sums.items()}
+    return {
+        site: (total.movedim(0, -1) / counts.clamp(min=1)).movedim(-1, 0).to(session.trial.dtype)
+        for site, total in sums.items()
+    }
 
 
-def _spread(mean: Float[Tensor, "slot ..."], x: Tensor) -> Tensor:
-    return mean[torch.arange(x.shape[1]).clamp(max=len(mean) - 1)].to(x).expand_as(x).clone()
+def _by_position(means: _Means, batch: PairBatch) -> dict[Site, Float[Tensor, "1 pos ..."]]:
+    positions = torch.arange(batch.mask.shape[1])
+    return {site: mean[None, positions.clamp(max=len(mean) - 1)] for site, mean in means.items()}

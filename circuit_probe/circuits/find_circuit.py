@@ -1,150 +1,283 @@
-"""`cp.find_circuit`: search on half of a task's pairs, and test on the other half."""
+"""`cp.find_circuit`: the smallest circuit of edges that does a task.
+
+The pairs are split in three, and pairs that share a prompt stay together.
+
+1. On some, every edge gets a score (`learning.py`), which gives a circuit of each size.
+2. On others, the smallest size that is faithful enough is chosen, and where its edges act.
+3. The rest are held out. They choose nothing, and give every figure (`held_out.py`).
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Int
 from typing_extensions import Unpack
 
-from circuit_probe.circuits.edge_scores import check_size, checked_graph, largest_first
+from circuit_probe.circuits.circuit_argument import model_shape
+from circuit_probe.circuits.edge_checks import check_size, checked_graph
+from circuit_probe.circuits.edge_scores import largest_first
 from circuit_probe.circuits.held_out import HeldOut
-from circuit_probe.circuits.result import Circuit
-from circuit_probe.circuits.search import LARGEST, Attempt, Search
-from circuit_probe.errors import InputError, check_integer, check_number
+from circuit_probe.circuits.learning import Learner, ObjectiveName
+from circuit_probe.circuits.measuring import measure_circuits
+from circuit_probe.circuits.positions import Positions, where_edges_act
+from circuit_probe.circuits.ranking import joining_sizes
+from circuit_probe.circuits.result import COLUMNS, Circuit
+from circuit_probe.circuits.runner_cache import Runners
+from circuit_probe.errors import InputError, check_choice, check_integer, check_number
+from circuit_probe.patching.gradient_check import check_gradients
 from circuit_probe.patching.nodes import Nodes
-from circuit_probe.patching.pair_batch import PairBatch
 from circuit_probe.patching.paired_task import PairedTask
-from circuit_probe.progress import track
+from circuit_probe.patching.task_argument import TaskLike, as_task, make_task
 from circuit_probe.runtime.entry import Model, analysis, open_session
-from circuit_probe.runtime.options import SeededTaskOptions
-from circuit_probe.tables import make_table, mean_and_sem
+from circuit_probe.runtime.options import SeededTaskOptions, WeightOptions
+from circuit_probe.runtime.session import Session
+from circuit_probe.tables import make_table
+from circuit_probe.tasks.builtin_tasks import TASK_NAMES
 
-MIN_PAIRS, MAX_SIZE = 4, 20_000
+MIN_PAIRS = 4
+"""With fewer, neither half of the pairs has a standard error."""
+DEFAULT_SIZE, MAX_SIZE = 4096, 20_000
+"""The most edges in a circuit, unless the caller allows more; and the most that they may allow."""
+MAX_EFFORT = 100
 STANDARD_ERRORS = 3
-"""The gap must be so many of them, or the search would explain noise."""
+"""The gap must be so many of them above zero, or the search would explain noise."""
+EFFECT_PAIRS = 32
+"""Each edge's exact effect is a run of its own, so it uses only this many of the held-out pairs."""
 
-_CURVE_POINTS = 8
-_COLUMNS = {
-    "edges": ["source", "target", "effect", "effect_sem"],
-    "nodes": ["label", "layer", "head", "effect", "position", "attends_to", "role", "effect_sem"],
-    "curve": ["size", "faithfulness", "faithfulness_sem", "error"],
-    "checks": ["condition", "faithfulness", "faithfulness_sem"],
-    "positions": ["label", "position", "effect"],
-}
+_ENOUGH_HELD_OUT = 64
+"""Half of the pairs are held out, up to this many. Of a larger task, it is a quarter."""
+_MOST_LEARNED, _MOST_CHOOSING = 512, 256
+"""More pairs than these would cost time, and change little."""
+_FEWEST_CHOOSING = 4
+"""If fewer pairs could be spared to choose the size, those that were learned on choose it."""
+_FINEST_STEP = 1.04
+"""Sizes nearer than this ratio are not told apart."""
+_SMALL_MODEL = 1000
+"""In edges. A search in such a model needs fewer pairs."""
+
+
+class _Split(NamedTuple):
+    learning: list[int]
+    choosing: list[int]
+    held_out: list[int]
 
 
 @analysis
 def find_circuit(
     model: Model,
-    task: Any,
+    task: TaskLike,
     *,
     faithfulness: float = 0.9,
     max_edges: int | None = None,
+    objective: ObjectiveName = "metric",
+    effort: float = 1,
     **options: Unpack[SeededTaskOptions],
 ) -> Circuit:
-    """The smallest circuit of edges found whose faithfulness is within `1 − faithfulness` of 1.
+    """Find a small circuit of edges that does a task, and test it on pairs that it never saw.
 
-    `seed` chooses the half of the pairs that is held out, and the random controls.
+    Args:
+        model: A live model, or whatever `cp.load` takes.
+        task: A `Task`, its file, or the name of a built-in one, of which enough pairs are drawn.
+        faithfulness: How much of the gap to keep. The circuit is the smallest found that is within
+            `1 − faithfulness` of 1, on either side.
+        max_edges: The most edges that it may have; 4,096 if left out.
+        objective: What the search makes right on each pair. `"metric"` is the task's metric, and
+            the rest of the prediction too. `"kl"` is the whole prediction alone.
+        effort: Multiplies the number of learning steps.
+        **options: `seed`, `prepend_bos`, `tokenizer`, `batch_size`, `dtype`.
+
+    Returns:
+        A `Circuit`, which prints its finding and holds its tables.
+
+    Example:
+        >>> circuit = cp.find_circuit("wired-2l", cp.make_task("induction", "wired-2l", n=8))
+        >>> sorted(circuit.edges["source"] + "->" + circuit.edges["target"])
+        ['L0H0->L1H0.k', 'L1H0->logits', 'embed->L0H0.v']
     """
     session = open_session(model, **options)
     wanted, seed = check_number("faithfulness", faithfulness, 0.01, 1), session.options.seed
     max_edges = None if max_edges is None else check_integer("max_edges", max_edges, 1, MAX_SIZE)
-    paired, nodes = PairedTask(session, task), session.once(Nodes)
+    check_choice("objective", objective, ("metric", "kl"))
+    effort = check_number("effort", effort, 0.01, MAX_EFFORT)
+    nodes = session.once(Nodes)
     check_size(nodes)
-    seen, unseen = _halves(paired, seed)
+    if isinstance(task, str) and task in TASK_NAMES:
+        task = make_task(task, session, n=pairs_needed(session), seed=0)
+    task = as_task(session, task)
+    paired = PairedTask(session, task)
+    split = _split(paired, seed)
     graph = checked_graph(paired)
-    for indices in track(paired.plan(), "Running the task"):
-        PairBatch(paired, indices)
-    attrs = paired.attrs(faithfulness=wanted, max_edges=max_edges, seed=seed)
-    attrs["n_edges"] = int(nodes.edges.sum())
-    tables: dict[str, Any] = {name: pd.DataFrame(columns=c) for name, c in _COLUMNS.items()}
-    metrics, stops = np.full(len(paired), np.nan), {}
+    check_gradients(paired)
 
-    if not (why_none := _why_no_search(paired, (seen, unseen))):
-        best, curve, metrics = _search(Search(graph, paired, seen, 1 - wanted), max_edges)
-        edges = np.zeros_like(nodes.edges) if best is None else best.edges
-        tested = HeldOut(graph, paired, unseen, edges, [each.edges for each in curve], seed)
-        rows = [
-            {"size": int(a.edges.sum())} | tested.faithfulness(i + 1) for i, a in enumerate(curve)
-        ]
-        tables["curve"] = pd.DataFrame(rows, columns=_COLUMNS["curve"])
-        for each in curve:
-            estimates = nodes.table(each.edges) | {"effect": each.ranking.effect(each.edges)}
-            stops[int(each.edges.sum())] = largest_first(make_table(estimates, attrs))
-        if best is None:
+    few, sample = (_some(pairs, EFFECT_PAIRS, seed) for pairs in (split.choosing, split.held_out))
+    choosing, testing = Runners(graph, paired, few), Runners(graph, paired, sample)
+    choosing.prepare(split.choosing)
+    testing.prepare(split.held_out)
+    gap = np.abs(paired.clean - paired.corrupt)[split.choosing].mean()
+    learner = Learner(Runners(graph, paired), split.learning, gap, objective, seed)
+    unused = np.flatnonzero(np.isnan(paired.clean)).tolist()
+    choosing.prepare(unused)
+
+    settings = {"faithfulness": wanted, "max_edges": max_edges, "seed": seed}
+    attrs = paired.attrs(**settings, objective=objective, effort=effort) | _about(session, nodes)
+    attrs |= {"n_distinct_pairs": paired.n_distinct, "n_effect_pairs": len(sample)}
+    tables: dict[str, pd.DataFrame] = {}
+    example, metrics = _example(paired, sample), np.full(len(paired), np.nan)
+    if not (why_none := _why_no_search(paired, split)):
+        scores = learner.learn(effort)
+        sizes, limit = joining_sizes(nodes, scores), max_edges or DEFAULT_SIZE
+        ranked = pd.DataFrame(
+            nodes.table(nodes.edges) | {"score": scores, "size": sizes[nodes.edges]}
+        )
+        tables["scores"] = ranked.sort_values(["size", "score"], ascending=[True, False])
+        possible = np.unique(sizes[nodes.edges])
+        size = _choose_size(
+            choosing, split.choosing, sizes, possible[possible <= limit], 1 - wanted
+        )
+        shown = _curve_sizes(possible, size or limit // 4 + 1)
+        curve = measure_circuits(testing, split.held_out, [sizes <= each for each in shown])
+        tables["curve"] = pd.DataFrame([each.summary for each in curve]).assign(size=shown)
+        if size is None:
             why_none = (
-                f"No circuit of at most {max_edges or LARGEST:,} edges was found within "
-                f"{1 - wanted:.2g} of full faithfulness. Raise max_edges, or lower faithfulness; "
-                ".curve has those that were tried."
+                f"No circuit of at most {limit:,} edges was found within {1 - wanted:.2g} of full "
+                "faithfulness. Raise max_edges or effort, or lower faithfulness; .curve has the "
+                "circuits of other sizes."
             )
         else:
-            attrs["search_faithfulness"], metrics[unseen] = (
-                float(best.faithfulness),
-                tested.metrics[unseen],
-            )
-            tables["checks"] = pd.DataFrame(tested.checks(), columns=_COLUMNS["checks"])
-            tables |= {"edges": tested.edge_columns(), "nodes": tested.node_columns()}
-            tables["positions"] = tested.position_columns()
+            edges, positions, whole = sizes <= size, Positions(paired), curve[shown.index(size)]
+            (chosen,) = measure_circuits(choosing, split.choosing, [edges])
+            attrs["search_faithfulness"] = chosen.summary["faithfulness"]
+            acting = where_edges_act(choosing, few, edges, positions)
+            metrics[split.learning] = learner.metrics(edges)
+            if unused:
+                metrics[unused] = measure_circuits(choosing, unused, [edges])[0].metric
+            del choosing, learner  # Their batches take much memory.
+            held_out = HeldOut(testing, sample, edges, positions, acting)
+            tables["checks"] = held_out.checks(split.held_out, whole, seed)
+            tables |= held_out.tables(example["clean"])
+            metrics[split.choosing], metrics[split.held_out] = chosen.metric, whole.metric
 
-    pairs = {
-        "prompt_index": np.arange(len(paired)),
-        "held_out": np.isin(np.arange(len(paired)), unseen),
-        **{"clean": paired.clean, "corrupt": paired.corrupt, "circuit": metrics},
+    tables["pairs"] = pd.DataFrame(
+        {
+            "prompt_index": paired.ids.pair_index,
+            "held_out": np.isin(np.arange(len(paired)), split.held_out),
+            **{"clean": paired.clean, "corrupt": paired.corrupt, "circuit": metrics},
+        }
+    )
+    made = {
+        name: make_table(
+            tables[name][columns] if name in tables else pd.DataFrame(columns=columns), attrs
+        )
+        for name, columns in COLUMNS.items()
     }
-    made = {name: make_table(columns, attrs) for name, columns in tables.items()}
-    return Circuit(
-        *(largest_first(made["edges"]), made["nodes"], made["curve"], made["checks"]),
-        *(make_table(pairs, attrs), stops, made["positions"], why_none),
+    made["edges"] = largest_first(made["edges"])
+    return Circuit(**made, example=example, task=task, why_none=why_none)
+
+
+@analysis
+def pairs_needed(model: Model, **options: Unpack[WeightOptions]) -> int:
+    """With fewer, the search fits the pairs that it learns on much better than others."""
+    nodes = open_session(model, **options).once(Nodes)
+    return 64 if nodes.edges.sum() <= _SMALL_MODEL else 256
+
+
+def _split(paired: PairedTask, seed: int) -> _Split:
+    if paired.n_distinct < 2 or len(paired) < MIN_PAIRS or not paired.groups.any():
+        raise InputError(
+            f"The search holds out some of the pairs, so it needs at least {MIN_PAIRS}, not all of "
+            f"the same prompts. This task has {len(paired)}. Add more, or use cp.score_edges."
+        )
+    share = float(np.clip(_ENOUGH_HELD_OUT / len(paired), 1 / 4, 1 / 2))
+    held_out, seen = paired.split(seed, share=share)
+    choosing = learning = seen
+    if len(set(paired.groups[seen])) >= 3 * _FEWEST_CHOOSING:
+        choosing, learning = paired.split(seed, seen, share=1 / 3)
+    return _Split(
+        _some(learning, _MOST_LEARNED, seed), _some(choosing, _MOST_CHOOSING, seed), held_out
     )
 
 
-def _search(
-    search: Search, max_edges: int | None
-) -> tuple[Attempt | None, list[Attempt], np.ndarray]:
-    """The best circuit, those for the curve, and each pair's metric. Its batch is then freed."""
-    best, metrics = search.run(max_edges), np.full(len(search.paired), np.nan)
-    if best is not None:
-        for runner in search.runners:
-            metrics[runner.batch.indices] = runner.run(best.edges).metric.cpu()
-    return best, _spaced(search.attempts, best), metrics
+def _some(pairs: list[int], count: int, seed: int) -> list[int]:
+    return sorted(np.random.default_rng(seed).permutation(pairs)[:count].tolist())
 
 
-def _halves(paired: PairedTask, seed: int) -> tuple[list[int], list[int]]:
-    """Pairs of the same two prompts, either way round, stay together: or nothing is held out."""
-    alike: dict[frozenset[bytes], list[int]] = {}
-    for index, sides in enumerate(zip(paired.ids.clean, paired.ids.corrupt, strict=True)):
-        alike.setdefault(frozenset(ids.tobytes() for ids in sides), []).append(index)
-    if len(paired) < MIN_PAIRS or len(alike) < 2:
-        raise InputError(
-            f"The search holds out half of the pairs, so it needs at least {MIN_PAIRS}, not all of "
-            f"the same prompts. This task has {len(paired)}. Add more, or use cp.score_edges."
-        )
-    groups, halves = list(alike.values()), ([], [])  # type: ignore[var-annotated]
-    for index in np.random.RandomState(seed % 2**32).permutation(len(groups)):
-        min(halves, key=len).extend(groups[index])
-    return sorted(halves[0]), sorted(halves[1])
-
-
-def _why_no_search(paired: PairedTask, halves: tuple[list[int], list[int]]) -> str:
+def _why_no_search(paired: PairedTask, split: _Split) -> str:
     gaps = paired.clean - paired.corrupt
-    gap, sem, _ = mean_and_sem(gaps)
-    if gap > STANDARD_ERRORS * sem and all(gaps[half].mean() > 0 for half in halves):
+    gap, sem = paired.mean_and_sem(gaps)
+    if gap > STANDARD_ERRORS * sem and all(gaps[pairs].mean() > 0 for pairs in split):
         return ""
     return (
         f"It does not clearly do this task: the gap is {gap:.3g} ± {sem:.2g}. A search needs it to "
-        f"be {STANDARD_ERRORS} standard errors above zero, and positive in each half of the pairs."
+        f"be {STANDARD_ERRORS} standard errors above zero, and positive in each part of the pairs."
     )
 
 
-def _spaced(attempts: list[Attempt], best: Attempt | None) -> list[Attempt]:
-    """For the curve: the circuit found, and the best attempts at sizes from least to most."""
-    ranked = sorted(attempts, key=lambda each: -abs(each.faithfulness - 1))
-    by_size = {each.size: each for each in ranked}
-    sizes = sorted(by_size)
-    picks = np.linspace(0, len(sizes) - 1, min(len(sizes), _CURVE_POINTS)).round().astype(int)
-    chosen = [*(by_size[sizes[index]] for index in picks)]
-    chosen = [each for each in chosen if best is None or each.size != best.size]
-    distinct = {int(each.edges.sum()): each for each in [*chosen, *([best] if best else [])]}
-    return [distinct[size] for size in sorted(distinct)]
+def _choose_size(
+    runners: Runners,
+    pairs: list[int],
+    sizes: Int[np.ndarray, "target source"],
+    allowed: Int[np.ndarray, "size"],
+    tolerance: float,
+) -> int | None:
+    """The smallest size whose faithfulness is within the tolerance of 1.
+
+    That is with a margin of half a standard error, if any size has one. Sizes are doubled until
+    one will do, and then bisected.
+    """
+
+    @cache
+    def distance(index: int) -> tuple[float, float]:
+        (found,) = measure_circuits(runners, pairs, [sizes <= allowed[index]])
+        sem = float(np.nan_to_num(found.summary["faithfulness_sem"]))
+        return abs(found.summary["faithfulness"] - 1) - 1e-4, sem
+
+    def will_do(index: int, margin: float) -> bool:
+        off, sem = distance(index)
+        return off + margin * sem <= tolerance
+
+    doubling = np.unique(np.searchsorted(allowed, 2 ** np.arange(16), "right") - 1)
+    for margin in (0.5, 0.0):
+        low = -1
+        for high in doubling[doubling >= 0].tolist():
+            if will_do(high, margin):
+                while high - low > 1 and (low < 0 or allowed[high] > _FINEST_STEP * allowed[low]):
+                    middle = (low + high) // 2
+                    low, high = (low, middle) if will_do(middle, margin) else (middle, high)
+                return int(allowed[high])
+            low = high
+    return None
+
+
+def _curve_sizes(possible: Int[np.ndarray, "size"], found: int) -> list[int]:
+    """From the smallest circuit to four times the one found, each about twice the last."""
+    indices = np.searchsorted(possible, found * 2.0 ** np.arange(-8, 3), "right") - 1
+    return np.unique(possible[indices.clip(min=0)]).tolist()
+
+
+def _about(session: Session, nodes: Nodes) -> dict[str, Any]:
+    """What a reader of the circuit needs to know of the model."""
+    mlps = [stage for stage in nodes.stages if stage.sublayer.kind == "mlp"]
+    return {
+        "n_edges": int(nodes.edges.sum()),
+        "n_pairs_needed": pairs_needed(session),
+        "parallel_attn_mlp": any(stage.n_readable < stage.sources.start for stage in mlps),
+        **model_shape(session),
+    }
+
+
+def _example(paired: PairedTask, pairs: list[int]) -> dict[str, Any]:
+    """Of these pairs, the one with the median gap."""
+    pair = pairs[np.argsort((paired.clean - paired.corrupt)[pairs])[len(pairs) // 2]]
+    ids, strings = paired.ids, paired.session.vocabulary.strings
+    return {
+        "prompt_index": int(ids.pair_index[pair]),
+        "clean": strings(ids.clean[pair].tolist()),
+        "corrupt": strings(ids.corrupt[pair].tolist()),
+        "answers": strings(ids.answers[pair]) if ids.answers else [],
+        "wrong": strings(ids.wrong[pair]) if ids.wrong else [],
+        "positions": {name: int(at[pair]) for name, at in ids.positions.items()},
+    }

@@ -1,153 +1,183 @@
-"""Testing a circuit on pairs that its search never saw."""
+"""Describing a circuit from pairs that its search never saw: its parts, its groups, its rivals."""
 
 from __future__ import annotations
 
-from typing import Any
+from functools import partial
 
 import numpy as np
 import pandas as pd
-import torch
-from jaxtyping import Float
-from torch import Tensor
 
-from circuit_probe.circuits.circuit_runner import CircuitRunner, Outcome
-from circuit_probe.circuits.edge_graph import Graph
-from circuit_probe.circuits.edge_scores import without_each_edge
-from circuit_probe.circuits.evaluation import faithfulness
-from circuit_probe.circuits.node_roles import describe_heads, positions_of, strongest
+from circuit_probe.circuits.faithfulness import summarise
+from circuit_probe.circuits.grouping import describe_groups, group_nodes
+from circuit_probe.circuits.measuring import Measured, falls_without, measure_circuits
+from circuit_probe.circuits.model_effects import WholeModel
+from circuit_probe.circuits.node_roles import HeadRole, describe_heads
+from circuit_probe.circuits.positions import ByPosition, Positions
 from circuit_probe.circuits.random_circuits import random_circuit
-from circuit_probe.circuits.search import Runners
-from circuit_probe.patching.effect_shares import Shares
+from circuit_probe.circuits.result import Position, group_sentence, join_positions
+from circuit_probe.circuits.runner_cache import Runners
 from circuit_probe.patching.nodes import Edges
 from circuit_probe.patching.paired_task import PairedTask
-from circuit_probe.progress import Bar
+from circuit_probe.runtime.head_weights import INPUTS
 
 N_RANDOM = 5
+"""The control is the mean of this many random circuits."""
+MIN_LEFT_OUT = 0.1
+"""A node outside the circuit is named if its effect in the whole model is this large in size."""
+
+_WORTH_PATCHING = 0.025
+"""An estimate this large gets an exact patch. Gradients often give only a third of an effect."""
+_ALWAYS_PATCHED = 16
+"""With at most this many nodes outside the circuit, all are patched."""
+_MAIN_POSITION = 1 / 3
+"""A sentence names the positions that have this share of a node's strongest one."""
 
 
 class HeldOut:
-    """One pass over the held-out batches measures the circuit, its parts and its rivals."""
+    """`sample` is the held-out pairs on which each part's exact effect is measured."""
 
     def __init__(
         self,
-        graph: Graph,
-        paired: PairedTask,
-        pairs: list[int],
+        runners: Runners,
+        sample: list[int],
         edges: Edges,
-        others: list[Edges],
-        seed: int,
+        positions: Positions,
+        acting: ByPosition,
     ) -> None:
-        self.nodes, self.paired, self.pairs, self.edges = graph.nodes, paired, pairs, edges
-        self.sources = np.flatnonzero(edges.any(0)).tolist()
-        self.positions = positions_of(paired)
-        random, size = np.random.RandomState(seed % 2**32), int(edges.sum())
+        """`acting` is from `where_edges_act`."""
+        self.runners, self.paired, self.nodes = runners, runners.paired, runners.graph.nodes
+        self.sample, self.edges, self.positions, self.acting = sample, edges, positions, acting
+        self.target, self.source = edges.nonzero()
+        self.sources: list[int] = np.unique(self.source).tolist()
+
+    def checks(self, pairs: list[int], whole: Measured, seed: int) -> pd.DataFrame:
+        """`whole` is the circuit's result on `pairs`. Its two controls use only the sample."""
+        random, size = np.random.default_rng(seed), len(self.source)
         controls = [random_circuit(self.nodes, size, random) for _ in range(N_RANDOM)]
-        rivals = [*others, *([self.nodes.edges & ~edges, *controls] if size else [])]
-        self._values = np.full((1 + len(rivals), len(paired)), np.nan)
-        self._n_others, self._parts = len(others), Shares()
-        self._direct = Shares()
-        """Each node's edge to the logits in the whole model, whose heads the roles describe."""
-        into_logits = np.zeros_like(edges)
-        into_logits[-1, self.sources] = True
-        self._by_position = np.zeros((len(self.sources), len(self.positions)))
+        rivals = [self.nodes.edges & ~self.edges, *controls]
+        rest, *chance = measure_circuits(self.runners, self.sample, rivals)
+        metric, kl = np.mean([(each.metric, each.kl) for each in chance], 0)
+        ends = zip(self.target.tolist(), self.source.tolist(), strict=True)
+        tokens = (self.positions.tokens(self.positions.listed(row)) for row in self.acting)
+        only_at = dict(zip(ends, tokens, strict=True))
+        (at_positions,) = measure_circuits(self.runners, pairs, [self.edges], only_at)
+        rows = [
+            ("circuit", whole.summary, pairs),
+            ("without_circuit", rest.summary, self.sample),
+            ("random", summarise(self.paired, self.sample, metric, kl), self.sample),
+            ("at_positions", at_positions.summary, pairs),
+        ]
+        return pd.DataFrame([{"condition": c, **row, "n_pairs": len(on)} for c, row, on in rows])
 
-        with Bar(
-            "Testing the circuit", len(pairs) * (size + 2 * len(self.sources) + len(rivals))
-        ) as bar:
-            for runner in Runners(graph, paired, pairs):
-                batch, whole = runner.batch, runner.run(edges)
-                metrics = [whole.metric]
-                for rival in rivals:
-                    metrics.append(runner.run(rival).metric)
-                    bar.advance(len(batch))
-                self._values[:, batch.indices] = batch.metric.finite(torch.stack(metrics))
-                if size:
-                    falls = batch.metric.finite(
-                        whole.metric - self._without_each(runner, whole, bar)
-                    )
-                    self._parts.add(falls, batch.gaps)
-                    self._locate(runner)
-                    patched = torch.stack([*without_each_edge(graph, batch, into_logits, bar)])
-                    self._direct.add(batch.clean.metric - batch.metric.finite(patched), batch.gaps)
-
-    @property
-    def metrics(self) -> Float[np.ndarray, "pair"]:
-        return self._values[0]
-
-    def faithfulness(self, row: int | slice) -> dict[str, float]:
-        clean, corrupt = self.paired.clean[self.pairs], self.paired.corrupt[self.pairs]
-        values = np.atleast_2d(self._values[row])[:, self.pairs].mean(0)
-        return faithfulness(values, corrupt, clean, corrupt)
-
-    def checks(self) -> list[dict[str, Any]]:
-        rest = 1 + self._n_others
-        rows = {"circuit": 0, "without_circuit": rest, "random": slice(rest + 1, None)}
-        return [{"condition": name} | self.faithfulness(row) for name, row in rows.items()]  # type: ignore[arg-type]
-
-    def edge_columns(self) -> dict[str, Any]:
-        size = int(self.edges.sum())
-        return self.nodes.table(self.edges) | {
-            k: v[:size] for k, v in self._parts.columns().items()
-        }
-
-    def node_columns(self) -> dict[str, Any]:
-        nodes, size, effects = self.nodes, int(self.edges.sum()), self._parts.columns()
-        # A head that acts mostly through later ones is no mover, whatever else it writes.
-        parts = zip(self.sources, self._direct.mean.tolist(), effects["effect"][size:], strict=True)
-        direct = {
-            source: effect for source, effect, whole in parts if abs(effect) >= abs(whole) / 2
-        }
-        names = list(self.positions)
-        at = {
-            s: strongest(row, names) for s, row in zip(self.sources, self._by_position, strict=True)
-        }
-        heads = describe_heads(self.paired, nodes, self.pairs, at, direct)
-        looks, roles = zip(*(heads.get(source, (None, "")) for source in self.sources), strict=True)
-        return {
-            "label": [nodes.sources[source] for source in self.sources],
-            "layer": pd.array([nodes.layers[source] for source in self.sources], dtype="Int64"),
-            "head": pd.array([nodes.heads[source] for source in self.sources], dtype="Int64"),
-            "effect": effects["effect"][size:],
-            "position": pd.Series(list(at.values()), dtype=object),
-            "attends_to": pd.Series(looks, dtype=object),
-            "role": list(roles),
-            "effect_sem": effects["effect_sem"][size:],
-        }
-
-    def position_columns(self) -> dict[str, Any]:
-        """By index where the pairs line up, and otherwise by name."""
-        gap = (self.paired.clean - self.paired.corrupt)[self.pairs].sum()
-        lined_up = all(np.ptp(at) == 0 for at in self.paired.ids.positions.values())
-        shown = [isinstance(name, str) != lined_up for name in self.positions]
-        names = [name for name, kept in zip(self.positions, shown, strict=True) if kept]
-        return {
-            "label": np.repeat([self.nodes.sources[source] for source in self.sources], len(names)),
-            "position": names * len(self.sources),
-            "effect": self._by_position[:, shown].ravel() / gap,
-        }
-
-    def _without_each(self, runner: CircuitRunner, whole: Outcome, bar: Bar) -> Tensor:
-        """The metric without each edge alone, and then without each node."""
-        metrics: dict[Any, Tensor] = {}
-        edges = [tuple(edge) for edge in np.argwhere(self.edges).tolist()]
-        nodes = [(None, source) for source in self.sources]
-        # Early edges cost the most. In order, they would make the time left far too long.
-        mixed = [edges[index] for index in np.random.RandomState(0).permutation(len(edges))]
-        for target, source in (*mixed, *nodes):
-            readers = np.flatnonzero(self.edges[:, source]).tolist() if target is None else [target]
-            if target is None and len(readers) == 1:
-                metrics[None, source] = metrics[readers[0], source]
-            else:
-                fewer = self.edges.copy()
-                fewer[readers, source] = False
-                metrics[target, source] = runner.run(fewer, like=whole).metric
-            bar.advance(len(runner.batch))
-        return torch.stack([metrics[key] for key in (*edges, *nodes)])
-
-    def _locate(self, runner: CircuitRunner) -> None:
-        by_token = (
-            runner.gradients(runner.run(self.edges, gradients=True))[1][self.sources].cpu().numpy()
+    def tables(self, tokens: list[str]) -> dict[str, pd.DataFrame]:
+        """`edges`, `nodes`, `groups`, `group_edges` and `left_out`. `tokens` is an example's."""
+        size, whole_model = (
+            len(self.source),
+            WholeModel(self.runners.graph, self.paired, self.sample),
         )
-        pairs = np.array(runner.batch.indices)[runner.row]
-        here = np.stack([at[pairs] == runner.position for at in self.positions.values()], axis=1)
-        self._by_position += by_token @ here
+        each_edge = np.arange(size) == np.arange(size)[:, None]
+        falls = self._falls([*each_edge, *(self.source == source for source in self.sources)])
+        acts_at = [join_positions(self.positions.listed(row)) for row in self.acting]
+        edges = falls[:size].assign(**self.nodes.table(self.edges), acts_at=acts_at)
+        nodes, left_out = self._nodes(whole_model, falls[size:].reset_index(drop=True))
+        groups, group_edges = self._groups(whole_model, nodes, edges, tokens)
+        titles = {
+            x: title for title, text in groups[["group", "nodes"]].values for x in text.split(", ")
+        }
+        nodes["group"] = nodes["label"].map(titles)
+        found = {"edges": edges, "nodes": nodes, "groups": groups, "group_edges": group_edges}
+        return found | {"left_out": left_out}
+
+    def _falls(self, parts: list[np.ndarray]) -> pd.DataFrame:
+        """Each part is a flag for each of the circuit's edges."""
+        shares = falls_without(self.runners, self.sample, self.edges, parts)
+        return pd.DataFrame({name: values.numpy() for name, values in shares.columns().items()})
+
+    def _nodes(
+        self, whole_model: WholeModel, falls: pd.DataFrame
+    ) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """The circuit's nodes, and those left out."""
+        nodes, positions = self.nodes, self.positions
+        estimates, by_position = whole_model.estimates(positions)
+        outside = [source for source in range(len(nodes.sources)) if source not in self.sources]
+        if len(outside) > _ALWAYS_PATCHED:
+            outside = [source for source in outside if abs(estimates[source]) >= _WORTH_PATCHING]
+        tried = sorted([*self.sources, *outside])
+        effects = whole_model.effects([[source] for source in tried]).columns("model_effect")
+        table = pd.DataFrame({name: values.numpy() for name, values in effects.items()}, tried)
+        table = table[
+            table.index.isin(self.sources) | (table["model_effect"].abs() >= MIN_LEFT_OUT)
+        ]
+        table = table.join(falls.set_axis(self.sources))
+        sources: list[int] = table.index.tolist()
+
+        for source in self.sources:
+            by_position[source] = self.acting[self.source == source].sum(0)
+        at = {source: positions.main(by_position[source]) for source in sources}
+        # A head that acts mostly through later ones is no mover, whatever else it writes.
+        totals = table["effect"].fillna(table["model_effect"]).abs()
+        parts = zip(sources, whole_model.direct_effects(sources), totals, strict=True)
+        direct = {source: effect for source, effect, total in parts if abs(effect) >= total / 2}
+        heads = describe_heads(self.paired, positions, self.sample, at, direct)
+        roles = [heads.get(source, HeadRole()) for source in sources]
+        rows = by_position[sources]
+        main = np.where(rows >= _MAIN_POSITION * rows.max(1, keepdims=True), rows, 0)
+        table = table.assign(
+            label=[nodes.sources[source] for source in sources],
+            layer=pd.array([nodes.layers[source] for source in sources], dtype="Int64"),
+            head=pd.array([nodes.heads[source] for source in sources], dtype="Int64"),
+            position=pd.Series(at, dtype=object),
+            attends_to=pd.Series([each.attends_to for each in roles], sources, dtype=object),
+            role=[each.role for each in roles],
+            acts_at=[join_positions(positions.listed(row)) for row in rows],
+            main_positions=[positions.listed(row) for row in main],
+        )
+        left_out = table.drop(self.sources).sort_values("model_effect", key=abs, ascending=False)
+        return table.loc[self.sources].reset_index(drop=True), left_out
+
+    def _groups(
+        self, whole_model: WholeModel, nodes: pd.DataFrame, edges: pd.DataFrame, tokens: list[str]
+    ) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """The groups, and the edges between them."""
+        members = group_nodes(nodes, edges)
+        parts = [[self.sources[row] for row in rows] for rows in members]
+        group_of = {source: group for group, part in enumerate(parts) for source in part} | {-1: -1}
+        ends = pd.DataFrame(
+            {
+                "source": [group_of[source] for source in self.source],
+                "target": [group_of[reader] for reader in self.nodes.owner[self.target].tolist()],
+                "kind": [self._kind(target) for target in self.target.tolist()],
+            }
+        )
+        bundles = ends.drop_duplicates().sort_values(["source", "target"], ignore_index=True)
+        in_bundle = [(ends.values == row).all(1) for row in bundles.values]
+        falls = self._falls([*(np.isin(self.source, part) for part in parts), *in_bundle])
+        positions = [self.positions.main(self.acting[rows].sum(0)) for rows in in_bundle]
+        bundles = bundles.join(falls[len(parts) :].reset_index(drop=True)).assign(
+            n_edges=[int(rows.sum()) for rows in in_bundle],
+            position=pd.Series(positions, dtype=object),
+        )
+        is_wrong = partial(_holds_wrong_answer, self.paired, self.sample)
+        groups = describe_groups(nodes, members, bundles, tokens, is_wrong).join(falls)
+        for name, values in whole_model.effects(parts).columns("model_effect").items():
+            groups[name] = values.numpy()
+        groups["sentence"] = [
+            group_sentence(title, labels.split(", "), effect, name)
+            for title, labels, effect, name in groups[["group", "nodes", "effect", "name"]].values
+        ]
+        titles = np.array([*groups["group"], "logits"], dtype=object)
+        return groups, bundles.assign(
+            source=titles[bundles["source"]], target=titles[bundles["target"]]
+        )
+
+    def _kind(self, target: int) -> str:
+        reader = self.nodes.owner[target]
+        is_head = reader >= 0 and self.nodes.heads[reader] is not None
+        return INPUTS[self.nodes.kind_of(target)] if is_head else "input"
+
+
+def _holds_wrong_answer(paired: PairedTask, pairs: list[int], position: Position) -> bool:
+    """Whether the token there is a wrong answer, in most of these pairs."""
+    ids, at = paired.ids, paired.position(position)
+    found = [bool(ids.wrong and ids.clean[pair][at[pair]] in ids.wrong[pair]) for pair in pairs]
+    return bool(np.mean(found) > 0.5)

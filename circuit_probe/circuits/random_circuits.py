@@ -7,7 +7,7 @@ import numpy as np
 from circuit_probe.patching.nodes import Edges, Nodes
 
 
-def random_circuit(nodes: Nodes, size: int, random: np.random.RandomState) -> Edges:
+def random_circuit(nodes: Nodes, size: int, random: np.random.Generator) -> Edges:
     """Connected, of this size: random paths from the logits back, then edges among their nodes."""
     edges = np.zeros_like(nodes.edges)
     while (room := size - int(edges.sum())) > 0:

@@ -1,27 +1,30 @@
-"""The names of a model's nodes and targets, and which edges join them."""
+"""A model's nodes, and the edges that can join them.
+
+A *node* writes to the residual stream: the embedding, a head, an MLP or a mixer. A *target* reads
+it: a head's query, key or value, an MLP, a mixer, or the logits. An *edge* joins a node, as its
+*source*, to a later target. A set of edges is one matrix of targets by sources.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Bool, Int
 
 from circuit_probe.anatomy.parts import Sublayer
-from circuit_probe.errors import InputError, is_integer, nearest
-from circuit_probe.labels import Head, parse_head
+from circuit_probe.errors import InputError, nearest
+from circuit_probe.labels import Head, as_place, parse_head
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Site
 
 Edges = Bool[np.ndarray, "target source"]
-Flags = Any
+Flags = Bool[np.ndarray, "n"]
 """One truth value for each source, or for each target."""
 
 _LISTED = 6
+"""An error lists all the right names if there are at most this many."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +40,19 @@ class Stage:
     @property
     def attends(self) -> bool:
         return self.sublayer.kind == "attention"
+
+    @property
+    def n_nodes(self) -> int:
+        return self.sources.stop - self.sources.start
+
+    @property
+    def n_inputs(self) -> int:
+        """How many targets each of its nodes has."""
+        return 3 if self.attends else 1
+
+    def target(self, kind: int, node: int) -> int:
+        """The query (0), key (1) or value (2) of its `node`-th head, or else its one input."""
+        return self.targets.start + kind * self.n_nodes + node
 
     @property
     def site(self) -> Site:
@@ -58,8 +74,8 @@ class Nodes:
         owners, firsts = [], []
         for sublayer in session.stream.sublayers:
             attends, first = sublayer.kind == "attention", len(self.sources)
-            heads: Any = range(session.n_heads) if attends else [None]
-            names = [Head(sublayer.layer, h).label if attends else sublayer.label for h in heads]
+            heads: list[int | None] = [*range(session.n_heads)] if attends else [None]
+            names = [sublayer.label if h is None else Head(sublayer.layer, h).label for h in heads]
             inputs = [f"{name}.{kind}" for kind in "qkv" for name in names] if attends else names
             firsts.append(first)
             targets = slice(len(self.targets), len(self.targets) + len(inputs))
@@ -76,6 +92,7 @@ class Nodes:
 
     @cached_property
     def edges(self) -> Edges:
+        """Every edge that the model has."""
         edges = np.zeros((len(self.targets), len(self.sources)), bool)
         edges[-1] = True
         for stage in self.stages:
@@ -85,69 +102,53 @@ class Nodes:
     def stage_of(self, source: int) -> Stage:
         return next(stage for stage in self.stages if source < stage.sources.stop)
 
-    def source(self, name: Any) -> int:
+    def source(self, name: object) -> int:
         return self._look_up(name, self._sources, "node")
 
-    def target(self, name: Any) -> int:
+    def target(self, name: object) -> int:
         return self._look_up(name, self._targets, "target")
 
-    def inputs(self, name: Any) -> list[int]:
+    def inputs(self, name: object) -> list[int]:
         """One target, or a head's three."""
-        head = self._sources.get(canonical(name).casefold(), 0)
+        head = self._sources.get(_label(name), 0)
         return np.flatnonzero(self.owner == head).tolist() if head else [self.target(name)]
 
-    def read_edges(self, given: Any) -> Edges:
-        """From a table with `source` and `target`, pairs, or strings like `"L9H9->logits"`."""
-        if isinstance(given, pd.DataFrame):
-            if missing := [name for name in ("source", "target") if name not in given]:
-                hint = nearest(missing[0], given.columns)
-                raise InputError(f"The table of edges has no column {missing[0]!r}.{hint}")
-            given = zip(given["source"], given["target"], strict=True)
-        elif isinstance(given, tuple) and all(isinstance(x, str) and ">" not in x for x in given):
-            given = [given]
-        chosen = np.zeros_like(self.edges)
-        for edge in listed(given):
-            ends = edge.replace("→", "->").split("->") if isinstance(edge, str) else edge
-            if not isinstance(ends, tuple | list) or len(ends) != 2:
-                raise InputError(f'{edge!r:.60} is not an edge. Write ("L0H1", "L1H2.k").')
-            source, target = self.source(ends[0]), self.target(ends[1])
-            if not self.edges[target, source]:
-                raise InputError(
-                    f"In {self.model}, there is no edge from {self.sources[source]} to "
-                    f"{self.targets[target]}, which does not come after it."
-                )
-            chosen[target, source] = True
-        return chosen
+    def edge(self, source: object, target: object) -> tuple[int, int]:
+        """The row and the column of the edge between two labels."""
+        column, row = self.source(source), self.target(target)
+        if not self.edges[row, column]:
+            raise InputError(
+                f"In {self.model}, there is no edge from {self.sources[column]} to "
+                f"{self.targets[row]}, which does not come after it."
+            )
+        return row, column
+
+    def kind_of(self, target: int) -> int:
+        """0 for a query, 1 for a key and 2 for a value; 0 for any other target too."""
+        if self.owner[target] < 0:
+            return 0
+        stage = self.stage_of(self.owner[target])
+        return (target - stage.targets.start) // stage.n_nodes
 
     def table(self, edges: Edges) -> dict[str, np.ndarray]:
+        """The columns `source` and `target`, in the order of `edges.nonzero()`."""
         target, source = edges.nonzero()
         names = (np.array(each, dtype=object) for each in (self.sources, self.targets))
         return {"source": next(names)[source], "target": next(names)[target]}
 
-    def connected(self, edges: Edges) -> Edges:
-        """Without the edges that lead from or to nowhere."""
-        edges, fed = edges.copy(), np.zeros(len(self.sources), bool)
-        fed[0] = True
-        for stage in self.stages:
-            edges[stage.targets] &= fed
-            fed[stage.sources] = by_node(stage, edges[stage.targets].any(1))
-        edges[-1] &= fed
-        used = edges[-1].copy()
-        for stage in reversed(self.stages):
-            edges[stage.targets] &= used[self.owner[stage.targets], None]
-            used |= edges[stage.targets].any(0)
-        return edges
-
     @cached_property
     def _sources(self) -> dict[str, int]:
-        return {name.casefold(): index for index, name in enumerate(self.sources)}
+        return {name: index for index, name in enumerate(self.sources)}
 
     @cached_property
     def _targets(self) -> dict[str, int]:
-        return {name.casefold(): index for index, name in enumerate(self.targets)}
+        return {name: index for index, name in enumerate(self.targets)}
 
-    def _look_up(self, name: Any, known: dict[str, int], what: str) -> int:
-        if (index := known.get(canonical(name).casefold())) is None:
+    def _look_up(self, name: object, known: dict[str, int], what: str) -> int:
+        # A large table names each node thousands of times, and most often as we do.
+        if isinstance(name, str) and name in known:
+            return known[name]
+        if (index := known.get(_label(name))) is None:
             names = self.sources if what == "node" else self.targets
             raise unknown(self.model, what, name, names)
         return index
@@ -155,27 +156,18 @@ class Nodes:
 
 def by_node(stage: Stage, of_targets: Flags) -> Flags:
     """Whether it is true of any of a node's inputs."""
-    return of_targets.reshape(3 if stage.attends else 1, -1).any(0)
+    return np.asarray(of_targets.reshape(stage.n_inputs, -1).any(0))
 
 
-def canonical(name: Any) -> str:
-    try:
-        return parse_head(name).label
-    except InputError:
-        if isinstance(name, float) and name == name:
-            raise
-        return str(name).strip()
+def _label(name: object) -> str:
+    if isinstance(name, float) and name == name:
+        parse_head(name)  # It explains why 5.10 must be text.
+    place = as_place(name)
+    return str(name) if place is None else place.label
 
 
-def listed(given: Any) -> list[Any]:
-    """One name or several. Two integers in a tuple are one head."""
-    given = given.tolist() if hasattr(given, "tolist") else given
-    one = isinstance(given, str) or not isinstance(given, Iterable)
-    head = isinstance(given, tuple) and len(given) == 2 and all(map(is_integer, given))
-    return [given] if one or head else list(given)
-
-
-def unknown(model: str, what: str, name: Any, names: list[str]) -> InputError:
+def unknown(model: str, what: str, name: object, names: list[str]) -> InputError:
+    """The error for a name that the model lacks, with some that it has."""
     shown = names if len(names) <= _LISTED else [*names[:3], "…", *names[-2:]]
     return InputError(
         f"{model} has no {what} {name!r:.60}: it has {', '.join(shown)}.{nearest(name, names)}"

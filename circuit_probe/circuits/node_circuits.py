@@ -1,0 +1,98 @@
+"""A circuit of nodes: the clean run, in which every other node's output is replaced.
+
+A circuit of only neurons or features keeps all attention. One that lists a head, an MLP or a mixer
+replaces every other of those too. The embedding is always kept.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuit_probe.circuits.circuit_runner import TaskTokens
+from circuit_probe.labels import Place, as_place
+from circuit_probe.patching.nodes import Nodes
+from circuit_probe.patching.pair_batch import CpuMask, PairBatch
+from circuit_probe.runtime.edits import SiteEdit
+from circuit_probe.runtime.places import locate, site_of
+from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.shortcuts import Shortcut
+from circuit_probe.runtime.sites import Site
+
+_FINE = ("neuron", "feature", "error")
+"""The kinds of node that are only a part of a sublayer's write, or of the stream."""
+
+
+class NodeCircuit:
+    def __init__(
+        self, session: Session, labels: Sequence[object], at: Sequence[TaskTokens | None]
+    ) -> None:
+        nodes = session.once(Nodes)
+        places = [
+            place if (place := as_place(label)) and place.kind in _FINE else None
+            for label in labels
+        ]
+        fine = {each.place: each.site for each in locate(session, filter(None, places))}
+        dictionaries = dict.fromkeys(place.of for place in fine if place.of is not None)
+        self._kept: list[tuple[Site, int | None, TaskTokens | None]] = []
+        """Each node's site, its unit there, and the tokens at which it is kept."""
+        coarse = not fine
+        for label, place, tokens in zip(labels, places, at, strict=True):
+            if place is not None:
+                self._kept.append((fine[place], place.unit, tokens))
+            elif source := nodes.source(label):
+                stage, coarse = nodes.stage_of(source), True
+                self._kept.append((stage.site, nodes.heads[source], tokens))
+        self.size = len({(site, unit) for site, unit, _ in self._kept})
+
+        has_neurons = any(place.kind == "neuron" for place in fine)
+        spliced = {site_of(session, of) for of in dictionaries}
+        self.sites: list[Site] = []
+        """Where outputs are replaced."""
+        for stage in nodes.stages:
+            neurons = Site("neuron", stage.sublayer.layer)
+            if stage.sublayer.kind == "mlp" and neurons in fine.values():
+                self.sites.append(neurons)
+                whole = [tokens for site, _, tokens in self._kept if site == stage.site]
+                self._kept += [(neurons, None, tokens) for tokens in whole]
+            elif spliced & {stage.site, Site(stage.sublayer.kind, stage.sublayer.layer)}:
+                continue  # Its features stand for it.
+            elif coarse or (has_neurons and stage.sublayer.kind == "mlp"):
+                self.sites.append(stage.site)
+        for of in dictionaries:
+            self.sites += [site_of(session, Place(kind, of.layer, of=of)) for kind in _FINE[1:]]
+
+    def logits(
+        self, batch: PairBatch, donor: Mapping[Site, Tensor], differing: CpuMask
+    ) -> Float[Tensor, "3 pair d_vocab"]:
+        """Of the circuit, of no node at all, and of the whole model.
+
+        `donor` has the outputs to put in, which are the clean ones but at the `differing` tokens.
+        """
+        session, tokens, ends = batch.session, batch.clean.tokens, batch.flat(batch.end)
+        last_layer_only = Shortcut(batch.memory, session.n_layers - 1)
+        clean = session.run(tokens, logits_at=ends, shortcut=last_layer_only)
+        if not self.sites:
+            return clean.expand(3, -1, -1)
+        replaced = {}
+        for site in self.sites:
+            n_units = 1 if site.kind in ("mlp", "mixer", "error") else donor[site].shape[2]
+            replaced[site] = differing[..., None].repeat(1, 1, n_units)
+        for site, unit, at in self._kept:
+            if site in replaced:
+                kept = batch.mask if at is None else _of_batch(at, batch)
+                replaced[site][kept, slice(None) if unit is None else unit] = False
+        variants = [
+            [SiteEdit(site, donor[site], where=replaced[site]) for site in self.sites],
+            [SiteEdit(site, donor[site], where=differing) for site in self.sites],
+        ]
+        runs = (run for variant in variants for run in batch.edited([variant]))
+        found = [session.run(tokens, x.hooks, logits_at=ends, shortcut=x.shortcut) for x in runs]
+        return torch.stack([*found, clean])
+
+
+def _of_batch(tokens: TaskTokens, batch: PairBatch) -> CpuMask:
+    return torch.from_numpy(tokens[batch.indices, : batch.mask.shape[1]])
