@@ -19,7 +19,7 @@ from circuit_probe.viz.canvas import (
     legend,
     panels,
 )
-from circuit_probe.viz.facets import plain_table, subject
+from circuit_probe.viz.facets import facets, plain_table, subject
 from circuit_probe.viz.lettering import plain, token_style, visible
 from circuit_probe.viz.marks import draw_bars, numbers
 
@@ -68,11 +68,11 @@ def plot_token_losses(
 
 
 def plot_examples(table: pd.DataFrame, *, top_k: int = 12, ax: Axes | None = None) -> Figure:
-    """Draw the texts on which a head attends most, each with the token that it attends to.
+    """Draw the texts on which a head attends most, or a neuron or a feature is most active.
 
     Args:
-        table: From `cp.top_examples`.
-        top_k: How many of its first rows to draw.
+        table: From `cp.top_examples`. Each neuron or feature in it gets its own panel.
+        top_k: How many of the first rows to draw in a panel.
         ax: Axes to draw into, instead of a new figure.
 
     Returns:
@@ -81,19 +81,28 @@ def plot_examples(table: pd.DataFrame, *, top_k: int = 12, ax: Axes | None = Non
     Example:
         >>> figure = cp.plot_examples(cp.top_examples("wired-2l", "L1H0", ["abcabc"]))
     """
-    columns = ["token", "attended_token", "attention", "context"]
-    table = plain_table(table, columns, "cp.top_examples")
-    rows = table.head(check_integer("top_k", top_k))
-    figure, (axis,) = panels(ax, (PAGE, 0.16 * len(rows) + 0.7))
-    pairs = [f"{visible(row.token)} → {visible(row.attended_token)}" for row in rows.itertuples()]
-    width = max(map(len, pairs))
-    names = [
-        f"{plain(context, 48)}  │ {pair:<{width}}"
-        for context, pair in zip(rows["context"], pairs, strict=True)
-    ]
-    draw_bars(axis, names, rows, "attention", "Attention")
-    for text in axis.get_yticklabels():
-        text.set(**token_style())
-    axis.set(xlim=(0, 1), ylabel="Text │ token → attended")
-    entitle(axis, subject(table))
+    table = plain_table(table, ["token", "context"], "cp.top_examples")
+    of_head, top_k = "activation" not in table, check_integer("top_k", top_k)
+    if of_head:
+        table = plain_table(table, ["attended_token", "attention"], "cp.top_examples")
+    title, runs = (subject(table), {"": table}) if of_head else facets(table, {"label": "{}"}, ax)
+    height = sum(0.16 * min(len(rows), top_k) + 0.7 for rows in runs.values())
+    figure, axes = panels(ax, (PAGE, height), len(runs))
+    measure = "attention" if of_head else "activation"
+    for axis, (run, every) in zip(axes, runs.items(), strict=True):
+        rows = every.head(top_k)
+        tokens = rows["token"].map(visible)
+        if of_head:
+            tokens += " → " + rows["attended_token"].map(visible)
+            axis.set_xlim(0, 1)
+        width = tokens.str.len().max()
+        names = [
+            f"{plain(context, 48)}  │ {token:<{width}}"
+            for context, token in zip(rows["context"], tokens, strict=True)
+        ]
+        draw_bars(axis, names, rows, measure, measure.capitalize())
+        for text in axis.get_yticklabels():
+            text.set(**token_style())
+        axis.set_ylabel("Text │ token → attended" if of_head else "Text │ token")
+        entitle(axis, ", ".join(filter(None, [title, plain(run)])))
     return figure

@@ -81,3 +81,13 @@ def test_an_example_shows_its_text_and_where_it_looks():
     row = {"token": " Mr", "attended_token": " $X", "attention": 0.8, "context": "Mr $X\nand Mr"}
     ax = drawn(cp.plot_examples(pd.DataFrame([row])))
     assert (ticks(ax.yaxis), widths(ax)) == (["Mr $X↵and Mr  │ ␣Mr → ␣$X"], [0.8])
+
+
+def test_each_neurons_examples_have_a_panel():
+    table = pd.DataFrame({"label": ["L0N7", "L0N7", "L1.F3"], "activation": [5, 4, -2]})
+    figure = cp.plot_examples(table.assign(token=" keys", context="The keys"))
+    assert ticks(drawn(figure).yaxis) == ["The keys  │ ␣keys"] * 2
+    assert [(ax.get_title(), widths(ax)) for ax in figure.axes] == [
+        ("L0N7", [5, 4]),
+        ("L1.F3", [-2]),
+    ]
