@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from circuit_probe.errors import UnsupportedModelError
 from circuit_probe.hooks.attention import Attention, ExplicitAttention, HeadVectors
-from circuit_probe.hooks.attention_recognition import Recogniser, regrouped
+from circuit_probe.hooks.attention_recognition import Recogniser
 from circuit_probe.hooks.changes import Changes, Forward, guarded, this_thread, unwatched
 
 KINDS = ("query", "key", "value", "pattern", "z", "view")
@@ -108,6 +108,10 @@ class _Watcher(Recogniser):
     def is_query_key(self) -> bool:
         return self.n_products == self.layer.product and (self.wants("query") or self.wants("key"))
 
+    def is_folded(self, query: Tensor) -> bool:
+        n_heads = self.layer.n_heads // self.layer.pieces
+        return query.ndim == 4 and query.shape[1] != n_heads == query.shape[1:3].numel()
+
     def edit(self, kind: str, x: HeadVectors) -> HeadVectors:
         if self.layer.pieces == 1:
             return self._call_hooks(kind, x)
@@ -117,12 +121,10 @@ class _Watcher(Recogniser):
         return x
 
     def found(self, attention: Attention, z: HeadVectors) -> HeadVectors:
-        n_heads, (_, heads, queries, _) = self.layer.n_heads // self.layer.pieces, attention.shape
+        n_heads, heads = self.layer.n_heads // self.layer.pieces, attention.shape[1]
         if len(self._pieces) > self.layer.pieces:
             raise self._unreadable("computed more than one pattern for each head")
-        if heads != n_heads == heads * queries:
-            attention, z = regrouped(attention, n_heads), z.reshape(len(z), n_heads, 1, -1)
-        elif heads != n_heads:
+        if heads != n_heads:
             raise self._unreadable(f"has {heads} heads, not {n_heads}")
         if self.layer.pieces == 1:
             self._call_hooks("shape", attention.shape)

@@ -65,6 +65,10 @@ class Recogniser(Mode):
         """Whether this product is of queries and keys. Only an earlier run can tell."""
         return False
 
+    def is_folded(self, query: Tensor) -> bool:
+        """Whether heads that share a key are laid out as positions, as in a cached step."""
+        return False
+
     def rerun(self) -> Any:
         return None
 
@@ -144,6 +148,14 @@ class Recogniser(Mode):
         is_causal: bool = False,
         **options: Any,
     ) -> Tensor:
+        if self.is_folded(query):
+            if attn_mask is not None and attn_mask.shape[-3:-1].numel() > 1:
+                attn_mask = _unfolded(attn_mask.expand(*query.shape[:3], -1))
+            options["enable_gqa"] = True
+            z = self._fused(
+                _unfolded(query), key, value, attn_mask, dropout_p, is_causal, **options
+            )
+            return z.reshape(*query.shape[:3], -1)
         n_heads = self.by_head(query).shape[1]
         query = self._edited("query", query, n_heads)
         key, value = self._edited("key", key, n_heads), self._edited("value", value, n_heads)
@@ -172,12 +184,9 @@ class Recogniser(Mode):
         return self.found(attention, outputs).reshape(z.shape)
 
 
-def regrouped(attention: Attention, n_heads: int) -> Attention:
-    """Undo a trick of transformers' cached steps, which lay grouped heads out as positions."""
-    assert isinstance(attention, FusedAttention)
-    return replace(
-        attention, q=attention.q.reshape(len(attention.q), n_heads, 1, -1), logsumexp=None
-    )
+def _unfolded(x: Tensor) -> Tensor:
+    """From `[batch, group, head in the group, ·]` to `[batch, head, 1, ·]`."""
+    return x.flatten(1, 2)[:, :, None]
 
 
 def version(x: Tensor) -> int:

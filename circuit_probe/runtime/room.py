@@ -44,7 +44,7 @@ _ACCELERATOR_TOKENS = 2**15
 """Enough to keep the largest accelerator busy."""
 _VECTORS_PER_LAYER = 24
 """About how many vectors as wide as the stream a gradient run keeps, for each token and layer."""
-_REPLAYED_ITEMS = 2**17
+_REPLAYED_ITEMS = 2**11
 """How many items of a generator are kept, in case the call has to start again."""
 
 
