@@ -1,98 +1,117 @@
-"""What an ablated head's output is replaced by: zeros, its mean, or another prompt's."""
+"""What an ablated activation is replaced by: zeros, its mean, or another prompt's."""
 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuit_probe.adapters.base import Call
+from circuit_probe.argument_types import PromptsLike
 from circuit_probe.errors import InputError, check_choice
 from circuit_probe.hooks.attention_hooks import Hook
-from circuit_probe.labels import Head, by_layer
+from circuit_probe.labels import Head, HeadsLike, by_layer
 from circuit_probe.prompts.batches import Batch, Ids, Prompts
-from circuit_probe.prompts.score_targets import real_positions
+from circuit_probe.runtime.edits import Activation, SiteEdit, as_hooks
+from circuit_probe.runtime.open_blocks import CurrentRows
+from circuit_probe.runtime.row_positions import PromptRows, RowPositions
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Hooks, Site
-from circuit_probe.runtime.user_runs import CallHook
 
-METHODS = ("mean", "zero", "resample")
+AblationMethod: TypeAlias = Literal["mean", "zero", "resample", "reference_mean", "random_prompt"]
+"""`"reference_mean"` is `"mean"`, and `"random_prompt"` is `"resample"`, by names that
+`cp.evaluate_circuit` does not use for something else."""
 
 Outputs = Float[Tensor, "batch pos head d_head"]
-Replacement = Callable[[int, list[int], Outputs, Call], Tensor]
-"""From a layer, some of its heads and the layer's outputs, to those heads' new outputs."""
+Slices = Mapping[Site, list[int] | None]
+"""What to ablate: by site, its heads or neurons, or `None` for all of it."""
+Replacement = Callable[[Site, list[int] | None, Activation, CurrentRows], Tensor]
+"""From a site, some of its units and their present values, to the values that replace them."""
 
 
-def ablation_edits(heads: Sequence[Head], replacement: Replacement) -> dict[Site, CallHook]:
-    def edit(layer: int, chosen: list[int], call: Call, z: Outputs) -> Outputs:
-        z = z.clone()
-        z[:, :, chosen] = replacement(layer, chosen, z, call).to(z)
-        return z
+def check_method(method: str) -> Literal["mean", "zero", "resample"]:
+    """The method's short name."""
+    check_choice("method", method, get_args(AblationMethod))
+    if method == "zero":
+        return "zero"
+    return "mean" if method in ("mean", "reference_mean") else "resample"
 
-    return {Site("z", i): partial(edit, i, chosen) for i, chosen in by_layer(heads).items()}
+
+def head_slices(heads: Sequence[Head]) -> dict[Site, list[int] | None]:
+    """A head is ablated at its pattern times its values, which needs no residual stream."""
+    return {Site("z", layer): units for layer, units in by_layer(heads).items()}
+
+
+def ablation_edits(slices: Slices, replacement: Replacement, rows: CurrentRows) -> list[SiteEdit]:
+    def edit(site: Site, units: list[int] | None) -> SiteEdit:
+        return SiteEdit(site, lambda old: replacement(site, units, old, rows), units)
+
+    return [edit(site, units) for site, units in slices.items()]
+
+
+def head_edits(heads: Sequence[Head], replacement: Replacement, batch: Batch) -> list[SiteEdit]:
+    """For one of our own runs of this batch."""
+    rows = RowPositions.of_batch(batch.tokens, batch.mask)
+    return ablation_edits(head_slices(heads), replacement, lambda: rows)
 
 
 def ablation(
     heads: Sequence[Head], replacement: Replacement, batch: Batch
 ) -> list[tuple[Site, Hook]]:
-    """The hooks for one of our own runs of this batch."""
-    call = Call(batch.tokens, batch.mask)
-    return [
-        (site, partial(edit, call)) for site, edit in ablation_edits(heads, replacement).items()
-    ]
+    """`head_edits`, as hooks."""
+    return as_hooks(head_edits(heads, replacement, batch))
 
 
-def check_method(method: str) -> None:
-    check_choice("method", method, METHODS)
-
-
-def prepare(
-    session: Session, method: str, heads: Sequence[Head], reference: Prompts
-) -> Replacement:
+def prepare(session: Session, method: str, slices: Slices, reference: Prompts) -> Replacement:
+    """Run the reference prompts, and keep what the method needs of them."""
+    method = check_method(method)
     if method == "zero":
         return zeros
     collector: Means | Samples
     if method == "mean":
-        collector = Means(by_layer(heads), session.vocabulary.bos_id)
+        collector = Means(slices, session.vocabulary.bos_id)
     else:
-        collector = Samples(heads, reference, session.options.seed)
+        collector = Samples(slices, reference, session.options.seed)
     for batch in session.batches(reference, "Running the reference"):
         session.run(batch.tokens, collector.hooks(batch))
     return collector.replace
 
 
 def ablator(
-    session: Session, heads: Any, method: str, reference: Any, prompts: Prompts
-) -> tuple[Callable[[Batch], Hooks] | None, dict[str, Any]]:
+    session: Session,
+    heads: HeadsLike | None,
+    method: str,
+    reference: PromptsLike | None,
+    prompts: Prompts,
+) -> tuple[Callable[[Batch], Hooks] | None, dict[str, object]]:
     """For an option `ablate=`: each batch's hooks, or `None` with no heads; and the settings."""
-    check_method(method)
+    method = check_method(method)
     if heads is None:
         if reference is not None or method != "mean":
             raise InputError("method and reference describe an ablation. Name its heads in ablate.")
         return None, {}
     chosen = session.heads(heads)
     source = prompts if reference is None else session.own_prompts(reference)
-    settings = {"ablate": [head.label for head in chosen], "method": method}
-    hooks = partial(ablation, chosen, prepare(session, method, chosen, source))
-    return hooks, settings | {"seed": session.options.seed}
+    hooks = partial(ablation, chosen, prepare(session, method, head_slices(chosen), source))
+    labels = [head.label for head in chosen]
+    return hooks, {"ablate": labels, "method": method, "seed": session.options.seed}
 
 
-def zeros(layer: int, heads: list[int], z: Outputs, call: Call) -> Tensor:
-    return z.new_zeros(())
+def zeros(site: Site, units: list[int] | None, old: Activation, rows: CurrentRows) -> Tensor:
+    return old.new_zeros(())
 
 
 class Means:
-    """Each head's mean output over the reference's positions after BOS."""
+    """Each site's mean over the reference's tokens, leaving out a BOS."""
 
-    def __init__(self, layers: Collection[int], bos_id: int | None) -> None:
-        self._layers, self._bos_id, self._count = layers, bos_id, 0
-        self._sums: dict[int, Float[Tensor, "head d_head"]] = {}
+    def __init__(self, sites: Collection[Site], bos_id: int | None) -> None:
+        self._sites, self._bos_id, self._count = [_z(site) for site in sites], bos_id, 0
+        self._sums: dict[Site, Float[Tensor, "unit ..."]] = {}
 
     def hooks(self, batch: Batch) -> list[tuple[Site, Hook]]:
         counted = batch.mask.clone()
@@ -100,59 +119,68 @@ class Means:
             counted[:, 0] &= batch.tokens[:, 0] != self._bos_id
         self._count += int(counted.sum())
 
-        def add(layer: int, z: Outputs) -> None:
-            total = z[counted.to(z.device)].float().sum(0).cpu().double()
-            self._sums[layer] = self._sums.get(layer, 0) + total
+        def add(site: Site, x: Activation) -> None:
+            total = x[counted.to(x.device)].float().sum(0).cpu().double()
+            self._sums[site] = self._sums.get(site, 0) + total
 
-        return [(Site("z", layer), partial(add, layer)) for layer in self._layers]
+        return [(site, partial(add, site)) for site in self._sites]
 
-    def replace(self, layer: int, heads: list[int], z: Outputs, call: Call) -> Tensor:
+    def replace(
+        self, site: Site, units: list[int] | None, old: Activation, rows: CurrentRows
+    ) -> Tensor:
         if not self._count:
             raise InputError("The reference has no token after BOS, so there is no mean.")
-        return self._sums[layer][heads] / self._count
+        sums = self._sums[_z(site)]
+        return ((sums if units is None else sums[units]) / self._count).to(old.dtype)
+
+
+def _z(site: Site | int) -> Site:
+    return Site("z", site) if isinstance(site, int) else site
 
 
 class Samples:
-    """Another prompt's output at the same position; a shorter prompt's outputs repeat.
+    """A donor prompt's activation at the same position. A shorter donor's activations repeat.
 
-    The donor is drawn from the seed and the prompt's own tokens, so batching and order do not
-    change it, and it is never the prompt itself.
+    The donor is drawn from the seed and the prompt's own tokens, so neither batching nor the tokens
+    that are generated change it, and it is never the prompt itself.
     """
 
-    def __init__(self, heads: Sequence[Head], reference: Prompts, seed: int) -> None:
-        self._heads, self._seed = by_layer(heads), seed
+    def __init__(self, slices: Slices, reference: Prompts, seed: int) -> None:
+        self._slices, self._seed = slices, seed
         index_of = {_fingerprint(ids): index for index, ids in enumerate(reference.ids)}
         self._donors = [index_of[name] for name in sorted(index_of)]
         self._rank = {name: rank for rank, name in enumerate(sorted(index_of))}
-        self._chosen: list[int] = []
-        self._outputs: dict[tuple[int, int], Float[Tensor, "pos head d_head"]] = {}
+        self._kept: dict[tuple[Site, int], Float[Tensor, "pos unit ..."]] = {}
 
     def hooks(self, batch: Batch) -> list[tuple[Site, Hook]]:
-        def keep(layer: int, z: Outputs) -> None:
-            chosen, lengths = z[:, :, self._heads[layer]].cpu(), batch.mask.sum(1).tolist()
+        def keep(site: Site, x: Activation) -> None:
+            units, lengths = self._slices[site], batch.mask.sum(1).tolist()
+            chosen = (x.clone() if units is None else x[:, :, units]).cpu()
             for row, index in enumerate(batch.prompt_index.tolist()):
-                self._outputs[layer, index] = chosen[row, : lengths[row]]
+                self._kept[site, index] = chosen[row, : lengths[row]]
 
-        return [(Site("z", layer), partial(keep, layer)) for layer in self._heads]
+        return [(site, partial(keep, site)) for site in self._slices]
 
-    def replace(self, layer: int, heads: list[int], z: Outputs, call: Call) -> Tensor:
-        rows, n, n_keys = len(z), z.shape[1], call.n_keys or z.shape[1]
-        mask = torch.ones(rows, n_keys, dtype=torch.bool)
-        if call.mask is not None and getattr(call.mask, "shape", None) == mask.shape:
-            mask = call.mask.cpu() != 0
-        # With a key-value cache, the queries are the last of the keys.
-        positions, real = real_positions(mask)[:, -n:], mask[:, -n:]
-        tokens = torch.arange(rows)[:, None].expand_as(real) if call.tokens is None else call.tokens
-        kept = [self._heads[layer].index(head) for head in heads]
-        if n_keys == n or len(self._chosen) != rows:  # Cached steps keep their donors.
-            self._chosen = [
-                self._donor(tokens[row].cpu()[real[row]].numpy()) for row in range(rows)
-            ]
+    def replace(
+        self, site: Site, units: list[int] | None, old: Activation, rows: CurrentRows
+    ) -> Tensor:
+        prompt, positions = rows().prompt, rows().of(old.shape[1]).clamp(min=0).cpu()
+        donors = prompt.once(self, lambda: self._draw(prompt))
         found = []
-        for row, donor in enumerate(self._chosen):
-            outputs = self._outputs[layer, donor]
-            found.append(outputs[_wrapped(positions[row], len(outputs))][:, kept])
-        return torch.stack(found)
+        for donor, at in zip(donors, positions, strict=True):
+            kept = self._kept[site, donor]
+            found.append(kept[_wrapped(at, len(kept))])
+        stored = self._slices[site]
+        if units is None or stored is None:
+            return torch.stack(found)
+        return torch.stack(found)[:, :, [stored.index(unit) for unit in units]]
+
+    def _draw(self, prompt: PromptRows) -> list[int]:
+        if prompt.tokens is None:  # Rows of embeddings are told apart by their number alone.
+            return [
+                self._donor(np.full(n, row)) for row, n in enumerate(prompt.real.sum(1).tolist())
+            ]
+        return [self._donor(ids) for ids in prompt.ids()]
 
     def _donor(self, ids: Ids) -> int:
         name = _fingerprint(ids)

@@ -6,36 +6,56 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from circuit_probe.adapters.base import Call
+from circuit_probe.argument_types import TokenizerLike
 from circuit_probe.errors import InputError, known_options, warn
 from circuit_probe.hooks.attention import Attention
+from circuit_probe.hooks.attention_hooks import Hook
 from circuit_probe.hooks.changes import Forward, this_thread
 from circuit_probe.hooks.module_io import first_tensor
 from circuit_probe.loading.live import take_live
 from circuit_probe.prompts.batches import Batch
 from circuit_probe.prompts.encoding import looks_padded
-from circuit_probe.runtime.entry import in_session, uncompiled
+from circuit_probe.runtime.entry import LiveModel, in_session
 from circuit_probe.runtime.next_token_loss import has_next, next_token_losses
+from circuit_probe.runtime.open_blocks import CurrentRows, OpenBlock
 from circuit_probe.runtime.options import Options
 from circuit_probe.runtime.pass_protocol import Pass
 from circuit_probe.runtime.pass_runner import ATTACHED, PassRunner, check_passes
 from circuit_probe.runtime.session import Session
-from circuit_probe.runtime.sites import Site
-from circuit_probe.runtime.user_runs import CallHook, Calls, hook_user_runs, in_backward
+from circuit_probe.runtime.sites import Args, Kwargs, Site
+from circuit_probe.runtime.user_calls import UserCalls, UserPass, in_backward, is_packed
+from circuit_probe.runtime.user_runs import hook_user_runs
 
 
 @known_options
 @contextmanager
-def attach(model: Any, *passes: Pass, tokenizer: Any = None) -> Iterator[None]:
-    """Show every forward pass inside the block to the passes, after the user's own hooks.
+def attach(
+    model: LiveModel, *passes: Pass, tokenizer: TokenizerLike | None = None
+) -> Iterator[None]:
+    """Let passes watch the forward passes that your own code makes inside a `with` block.
 
-    Outputs and gradients are unchanged.
+    They see each activation after your own hooks and edits. Outputs and gradients are unchanged,
+    and nothing stays on the model.
+
+    Args:
+        model: The live model that your code calls.
+        *passes: The measurements to make, such as `cp.HeadScores()`. They keep the results.
+        tokenizer: A tokenizer, or its name or folder, for a model that has none of its own.
+
+    Returns:
+        A context manager.
+
+    Example:
+        >>> model, scores = cp.load("wired-2l"), cp.HeadScores()
+        >>> with cp.attach(model, scores):
+        ...     logits = model("abcabc")
+        >>> scores.table().nlargest(1, "induction")["label"].item()
+        'L1H0'
     """
     check_passes(passes)
     subject = take_live(model, "cp.attach", tokenizer)
@@ -43,20 +63,20 @@ def attach(model: Any, *passes: Pass, tokenizer: Any = None) -> Iterator[None]:
     if any(ATTACHED.get(id(each), adapter.model) is not adapter.model for each in passes):
         raise InputError("That pass is attached to another model. Give each model its own.")
     # A pass that an enclosing block has attached already must not count twice.
-    fresh = {id(each): each for each in passes if id(each) not in ATTACHED}
-    session = in_session(subject, Options(), lambda session: session)
-    dtype = next(session.anatomy.embed.parameters()).dtype
-    observer = _Observer(session, PassRunner(session, list(fresh.values()), None, dtype))
-    with hook_user_runs(adapter, session.anatomy, observer.hooks(), own_runs=False) as (
-        changes,
-        calls,
-    ):
-        for key in fresh:
+    fresh = [each for each in passes if id(each) not in ATTACHED]
+
+    def start(session: Session) -> _Observer:
+        dtype = next(session.anatomy.embed.parameters()).dtype
+        return _Observer(session, PassRunner(session, fresh, None, dtype))
+
+    observer = in_session(subject, Options(), start)
+    with hook_user_runs(observer.session, OpenBlock(observer.hooks)) as (changes, calls):
+        observer.calls = calls
+        for key in map(id, fresh):
             changes.later(ATTACHED.pop, key, None)
             ATTACHED[key] = adapter.model
-        uncompiled(changes, subject)
-        if observer.audience.of_loss:
-            changes.wrap(adapter.network, partial(observer.read_loss, calls))
+        if observer.runner.of_loss:
+            changes.wrap(adapter.network, observer.read_loss)
         yield
     observer.finish()
 
@@ -64,27 +84,38 @@ def attach(model: Any, *passes: Pass, tokenizer: Any = None) -> Iterator[None]:
 class _Observer:
     """Makes a batch of each forward pass, or says once why it cannot."""
 
-    def __init__(self, session: Session, audience: PassRunner) -> None:
-        self._session, self.audience = session, audience
-        self._batches: WeakKeyDictionary[Call, Batch | None] = WeakKeyDictionary()
-        self._z: WeakKeyDictionary[Call, Tensor] = WeakKeyDictionary()
+    calls: UserCalls
+
+    def __init__(self, session: Session, runner: PassRunner) -> None:
+        self.session, self.runner = session, runner
+        self._batches: WeakKeyDictionary[UserPass, Batch | None] = WeakKeyDictionary()
+        self._z: WeakKeyDictionary[UserPass, Tensor] = WeakKeyDictionary()
         self._shown: Counter[int] = Counter()
         self._n_prompts = 0
         self._warned: set[str] = set()
 
-    def hooks(self) -> dict[Site, CallHook]:
+    def hooks(self, rows: CurrentRows) -> list[tuple[Site, Hook]]:
+        hooks = []
+        for reader in self.runner.of_places:
+            hooks += reader._hooks(rows, lambda: self.calls.current)
         # The first layer counts the prompts, even of a forward pass that reaches no other.
-        layers = {*list(self._session.anatomy.attention)[:1], *self.audience.layers}
-        hooks: dict[Site, CallHook] = {Site("output", i): self._z.__setitem__ for i in layers}
-        return hooks | {Site("view", i): partial(self._read, i) for i in layers}
+        first = list(self.session.anatomy.attention)[:1] if self.runner.of_batches else []
+        for layer in {*first, *self.runner.layers}:
+            hooks.append((Site("output", layer), self._keep_output))
+            hooks.append((Site("view", layer), partial(self._read, layer)))
+        return hooks
 
-    def _read(self, layer: int, call: Call, attention: Attention) -> None:
+    def _keep_output(self, z: Tensor) -> None:
+        self._z[self.calls.current] = z
+
+    def _read(self, layer: int, attention: Attention) -> None:
+        call = self.calls.current
         z = self._z.pop(call, None)
-        if in_backward():  # A layer that is repeated must not be counted again.
+        if in_backward():  # A layer that gradient checkpointing repeats must not be counted again.
             return
         if call not in self._batches:
             self._batches[call] = self._make_batch(call, attention.shape)
-        if (batch := self._batches[call]) is not None and layer in self.audience.layers:
+        if (batch := self._batches[call]) is not None and layer in self.runner.layers:
             self._shown[layer] += len(batch.tokens)
             if attention.v.dtype.itemsize < 4:
                 self._warn_once(
@@ -92,12 +123,12 @@ class _Observer:
                     "precision can distort attention; cp.score_heads computes in float32."
                 )
             with torch.no_grad(), torch.autocast(attention.v.device.type, enabled=False):
-                self.audience.show(layer, batch, attention, z)
+                self.runner.show(layer, batch, attention, z)
 
-    def read_loss(self, calls: Calls, forward: Forward, args: Any, kwargs: Any) -> Any:
+    def read_loss(self, forward: Forward, args: Args, kwargs: Kwargs) -> object:
         result = forward(*args, **kwargs)
-        call, watched = calls.last, not this_thread.own_run
-        if watched and not self._session.anatomy.attention and call.tokens is not None:
+        call, watched = self.calls.last, not this_thread.own_run
+        if watched and not self.session.anatomy.attention and call.tokens is not None:
             rows, n = call.tokens.shape
             self._batches[call] = self._make_batch(call, (rows, 0, n, n))
         batch = self._batches.pop(call, None) if watched else None
@@ -112,19 +143,20 @@ class _Observer:
             else:
                 at = has_next(batch.mask)
                 chosen = logits.detach()[at.to(logits.device)].float().to(at.device)
-                self.audience.show_loss(batch, next_token_losses(chosen, batch, at))
+                self.runner.show_loss(batch, next_token_losses(chosen, batch, at))
         return result
 
     def finish(self) -> None:
-        if missed := sorted(i for i in self.audience.layers if self._shown[i] < self._n_prompts):
+        for reader in self.runner.of_places:
+            reader._finish()
+        if missed := sorted(i for i in self.runner.layers if self._shown[i] < self._n_prompts):
             warn(f"Some forward passes stopped before layers {missed}, which did not see them.")
 
-    def _make_batch(self, call: Call, shape: tuple[int, ...]) -> Batch | None:
+    def _make_batch(self, call: UserPass, shape: tuple[int, ...]) -> Batch | None:
         rows, _, queries, keys = shape
-        tokens, mask = call.tokens, call.mask
-        if mask is not None and isinstance(mask, torch.Tensor):
-            mask = torch.atleast_2d(mask)
-        usable_mask = mask is None or getattr(mask, "shape", None) == (rows, keys)
+        tokens, given = call.tokens, next(iter(call.masks), None)
+        mask = torch.atleast_2d(given) if isinstance(given, Tensor) else None
+        usable_mask = given is None or (mask is not None and mask.shape == (rows, keys))
         if tokens is None or tokens.shape != (rows, queries) or queries != keys or not usable_mask:
             self._warn_once(
                 "Some forward passes were skipped: those that continue from a key-value cache (as "
@@ -136,7 +168,7 @@ class _Observer:
         real = torch.ones_like(tokens).bool() if mask is None else mask.to(tokens.device) != 0
         if not real.any(1).all():
             raise InputError("A row of attention_mask has no real token. Remove that prompt.")
-        if _is_packed(call, real):
+        if is_packed(call.position_ids, real):
             self._warn_once(
                 "Forward passes whose position_ids start again within a row were skipped. Give "
                 "each prompt a row of its own."
@@ -147,27 +179,20 @@ class _Observer:
         batch = Batch(tokens, real, index)
 
         shifted = bool((real[:, 1:] & ~real[:, :-1]).any())
-        if shifted and call.position_ids is None and self._session.adapter.needs_position_ids:
+        if shifted and call.position_ids is None and self.session.adapter.needs_position_ids:
             self._warn_once(
                 "This batch has left padding but no position_ids, which can shift its positions. "
                 "It is scored as it ran. Pass position_ids, or pad on the right."
             )
-        if mask is None and looks_padded(batch.rows(), self._session.vocabulary.pad_id):
+        if mask is None and looks_padded(batch.rows(), self.session.vocabulary.pad_id):
             self._warn_once(
                 "This batch looks padded but has no attention_mask, so its padding is scored like "
                 "any token. Pass the mask."
             )
-        self.audience.begin(batch)
+        self.runner.begin(batch)
         return batch
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             warn(message)
-
-
-def _is_packed(call: Call, real: torch.Tensor) -> bool:
-    if call.position_ids is None or call.position_ids.ndim != 2:
-        return False
-    steps = call.position_ids.to(real.device).diff(dim=1)
-    return bool(((steps < 0) & real[:, 1:] & real[:, :-1]).any())

@@ -34,7 +34,12 @@ class SiteEdit:
         if self.where is not None:
             where = self.where.to(x.device, non_blocking=self.where.is_cpu)
             new = torch.where(where[(..., *[None] * (x.ndim - where.ndim))], new, old)
-        if self.units is None and new.shape == x.shape and new is not self.new:
+        if (
+            self.units is None
+            and new.shape == x.shape
+            and new is not self.new
+            and new._base is None
+        ):
             return new
         # A fresh tensor, since the model may go on to write into it.
         edited = x.clone()

@@ -26,18 +26,20 @@ from typing_extensions import Unpack
 
 from circuit_probe.adapters.plain import NamedParts
 from circuit_probe.errors import known_options
+from circuit_probe.features.dictionary import ModelWithFeatures
 from circuit_probe.hooks.changes import Changes, guarded, this_thread
 from circuit_probe.hooks.fast_kernels import use_faster_kernels
-from circuit_probe.hooks.precision import full_float32
+from circuit_probe.hooks.precision import full_float32, no_autocast
 from circuit_probe.loading.live import Subject, take
 from circuit_probe.runtime.options import MEANINGS, Options, ScoringOptions
+from circuit_probe.runtime.room import opened_sessions, within_memory
 from circuit_probe.runtime.session import Session
 
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-LiveModel: TypeAlias = torch.nn.Module | NamedParts
-"""A model in memory, or the result of `cp.name_parts`."""
+LiveModel: TypeAlias = torch.nn.Module | NamedParts | ModelWithFeatures
+"""A model in memory, or the result of `cp.name_parts` or `cp.with_features`."""
 Model: TypeAlias = LiveModel | str | os.PathLike[str] | Mapping[str, Any] | Session
 """A live model, or whatever `cp.load` takes. One analysis hands another its `Session`."""
 
@@ -55,7 +57,7 @@ def analysis(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return guarded(lambda: function(*args, **kwargs))
+        return guarded(lambda: within_memory(function, args, kwargs))
 
     call.__signature__ = signature  # type: ignore[attr-defined]
     explained = "\n".join(f"{name}: {MEANINGS[name]}" for name in shared)
@@ -74,9 +76,12 @@ def open_session(model: Model, **options: Unpack[ScoringOptions]) -> Session:
     Given another analysis's session, it shares that one's prepared model and options.
     """
     if isinstance(model, Session):
-        return model.with_options(**options)
-    checked = Options(**options)
-    return _prepared(take(model, checked.tokenizer, checked.dtype), checked)
+        session = model.with_options(**options)
+    else:
+        checked = Options(**options)
+        session = _prepared(take(model, checked.tokenizer, checked.dtype), checked)
+    opened_sessions.get([]).append(session)
+    return session
 
 
 def in_session(subject: Subject, options: Options, work: Callable[[Session], T]) -> T:
@@ -96,12 +101,9 @@ def _prepared(subject: Subject, options: Options) -> Session:
         changes.later(outside.close)
         outside.enter_context(torch.inference_mode(False))
     torch.set_grad_enabled(False)
-    for device in ("cpu", "cuda"):
-        if torch.is_autocast_enabled(device):
-            changes.later(torch.set_autocast_enabled, device, True)
-            torch.set_autocast_enabled(device, False)
+    no_autocast(changes)
     changes.share(full_float32)
-    for module in {*adapter.model.modules(), *adapter.network.modules()}:
+    for module in adapter.modules:
         if module.training:
             changes.set(module, "training", False)
     uncompiled(changes, subject)

@@ -1,11 +1,12 @@
-"""The one primitive: a forward pass in which any site is read or edited."""
+"""One forward pass of our own, in which any site is read or edited. `session.run` is this."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -16,19 +17,11 @@ from circuit_probe.hooks.attention_hooks import Hook, Stop
 from circuit_probe.hooks.changes import Around, Changes, has_hooks, this_thread
 from circuit_probe.hooks.fast_matmul import use_faster_products
 from circuit_probe.hooks.module_io import at_input, at_output
+from circuit_probe.runtime.feature_sites import host_of, spliced
+from circuit_probe.runtime.open_blocks import open_edit_hooks
+from circuit_probe.runtime.prepared_model import PreparedModel
 from circuit_probe.runtime.shortcuts import Memory, Shortcut
-from circuit_probe.runtime.sites import (
-    Hooks,
-    Site,
-    chained,
-    in_attention,
-    port,
-    tap_attention,
-    tap_port,
-)
-
-if TYPE_CHECKING:
-    from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.sites import Hooks, Site, in_attention, tap_attention, tap_port
 
 Logits = Float[Tensor, "chosen d_vocab"]
 ChosenTokens = Bool[Tensor, "batch pos"] | Int[Tensor, "chosen"]
@@ -36,7 +29,7 @@ ChosenTokens = Bool[Tensor, "batch pos"] | Int[Tensor, "chosen"]
 
 
 def run(
-    session: Session,
+    model: PreparedModel,
     tokens: Int[Tensor, "batch pos"],
     hooks: Hooks = (),
     *,
@@ -46,12 +39,18 @@ def run(
     gradients: bool = False,
     around: Iterable[tuple[nn.Module, Around]] = (),
 ) -> Any:
-    """Give the model's real logits at `logits_at`. Without that, stop after the last hook.
+    """Run the model, and give its real logits at `logits_at`. Without that, give `None`.
 
-    Raises if a site never fires.
+    Args:
+        hooks: Each reads its site's activation, and may return another. They come after the
+            user's open edits. With no logits to give, the run stops after the last of them. A site
+            that never fires is an error.
+        remember: Filled in, so that later runs of this batch can take a `shortcut` from it.
+        gradients: Whether to build autograd's graph. The weights never get a gradient.
+        around: Wrappers for modules, for what a hook on a site cannot do.
     """
-    anatomy, by_site = session.anatomy, chained(hooks)
-    waiting = set(by_site)
+    anatomy, hooks = model.anatomy, list(hooks)
+    waiting = {host_of(site) for site, _ in hooks}
     if not waiting and logits_at is None:
         return None
 
@@ -62,16 +61,25 @@ def run(
             raise Stop
         return result
 
+    edits = [] if this_thread.in_trial else open_edit_hooks(model.adapter, tokens)
+    if shortcut is not None and (first := shortcut.first_layer):
+        if any(site.dictionary and site.layer == first for site, _ in edits):
+            # A remembered stream does not say what its features were edited to.
+            shortcut, first = replace(shortcut, start=first - 1), first - 1
+        # The remembered stream has had the earlier edits already.
+        done = Site("residual", first) if first else None
+        edits = [(s, hook) for s, hook in edits if s.layer >= first and host_of(s) != done]
+    by_site = spliced([*edits, *hooks])
     by_site = {site: partial(counted, site, hook) for site, hook in by_site.items()}
-    ports = {s: port(s, anatomy, lambda: session.stream) for s in by_site if not in_attention(s)}
+    ports = {site: model.port(site) for site in by_site if not in_attention(site)}
     logits = None
     with Changes() as changes, suppress(Stop):
         # Each wrapper goes around those before it.
         if logits_at is not None:
             at = logits_at.flatten().nonzero()[:, 0] if logits_at.dtype == torch.bool else logits_at
-            chose = _unembed_only(changes, session, at)
+            unembedded = _unembed_only(changes, model, at)
         if shortcut is not None:
-            resume = shortcut.take(changes, {m for each in ports.values() for m in each.modules})
+            shortcut.skip_work(changes, {m for each in ports.values() for m in each.modules})
         if remember is not None:
             remember.record(changes)
         # Only an attention that is watched has exact gradients.
@@ -80,39 +88,40 @@ def run(
         }
         watched |= {site: hook for site, hook in by_site.items() if site not in ports}
         tap_attention(changes, anatomy.attention, watched)
-        for site, found in ports.items():
-            tap_port(changes, found, by_site[site], tokens.shape)
+        for site, port in ports.items():
+            tap_port(changes, port, by_site[site], lambda _: tokens.shape)
         for module, wrapper in around:
             changes.wrap(module, wrapper)
         if shortcut is not None:
-            resume()
+            shortcut.restore_stream(changes)
         changes.later(torch.set_grad_enabled, torch.is_grad_enabled())
         torch.set_grad_enabled(gradients)
         use_faster_products(changes, next(anatomy.embed.parameters()))
-        session.precision.apply(changes, gradients=gradients)
-        logits = session.adapter.call(tokens)
+        model.precision.apply(changes, gradients=gradients)
+        model.room.note(tokens)
+        logits = model.adapter.call(tokens)
     if waiting:
         raise UnsupportedModelError(
-            f"{session.name} never ran the {min(waiting)}, so it cannot be read or edited. Does a "
+            f"{model.name} never ran the {min(waiting)}, so it cannot be read or edited. Does a "
             "hook, or the model's own code, pass over that part?"
         )
     if logits is None or logits_at is None:
         return None
     with torch.set_grad_enabled(gradients):
-        # A model that uses its output layer's weight, and never calls it, gives them all.
-        logits = logits.flatten(0, -2) if chose else logits.flatten(0, 1)[at.to(logits.device)]
-        return logits.to(tokens.device, torch.promote_types(logits.dtype, torch.float32))
+        # A model that uses its output layer's weight, and never calls it, gives every logit.
+        chosen = logits.flatten(0, -2) if unembedded else logits.flatten(0, 1)[at.to(logits.device)]
+        return chosen.to(tokens.device, torch.promote_types(chosen.dtype, torch.float32))
 
 
-def _unembed_only(changes: Changes, session: Session, at: Int[Tensor, "chosen"]) -> list[Tensor]:
-    """The list is filled if the unembedding ran."""
-    anatomy, whole, chosen = session.anatomy, list[Tensor](), list[Tensor]()
-    session.require_logits()
-    # A hook on the logits expects every position.
+def _unembed_only(changes: Changes, model: PreparedModel, at: Int[Tensor, "chosen"]) -> list[bool]:
+    """Have the output layer compute only these tokens. The list is filled once it has."""
+    anatomy, whole, done = model.anatomy, list[Tensor](), list[bool]()
+    model.require_logits()
+    # A user's hook on the logits expects every position.
     last = () if anatomy.unembed is None else anatomy.unembed.modules()
-    outermost = (session.adapter.model, session.adapter.network)
+    outermost = (model.adapter.model, model.adapter.network)
     if not this_thread.in_trial and has_hooks(iter((*last, *outermost))):
-        return chosen
+        return done
 
     def keep(stream: Tensor) -> Tensor:
         whole.append(stream)
@@ -120,7 +129,7 @@ def _unembed_only(changes: Changes, session: Session, at: Int[Tensor, "chosen"])
 
     def choose(stream: Tensor) -> Tensor:
         stream = whole[-1] if whole else stream
-        chosen.append(at)
+        done.append(True)
         rows = stream.flatten(0, -2)[at.to(stream.device)]
         return rows[(None,) * (stream.ndim - 2)]
 
@@ -128,4 +137,4 @@ def _unembed_only(changes: Changes, session: Session, at: Int[Tensor, "chosen"])
         changes.wrap(anatomy.before_unembed, at_output(keep))
     if anatomy.unembed is not None:
         changes.wrap(anatomy.unembed, at_input(choose))
-    return chosen
+    return done

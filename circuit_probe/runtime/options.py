@@ -24,7 +24,10 @@ MEANINGS = {
     "truncate": "Cut a prompt that is longer than the model's context, instead of refusing it.",
     "tokenizer": "A tokenizer, or its name or folder, for a model that has none of its own.",
     "batch_size": "The most prompts in one forward pass. `None` chooses by the device.",
-    "dtype": "The type to compute in. The weights are cast as they are used, and never changed.",
+    "dtype": (
+        'The type to compute in; the weights are cast as they are used. `"auto"` loads a named '
+        "model in its stored type, and computes in float32."
+    ),
 }
 """What `help()` says of each option."""
 

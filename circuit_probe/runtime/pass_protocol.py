@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from jaxtyping import Bool, Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
 from circuit_probe.errors import InputError, check_choice
 from circuit_probe.hooks.attention import Attention
@@ -17,18 +17,21 @@ from circuit_probe.prompts.batches import Batch, Prompts
 from circuit_probe.prompts.score_targets import SCORES, Marked, Targets
 from circuit_probe.prompts.vocabulary import Vocabulary
 
+TargetsLike: TypeAlias = str | Bool[Tensor, "batch query key"] | Targets
+"""The keys that each query should attend to: a score's name, a mask, or `view.targets` of one."""
+
 
 @dataclass(frozen=True)
 class Start:
-    """The model that a pass is about to see."""
+    """What `Pass.on_start` is given: the model that the pass is about to see."""
 
-    model: Any
-    name: Any
+    model: nn.Module
+    name: tuple[str, str | None] | None
     """Equal for two loadings of one named model; `None` for a live one."""
     layers: list[int]
     """Those that this pass will be shown."""
     n_heads: int
-    heads: Callable[[Any], list[Head]]
+    heads: Callable[[object], list[Head]]
     """Checks named heads against the model."""
     vocabulary: Vocabulary
     prompts: Prompts | None
@@ -37,12 +40,14 @@ class Start:
 
 
 class BatchView:
+    """What every view has: the batch's ids, which are real, and which prompts they are."""
+
     def __init__(self, batch: Batch) -> None:
         self.tokens: Int[Tensor, "batch pos"] = batch.tokens
         self.mask: Bool[Tensor, "batch pos"] = batch.mask
         self.prompt_index: Int[Tensor, "batch"] = batch.prompt_index
 
-    def targets(self, wanted: str | Bool[Tensor, "batch query key"] | Targets) -> Targets:
+    def targets(self, wanted: TargetsLike) -> Targets:
         """A score's targets, or a mask's, made ready for `attention_on` in every layer."""
         if isinstance(wanted, Targets):
             return wanted
@@ -80,7 +85,9 @@ class AttentionView(BatchView):
         assert self._z is not None
         return self._unpadded(self._z.detach().float().transpose(1, 2))
 
-    def attention_on(self, targets: Any) -> Float[Tensor, "*targets batch head query"]:
+    def attention_on(
+        self, targets: TargetsLike | list[TargetsLike]
+    ) -> Float[Tensor, "*targets batch head query"]:
         """Each query's total attention on its targets, with no need for the whole pattern.
 
         A list of targets is done in one go, and adds an axis.
@@ -98,13 +105,19 @@ class AttentionView(BatchView):
 
 
 class NewBatch(BatchView):
-    def __init__(self, batch: Batch, ablated: list[dict[str, Any]]) -> None:
+    """A batch that is about to be run."""
+
+    def __init__(
+        self, batch: Batch, ablated: list[dict[str, Any]], edited: list[dict[str, Any]]
+    ) -> None:
         super().__init__(batch)
-        self.ablated = ablated
-        """The `cp.ablated` blocks that it runs inside."""
+        self.ablated, self.edited = ablated, edited
+        """The `cp.ablated` blocks that it runs inside, and the edits of the `cp.edited` ones."""
 
 
 class LossView(BatchView):
+    """The model's loss on one batch."""
+
     def __init__(self, batch: Batch, loss: Float[Tensor, "batch pos"]) -> None:
         super().__init__(batch)
         self.loss = loss
@@ -112,7 +125,27 @@ class LossView(BatchView):
 
 
 class Pass:
-    """A measurement. Subclass it, and give instances to `cp.attach` or `cp.run`."""
+    """A measurement made during forward passes. Subclass it, for `cp.attach` or `cp.run`.
+
+    Each method but `on_start` is given a view of one batch, with `tokens` and `mask`
+    (`[batch, pos]`), `prompt_index` (`[batch]`), and `targets(x)`, which prepares a score's name or
+    a mask once for all layers. A view's tensors are detached, float32, and zero on padding.
+
+    Example:
+        >>> class OnFirstToken(cp.Pass):
+        ...     def on_start(self, start):
+        ...         self.shares = {}
+        ...     def on_batch(self, view):
+        ...         self.n_tokens = int(view.mask.sum())
+        ...     def on_attention(self, view):
+        ...         self.shares[view.layer] = view.pattern()[..., 0].sum((0, 2)) / self.n_tokens
+        ...     def on_loss(self, view):
+        ...         self.loss = view.loss.nanmean()
+        >>> mine = OnFirstToken()
+        >>> cp.run("wired-2l", "abcabc", mine)
+        >>> mine.shares[1].shape
+        torch.Size([4])
+    """
 
     layers: Iterable[int] | None = None
     """The layers to see, or `None` for all. `cp.run` stops the model after the last."""
@@ -120,13 +153,32 @@ class Pass:
     """If no pass calls `values` or `outputs`, the last layer's need not be computed."""
 
     def on_start(self, start: Start) -> None:
-        """Called before a run, or as a `with cp.attach` block begins."""
+        """Called before a run, or as a `with cp.attach` block begins.
+
+        Args:
+            start: Has the `model`, the `layers` that this pass will be shown, and `n_heads`.
+        """
 
     def on_batch(self, view: NewBatch) -> None:
-        """Called for each batch, before its first layer."""
+        """Called for each batch, before its first layer.
+
+        Args:
+            view: The batch.
+        """
 
     def on_attention(self, view: AttentionView) -> None:
+        """Called for each batch and layer. Define this, or `on_loss`.
+
+        Args:
+            view: Has `layer`; `pattern()` (`[batch, head, query, key]`); `values()` and `outputs()`
+                (`[batch, head, pos, d_head]`); and `attention_on(targets)`, from a score's name or
+                a boolean `[batch, query, key]` to `[batch, head, query]`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define on_attention(self, view).")
 
     def on_loss(self, view: LossView) -> None:
-        """Define this, and the model is run to its end to give each position's loss."""
+        """Define this, and the model is run to its end for each batch.
+
+        Args:
+            view: Has `loss` (`[batch, pos]`): that of predicting the next token, in nats.
+        """

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuit_probe.anatomy.find_attention import remembered
 from circuit_probe.anatomy.refusals import unsupported
 from circuit_probe.errors import InputError
 from circuit_probe.labels import Place, parse_place
+from circuit_probe.runtime.feature_sites import feature_site
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Recording, Site
 
@@ -39,13 +42,11 @@ class Located:
 
 
 def locate(session: Session, places: Iterable[object]) -> list[Located]:
-    """Check places, or their labels, against the model. One token is run to measure them all."""
+    """Check places, or their labels, against the model, and measure each."""
     sites = {place: site_of(session, place) for place in map(parse_place, places)}
-    sample = Recording()
-    session.run_bare(session.trial.tokens[:1, :1], sample.hooks(set(sites.values())))
-    found = []
+    shapes, found = _shapes(session, set(sites.values())), []
     for place, site in sites.items():
-        shape = sample[site].shape
+        shape = shapes[site]
         if place.unit is not None and place.unit >= shape[2]:
             raise InputError(
                 f"{session.name} has no {place.kind} {place.label}: there are {shape[2]:,} there, "
@@ -55,17 +56,33 @@ def locate(session: Session, places: Iterable[object]) -> list[Located]:
     return found
 
 
+def _shapes(session: Session, sites: set[Site]) -> dict[Site, torch.Size]:
+    """On one token. The stream's is remembered, since steering must start at once."""
+
+    def measure(wanted: set[Site]) -> dict[Site, torch.Size]:
+        sample = Recording()
+        session.run_bare(session.trial.tokens[:1, :1], sample.hooks(wanted))
+        return {site: x.shape for site, x in sample.items()}
+
+    shapes = measure({site for site in sites if site.kind != "residual"})
+    for site in sites - set(shapes):
+        shapes[site] = remembered(session.trial, str(site), lambda: measure({site})[site])  # noqa: B023
+    return shapes
+
+
 def site_of(session: Session, place: Place) -> Site:
     """The activation that holds a place. Refuses a layer or a part that the model lacks."""
     if place.kind == "logits":
         raise InputError('"logits" is only the target of an edge. The last activation is "final".')
     if place.of is not None:
-        raise InputError(
-            f"{place.label} belongs to a dictionary at {place.of.label}, and the model has none "
-            "there. Pass cp.with_features(model, dictionaries) as the model."
-        )
-    if place.layer is None:
-        return Site("residual", 0 if place.kind == "embed" else session.n_layers)
+        return feature_site(session, place, site_of(session, place.of))
+    if place.kind == "final" or (place.kind == "embed" and not session.n_layers):
+        final = Site("residual", session.n_layers)
+        session.port(final)  # Refuses a model whose stream has no end that was found.
+        return final
+    if place.kind == "embed":
+        place = Place("residual", 0)
+    assert place.layer is not None
     if place.kind in _OF_HEADS:
         session.heads([(place.layer, place.unit or 0)])
         return (
@@ -77,6 +94,13 @@ def site_of(session: Session, place: Place) -> Site:
         raise InputError(
             f"{session.name} has no {place.label}: it has {session.n_layers} layers, counted from "
             '0. The stream after the last is "final".'
+        )
+    if place.kind == "residual" and not remembered(
+        session.trial, "passes on only the stream", lambda: session.trace.resumable
+    ):
+        raise unsupported(
+            f"The layers of {session.name} do not pass one stream from each to the next, so it has "
+            f"no {place.label}"
         )
     if place.kind in _SUBLAYERS:
         sublayer = session.stream.find("mlp" if place.kind == "neuron" else place.kind, place.layer)

@@ -1,22 +1,20 @@
-"""One prepared model with its options."""
+"""A session: one prepared model, with the options of the call that is using it."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, TypeVar
+from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from circuit_probe.anatomy.find_attention import find_anatomy
-from circuit_probe.anatomy.find_stream import Trace
-from circuit_probe.anatomy.parts import Stream
-from circuit_probe.anatomy.trial_run import TrialRun
-from circuit_probe.errors import InputError, UnsupportedModelError, nearest
-from circuit_probe.hooks.changes import Changes
-from circuit_probe.hooks.precision import Precision, parse_dtype
+from circuit_probe.errors import InputError, is_integer, nearest
+from circuit_probe.hooks.changes import Changes, has_hooks
 from circuit_probe.labels import Head, parse_heads, parse_layers
 from circuit_probe.loading.live import Subject
 from circuit_probe.progress import Bar
@@ -25,54 +23,29 @@ from circuit_probe.prompts.encoding import read_prompts
 from circuit_probe.prompts.repeats import random_repeats
 from circuit_probe.prompts.vocabulary import Vocabulary
 from circuit_probe.runtime.forward_pass import run
-from circuit_probe.runtime.options import Options
-from circuit_probe.runtime.shortcuts import Memory, Shortcut, hollow
+from circuit_probe.runtime.open_blocks import editing_blocks, open_edit_notes
+from circuit_probe.runtime.options import Options, ScoringOptions
+from circuit_probe.runtime.prepared_model import PreparedModel
 from circuit_probe.runtime.sites import Hooks
-from circuit_probe.runtime.user_runs import ablations_of
 from circuit_probe.tables import provenance
 
-T = TypeVar("T")
-
-_CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 8192
-_NARROW_STREAM = 512
-"""A model this narrow does so little with a batch that it needs larger ones to hide our set-up."""
-_MAX_PATTERN_ELEMENTS = 2**26
-_MAX_LOGITS = 2**28
+_PROMPTS_AT_ONCE = 1024
+"""How many are read from a generator at a time."""
 
 
-class Session:
-    """`entry.in_session` makes one. Its model is probed, and can be run until that returns."""
+class Session(PreparedModel):
+    """`entry.open_session` makes one. It can be run until the analysis that opened it returns."""
 
     run = run
 
     def __init__(self, subject: Subject, options: Options, changes: Changes) -> None:
-        self.subject, self.adapter, self.options = subject, subject.adapter, options
-        self.name, self.dtype = self.adapter.name, parse_dtype(options.dtype)
-        self.trial = TrialRun(self.adapter, self.dtype)
-        self.anatomy = find_anatomy(self.trial)
-        self.adapter.prepare(changes, self.dtype)
-        self.precision = Precision(self.adapter.network, self.dtype)
-        self.device = self.trial.device
-        self.n_ctx = self.adapter.n_ctx = self.anatomy.n_ctx
-        self.n_layers, self.n_heads = len(self.anatomy.blocks), self.anatomy.n_heads
-        self.d_vocab, self._width = next(self.anatomy.embed.parameters()).shape[:2]
-        self._made: dict[Any, Any] = {}
+        super().__init__(subject, options.dtype, changes)
+        self.options = options
 
-    def with_options(self, **changed: Any) -> Session:
+    def with_options(self, **changed: Unpack[ScoringOptions]) -> Session:
         other = copy.copy(self)
         other.options = replace(self.options, **changed)
         return other
-
-    def once(self, make: Callable[[Session], T]) -> T:
-        """What `make` works out about this model, or its refusal, kept for the session."""
-        if make not in self._made:
-            try:
-                self._made[make] = make(self)
-            except UnsupportedModelError as refusal:
-                self._made[make] = str(refusal)
-        if isinstance(made := self._made[make], str):
-            raise UnsupportedModelError(made)
-        return made
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -83,47 +56,27 @@ class Session:
         return getattr(self.adapter.model, "token_frequencies", None)
 
     @property
-    def stream(self) -> Stream:
-        """Raises `UnsupportedModelError` where the writes do not sum to it."""
-        return self.once(_stream)
+    def is_altered(self) -> bool:
+        """Whether the user has hooks on the model, or a block of edits open."""
+        return bool(editing_blocks(self.adapter)) or has_hooks(self.adapter.modules)
 
     @property
-    def has_stream(self) -> bool:
-        try:
-            return self.stream is not None
-        except UnsupportedModelError:
-            return False
-
-    def memory(self, *, tokens: bool = False) -> Memory:
-        """For `run(remember=)`. With `tokens`, later runs can also compute only some of those."""
-        blocks = self.anatomy.blocks if self.once(_trace).resumable else []
-        return Memory(blocks, self.stream.sublayers if tokens and self.has_stream else [])
-
-    def only(self, layer: int | None) -> Shortcut:
-        """For a run of any shape that passes over every other layer."""
-        trace, blocks = self.once(_trace), self.anatomy.blocks
-        memory = Memory(blocks, results={v.module: hollow(v.returned) for v in trace.blocks})
-        return Shortcut(memory, idle=frozenset(range(len(blocks))) - {layer})
+    def edits_by_position(self) -> bool:
+        """Whether an open edit chooses tokens. It would take our padding for part of a prompt."""
+        return any(block.by_position for block in editing_blocks(self.adapter))
 
     def run_bare(self, tokens: Tensor, hooks: Hooks = (), **options: Any) -> Any:
-        """`run` as a probe does: in full precision, and unseen by the user's hooks."""
+        """`run` on the bare model: in full precision, and without the user's hooks or edits."""
         bare = copy.copy(self)
         bare.precision = self.trial.precision
         with Changes() as changes:
             self.trial.hush(changes)
             return bare.run(tokens, hooks, **options)
 
-    def require_logits(self) -> None:
-        if not self.adapter.gives_logits:
-            raise UnsupportedModelError(
-                f"{type(self.adapter.model).__name__} has no output layer, so it gives no logits. "
-                "Load it with AutoModelForCausalLM."
-            )
-
     def all_heads(self) -> list[Head]:
         return [Head(i, head) for i in self.anatomy.attention for head in range(self.n_heads)]
 
-    def heads(self, given: Any) -> list[Head]:
+    def heads(self, given: object) -> list[Head]:
         """The heads that the user named, checked against the model. `None` means all."""
         labels = (each.label for each in self.all_heads())
         try:
@@ -137,7 +90,7 @@ class Session:
         return heads
 
     def layers(self, given: Iterable[int] | None) -> list[int]:
-        """Of those that have attention."""
+        """The layers that the user named, each checked to have attention. `None` means all."""
         layers = parse_layers(given) or list(self.anatomy.attention)
         for layer in reversed(layers):
             if layer not in self.anatomy.attention:
@@ -145,7 +98,7 @@ class Session:
                 raise InputError(f"{self.name} has no {what} {layer}: {self._extent()}.")
         return layers
 
-    def prompts(self, given: Any) -> Prompts:
+    def prompts(self, given: object) -> Prompts:
         """`None` means the repeated random tokens that the options describe."""
         options = self.options
         names = ("n_sequences", "seq_len", "period")
@@ -160,32 +113,67 @@ class Session:
             )
         return self.own_prompts(given)
 
-    def own_prompts(self, given: Any) -> Prompts:
-        text: Any = {"prepend_bos": self.options.prepend_bos, "truncate": self.options.truncate}
-        return read_prompts(given, self.vocabulary, self.n_ctx, **text)
+    def own_prompts(self, given: object, *, continue_reply: bool = False) -> Prompts:
+        """With `continue_reply`, a chat that ends in the assistant's turn is left open."""
+        return read_prompts(
+            given,
+            self.vocabulary,
+            self.n_ctx,
+            prepend_bos=self.options.prepend_bos,
+            truncate=self.options.truncate,
+            continue_reply=continue_reply,
+        )
 
-    def one_prompt(self, given: Any) -> Prompts:
-        if len(prompts := self.own_prompts(given)) != 1:
+    def one_prompt(self, given: object, *, continue_reply: bool = False) -> Prompts:
+        if len(prompts := self.own_prompts(given, continue_reply=continue_reply)) != 1:
             raise InputError(f"This takes one prompt, and was given {len(prompts)}.")
         return prompts
 
+    def prompts_in_parts(self, given: Any) -> Iterator[Prompts]:
+        """A generator or a streamed dataset is read a part at a time. Anything else is one part."""
+        if not is_streamed(given):
+            yield self.own_prompts(given)
+            return
+        rest, done = iter(given), 0
+        part = list(islice(rest, _PROMPTS_AT_ONCE))
+        if not part or is_integer(part[0]):  # No prompt at all, or the ids of one.
+            yield self.own_prompts([*part, *rest])
+            return
+        while part:
+            try:
+                read = self.own_prompts(part)
+            except InputError as error:
+                raise InputError(
+                    f"Counting from prompt {done}: {error}" if done else error
+                ) from None
+            yield read
+            done, part = done + len(part), list(islice(rest, _PROMPTS_AT_ONCE))
+
+    def texts(self, prompts: Prompts) -> list[str]:
+        """As typed; for ids, their decoding without a leading BOS."""
+        vocabulary = self.vocabulary
+        rows = (ids[int(ids[0] == vocabulary.bos_id) :].tolist() for ids in prompts.ids)
+        return prompts.texts or [vocabulary.text(ids) for ids in rows]
+
     def batch_tokens(self, longest: int) -> int:
         """How many tokens a batch may hold, whatever the number of prompts."""
-        tokens = _ACCELERATOR_TOKENS
-        if self.device.type == "cpu":
-            tokens = _CPU_TOKENS * (2 if self._width <= _NARROW_STREAM else 1)
-        tokens = min(tokens, _MAX_PATTERN_ELEMENTS // (self.n_heads * longest))
-        return min(tokens, _MAX_LOGITS // self.d_vocab)
+        return self.room.tokens(longest)
 
     def plan(
         self, prompts: Prompts, tokens: int | None = None, *, unpadded: bool = False
     ) -> Iterator[list[int]]:
+        """Which prompts go in each batch. With `unpadded`, only those of one length share one."""
         tokens = tokens or self.batch_tokens(max(map(len, prompts.ids)))
-        one_length = unpadded or self.adapter.length_matters
+        one_length = unpadded or self.adapter.length_matters or self.edits_by_position
         return prompts.plan(tokens, self.options.batch_size, one_length)
 
-    def batches(self, prompts: Prompts, label: str) -> Iterator[Batch]:
-        with Bar(label, len(prompts)) as bar:
+    def batches(self, prompts: Prompts, progress: str | Bar) -> Iterator[Batch]:
+        """`progress` is a label for a new progress bar, or the bar of a larger job."""
+        with (
+            Bar(progress, len(prompts))
+            if isinstance(progress, str)
+            else nullcontext(progress) as bar
+        ):
             for indices in self.plan(prompts):
                 yield prompts.batch(indices, self.device)
                 bar.advance(len(indices))
@@ -194,8 +182,7 @@ class Session:
         self, settings: Mapping[str, Any], dtype: torch.dtype | None = None
     ) -> dict[str, Any]:
         found = provenance(self.name, self.subject.revision, dtype or self.dtype, settings)
-        ablations = ablations_of(self.adapter)
-        return found | {"ablated": ablations} if ablations else found
+        return found | open_edit_notes(self.adapter)
 
     def _extent(self) -> str:
         layers = list(self.anatomy.attention)
@@ -203,13 +190,10 @@ class Session:
         return f"it has {self.n_layers} layers of {self.n_heads} heads, counted from 0{which}"
 
 
+def is_streamed(prompts: object) -> bool:
+    """Whether they may be too many to hold, and may be readable only once."""
+    return hasattr(prompts, "__iter__") and not hasattr(prompts, "__len__")
+
+
 def _vocabulary(session: Session) -> Vocabulary:
     return session.subject.vocabulary(session.d_vocab)
-
-
-def _trace(session: Session) -> Trace:
-    return Trace(session.trial, session.anatomy)
-
-
-def _stream(session: Session) -> Stream:
-    return session.once(_trace).stream()

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
 from jaxtyping import Int
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 from circuit_probe.anatomy.parts import Sublayer
 from circuit_probe.hooks.changes import Changes, Forward, has_hooks, unwatched
 from circuit_probe.hooks.module_io import at_input, first_tensor, input_of, replaced
+from circuit_probe.runtime.sites import Args, Kwargs
 
 TokenIndex = Int[Tensor, "token"]
 """Indices into a batch's flattened `[batch, pos]`."""
@@ -32,7 +32,9 @@ class Memory:
     blocks: list[nn.Module]
     sublayers: list[Sublayer] = field(default_factory=list)
     streams: dict[int, Tensor] = field(default_factory=dict)
-    results: dict[nn.Module, Any] = field(default_factory=dict)
+    """By layer, the stream that entered it."""
+    results: dict[nn.Module, object] = field(default_factory=dict)
+    """What each costly module returned; for a block, with a gap where the stream was."""
 
     def record(self, changes: Changes) -> None:
         for layer, block in enumerate(self.blocks):
@@ -41,7 +43,7 @@ class Memory:
             for unit in sublayer.units:
                 changes.wrap(unit, partial(self._keep_result, unit))
 
-    def _keep_stream(self, layer: int, forward: Forward, args: Any, kwargs: Any) -> Any:
+    def _keep_stream(self, layer: int, forward: Forward, args: Args, kwargs: Kwargs) -> object:
         stream = input_of(args, kwargs)
         assert stream is not None
         self.streams[layer] = stream.detach().clone()
@@ -49,7 +51,7 @@ class Memory:
         self.results[self.blocks[layer]] = hollow(result)
         return result
 
-    def _keep_result(self, unit: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+    def _keep_result(self, unit: nn.Module, forward: Forward, args: Args, kwargs: Kwargs) -> object:
         result = forward(*args, **kwargs)
         y = first_tensor(result)
         assert y is not None
@@ -57,12 +59,12 @@ class Memory:
         return result
 
 
-_PLACE = torch.empty(0)
-"""Stands for the stream in what a block returns."""
+_GAP = torch.empty(0)
 
 
-def hollow(result: Any) -> Any:
-    return replaced(result, first_tensor(result), _PLACE)
+def hollow(result: object) -> object:
+    """What a block returned, with a gap that a later run fills with its own stream."""
+    return replaced(result, first_tensor(result), _GAP)
 
 
 @dataclass
@@ -71,42 +73,44 @@ class Shortcut:
 
     memory: Memory
     start: int = 0
+    """The layer at which to resume."""
     fresh: Fresh | None = None
     copies: int = 1
     idle: frozenset[int] = frozenset()
     """Later layers to pass over too, for a caller who has no use for the model's own stream."""
 
-    def take(self, changes: Changes, tapped: set[nn.Module]) -> Callable[[], None]:
-        """Hooks go on after this, and what it returns is called after them."""
-        memory = self.memory
-        start = self.start if self.start in memory.streams else 0
+    @property
+    def first_layer(self) -> int:
+        """`start`, if its stream was remembered."""
+        return self.start if self.start in self.memory.streams else 0
+
+    def skip_work(self, changes: Changes, hooked: set[nn.Module]) -> None:
+        """Called before the run's hooks are put on the `hooked` modules."""
+        memory, skipped = self.memory, self.idle.union(range(self.first_layer))
         for layer, block in enumerate(memory.blocks):
-            if layer < start or layer in self.idle:
+            if layer in skipped:
                 changes.wrap(block, partial(_pass_over, memory.results[block]))
-        for sublayer in memory.sublayers if self.fresh is not None else ():
-            if sublayer.layer < start or sublayer.layer in self.idle:
+        for sublayer in memory.sublayers:
+            if self.fresh is None or sublayer.layer in skipped:
                 continue
-            projections = (
-                [each.module for each in sublayer.heads.projections] if sublayer.heads else []
-            )
+            projections = [x.module for x in sublayer.heads.projections] if sublayer.heads else []
             for unit in sublayer.units:
                 inside = list(unit.modules())[1:]
-                assert self.fresh is not None
                 tokens = self.fresh(sublayer, unit in projections)
                 # A hook inside it expects every token.
-                if tokens is not None and tapped.isdisjoint(inside) and not has_hooks(iter(inside)):
-                    changes.wrap(unit, partial(self._some, memory.results[unit], tokens))
+                if tokens is not None and hooked.isdisjoint(inside) and not has_hooks(iter(inside)):
+                    changes.wrap(unit, partial(self._compute_only, tokens, memory.results[unit]))
 
-        def resume() -> None:
-            if start:
-                stream = memory.streams[start]
-                changes.wrap(memory.blocks[start], at_input(lambda _: self._repeated(stream)))
+    def restore_stream(self, changes: Changes) -> None:
+        """Called after the hooks are put on, so that they see the remembered stream."""
+        if layer := self.first_layer:
+            stream = self.memory.streams[layer]
+            changes.wrap(self.memory.blocks[layer], at_input(lambda _: self._repeated(stream)))
 
-        return resume
-
-    def _some(
-        self, earlier: Any, tokens: TokenIndex, forward: Forward, args: Any, kwargs: Any
-    ) -> Any:
+    def _compute_only(
+        self, tokens: TokenIndex, earlier: object, forward: Forward, args: Args, kwargs: Kwargs
+    ) -> object:
+        """Run a module on these tokens, and take the others from its `earlier` result."""
         x, old = input_of(args, kwargs), first_tensor(earlier)
         assert x is not None and old is not None
         if len(tokens) == x.shape[:-1].numel():
@@ -119,17 +123,14 @@ class Shortcut:
             new = first_tensor(forward(*replaced(args, x, some), **replaced(kwargs, x, some)))
             assert new is not None
             with unwatched():
-                rows = y.view(-1, y.shape[-1]).index_copy_(
-                    0, tokens.to(y.device), new.flatten(0, -2)
-                )
-                y = rows.view(y.shape)
+                y.view(-1, y.shape[-1])[tokens.to(y.device)] = new.flatten(0, -2)
         return replaced(earlier, old, y)
 
     def _repeated(self, x: Tensor) -> Tensor:
         return torch.cat([x] * self.copies).contiguous()
 
 
-def _pass_over(result: Any, forward: Forward, args: Any, kwargs: Any) -> Any:
+def _pass_over(result: object, forward: Forward, args: Args, kwargs: Kwargs) -> object:
     stream = input_of(args, kwargs)
     assert stream is not None
-    return replaced(result, _PLACE, stream)
+    return replaced(result, _GAP, stream)

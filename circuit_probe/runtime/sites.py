@@ -1,4 +1,4 @@
-"""The places in a model that can be read or edited, and how a hook is put on each.
+"""The activations that a hook can read or edit, called sites, and how a hook is put on each.
 
 | site | activation |
 | --- | --- |
@@ -11,6 +11,7 @@
 | `pattern` | `[batch, query, head, key]` |
 | `z` | the pattern times the values |
 | `head` | what the output projection reads of each head: `z`, after any gate |
+| `feature`, `error` | a dictionary's features, and what they leave out: see `feature_sites.py` |
 | `view` | an `Attention`, to read only |
 
 Others are `[batch, pos, width]`. The five from `query` to `z`, and `view`, need no stream.
@@ -21,7 +22,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import count
+from itertools import cycle
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -29,6 +30,7 @@ from torch import Tensor, nn
 from circuit_probe.anatomy.parts import Anatomy, Stream
 from circuit_probe.anatomy.refusals import unsupported
 from circuit_probe.errors import UnsupportedModelError
+from circuit_probe.features.dictionary import Dictionary
 from circuit_probe.hooks.attention_hooks import KINDS, AttentionLayer, Hook
 from circuit_probe.hooks.changes import Around, Changes, Forward, unwatched
 from circuit_probe.hooks.module_io import at_input, at_output
@@ -38,12 +40,16 @@ class Site(NamedTuple):
     kind: str
     layer: int
     part: int = 0
+    dictionary: Dictionary | None = None
+    """Whose features or error it is."""
 
     def __str__(self) -> str:
         return f"{self.kind} of layer {self.layer}"
 
 
 Hooks = Iterable[tuple[Site, Hook]]
+Args, Kwargs = tuple[Any, ...], dict[str, Any]
+"""The arguments of a call that we have wrapped."""
 
 
 class Port(NamedTuple):
@@ -52,14 +58,16 @@ class Port(NamedTuple):
     modules: Sequence[nn.Module]
     side: Callable[[Callable[[Tensor], Tensor]], Around]
     shape: tuple[int, ...] = (-1,)
+    """Of one token's activation."""
     gain: float = 1.0
+    """What the model multiplies a module's output by, before it adds it to the stream."""
 
 
 def in_attention(site: Site) -> bool:
-    return site.kind in KINDS or site.kind == "shape"
+    return site.kind in KINDS or site.kind in ("shape", "output")
 
 
-def port(site: Site, anatomy: Anatomy, stream: Callable[[], Stream]) -> Port:
+def find_port(site: Site, anatomy: Anatomy, stream: Callable[[], Stream]) -> Port:
     if site.kind == "residual":
         if site.layer < len(anatomy.blocks):
             return Port([anatomy.blocks[site.layer]], at_input)
@@ -83,18 +91,27 @@ def port(site: Site, anatomy: Anatomy, stream: Callable[[], Stream]) -> Port:
 
 
 def _in_call(wanted: int, change: Callable[[Tensor], Tensor]) -> Around:
-    calls = count()
-    return at_input(lambda x: change(x) if next(calls) >= wanted else x)
+    """For a final norm that first runs `wanted` times in each forward pass, on other things."""
+    calls = cycle(range(wanted + 1))
+    return at_input(lambda x: change(x) if next(calls) == wanted else x)
 
 
-def tap_port(changes: Changes, found: Port, hook: Hook, size: tuple[int, ...]) -> None:
-    """`size` is the batch's, since some models flatten their tokens."""
+def tap_port(
+    changes: Changes, found: Port, hook: Hook, size_of: Callable[[Tensor], tuple[int, ...] | None]
+) -> None:
+    """Put a hook on a port.
+
+    Some models flatten their tokens, so `size_of` gives an activation's rows and columns; or
+    `None`, to leave it alone.
+    """
     last: list[Tensor] = []
 
     def change(x: Tensor) -> Tensor:
         if last and last[0] is x:
             return last[1]
         with unwatched():
+            if (size := size_of(x)) is None:
+                return x
             shaped = x.reshape(*size, *found.shape)
             new = hook(shaped if found.gain == 1 else shaped * found.gain)
             if new is not None:
@@ -111,15 +128,12 @@ def tap_attention(
     changes: Changes,
     layers: dict[int, AttentionLayer],
     hooks: dict[Site, Hook],
-    active: Callable[[], bool] = lambda: True,
 ) -> None:
     by_layer: dict[int, dict[str, Hook]] = defaultdict(dict)
     for site, hook in hooks.items():
         by_layer[site.layer][site.kind] = hook
 
-    def attend(layer: int, forward: Forward, args: Any, kwargs: Any) -> Any:
-        if not active():
-            return forward(*args, **kwargs)
+    def attend(layer: int, forward: Forward, args: Args, kwargs: Kwargs) -> object:
         return layers[layer].run(partial(forward, *args, **kwargs), by_layer[layer])
 
     for layer in by_layer:

@@ -2,97 +2,183 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor
 
-from circuit_probe.adapters.base import Adapter, Call, CallReader, read_tokens
-from circuit_probe.anatomy.parts import Anatomy
+from circuit_probe.adapters.base import Adapter
+from circuit_probe.adapters.plain import PlainAdapter
+from circuit_probe.errors import InputError, UnsupportedModelError
 from circuit_probe.hooks.attention_hooks import Hook
-from circuit_probe.hooks.changes import Changes, Forward, this_thread
-from circuit_probe.runtime.sites import Site, tap_attention
-
-CallHook = Callable[[Call, Any], torch.Tensor | None]
-"""A hook that is also told of the forward pass that it is in."""
-
-_ablations: dict[Changes, tuple[int, dict[str, Any]]] = {}
+from circuit_probe.hooks.changes import Changes, Forward, this_thread, unwatched
+from circuit_probe.hooks.module_io import first_tensor, input_of, replaced
+from circuit_probe.hooks.wrappers import editing
+from circuit_probe.runtime.entry import uncompiled
+from circuit_probe.runtime.feature_sites import spliced
+from circuit_probe.runtime.open_blocks import OpenBlock, Watched, open_edit_notes, watched
+from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.sites import Args, Kwargs, Site, in_attention, tap_port
+from circuit_probe.runtime.user_calls import UserCalls, in_backward
 
 
 def ablations_of(adapter: Adapter) -> list[dict[str, Any]]:
     """The `cp.ablated` blocks that are open on this model."""
-    return [dict(what) for model, what in list(_ablations.values()) if model == id(adapter.network)]
-
-
-def note_ablation(changes: Changes, adapter: Adapter, what: dict[str, Any]) -> None:
-    changes.later(_ablations.pop, changes, None)
-    _ablations[changes] = (id(adapter.network), what)
-
-
-class Calls(threading.local):
-    """Follows forward passes. The outermost entry starts one; inner ones add what they know."""
-
-    def __init__(self) -> None:
-        self._inside: list[nn.Module] = []
-        self.last = Call()
-
-    @property
-    def current(self) -> Call:
-        return self.last if self._inside or in_backward() else Call()
-
-    def enter(
-        self, module: nn.Module, reader: CallReader, forward: Forward, args: Any, kwargs: Any
-    ) -> Any:
-        outer_call, outer_entries = self.last, self._inside
-        nested = module in outer_entries  # A user's hook is running the model again.
-        if nested or not (outer_entries or in_backward()):
-            self.last = Call()
-        self.last.learn(reader(args, kwargs))
-        try:
-            self._inside = [module] if nested else [*outer_entries, module]
-            return forward(*args, **kwargs)
-        finally:
-            self._inside = outer_entries
-            if nested:
-                self.last = outer_call
+    return open_edit_notes(adapter).get("ablated", [])
 
 
 @contextmanager
-def hook_user_runs(
-    adapter: Adapter, anatomy: Anatomy, hooks: Mapping[Site, CallHook], *, own_runs: bool
-) -> Iterator[tuple[Changes, Calls]]:
-    """With `own_runs`, the hooks act on our forward passes too, but never on a probe's."""
-    calls = Calls()
-
-    def active() -> bool:
-        return not this_thread.in_trial and (own_runs or not this_thread.own_run)
-
-    def note_keys(shape: tuple[int, ...]) -> None:
-        calls.current.n_keys = shape[3]
-
-    def fire(site: Site, x: Any) -> torch.Tensor | None:
-        calls.current.layers.add(site.layer)
-        return hooks[site](calls.current, x)
-
-    bound: dict[Site, Hook] = {Site("shape", site.layer): note_keys for site in hooks}
-    bound |= {site: partial(fire, site) for site in hooks}
+def hook_user_runs(session: Session, block: OpenBlock) -> Iterator[tuple[Changes, UserCalls]]:
+    """Open a block. The session may have ended, if it has already traced what the sites need."""
+    key = id(session.adapter.network)
     with Changes(every_thread=True) as changes:
-        adapter.unfuse(changes)
-        for module, reader in [*adapter.entries(), (anatomy.embed, read_tokens)]:
-            changes.wrap(module, partial(calls.enter, module, reader))
-        tap_attention(changes, anatomy.attention, bound, active)
-        yield changes, calls
+        session.adapter.unfuse(changes)
+        uncompiled(changes, session.subject)
+        with editing:
+            changes.later(_close, key, block)
+            model = watched.setdefault(key, Watched())
+            hooks = block.hooks(lambda: model.calls.current.rows)
+            _tap(model, session, [*spliced(hooks)])
+            model.blocks[block] = hooks
+            _join_hooks(model)
+        if block.notes:
+            _add_guards(changes, session, model, block)
+        yield changes, model.calls
 
 
-def in_backward() -> bool:
-    """Gradient checkpointing repeats a layer during the backward pass."""
-    task = getattr(torch._C, "_current_graph_task_id", None)
-    if task is not None:
-        return task() != -1
-    from torch.utils.module_tracker import ModuleTracker
+def _close(key: int, block: OpenBlock) -> None:
+    with editing:
+        if (model := watched.get(key)) is not None:
+            model.blocks.pop(block, None)
+            _join_hooks(model)
+            if not model.blocks:
+                model.wrappers.undo()
+                del watched[key]
 
-    return ModuleTracker().is_bw
+
+def _tap(model: Watched, session: Session, sites: list[Site]) -> None:
+    """Wrap what these sites need and no earlier block has wrapped."""
+    anatomy, wrap = session.anatomy, model.wrappers.wrap
+    if not model.blocks:
+        _follow_calls(model, session)
+    layers = {site.layer for site in sites if in_attention(site)}
+    # Only a module of the user's own can keep a cache that its arguments do not show.
+    hides_cache = isinstance(session.adapter, PlainAdapter)
+    first = list(anatomy.attention)[:1] if hides_cache else []
+    for layer in layers.union(first) - model.tapped:
+        model.tapped.add(layer)
+        wrap(
+            anatomy.attention[layer].module, partial(_attend, model, session, layer, layer in first)
+        )
+    for site in set(sites) - model.tapped:
+        enters_layer = site.kind == "residual" and site.layer < session.n_layers
+        if not in_attention(site) and not enters_layer:
+            model.tapped.add(site)
+            port = session.port(site)
+            tap_port(model.wrappers, port, partial(_fire, model, site), partial(_size, model, site))
+
+
+def _follow_calls(model: Watched, session: Session) -> None:
+    adapter, calls, wrap = session.adapter, model.calls, model.wrappers.wrap
+    readers = dict(adapter.entries())
+    for module, reader in readers.items():
+        wrap(module, partial(calls.enter, module, reader))
+    wrap(session.anatomy.embed, calls.embed)
+    for layer, block in enumerate(session.anatomy.blocks):
+        wrap(block, partial(_run_layer, model, layer))
+    for owner in dict.fromkeys([adapter.model, adapter.network]):
+        if hasattr(type(owner), "generate"):
+            wrap(owner, partial(calls.generate, owner, readers.get(owner)), "generate")
+        if hasattr(type(owner), "prepare_inputs_for_generation"):
+            wrap(owner, calls.prepare_step, "prepare_inputs_for_generation")
+
+
+def _join_hooks(model: Watched) -> None:
+    """Those of the edits first, oldest first; then those that only read."""
+    blocks = sorted(model.blocks, key=lambda block: not block.notes)
+    model.hooks = spliced(hook for block in blocks for hook in model.blocks[block])
+
+
+def _fire(model: Watched, site: Site, x: Any) -> Tensor | None:
+    if this_thread.own_run or (hook := model.hooks.get(site)) is None:
+        return None
+    model.calls.current.fired.add(site)
+    return hook(x)
+
+
+def _size(model: Watched, site: Site, x: Tensor) -> tuple[int, ...] | None:
+    """The batch's rows and columns, or `None` to leave this activation alone."""
+    if this_thread.own_run or site not in model.hooks:
+        return None
+    size = tuple(x.shape[:2]) if x.ndim > 2 else model.calls.current.size
+    if size is None or size != (model.calls.current.size or size):
+        raise UnsupportedModelError(
+            f"In this forward pass, the {site} has the shape {tuple(x.shape)}, which is not one "
+            "vector for each token. Have it compute every position, as with logits_to_keep=0."
+        )
+    return size
+
+
+def _run_layer(model: Watched, layer: int, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+    if not this_thread.own_run:
+        stream = input_of(args, kwargs)
+        with unwatched():
+            model.calls.note_stream(stream)
+            new = _fire(model, Site("residual", layer), stream)
+        if new is not None:
+            args, kwargs = replaced(args, stream, new), replaced(kwargs, stream, new)
+    return forward(*args, **kwargs)
+
+
+def _attend(
+    model: Watched,
+    session: Session,
+    layer: int,
+    counts_keys: bool,
+    forward: Forward,
+    args: Args,
+    kwargs: Kwargs,
+) -> Any:
+    sites = [site for site in model.hooks if site.layer == layer]
+    hooks: dict[str, Hook] = {s.kind: partial(_fire, model, s) for s in sites if in_attention(s)}
+    if counts_keys:
+        hooks["shape"] = lambda shape: model.calls.note_keys(shape[3])
+    if this_thread.own_run or not hooks:
+        return forward(*args, **kwargs)
+    return session.anatomy.attention[layer].run(partial(forward, *args, **kwargs), hooks)
+
+
+def _add_guards(changes: Changes, session: Session, model: Watched, block: OpenBlock) -> None:
+    """Refuse the two ways in which a forward or backward pass could go without the edits."""
+    sites, calls = set(spliced(model.blocks[block])), model.calls
+
+    def check_reached(stream: Tensor) -> Tensor:
+        missed = sites - calls.current.fired
+        if missed and calls.current.tokens is not None and not this_thread.own_run:
+            raise UnsupportedModelError(
+                f"This forward pass never ran the {min(missed)}, so it was not edited. Does a "
+                "hook, or the model's own code, pass over that part?"
+            )
+        return stream
+
+    def check_open(_: Tensor) -> None:
+        if block not in model.blocks:
+            raise InputError(
+                "Gradient checkpointing runs the layers again during the backward pass, which "
+                "would be without the edits. Call backward() inside the with block."
+            )
+
+    def guard_backward(forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        result = forward(*args, **kwargs)
+        layers, output = session.anatomy.blocks, first_tensor(result)
+        repeats = any(x.training and getattr(x, "gradient_checkpointing", False) for x in layers)
+        if repeats and output is not None and output.requires_grad and not in_backward():
+            output.register_hook(check_open)
+        return result
+
+    if (unembed := session.anatomy.unembed) is not None:
+        changes.wrap(unembed, guard_backward)
+        # With no final norm, "final" is the unembedding's input, and is edited before this check.
+        changes.wrap(unembed, lambda forward, args, kwargs: check_reached(forward(*args, **kwargs)))

@@ -1,51 +1,44 @@
-"""Removing heads, and measuring what the model loses."""
+"""`cp.ablate_heads`: removing heads, and measuring what the model loses."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import chain
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
 from typing_extensions import Unpack
 
+from circuit_probe.argument_types import PromptsLike
 from circuit_probe.attribution.token_losses import induction_predicts
 from circuit_probe.errors import (
     InputError,
-    UnsupportedModelError,
     check_choice,
     check_integer,
-    known_options,
     warn,
 )
-from circuit_probe.hooks.changes import this_thread
-from circuit_probe.hooks.module_io import at_input
-from circuit_probe.labels import Head, by_layer
-from circuit_probe.loading.live import take_live
+from circuit_probe.labels import Head, HeadsLike
 from circuit_probe.prompts.batches import Prompts
 from circuit_probe.runtime.ablation_values import (
+    AblationMethod,
     Replacement,
-    ablation,
-    ablation_edits,
     check_method,
+    head_edits,
+    head_slices,
     prepare,
-    zeros,
 )
-from circuit_probe.runtime.entry import Model, analysis, in_session, open_session, uncompiled
+from circuit_probe.runtime.edited_runs import BaseRun
+from circuit_probe.runtime.edits import SiteEdit
+from circuit_probe.runtime.entry import Model, analysis, open_session
 from circuit_probe.runtime.next_token_loss import (
     counted_positions,
     per_sequence,
     require_loss,
     run_losses,
 )
-from circuit_probe.runtime.options import Options, ScoringOptions
+from circuit_probe.runtime.options import ScoringOptions
 from circuit_probe.runtime.session import Session
-from circuit_probe.runtime.shortcuts import Shortcut
 from circuit_probe.runtime.sites import Recording, Site
-from circuit_probe.runtime.user_runs import hook_user_runs, note_ablation
 from circuit_probe.steering.ablation_controls import Group, against_controls, controls_for
 from circuit_probe.tables import head_columns, make_table, mean_and_sem
 
@@ -53,27 +46,49 @@ from circuit_probe.tables import head_columns, make_table, mean_and_sem
 @analysis
 def ablate_heads(
     model: Model,
-    heads: Any,
-    prompts: Any = None,
+    heads: HeadsLike | None,
+    prompts: PromptsLike | None = None,
     *,
-    method: str = "mean",
+    method: AblationMethod = "mean",
     joint: bool = False,
-    reference: Any = None,
+    reference: PromptsLike | None = None,
     by_prompt: bool = False,
     controls: int = 0,
     keep_patterns: bool = False,
-    where: str = "all",
+    where: Literal["all", "induction_predicts"] = "all",
     **options: Unpack[ScoringOptions],
 ) -> pd.DataFrame:
-    """The change in loss when each head is ablated, or with `joint` all at once.
+    """Measure how much the loss rises when a head's output is replaced.
 
-    `method` is `"mean"`, `"zero"` or `"resample"`. Means and resamples come from `reference`, by
-    default the prompts themselves. `heads=None` means every head. `controls` is how many random
-    sets of other heads to compare with. `keep_patterns` holds all attention at its clean value.
-    `where="induction_predicts"` counts only the tokens that induction predicts.
+    Args:
+        model: A live model, or a name or path to load.
+        heads: The heads to ablate, one at a time. `None` is every head.
+        prompts: Text or ids on which to measure the loss. `None` is random repeats, on which only
+            the tokens that induction can know are counted.
+        method: What replaces the output. `"reference_mean"` (or `"mean"`) is its mean over the
+            reference; `"random_prompt"` (or `"resample"`) its value on another of the reference's
+            prompts; `"zero"` is zeros.
+        joint: Ablate all of the heads at once.
+        reference: The prompts that give those means or values. `None` is `prompts`.
+        by_prompt: Give rows for each prompt.
+        controls: How many random sets of other heads, from the same layers, to compare with.
+        keep_patterns: Hold all attention at its clean value, so that only values carry the change.
+        where: `"induction_predicts"` counts only the tokens that follow an earlier pair.
+        **options: `n_sequences`, `seq_len`, `period`, `seed`, `prepend_bos`, `truncate`,
+            `tokenizer`, `batch_size`, `dtype`.
+
+    Returns:
+        A row for each head: `layer, head, label, loss_clean, loss_ablated, loss_change,
+        loss_change_sem`, in nats a token. `by_prompt` adds `prompt_index, prompt`, and has no
+        `_sem`. `controls` adds `control_mean, control_sd, p_value, n_controls, control_size`.
+
+    Example:
+        >>> table = cp.ablate_heads("wired-2l", ["L1H0", "L1H1"], n_sequences=2)
+        >>> table["loss_change"].round(1).tolist()
+        [5.5, 0.0]
     """
+    method = check_method(method)
     session = open_session(model, **options)
-    check_method(method)
     check_choice("where", where, ("all", "induction_predicts"))
     controls, chosen = check_integer("controls", controls, low=0), session.heads(heads)
     if not chosen:
@@ -84,7 +99,7 @@ def ablate_heads(
     groups = [tuple(sorted(chosen))] if joint else [(head,) for head in chosen]
     drawn = controls_for(groups, session.n_heads, controls, session.options.seed)
     tried = list(dict.fromkeys(chain(groups, *drawn)))
-    replacement = prepare(session, method, sorted(set(chain(*tried))), source)
+    replacement = prepare(session, method, head_slices(sorted(set(chain(*tried)))), source)
     clean, changed = _losses(session, read, tried, replacement, keep_patterns, where)
 
     def summary(losses: np.ndarray) -> np.ndarray:
@@ -127,10 +142,14 @@ def _losses(
         rows, memory, patterns = batch.prompt_index.tolist(), session.memory(), Recording()
         losses = run_losses(session, batch, at, patterns.hooks(held), remember=memory)
         clean[rows] = per_sequence(losses)
-        for group, found in zip(groups, changed, strict=True):
-            hooks, start = ablation(group, replacement, batch), group[0].layer
-            hooks += [(s, lambda _, p=p: p) for s, p in patterns.items() if s.layer > start]
-            losses = run_losses(session, batch, at, hooks, shortcut=Shortcut(memory, start))
+        variants = [
+            head_edits(group, replacement, batch)
+            + [SiteEdit(site, x) for site, x in patterns.items() if site.layer > group[0].layer]
+            for group in groups
+        ]
+        base = BaseRun(session, memory, batch.mask.cpu(), at.cpu())
+        for run, found in zip(base.edited(variants), changed, strict=True):
+            losses = run_losses(session, batch, at, run.hooks, shortcut=run.shortcut)
             found[rows] = per_sequence(losses)
     if (lacking := int(np.isnan(clean).sum())) == len(prompts):
         raise InputError("No pair of tokens repeats in any prompt, so induction predicts none.")
@@ -141,65 +160,13 @@ def _losses(
 
 def _keys(
     session: Session, chosen: list[Head], joint: bool, prompts: Prompts | None
-) -> dict[str, Any]:
+) -> dict[str, pd.Series]:
     keys = pd.DataFrame(head_columns(chosen))
     if joint:
         missing = pd.array([None], dtype="Int64")
         keys = pd.DataFrame({"layer": missing, "head": missing, "label": ["+".join(keys["label"])]})
     if prompts is not None:
-        vocabulary = session.vocabulary
-        texts = prompts.texts or [
-            vocabulary.text(ids[int(ids[0] == vocabulary.bos_id) :].tolist()) for ids in prompts.ids
-        ]
+        texts = session.texts(prompts)
         each = pd.DataFrame({"prompt_index": np.arange(len(prompts)), "prompt": texts})
         keys = each.merge(keys, how="cross")
     return dict(keys.items())
-
-
-@known_options
-@contextmanager
-def ablated(
-    model: Any,
-    heads: Any,
-    *,
-    method: str = "mean",
-    reference: Any = None,
-    seed: int = 0,
-    prepend_bos: bool | None = None,
-    truncate: bool = False,
-    tokenizer: Any = None,
-    dtype: Any = "float32",
-) -> Iterator[None]:
-    """Ablate heads in every forward pass inside the block.
-
-    `reference` is the prompts that give the mean or the resamples; by default, random repeats.
-    """
-    check_method(method)
-    subject = take_live(model, "cp.ablated", tokenizer)
-
-    def prepared(session: Session) -> tuple[Session, list[Head], Replacement]:
-        chosen = session.heads(heads)
-        if method == "zero" or not chosen:
-            return session, chosen, zeros
-        return session, chosen, prepare(session, method, chosen, session.prompts(reference))
-
-    options = Options(seed=seed, prepend_bos=prepend_bos, truncate=truncate, dtype=dtype)
-    session, chosen, replacement = in_session(subject, options, prepared)
-    edits = ablation_edits(chosen, replacement)
-    with hook_user_runs(subject.adapter, session.anatomy, edits, own_runs=True) as (changes, calls):
-        uncompiled(changes, subject)
-        what = {"heads": [head.label for head in chosen], "method": method}
-        note_ablation(changes, subject.adapter, what)
-
-        def check_reached(stream: Tensor) -> Tensor:
-            missed = sorted(set(by_layer(chosen)) - calls.current.layers)
-            if missed and calls.current.tokens is not None and not this_thread.own_run:
-                raise UnsupportedModelError(
-                    f"This forward pass never ran the attention of layer {missed[0]}, so its heads "
-                    "were not ablated. Does a hook, or the model's own code, pass over that layer?"
-                )
-            return stream
-
-        if session.anatomy.unembed is not None:
-            changes.wrap(session.anatomy.unembed, at_input(check_reached))
-        yield

@@ -13,6 +13,8 @@ RELEASES = {
 }
 # Left out, it now follows the tokenizer and the model. True and False mean what they did.
 CORRECTED_DEFAULTS = {"prepend_bos": ("True", "None")}
+# The search no longer tilts its ranking towards the faithfulness that it reports.
+CORRECTED = {f"find_circuit.{name}" for name in ("edges", "nodes", "curve", "checks", "pairs")}
 
 each_release = pytest.mark.parametrize("release", sorted(RELEASES))
 
@@ -56,7 +58,7 @@ def test_released_columns_come_first_and_in_their_order(release, tables):
         assert set(table["attrs"]) <= set(tables[name].attrs), name
 
 
-@pytest.mark.parametrize("name", RELEASES["v0.2"]["sizes"])
+@pytest.mark.parametrize("name", [x for x in RELEASES["v0.2"]["sizes"] if x not in CORRECTED])
 def test_released_numbers_are_the_same(name, tables):
     then, now = RELEASES["v0.2"]["sizes"][name], surface.sizes(tables[name])
     assert {column: now[column] for column in then} == pytest.approx(then, rel=1e-3, abs=1e-4)

@@ -1,2 +1,0 @@
-from circuit_probe.weights.positional_heads import positional_profile as positional_profile
-from circuit_probe.weights.subspaces import subspaces as subspaces

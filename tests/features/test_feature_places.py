@@ -1,0 +1,216 @@
+"""Features in every analysis, against plain hooks and a model with known features."""
+
+import copy
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from builders import random_ids, tiny
+from pairs import both_sides, random_task
+from superposed import NAME, prompt, with_known_features
+from torch.testing import assert_close
+
+import circuit_probe as cp
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(of the variance there|does not do this task|higher on the corrupt)"
+)
+
+TOKENS = random_ids(2, 6, high=60)
+TASK = random_task((5, 5, 5))
+CLEAN, CORRUPT = both_sides(TASK)
+
+
+class RandomDictionary(torch.nn.Module):
+    """It explains nothing, so its error is large and any slip in the splice shows."""
+
+    def __init__(self, is_transcoder=False, width=32):
+        super().__init__()
+        torch.manual_seed(0)
+        self.encoder, self.decode = torch.nn.Linear(width, 12), torch.nn.Linear(12, width)
+        self.is_transcoder = is_transcoder
+
+    def encode(self, x):
+        return self.encoder(x).relu()
+
+
+HOSTS = {
+    "L1": ("h.1", "input"),
+    "final": ("ln_f", "input"),
+    "ATTN1": ("h.1.attn.c_proj", "output"),
+    "MLP0": ("h.0.mlp", "output"),
+    "MLP1": ("h.1.mlp", "output"),
+}
+"""GPT-2's module for each place. MLP1 has a transcoder."""
+DICTIONARIES = {place: RandomDictionary(place == "MLP1") for place in HOSTS}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return cp.with_features(tiny("gpt2"), DICTIONARIES)
+
+
+def by_hand(model, place, tokens, change=lambda features, error: (features, error)):
+    """The logits, features and error of a run that is rebuilt as `decode(features) + error`."""
+    dictionary, (path, side), seen = DICTIONARIES[place], HOSTS[place], []
+
+    def rebuild(x, source):
+        features = dictionary.encode(source)
+        seen.extend([features, x - dictionary.decode(features)])
+        features, error = change(*(each.clone() for each in seen))
+        return dictionary.decode(features) + error
+
+    module = model.transformer.get_submodule(path)
+    if side == "input":
+        handle = module.register_forward_pre_hook(lambda _, a: (rebuild(a[0], a[0]), *a[1:]))
+    else:
+        handle = module.register_forward_hook(
+            lambda _, a, y: rebuild(y, a[0] if dictionary.is_transcoder else y)
+        )
+    with handle:
+        return model(tokens).logits, *seen
+
+
+def setting(index, value):
+    def change(features, error):
+        features[..., index] = value
+        return features, error
+
+    return change
+
+
+@pytest.mark.parametrize("place", HOSTS)
+def test_recording_and_editing_equal_a_plain_hook(model, place):
+    _, features, error = by_hand(model, place, TOKENS)
+    recorded = cp.record(model, TOKENS, [f"{place}.F", f"{place}.F3", f"{place}.error"])
+    assert_close(recorded[f"{place}.F"], features.flatten(0, 1))
+    assert_close(recorded[f"{place}.F3"], features.flatten(0, 1)[:, 3:4])
+    assert_close(recorded[f"{place}.error"], error.flatten(0, 1))
+
+    def change(features, error):
+        features[:, 2, 3], features[..., 4] = 5, 2 * features[..., 4]
+        return features, error / 2
+
+    expected = by_hand(model, place, TOKENS, change)[0]
+    edits = [cp.Edit(f"{place}.F3", set=5, positions=2), cp.Edit(f"{place}.error", scale=0.5)]
+    with cp.edited(model, *edits), cp.edited(model, cp.Edit(f"{place}.F4", scale=2)):
+        assert_close(model(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_splice_with_no_edit_changes_no_output_and_no_gradient(model):
+    def run():
+        logits = model(TOKENS).logits
+        return logits, torch.autograd.grad(logits.square().sum(), list(model.parameters()))
+
+    def estimates():
+        return [cp.patch(model, TASK, site, method="gradient") for site in ("head", "neuron")]
+
+    before, tables = run(), estimates()
+    everything = [f"{place}.{part}" for place in HOSTS for part in ("F", "error")]
+    with cp.edited(model, cp.Edit(everything, scale=1)):
+        after = run()
+        for found, expected in zip(estimates(), tables, strict=True):
+            np.testing.assert_allclose(found["effect"], expected["effect"], atol=1e-5)
+    assert torch.equal(after[0], before[0])
+    assert_close(after[1], before[1], atol=1e-3, rtol=1e-4)
+
+
+def test_edits_act_in_order_and_a_recording_sees_them(model):
+    vector, dictionary = torch.linspace(-3, 3, 32), DICTIONARIES["L1"]
+    stream = cp.record(model, TOKENS, "L1")["L1"]
+    steer, silence = cp.Edit("L1", add=vector), cp.Edit("L1.F3", set=0)
+
+    def silenced(x):
+        return x - dictionary.encode(x)[:, 3:4] * dictionary.decode.weight[:, 3]
+
+    with cp.edited(model, steer, silence):
+        own, attached = cp.record(model, TOKENS, ["L1", "L1.F3"]), cp.Activations(["L1", "L1.F3"])
+        with cp.attach(model, attached):
+            model(TOKENS)
+    for recorded in (own, attached):
+        assert_close(recorded["L1"], silenced(stream + vector))
+        assert not recorded["L1.F3"].any()
+    with cp.edited(model, silence, steer):
+        # The edit is on the model, whether or not an analysis is told of the dictionaries.
+        assert_close(cp.record(model.original, TOKENS, "L1")["L1"], silenced(stream) + vector)
+
+
+def test_a_feature_steers_generation_as_with_no_cache(model):
+    tokens = TOKENS[:1]
+    for _ in range(4):
+        logits = by_hand(model, "MLP1", tokens, setting(2, 30))[0]
+        tokens = torch.cat([tokens, logits[:, -1:].argmax(-1)], 1)
+    row = cp.generate(model, TOKENS[:1], cp.Edit("MLP1.F2", set=30), max_new_tokens=4).iloc[0]
+    assert list(row["text_edited_ids"]) == tokens[0, 6:].tolist() != list(row["text_ids"])
+
+
+def test_the_known_features_are_recorded_and_steer():
+    model = with_known_features()
+    assert [each.explained_variance for each in model.dictionaries] == pytest.approx([1, 1])
+    on = cp.record(model, prompt(3, 1), "final.F")["final.F"] > 0.99
+    assert [row.nonzero()[:, 0].tolist() for row in on] == [[], [3, 6, 15], [13, 16]]
+    swap = [cp.Edit("L0.F3", set=0, positions=1), cp.Edit("L0.F4", set=1, positions=1)]
+    with cp.edited(model, *swap):
+        assert model(torch.tensor([prompt(3, 1)]))[0, -1].argmax() == NAME + 4
+
+
+def test_the_model_is_left_as_it_was_and_can_gain_more_dictionaries(model):
+    first = cp.with_features(model.original, {"final": DICTIONARIES["final"]})
+    both = copy.deepcopy(cp.with_features(first, {"L1": DICTIONARIES["L1"]}))
+    assert [each.place.label for each in both.dictionaries] == ["L1", "final"]
+    assert_close(*(cp.record(each, TOKENS, "final.F")["final.F"] for each in (both, model)))
+    pd.testing.assert_frame_equal(cp.copying_scores(first), cp.copying_scores(model.original))
+
+
+@pytest.mark.parametrize(
+    ("place", "message"),
+    [
+        ("L0.F1", "has none there. It has them at MLP0, L1, ATTN1, MLP1, final"),
+        ("L1.F12", "there are 12 there"),
+        ("L7.F1", "2 layers"),
+    ],
+)
+def test_a_feature_that_the_model_lacks_is_refused(model, place, message):
+    with pytest.raises(cp.InputError, match=message):
+        cp.record(model, TOKENS, place)
+    with pytest.raises(cp.InputError, match=r"cp.with_features\(model"):
+        cp.record(model.original, TOKENS, "L1.F1")
+
+
+class BatchDependent(RandomDictionary):
+    def encode(self, x):
+        return super().encode(x - x.mean(0))
+
+
+@pytest.mark.parametrize(
+    ("dictionaries", "message"),
+    [
+        (RandomDictionary(), "a place for each dictionary"),
+        ({}, "a place for each dictionary"),
+        ({"L1": 3}, "L1 cannot be used: it is a int, with no encode"),
+        ({"L1H0": RandomDictionary()}, "L1H0 cannot have a dictionary"),
+        ({"L2": RandomDictionary()}, 'after the last is "final"'),
+        (dict.fromkeys(["embed", "L0"], RandomDictionary()), "L0 has two dictionaries"),
+        ({"L1": RandomDictionary(width=16)}, "failed on rows that are 32 wide"),
+        ({"L1": RandomDictionary(is_transcoder=True)}, "a transcoder, whose place is its MLP"),
+        ({"L1": BatchDependent()}, "depend on the other tokens"),
+        ({"L1": "gpt2-small-res-jb"}, "For a release of SAE Lens"),
+    ],
+)
+def test_a_dictionary_that_does_not_fit_is_refused(model, dictionaries, message):
+    with pytest.raises(cp.InputError, match=message):
+        cp.with_features(model.original, dictionaries)
+
+
+def test_an_object_that_does_not_say_what_it_reads_is_tried_both_ways(model):
+    mlp = model.transformer.h[0].mlp
+
+    class Neurons:
+        encode, decode = staticmethod(lambda x: mlp.act(mlp.c_fc(x))), mlp.c_proj
+
+    found = cp.with_features(model.original, {"MLP0": Neurons()})
+    assert found.dictionaries[0].is_transcoder
+    recorded = cp.record(found, TOKENS, ["MLP0.F", "L0N", "MLP0.error"])
+    assert_close(recorded["MLP0.F"], recorded["L0N"])
+    assert recorded["MLP0.error"].abs().max() < 1e-4
