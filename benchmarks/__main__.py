@@ -5,6 +5,7 @@ import sys
 import torch
 
 from benchmarks import (
+    big_models,
     circuits,
     coverage,
     growth,
@@ -15,6 +16,7 @@ from benchmarks import (
     released,
     scoring,
     search,
+    steering,
 )
 
 BENCHMARKS = {
@@ -23,8 +25,15 @@ BENCHMARKS = {
         *([scoring.toy] if peers.CLASSIC else []),
         *(scoring.short, scoring.long, scoring.attached, scoring.scaling, released.released),
         *(circuits.trigrams, circuits.discovery, circuits.composition),
-        *(patching.patches, patching.gradients, patching.pairs, patching.other_models),
+        *(
+            patching.patches,
+            patching.gradients,
+            patching.edges,
+            patching.pairs,
+            patching.other_models,
+        ),
         *(search.greater_than, search.ioi),
+        *(steering.generating, steering.recording, steering.streaming, big_models.big_models),
         *(induction.roles, induction.english),
         *(coverage.coverage, growth.growth, interrupts.interrupts),
     )

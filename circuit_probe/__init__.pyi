@@ -1,5 +1,6 @@
 # Every public name. Type checkers read this list, and `__init__.py` imports from it.
 
+from .adapters.plain import NamedParts as NamedParts
 from .adapters.plain import name_parts as name_parts
 from .attribution.attention_terms import explain_attention as explain_attention
 from .attribution.direct_effects import attribute_logits as attribute_logits
@@ -11,15 +12,20 @@ from .attribution.token_losses import token_losses as token_losses
 from .circuits.edge_scores import score_edges as score_edges
 from .circuits.evaluation import evaluate_circuit as evaluate_circuit
 from .circuits.find_circuit import find_circuit as find_circuit
+from .circuits.result import Circuit as Circuit
 from .compatibility import check as check
 from .errors import InputError as InputError
 from .errors import UnsupportedModelError as UnsupportedModelError
+from .features.dictionary import ModelWithFeatures as ModelWithFeatures
 from .files.export import export as export
 from .files.export import read_table as read_table
+from .induction.account import InductionCircuit as InductionCircuit
 from .induction.discovery import find_induction_circuit as find_induction_circuit
 from .induction.profile import induction_profile as induction_profile
 from .loading.opening import load as load
 from .loading.opening import save as save
+from .neurons.find_neurons import find_neurons as find_neurons
+from .neurons.neuron_circuit import NeuronCircuit as NeuronCircuit
 from .passes.examples import top_examples as top_examples
 from .passes.head_scores import HeadScores as HeadScores
 from .passes.patterns import Patterns as Patterns
@@ -27,16 +33,25 @@ from .passes.run import run as run
 from .passes.scoring import repeated_tokens as repeated_tokens
 from .passes.scoring import score_heads as score_heads
 from .patching.activation_patching import patch as patch
+from .patching.directions import find_directions as find_directions
 from .patching.path_patching import patch_paths as patch_paths
 from .patching.task_argument import make_task as make_task
+from .recording.activation_folder import read_activations as read_activations
+from .recording.activations import Activations as Activations
+from .recording.record import record as record
 from .reports.report import report as report
+from .runtime.adding_features import with_features as with_features
 from .runtime.attach import attach as attach
 from .runtime.pass_protocol import Pass as Pass
+from .steering.ablated import ablated as ablated
 from .steering.ablation import ablate_heads as ablate_heads
-from .steering.ablation import ablated as ablated
+from .steering.edit import Edit as Edit
+from .steering.edited import edited as edited
+from .steering.generation import generate as generate
 from .sweeps.sweeping import sweep as sweep
 from .tasks.task import Task as Task
 from .tasks.task import read_task as read_task
+from .toys.transformer import AttentionOnlyTransformer as AttentionOnlyTransformer
 from .training.loop import train as train
 from .version import __version__ as __version__
 from .viz.attribution_plots import plot_attribution as plot_attribution
@@ -60,6 +75,6 @@ from .weights.direct_path import bigrams as bigrams
 from .weights.matrices import ov_circuit as ov_circuit
 from .weights.matrices import qk_circuit as qk_circuit
 from .weights.matrices import virtual_weights as virtual_weights
-from .weights.stream import positional_profile as positional_profile
-from .weights.stream import subspaces as subspaces
+from .weights.positional_heads import positional_profile as positional_profile
+from .weights.subspaces import subspaces as subspaces
 from .weights.trigrams import skip_trigrams as skip_trigrams

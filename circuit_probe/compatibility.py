@@ -11,25 +11,44 @@ import pandas as pd
 
 from circuit_probe.adapters.selection import is_live
 from circuit_probe.anatomy.refusals import SEE_CHECK
+from circuit_probe.argument_types import DtypeLike, TokenizerLike
 from circuit_probe.attribution.frozen_run import require_linear_paths
 from circuit_probe.circuits.edge_checks import check_size
 from circuit_probe.circuits.edge_graph import Graph
 from circuit_probe.errors import InputError, UnsupportedModelError, known_options
+from circuit_probe.hooks.precision import parse_dtype
 from circuit_probe.loading.live import take
 from circuit_probe.patching.nodes import Nodes
 from circuit_probe.patching.patch_sites import SITES, patch_sites
-from circuit_probe.runtime.entry import in_session
+from circuit_probe.runtime.entry import Model, in_session
 from circuit_probe.runtime.options import Options
+from circuit_probe.runtime.places import locate
 from circuit_probe.runtime.session import Session
 from circuit_probe.tables import make_table, provenance
 from circuit_probe.weights.folding import fold
 
-Need = Callable[[Session], Any]
+Need = Callable[[Session], object]
+"""Something that an analysis needs of a model. It raises the refusal if the model lacks it."""
 
 
 @known_options
-def check(model: Any, *, tokenizer: Any = None, dtype: Any = "float32") -> pd.DataFrame:
-    """A row for each analysis: whether it is `supported` on this model, and if not the `reason`."""
+def check(
+    model: Model, *, tokenizer: TokenizerLike | None = None, dtype: DtypeLike = "float32"
+) -> pd.DataFrame:
+    """Say which analyses work on a model, and why the others do not.
+
+    Args:
+        model: A live model, or a name or path to load.
+        tokenizer: A tokenizer, or its name or folder, for a model that has none of its own.
+        dtype: The type that the analyses would compute in.
+
+    Returns:
+        A row for each `analysis`: whether it is `supported`, and if not the `reason`.
+
+    Example:
+        >>> cp.check("toy-2l").set_index("analysis").loc["patch mlp", "reason"]
+        'toy-2l has no mlp to patch. Choose another site.'
+    """
     options = Options(tokenizer=tokenizer, dtype=dtype)
     named = isinstance(model, str | os.PathLike)
     try:
@@ -37,7 +56,9 @@ def check(model: Any, *, tokenizer: Any = None, dtype: Any = "float32") -> pd.Da
     except UnsupportedModelError as refusal:
         if not (named or is_live(model) or isinstance(model, Mapping)):
             raise
-        attrs = provenance(str(model) if named else type(model).__name__, None, dtype, {})
+        attrs = provenance(
+            str(model) if named else type(model).__name__, None, parse_dtype(dtype), {}
+        )
         return _table(dict.fromkeys(NEEDS, str(refusal)), attrs)
 
 
@@ -68,8 +89,12 @@ def _heads(session: Session) -> None:
         raise UnsupportedModelError(f"{session.name} has no heads.")
 
 
-def _stream(session: Session) -> Any:
+def _stream(session: Session) -> object:
     return session.stream
+
+
+def _stream_place(session: Session) -> None:
+    locate(session, ["embed"])
 
 
 def _sites(kind: str) -> Need:
@@ -116,6 +141,9 @@ NEEDS: dict[str, Sequence[Need]] = {
     "score_heads": [],
     "attach": [_watchable],
     "ablated": [_heads, _watchable],
+    "record": [_stream_place],
+    "edited": [_stream_place, _watchable],
+    "generate": _LOGITS,
     "ablate_heads": [_heads, *_LOGITS],
     "in_context_score": _LOGITS,
     "token_losses": _LOGITS,
@@ -124,6 +152,8 @@ NEEDS: dict[str, Sequence[Need]] = {
     "find_induction_circuit": _LOGITS,
     **{f"patch {site}": [*_LOGITS, _sites(site)] for site in SITES},
     "patch_paths": [_heads, *_STREAM],
+    "find_directions": _STREAM,
+    "find_neurons": [*_LOGITS, _sites("neuron")],
     "evaluate_circuit nodes": _STREAM,
     **dict.fromkeys(("evaluate_circuit edges", "score_edges", "find_circuit"), (*_STREAM, _edges)),
     "logit_lens": [fold],

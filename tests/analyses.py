@@ -15,9 +15,13 @@ IDS = torch.tensor([1, 2, 3, 4, 2, 5, 3, 1, 2, 6, 4, 2])
 TASK = cp.Task([[1, 2, 3, 4], [1, 5, 6, 2]] * 2, [[1, 7, 3, 4], [1, 3, 6, 2]] * 2, 3, 4)
 
 
-def _calls(model, first, last):
+def calls(model, first, last):
     return {
         "score_heads": lambda: cp.score_heads(model, IDS),
+        "record": lambda: cp.record(model, IDS, ["embed", last], positions=[2, -1])["embed"],
+        "generate": lambda: cp.generate(
+            model, IDS[:4], cp.Edit(last, scale=-1, positions="generated"), max_new_tokens=2
+        ),
         "ablate_heads": lambda: cp.ablate_heads(model, last, IDS),
         "in_context_score": lambda: cp.in_context_score(model, IDS),
         "token_losses": lambda: cp.token_losses(model, IDS),
@@ -28,6 +32,8 @@ def _calls(model, first, last):
         ),
         **{f"patch {s}": partial(cp.patch, model, TASK, s, method="gradient") for s in SITES},
         "patch_paths": lambda: cp.patch_paths(model, TASK, f"{last}.k", only=first),
+        "find_directions": lambda: cp.find_directions(model, TASK, at="L1", positions=-1),
+        "find_neurons": lambda: cp.find_neurons(model, TASK, top_k=2).nodes,
         "evaluate_circuit nodes": lambda: cp.evaluate_circuit(model, TASK, [last]),
         "evaluate_circuit edges": lambda: cp.evaluate_circuit(model, TASK, ["embed->logits"]),
         "score_edges": lambda: cp.score_edges(model, TASK, method="gradient"),
@@ -66,9 +72,10 @@ def refusals(model, first, last):
             pass
 
     def each(session):  # Sharing one, so that the model is probed once.
-        return {name: _refusal(call) for name, call in _calls(session, first, last).items()}
+        return {name: _refusal(call) for name, call in calls(session, first, last).items()}
 
     return in_session(take(model), Options(), each) | {
         "attach": _refusal(partial(within, cp.attach, cp.HeadScores())),
+        "edited": _refusal(partial(within, cp.edited, cp.Edit("embed", add=1))),
         "ablated": _refusal(partial(within, cp.ablated, last, method="zero")),
     }

@@ -8,9 +8,11 @@ from typing import Annotated, Any
 import typer
 
 from circuit_probe.cli import (
+    circuit_commands,
     head_commands,
     job_commands,
     model_commands,
+    steering_commands,
     task_commands,
     weights_command,
 )
@@ -23,15 +25,21 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
     "A model": [
         model_commands.score,
         weights_command.weights,
-        task_commands.circuit,
+        circuit_commands.circuit,
         model_commands.report,
         model_commands.check,
     ],
     "A task": [
         task_commands.patch,
         task_commands.patch_paths,
-        task_commands.score_edges,
-        task_commands.evaluate_circuit,
+        circuit_commands.score_edges,
+        circuit_commands.evaluate_circuit,
+        task_commands.find_neurons,
+    ],
+    "Activations": [
+        steering_commands.record,
+        task_commands.find_directions,
+        steering_commands.generate,
     ],
     "Heads in depth": [
         head_commands.ablate_heads,
@@ -62,7 +70,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Find, read and test the attention circuits of a language model."""
+    """Find, read, test and steer the circuits of a language model."""
 
 
 def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:

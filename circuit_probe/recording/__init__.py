@@ -1,0 +1,1 @@
+"""Handing over activations: in memory, or streamed to a folder."""

@@ -1,0 +1,264 @@
+"""`cp.generate`: continue prompts, with and without edits, from the same random draws.
+
+The model's own `generate` does the work where it has one, always choosing the largest logit. To
+sample, Gumbel noise is added to the logits first, which draws exactly from their softmax. Each
+prompt has its own stream of noise, so its text does not depend on its batch or on the device, and
+the edited text differs from the plain one only because of the edits.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from contextlib import nullcontext
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+from typing_extensions import Unpack
+
+from circuit_probe.adapters.huggingface import BridgeAdapter, TransformersAdapter
+from circuit_probe.adapters.plain import PlainAdapter
+from circuit_probe.argument_types import PromptsLike
+from circuit_probe.errors import InputError, check_integer, check_number
+from circuit_probe.hooks.changes import Changes, Forward, has_hooks, this_thread, unwatched
+from circuit_probe.hooks.module_io import first_tensor, replaced
+from circuit_probe.progress import Bar
+from circuit_probe.prompts.batches import Prompts
+from circuit_probe.prompts.vocabulary import Vocabulary
+from circuit_probe.runtime.chosen_positions import ChosenPositions
+from circuit_probe.runtime.entry import Model, analysis, open_session
+from circuit_probe.runtime.open_blocks import OpenBlock, watched
+from circuit_probe.runtime.options import SeededRunOptions
+from circuit_probe.runtime.session import Session
+from circuit_probe.runtime.sites import Args, Kwargs
+from circuit_probe.runtime.user_calls import Generation
+from circuit_probe.runtime.user_runs import hook_user_runs
+from circuit_probe.steering.edit import Edit
+from circuit_probe.steering.edited import PlacedEdits, check_edits, locate_edits, warn_unreached
+from circuit_probe.tables import make_table
+
+MAX_NEW_TOKENS = 100_000
+
+_PLAIN_GREEDY = {
+    **{"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": True},
+    **{"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "return_dict_in_generate": False},
+    **{"temperature": 1.0, "top_p": 1.0, "top_k": 50, "min_length": 0},
+}
+"""transformers' own defaults, which a model's `generation_config` would otherwise override."""
+
+
+@analysis
+def generate(
+    model: Model,
+    prompts: PromptsLike,
+    *edits: Edit,
+    max_new_tokens: int = 32,
+    temperature: float = 0,
+    **options: Unpack[SeededRunOptions],
+) -> pd.DataFrame:
+    """Continue each prompt, and with edits continue it again, to compare the two.
+
+    Args:
+        model: A live model, or a name or path to load.
+        prompts: Text, ids or chats. A chat gets the assistant's reply, or the rest of it.
+        *edits: Changes to make in the second continuation.
+        max_new_tokens: The most tokens to add. A continuation also ends at an end-of-text token.
+        temperature: 0 takes the likeliest token. Above 0, tokens are drawn from the whole
+            distribution at that temperature, with the same random draws for both continuations.
+        **options: `seed`, `prepend_bos`, `truncate`, `tokenizer`, `batch_size`, `dtype`.
+
+    Returns:
+        A row for each prompt: `prompt_index, prompt`, and the continuation as `text, text_ids`.
+        With edits, also `text_edited, text_edited_ids`.
+
+    Example:
+        >>> no_induction = cp.Edit("L1H0", set=0)
+        >>> table = cp.generate("wired-2l", "abcdeab", no_induction, max_new_tokens=3)
+        >>> table["text"].item(), table["text_edited"].item() == "cde"
+        ('cde', False)
+    """
+    check_edits(edits)
+    max_new_tokens = check_integer("max_new_tokens", max_new_tokens, 1, MAX_NEW_TOKENS)
+    temperature = check_number("temperature", temperature, 0, 1e6)
+    session = open_session(model, **options)
+    session.require_logits()
+    read = session.own_prompts(prompts, continue_reply=True)
+    _check_fit(session, read, edits, max_new_tokens)
+    located = locate_edits(session, edits)
+
+    plain: dict[int, list[int]] = {}
+    steered: dict[int, list[int]] = {}
+    unreached = []
+    with Bar("Generating", len(read) * max_new_tokens * (2 if edits else 1)) as bar:
+        writer = _Writer(session, read, max_new_tokens, temperature, bar)
+        for indices in writer.plan():
+            plain |= writer.write(indices, None)
+            if edits:
+                placed = PlacedEdits(session, [x._for_prompts(indices) for x in edits], located)
+                steered |= writer.write(indices, placed.block())
+                unreached.append(placed.unreached())
+    warn_unreached(set.intersection(*unreached) if unreached else set())
+
+    vocabulary, numbers = session.vocabulary, range(len(read))
+    columns: dict[str, object] = {"prompt_index": np.array(numbers), "prompt": session.texts(read)}
+    for name, written in (("text", plain), ("text_edited", steered))[: 2 if edits else 1]:
+        columns[name] = [
+            _continuation(vocabulary, read.ids[i].tolist(), written[i]) for i in numbers
+        ]
+        columns[f"{name}_ids"] = [written[i] for i in numbers]
+    settings = {
+        "max_new_tokens": max_new_tokens,
+        "temperature": temperature,
+        "seed": session.options.seed,
+        "edits": [edit._note() for edit in edits],
+    }
+    return make_table(columns, session.attrs(read.settings | settings))
+
+
+def _check_fit(session: Session, prompts: Prompts, edits: Sequence[Edit], n_new: int) -> None:
+    """Refuse what would fail part of the way through."""
+    for number, ids in enumerate(prompts.ids):
+        if session.n_ctx is not None and len(ids) + n_new - 1 > session.n_ctx:
+            raise InputError(
+                f"Prompt {number} has {len(ids)} tokens, and the model's context is {session.n_ctx}"
+                f", so at most {session.n_ctx + 1 - len(ids)} can follow. Lower max_new_tokens."
+            )
+    for edit in edits:
+        chosen = ChosenPositions(edit._positions, session)
+        chosen.check_count(len(prompts))
+        for number, ids in enumerate(prompts.ids if chosen.n_texts else ()):
+            chosen.count(ids, number)
+
+
+def _continuation(vocabulary: Vocabulary, prompt: list[int], new: list[int]) -> str:
+    """Decoded after the prompt, since some tokenizers drop the space that starts a text."""
+    if vocabulary.tokenizer is None:
+        return vocabulary.text(new)
+    start, whole = vocabulary.text(prompt), vocabulary.text(prompt + new)
+    return whole[len(start) :] if whole.startswith(start) else vocabulary.text(new)
+
+
+class _Writer:
+    """Continues batches of the prompts."""
+
+    def __init__(
+        self, session: Session, prompts: Prompts, n_new: int, temperature: float, bar: Bar
+    ) -> None:
+        self.session, self.prompts, self.n_new = session, prompts, n_new
+        self.temperature, self.bar, self.adapter = temperature, bar, session.adapter
+        config = getattr(self.adapter.network, "generation_config", None)
+        named = [getattr(x, "eos_token_id", None) for x in (config, session.vocabulary.tokenizer)]
+        listed = (np.ravel(ids).tolist() for ids in named if ids is not None)
+        self.ends: list[int] = sorted({i for ids in listed for i in ids if i < session.d_vocab})
+
+    def plan(self) -> list[list[int]]:
+        """Prompts of unlike length share a batch only where padding surely changes nothing."""
+        session, adapter = self.session, self.adapter
+        pads = (
+            type(adapter) is TransformersAdapter
+            and "position_ids" in inspect.signature(type(adapter.network).forward).parameters
+            and len(session.anatomy.attention) == session.n_layers
+            and not adapter.length_matters
+            and not has_hooks(adapter.modules)
+        )
+        longest = max(map(len, self.prompts.ids)) + self.n_new
+        rows = session.options.batch_size or max(1, session.batch_tokens(longest) // longest)
+        return list(self.prompts.plan(0, rows, one_length=not pads))
+
+    def write(self, indices: list[int], edits: OpenBlock | None) -> dict[int, list[int]]:
+        """Each prompt's new ids, up to any end-of-text token."""
+        session, reversed_ids = self.session, [self.prompts.ids[i][::-1] for i in indices]
+        batch = Prompts(reversed_ids).batch(range(len(indices)), session.device)
+        tokens, mask = batch.tokens.flip(1), batch.mask.flip(1)  # Padded on the left.
+        done = self.bar.n + len(indices) * self.n_new
+        # With no edits of ours, a block is still opened to tell the user's own what the prompt is.
+        block = edits or OpenBlock(lambda rows: [])
+        follow = edits is not None or id(self.adapter.network) in watched
+        with hook_user_runs(session, block) if follow else nullcontext((None, None)) as (_, calls):
+            generation = Generation(tokens, mask)
+            with Changes() as changes, calls.generating(generation) if calls else nullcontext():
+                changes.set(this_thread, "own_run", False)
+                session.precision.apply(changes)
+                session.room.note(tokens)
+                new = self._run(changes, tokens, mask, _Chooser(self, indices)).tolist()
+        self.bar.advance(done - self.bar.n)
+        rows = (list(takewhile(lambda token: token not in self.ends, row)) for row in new)
+        return dict(zip(indices, rows, strict=True))
+
+    def _run(
+        self,
+        changes: Changes,
+        tokens: Int[Tensor, "batch pos"],
+        mask: Bool[Tensor, "batch pos"],
+        chooser: _Chooser,
+    ) -> Int[Tensor, "batch new"]:
+        adapter, model = self.adapter, self.adapter.model
+        if not self._has_own_generate():
+            return self._step_by_step(tokens, chooser)
+        changes.wrap(model, chooser.around_forward)
+        if type(adapter) is TransformersAdapter:
+            options = _PLAIN_GREEDY | {
+                "attention_mask": mask.long(),
+                "eos_token_id": self.ends or None,
+            }
+            options["pad_token_id"] = self.ends[0] if self.ends else 0
+        else:
+            options = {"do_sample": False, "verbose": False, "return_type": "tokens"}
+            options |= {"stop_at_eos": bool(self.ends), "eos_token_id": self.ends or None}
+        return model.generate(tokens, max_new_tokens=self.n_new, **options)[:, tokens.shape[1] :]
+
+    def _has_own_generate(self) -> bool:
+        """Whether it has one whose arguments we know, and that gives what the model would."""
+        adapter, model = self.adapter, self.adapter.model
+        if isinstance(adapter, PlainAdapter) or not hasattr(model, "generate"):
+            return False
+        if isinstance(adapter, BridgeAdapter | TransformersAdapter):
+            return True
+        # A HookedTransformer's finds padding in ids that are all zero, and misplaces these.
+        pad = getattr(model.tokenizer, "pad_token_id", 0)
+        return bool(pad) and adapter.query_key_positions is None
+
+    def _step_by_step(
+        self, tokens: Int[Tensor, "batch pos"], chooser: _Chooser
+    ) -> Int[Tensor, "batch new"]:
+        """With no cache: the whole text is run for each new token."""
+        n_prompt, ends = tokens.shape[1], tokens.new_tensor(self.ends)
+        for _ in range(self.n_new):
+            logits = chooser.noisy(self.adapter.call(tokens)[:, -1])
+            tokens = torch.cat([tokens, logits.argmax(1, keepdim=True).to(tokens)], dim=1)
+            if (tokens[:, n_prompt:, None] == ends).flatten(1).any(1).all():
+                break
+        return tokens[:, n_prompt:]
+
+
+class _Chooser:
+    """Turns one batch's logits into scores whose largest is the token to take."""
+
+    def __init__(self, writer: _Writer, indices: list[int]) -> None:
+        self._temperature, self._bar = writer.temperature, writer.bar
+        seed = writer.session.options.seed
+        self._draws = [np.random.default_rng([seed, index]) for index in indices]
+
+    def noisy(self, logits: Tensor) -> Tensor:
+        self._bar.advance(len(logits))
+        if not self._temperature:
+            return logits
+        noise = np.stack([draw.gumbel(size=logits.shape[1]) for draw in self._draws])
+        with unwatched():
+            return logits.float() + self._temperature * torch.from_numpy(noise).float().to(
+                logits.device
+            )
+
+    def around_forward(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        result = forward(*args, **kwargs)
+        logits = first_tensor(result)
+        assert logits is not None
+        last = logits[:, -1]
+        if (scores := self.noisy(last)) is last:
+            return result
+        return replaced(result, logits, scores[:, None])
