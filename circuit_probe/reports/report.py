@@ -7,32 +7,39 @@ from pathlib import Path
 from typing_extensions import Unpack
 
 from circuit_probe.argument_types import PromptsLike
+from circuit_probe.circuits.find_circuit import find_circuit
+from circuit_probe.circuits.result import Circuit
 from circuit_probe.errors import InputError
 from circuit_probe.files.atomic import PathLike, check_writable, user_path, write_text
-from circuit_probe.patching.task_argument import TaskLike
+from circuit_probe.patching.task_argument import TaskLike, as_task
 from circuit_probe.reports.induction_report import induction_report
+from circuit_probe.reports.task_measurements import require_same_model
 from circuit_probe.reports.task_report import task_report
 from circuit_probe.runtime.entry import Model, analysis, open_session
 from circuit_probe.runtime.options import SeededPromptOptions
+from circuit_probe.runtime.session import Session
 
 
 @analysis
 def report(
-    model: Model,
+    model: Model | Circuit,
     path: PathLike,
     prompts: PromptsLike | None = None,
     *,
     task: TaskLike | None = None,
+    circuit: Circuit | None = None,
     **options: Unpack[SeededPromptOptions],
 ) -> Path:
     """Write one HTML file to explore a circuit in. It works offline.
 
     Args:
-        model: A live model, or whatever `cp.load` takes.
+        model: A live model, or whatever `cp.load` takes. Or a circuit, as from
+            `cp.read_circuit`: its page then needs no model, and has no attention or maps.
         path: The file to write, which ends in `.html`.
         prompts: For the report on induction, the prompts whose attention it shows. By default,
             one short repeated text and one random repeat.
         task: Report on the circuit that does this task, instead of on induction.
+        circuit: Report on this circuit, which was found in `model`, instead of searching again.
         **options: `seed`, `prepend_bos`, `truncate`, `tokenizer` and `dtype`.
 
     Returns:
@@ -42,13 +49,41 @@ def report(
         >>> cp.report("toy-0l", "report.html").name
         'report.html'
     """
-    session = open_session(model, **options)
     target = user_path(path)
     if target.suffix.lower() not in (".html", ".htm") or target.is_dir():
         raise InputError(f"{path} must be the name of a file that ends in .html.")
-    if prompts is not None and task is not None:
+    if prompts is not None and (task is not None or circuit is not None):
         raise InputError("Pass prompts or task, not both: a task's report shows its own prompts.")
+    if circuit is not None and not isinstance(circuit, Circuit):
+        raise InputError(
+            f"circuit is a {type(circuit).__name__}, but must be the result of cp.find_circuit or "
+            "cp.read_circuit."
+        )
     check_writable(target)
-    page = induction_report(session, prompts) if task is None else task_report(session, task)
+    if isinstance(model, Circuit):
+        if options or any(each is not None for each in (prompts, task, circuit)):
+            raise InputError(
+                "A circuit's own report takes only the circuit and the path. For more, call "
+                "cp.report(model, path, circuit=circuit)."
+            )
+        page = task_report(model, model.task, None)
+    elif task is None and circuit is None:
+        page = induction_report(open_session(model, **options), prompts)
+    else:
+        page = _measured_task_report(open_session(model, **options), task, circuit)
     write_text(target, page)
     return target
+
+
+def _measured_task_report(session: Session, task: TaskLike | None, circuit: Circuit | None) -> str:
+    if circuit is None:
+        circuit = find_circuit(session, task)
+        return task_report(circuit, circuit.task, session)
+    pairs = circuit.task if task is None else as_task(session, task)
+    if pairs is None or circuit.pairs.empty:
+        hint = "Pass it as task=, or call" if len(circuit.pairs) else "Call"
+        raise InputError(
+            f"This circuit was stored without its task. {hint} cp.report(circuit, path)."
+        )
+    require_same_model(session, circuit, pairs)
+    return task_report(circuit, pairs, session)

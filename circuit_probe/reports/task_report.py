@@ -1,145 +1,109 @@
-"""The report on the circuit that does a task."""
+"""The report on the circuit that does a task: the circuit's own tables, and the task in words."""
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
 import pandas as pd
 
-from circuit_probe.circuits.find_circuit import find_circuit
-from circuit_probe.errors import InputError
-from circuit_probe.patching.activation_patching import patch
-from circuit_probe.patching.paired_task import as_task
-from circuit_probe.reports.report_patterns import PATTERN_BYTES, record
+from circuit_probe.circuits.result import Circuit
+from circuit_probe.reports.task_measurements import Measurements, measure
 from circuit_probe.runtime.session import Session
 from circuit_probe.tasks.task import Task
-from circuit_probe.tasks.task_ids import TaskIds
-from circuit_probe.viz.page_data import RecordedPair, RecordedPatterns, Section, start_of
-from circuit_probe.viz.pages import task_page
+from circuit_probe.viz.page_data import Section, start_of
+from circuit_probe.viz.task_page import task_page
 
-_MOST_PATCHED_PAIRS = 64
-_MOST_POSITIONS = 32
-_MAPS = {
-    "head": "Each head's output",
-    "residual": "The stream, by position",
-    "mlp": "Each MLP, by position",
+_METRICS = {
+    "logit_diff": "the answer's logit minus the wrong one's",
+    "prob_diff": "the answers' probability minus the wrong ones'",
+    "log_prob": "the answer's log-probability",
+    "kl": "the negative KL divergence from the clean prediction",
 }
+_TABLES = {
+    "checks": (
+        "The circuit and its controls",
+        "Faithfulness on held-out pairs: of the circuit, of every edge but the circuit's, of "
+        "random connected circuits of its size, and of the circuit with each edge kept only where "
+        "it acts. 1 is the whole model, and 0 is no edge at all.",
+    ),
+    "groups": (
+        "Groups",
+        "effect is lost when the whole group leaves the circuit, and model_effect when it takes "
+        "its corrupt output in the whole model.",
+    ),
+    "group_edges": (
+        "Connections between groups",
+        "effect is lost when all those edges leave the circuit together.",
+    ),
+    "nodes": (
+        "Nodes",
+        "effect is in the circuit, and model_effect in the whole model. position is where a node "
+        "matters most, and attends_to where it looks from there.",
+    ),
+    "edges": ("Edges", "effect is lost when that one edge leaves the circuit."),
+    "left_out": ("Left out", "What matters in the whole model, and is not in the circuit."),
+    "curve": (
+        "Size and faithfulness",
+        "On the held-out pairs. error is the mean size of a pair's miss, as a share of the gap.",
+    ),
+}
+_NO_MODEL = (
+    "This page was written with no model. For attention, effects by position and maps of "
+    "patching, call cp.report(model, path, circuit=circuit)."
+)
 
 
-def task_report(session: Session, given: Any) -> str:
-    task = as_task(session, given)
-    ids = task.encode(session.vocabulary, session.n_ctx, prepend_bos=session.options.prepend_bos)
-    circuit = find_circuit(session, task)
-    maps, patching = _maps(session, task, ids)
-    pairs = _pairs(session, circuit, task, ids)
-    heads = _by_interest(session, circuit, maps)
-    recorded, attention = _attention(session, ids, pairs.table["prompt_index"].tolist(), *heads)
-    about = f"{len(task)} pairs{f' of {task.name}' if task.name else ''}, by {task.metric_name}"
-    notes = {"patching": patching, "attention": attention, "task": about}
-    return task_page(circuit, [pairs, *_circuit_sections(circuit)], maps, recorded, notes)
-
-
-def _circuit_sections(circuit: Any) -> list[Section]:
-    checks = (
-        "Faithfulness on the held-out pairs: of the circuit, of every edge but the circuit's, and "
-        "of random connected circuits of its size. 1 is the whole model, and 0 is no edge at all."
-    )
-    edges = "The share of the gap that is lost when one edge is taken out of the circuit."
-    nodes = (
-        "position is where a node's effect is greatest, and attends_to where it looks from there."
-    )
-    curve = "On the held-out pairs. error is the mean size of a pair's miss, as a share of the gap."
-    sections = [
-        Section("checks", "The circuit and its controls", checks, circuit.checks),
-        Section("edges", "Edges", edges, circuit.edges),
-        Section("nodes", "Nodes", nodes, circuit.nodes),
-        Section("curve", "Size and faithfulness", curve, circuit.curve),
+def task_report(circuit: Circuit, task: Task | None, session: Session | None) -> str:
+    """With no session, the page has only what the circuit holds."""
+    pairs = _pairs(circuit, task, session)
+    sections = [pairs] + [
+        Section(name, *words, getattr(circuit, name)).within() for name, words in _TABLES.items()
     ]
-    return [section.within() for section in sections if len(section.table)]
+    if session is None or task is None:
+        measured = Measurements()
+    else:
+        measured = measure(session, circuit, task, pairs.table["prompt_index"].tolist())
+    notes = measured.notes | _about(circuit, task) | {"stored": _NO_MODEL * (session is None)}
+    filled = [each for each in (*sections, *measured.sections) if len(each.table)]
+    return task_page(circuit, filled, measured.maps, measured.attention, notes)
 
 
-def _pairs(session: Session, circuit: Any, task: Task, ids: TaskIds) -> Section:
+def _about(circuit: Circuit, task: Task | None) -> dict[str, str]:
+    """The task and its terms, for the top of the page; and the method, for its foot."""
+    attrs, n_pairs = circuit.attrs, len(circuit.pairs)
+    if not n_pairs:
+        return {"task": "", "method": "read from a file"}
+    metric = attrs["settings"]["metric"]
+    named = f" of {task.name}" if task is not None and task.name else ""
+    stated = (
+        f"This is one of {n_pairs:,} pairs{named}; its prompts differ where underlined. The metric "
+        f"is {_METRICS.get(metric, 'a function that the task gives')}: on average "
+        f"{attrs['clean']:.2f} on clean prompts and {attrs['corrupt']:.2f} on corrupt ones. The "
+        f"gap is their difference, {attrs['clean'] - attrs['corrupt']:.2f}. Effects and "
+        "faithfulness are shares of the gap: 0 is none of it, and 1 is all."
+    )
+    method = f"{n_pairs:,} pairs{named}, by {metric}"
+    if circuit.found:
+        method += f"; the circuit's effects are exact, on {attrs['n_effect_pairs']} held-out pairs"
+    return {"task": stated, "method": method}
+
+
+def _pairs(circuit: Circuit, task: Task | None, session: Session | None) -> Section:
     """The worst first, so that a cut keeps the failures."""
     table = circuit.pairs.assign(miss=circuit.pairs["circuit"] - circuit.pairs["clean"])
     table = table.sort_values("miss", key=abs, ascending=False, kind="stable")
-    for side in ("clean", "corrupt"):
-        typed, rows = getattr(task, side), getattr(ids, side)
-        table[f"{side}_prompt"] = [
-            start_of(
-                typed[i] if isinstance(typed[i], str) else session.vocabulary.text(rows[i].tolist())
-            )
-            for i in table["prompt_index"]
-        ]
-    about = "Each pair's metric. miss is the circuit's less the clean one; the largest come first."
+    for side in ("clean", "corrupt") if task is not None else ():
+        prompts = getattr(task, side)
+        texts = [start_of(_text(prompts[index], session)) for index in table["prompt_index"]]
+        table[f"{side}_prompt"] = pd.Series(texts, table.index, dtype=object)
+    about = "Each pair's metric. miss is the circuit's minus the clean one, and sorts by its size."
     if not circuit.found:
         about, table = "Each pair's metric.", table.drop(columns=["circuit", "miss"])
-    return Section("pairs", "Pairs", about, table).within()
+    return Section(
+        "pairs", "Pairs", about, table, ("prompt_index", "clean_prompt", "miss")
+    ).within()
 
 
-def _maps(session: Session, task: Task, ids: TaskIds) -> tuple[list[Section], str]:
-    count = min(len(task), _MOST_PATCHED_PAIRS)
-    note = (
-        "Each cell is the share of the gap that one clean activation restores in the corrupt run"
-        + (f", on the first {count} of {len(task)} pairs." if count < len(task) else ".")
-    )
-    positions: Any = True
-    # Where a name moves from pair to pair, an index means nothing.
-    moving = any(np.ptp(places) for places in ids.positions.values())
-    if moving or max(map(len, ids.clean)) > _MOST_POSITIONS:
-        positions = sorted(ids.positions, key=lambda name: ids.positions[name].mean())
-        note += " Only the task's named positions were patched."
-    maps = []
-    for site, title in _MAPS.items():
-        if site == "mlp" and not any(part.kind == "mlp" for part in session.stream.sublayers):
-            continue
-        try:
-            table = patch(session, task[:count], site, by_position=site != "head" and positions)
-        except InputError as error:
-            note += f" The map of the site {site!r} is missing. {error}"
-            continue
-        about = f"From cp.patch, at the site {site!r}."
-        maps.append(Section(f"patch_{site}", title, about, table).within())
-    return maps, note
-
-
-def _by_interest(session: Session, circuit: Any, maps: list[Section]) -> tuple[list[str], int]:
-    """Every head, with the circuit's first; and how many those are."""
-    every = [head.label for head in session.all_heads()]
-
-    def ranked(table: pd.DataFrame) -> list[str]:
-        labels = table.sort_values("effect", key=abs, ascending=False)["label"]
-        return list(labels[labels.isin(every)])
-
-    own = ranked(circuit.nodes) if len(circuit.nodes) else []
-    patched = [label for each in maps if each.name == "patch_head" for label in ranked(each.table)]
-    return list(dict.fromkeys([*own, *patched, *every])), len(own)
-
-
-def _attention(
-    session: Session, ids: TaskIds, pairs: list[int], heads: list[str], n_own: int
-) -> tuple[list[RecordedPair], str]:
-    """Heads outside the circuit are left out first, then the pairs that it does best on."""
-    lengths, n_heads = np.array([len(ids.clean[index]) for index in pairs]), len(heads)
-    for n_heads in range(len(heads), -1, -1):
-        n_pairs = int((2 * RecordedPatterns.size(lengths, n_heads).cumsum() <= PATTERN_BYTES).sum())
-        if n_pairs == len(pairs) or (n_pairs and n_heads <= max(n_own, 1)):
-            break
-    if not (n_heads and n_pairs):
-        return [], "The prompts are too long for this file to hold their attention." * bool(heads)
-    kept, labels = pairs[:n_pairs], heads[:n_heads]
-    clean, corrupt = (
-        record(session, [side[i] for i in kept], labels) for side in (ids.clean, ids.corrupt)
-    )
-    recorded = [
-        RecordedPair(
-            index, one, other, {name: int(at[index]) for name, at in ids.positions.items()}
-        )
-        for index, one, other in zip(kept, clean, corrupt, strict=True)
-    ]
-    note = (
-        f"To keep this file small, it has the attention of {n_heads} of {len(heads)} heads, the "
-        "circuit's first"
-        + (f", on the worst {n_pairs} of {len(ids)} pairs." if n_pairs < len(ids) else ".")
-    )
-    return recorded, note if n_heads < len(heads) or n_pairs < len(ids) else ""
+def _text(prompt: str | list[int], session: Session | None) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    are_ids = session is not None and all(isinstance(each, int) for each in prompt)
+    return session.vocabulary.text(prompt) if session and are_ids else " ".join(map(str, prompt))

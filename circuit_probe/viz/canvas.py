@@ -36,6 +36,7 @@ ROLES = {
     "previous_token": "#FBE3B0",
     "duplicate_token": "#E5D8F2",
     "induction": "#C9E5F6",
+    "inhibition": "#F7F3B5",
     "mover": "#C5EBD5",
     "suppressor": "#F6C3BB",
     "": "#F2F2F2",

@@ -49,6 +49,10 @@ class DrawnEdge:
     curve: list[Point]
     """The four points of a cubic Bézier curve."""
 
+    @property
+    def target(self) -> str:
+        return f"{self.node}.{self.input}" if self.input else self.node
+
 
 @dataclass
 class Layout:

@@ -23,11 +23,18 @@ class TaskCircuitLike(Protocol):
     nodes: pd.DataFrame
     curve: pd.DataFrame
     checks: pd.DataFrame
+    groups: pd.DataFrame
+    group_edges: pd.DataFrame
+    left_out: pd.DataFrame
+    scores: pd.DataFrame
+    example: dict[str, Any]
 
     @property
     def attrs(self) -> dict[Hashable, Any]: ...
 
-    def _sentences(self) -> list[str]: ...
+    def at(self, n_edges: int, /) -> pd.DataFrame: ...
+
+    def sentences(self) -> list[str]: ...
 
 
 class CurveResult(Protocol):

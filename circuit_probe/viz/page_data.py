@@ -14,8 +14,6 @@ from jaxtyping import Float
 from jinja2.utils import htmlsafe_json_dumps
 from numpy.typing import ArrayLike
 
-from circuit_probe.viz.diagram_layout import lay_out
-
 _MOST_CHARACTERS = 2000  # Of a prompt, where a page quotes it.
 _LEVELS = 65535
 """Attention is stored in two bytes a weight."""
@@ -62,11 +60,13 @@ class RecordedPair:
     clean: RecordedPatterns
     corrupt: RecordedPatterns
     positions: Mapping[str, int]
-    """Where the task's named positions lie in this pair."""
+    """Where the task's named positions lie in the clean prompt."""
+    twins: list[int]
+    """For each clean position, the corrupt one that stands for it."""
 
     def packed(self) -> dict[str, Any]:
         sides = {"clean": self.clean.packed(), "corrupt": self.corrupt.packed()}
-        return sides | {"positions": dict(self.positions)}
+        return sides | {"positions": dict(self.positions), "twins": self.twins}
 
 
 @dataclass
@@ -119,31 +119,6 @@ class Section:
 def start_of(text: str) -> str:
     """As much of a prompt as a page quotes."""
     return text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "…"
-
-
-def packed_diagram(edges: pd.DataFrame) -> dict[str, Any]:
-    layout = lay_out(edges)
-    return {
-        "width": layout.width,
-        "height": layout.height,
-        "layers": [[layer, layout.height - y] for layer, y in layout.layers.items()],
-        "nodes": [[n, round(x), round(layout.height - y)] for n, (x, y) in layout.nodes.items()],
-        "edges": [
-            [
-                *(edge.source, edge.node, edge.input),
-                *(float(f"{edge.effect:.6g}"), round(edge.strength, 2)),
-                "M"
-                + "C".join(
-                    _points(part, layout.height) for part in (edge.curve[:1], edge.curve[1:])
-                ),
-            ]
-            for edge in layout.edges
-        ],
-    }
-
-
-def _points(points: list[tuple[float, float]], height: float) -> str:
-    return " ".join(f"{x:.0f} {height - y:.0f}" for x, y in points)
 
 
 def _rows(table: pd.DataFrame) -> list[tuple[Any, ...]]:

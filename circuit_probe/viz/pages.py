@@ -5,28 +5,21 @@ from __future__ import annotations
 import base64
 import io
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jinja2
 from matplotlib.figure import Figure
 
-from circuit_probe.viz.canvas import EDGES, ROLES
 from circuit_probe.viz.circuit_diagram import plot_circuit
-from circuit_probe.viz.diagram_layout import NODE_HEIGHT, NODE_WIDTH
 from circuit_probe.viz.drawable import InductionCircuitLike, TaskCircuitLike, is_induction_circuit
 from circuit_probe.viz.induction_diagram import has_diagram
 from circuit_probe.viz.page_data import (
-    RecordedPair,
     RecordedPatterns,
     ScoredPrompt,
     Section,
-    packed_diagram,
 )
 
 SCORES = ["induction", "previous_token", "duplicate_token"]
 """The order of a `ScoredPrompt`'s scores."""
-
-_MOST_STOPS = 40  # Of the slider, since each stores a diagram.
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("circuit_probe.viz", "web"),
@@ -72,47 +65,6 @@ def induction_page(
             "recordings": [recording.packed() for recording in recordings],
         },
     )
-
-
-def task_page(
-    circuit: Any,
-    sections: Sequence[Section],
-    maps: Sequence[Section],
-    pairs: Sequence[RecordedPair],
-    notes: Mapping[str, str],
-) -> str:
-    """`maps` are tables of `cp.patch`, which are drawn as well as listed."""
-    positions = Section("", "", "", circuit._position_effects).within()
-    return render(
-        "task.html",
-        attrs=circuit.attrs,
-        sentences=circuit._sentences(),
-        sections={section.name: section for section in (*sections, *maps)},
-        maps=maps,
-        notes=notes,
-        data={
-            "tables": {section.name: section.packed() for section in (*sections, *maps)},
-            "positions": positions.packed(),
-            "maps": [section.name for section in maps],
-            "stops": _stops(circuit),
-            "pairs": {pair.index: pair.packed() for pair in pairs},
-            "style": {"roles": ROLES, "edges": EDGES, "node": [NODE_WIDTH, NODE_HEIGHT]},
-        },
-    )
-
-
-def _stops(circuit: Any) -> list[dict[str, Any]]:
-    """The sizes that the slider stops at, each with its diagram."""
-    sizes = sorted(circuit._curve_edges)
-    edges = {
-        size: circuit._curve_edges[size] for size in sizes[:: -(-len(sizes) // _MOST_STOPS) or 1]
-    }
-    found = len(circuit.edges)
-    edges |= {found: circuit.edges} if found else {}
-    return [
-        {"size": int(size), "found": bool(0 < found == size), **packed_diagram(edges[size])}
-        for size in sorted(edges)
-    ]
 
 
 def circuit_fragment(

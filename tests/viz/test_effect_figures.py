@@ -28,6 +28,7 @@ def circuit(edges):
     edges = pd.DataFrame(edges, columns=["source", "target", "effect"])
     return SimpleNamespace(
         edges=edges,
+        groups=pd.DataFrame(),
         nodes=pd.DataFrame({"label": ["L1H0"], "role": ["mover"], "position": ["end"]}),
         curve=pd.DataFrame(
             {"size": [40, 2, 5], "faithfulness": [1, 0.2, 0.9], "faithfulness_sem": 0.05}

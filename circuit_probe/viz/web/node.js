@@ -1,57 +1,50 @@
-// The chosen node: its edges at the chosen size, and its effect by position.
+// A node's panel: what it does, its edges at the chosen size, and its effect by position.
 
-const nodeOf = (target) => target.split(".")[0];
-
-function signedBar(value, top) {
-  const fill = element("i", { class: value < 0 ? "against" : "" });
-  fill.style.cssText = `width: ${(50 * Math.abs(value)) / top}%; ${value < 0 ? "right" : "left"}: 50%`;
-  return element("span", { class: "bar", "aria-hidden": "true" }, fill);
-}
-
-function nodeLink(name) {
-  const link = element("button", { type: "button", class: "link" }, name);
-  link.addEventListener("click", () => update({ node: nodeOf(name), token: "" }));
-  return link;
-}
-
-function nodeEdges(stop) {
-  const estimated = () => stop.edges.map(([source, node, input, effect]) => ({ source, target: input ? `${node}.${input}` : node, effect }));
-  const own = (stop.found ? records("edges") : estimated()).filter((edge) => [edge.source, nodeOf(edge.target)].includes(state.node));
-  if (!own.length) return [note(`${state.node} has no edge among these ${stop.edges.length}.`)];
-  own.sort((a, b) => Math.abs(b.effect) - Math.abs(a.effect));
-  const name = (end) => (nodeOf(end) === state.node ? end : nodeLink(end));
-  const rows = own.map((edge) => [name(edge.source), name(edge.target), withError(edge, "effect"), signedBar(edge.effect, largest([own[0].effect]))]);
-  return [
-    note(stop.found ? "The share of the gap that is lost when one edge leaves the circuit." : "At this size, effects are estimates from gradients."),
-    element("div", { class: "scroll short" }, simpleTable(["source", "target", "effect", ""], rows)),
+function nodeEdges(label) {
+  const stop = chosenStop();
+  const scored = () => stop.edges.map(([source, node, input, score]) => ({ source, target: input ? `${node}.${input}` : node, score }));
+  const edges = stop.exact ? records("edges") : scored();
+  const inputName = (target) => ({ q: "query", k: "key", v: "value" })[target.split(".")[1]] ?? "input";
+  function side(id, title, header, own, other) {
+    const cells = (edge) => [nodeLink(nodeOf(edge[other])), inputName(edge.target)];
+    if (stop.exact) return effectTable(id, title, header, own, cells);
+    return titledTable(id, title, [...header, "score (an estimate)"], sorted(own, "-score").map((edge) => [...cells(edge), fixed(edge.score)]));
+  }
+  const tables = [
+    ...side("incoming", "It reads", ["from", "into"], edges.filter((edge) => nodeOf(edge.target) === label), "source"),
+    ...side("outgoing", "It feeds", ["to", "into"], edges.filter((edge) => edge.source === label), "target"),
   ];
+  const among = edges.length < stop.size ? `the strongest ${edges.length} of these ${stop.size}` : `these ${stop.size}`;
+  if (!tables.length) return [note(`${label} has no edge among ${among}.`)];
+  const meaning = stop.exact ? "An edge's effect is what is lost when it alone leaves the circuit." : "A score is the search's estimate of an edge's worth, and is not an effect.";
+  return [...tables, note(`${meaning}${edges.length < stop.size ? ` Only ${among} are listed.` : ""}`)];
 }
 
-function nodePositions() {
-  const own = unpacked(data.positions).filter((row) => row.label === state.node);
-  if (!own.length) return note("This was measured only for the heads and MLPs of the circuit that was found.");
-  own.sort((a, b) => Math.abs(b.effect) - Math.abs(a.effect));
-  const top = largest(own.map((row) => row.effect));
-  const pair = data.pairs[state.pair];
-  const token = (position) => pair?.clean.tokens.at(pair.positions[position] ?? position);
-  const rows = own.map(({ position, effect }) => [readable(String(position)), pair ? tokenChip(token(position)) : "", fixed(effect), signedBar(effect, top)]);
-  return element("div", { class: "scroll short" }, simpleTable(["position", `in pair ${state.pair}`, "effect", ""], rows));
+function nodePositions(label) {
+  const rows = records("position_effects").filter((row) => row.label === label);
+  const table = effectTable("node-positions", "Effect in the whole model, by position", ["position"], rows, (row) => [positionWords(row.position)]);
+  return rows.length ? [...table, note(data.notes.positions)] : [];
 }
 
-function nodeView() {
-  field("node", "", (value) => /^(embed|logits|L\d+H\d+|(MLP|MIX)\d+)$/.test(value));
-  view(["node", "size", "pair"], () => {
-    const facts = nodeFacts(state.node);
-    byId("node-parts").hidden = !state.node;
-    show("chosen", (state.node || "Choose a node") + (facts.role ? `: ${spoken(facts.role)}` : ""));
-    const said = [
-      state.node ? "" : "Click one, or use the arrow keys, to see its edges, its positions and its attention.",
-      isMissing(facts.effect) ? "" : `Effect ${withError(facts, "effect")}.`,
-      isMissing(facts.position) ? "" : `It matters most at ${facts.position}.`,
-      isMissing(facts.attends_to) || facts.attends_to === "" ? "" : `From there it attends to ${facts.attends_to}.`,
-    ];
-    show("node-facts", said.join(" "));
-    show("node-edges", ...(chosenStop() ? nodeEdges(chosenStop()) : []));
-    show("node-positions", nodePositions());
-  });
+// A task's own name for a position may have a comma in it, and so not survive being split.
+const isPosition = (position) => isIndex(position) || Object.hasOwn(data.example?.positions ?? {}, position);
+
+// Its title, and then its parts.
+function nodePanel(label) {
+  if (!inModel(label)) return [label, element("p", {}, noSuchNode(label))];
+  const facts = nodeFacts(label);
+  const others = (facts.acts_at ?? "").split(", ").filter((at) => at && at !== String(facts.position) && isPosition(at));
+  const where = isMissing(facts.position) ? [] : ["It acts at ", positionWords(facts.position)];
+  if (!isMissing(facts.attends_to)) where.push(", and from there it looks at ", positionWords(facts.attends_to));
+  where.push(...others.flatMap((at, index) => [index ? ", " : ". It also acts at ", positionWords(at)]), where.length ? ". " : "");
+  const patched = records("patch_head").find((row) => row.label === label);
+  const attention = isHead(label) && Object.keys(data.pairs).length ? link("See its attention.", () => byId("attention-title").scrollIntoView()) : "";
+  return [
+    label + (facts.role ? `: ${spoken(facts.role)}` : ""),
+    element("p", { id: "node-facts" }, ...(chosenStop().found ? where : []), attention),
+    ...effectLines(facts),
+    patched ? element("p", { id: "restores" }, `In the map of patching: ${withError(patched, "effect")}`, element("span", { class: "note" }, " restored by its clean output in the corrupt run")) : "",
+    ...nodeEdges(label),
+    ...nodePositions(label),
+  ];
 }

@@ -11,9 +11,14 @@ function patchingMap(name) {
   const choice = byPosition ? `cell.${name}` : "node";
   const keys = rows.map((row, index) => (byPosition ? String(index) : row.label));
   if (byPosition) field(choice, "", keys);
-  const buttons = heatGrid(name, cells, (index) => update({ [choice]: keys[index], ...(byPosition ? {} : { token: "" }) }));
+  const changes = (index) => ({ [choice]: keys[index], ...(byPosition ? {} : { group: "", token: "" }) });
+  const buttons = heatGrid(name, cells, (index, apply) => (byPosition ? update : apply)(changes(index)));
   const scale = centredScale(rows.map((row) => row.effect));
-  buttons.forEach((button, index) => paintCell(button, scale, rows[index].effect, titles[index]));
+  rows.forEach(({ effect, effect_sem }, index) => {
+    const noise = Math.abs(effect) <= 2 * effect_sem;
+    paintCell(buttons[index], scale, noise ? effect / 8 : effect, titles[index]);
+    buttons[index].classList.toggle("pale", noise);
+  });
   show(`${name}-legend`, scale.legend("share of the gap"));
   view([choice], () => {
     markChosen(buttons, keys.indexOf(state[choice]));

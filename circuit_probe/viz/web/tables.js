@@ -18,12 +18,13 @@ function cell(value, kind) {
 }
 
 // An order is a column's name, after a minus if descending. Missing values go last either way.
-function sorted(rows, order) {
+// The column `bySize` is sorted without its sign.
+function sorted(rows, order, bySize) {
   const [column, direction] = order.startsWith("-") ? [order.slice(1), -1] : [order, 1];
   const words = new Intl.Collator("en", { numeric: true });
   return [...rows].sort(({ [column]: a }, { [column]: b }) => {
     if (isMissing(a) || isMissing(b)) return isMissing(a) - isMissing(b);
-    return direction * (typeof a === "string" ? words.compare(a, b) : a - b);
+    return direction * (typeof a === "string" ? words.compare(a, b) : column === bySize ? Math.abs(a) - Math.abs(b) : a - b);
   });
 }
 
@@ -38,13 +39,15 @@ function uncover(control, box) {
 
 // `rows()` may depend on the fields in `follows`. `chooses` is a field that the first column sets.
 // The columns in `first` are shown first, and `shown[column](row)` replaces a column's cells.
-function dataTable(name, kinds, rows, { follows = [], chooses, first = [], shown = {} } = {}) {
+// The table starts in the order of the column `bySize`, with the largest of either sign first.
+function dataTable(name, kinds, rows, { follows = [], chooses, first = [], shown = {}, bySize } = {}) {
   const section = document.querySelector(`[data-table="${name}"]`);
   const [sort, open, box] = [`sort.${name}`, `open.${name}`, section.querySelector(".scroll")];
   const hidden = "label" in kinds ? REPEATS_ANOTHER : /_id$/;
   const columns = [...new Set([...first, ...Object.keys(kinds)])].filter((column) => column in kinds && !hidden.test(column));
   section.id = `table-${name}`;
-  field(sort, "", columns.flatMap((column) => [column, `-${column}`]), section.id);
+  const inOrder = () => sorted(rows(), state[sort], bySize);
+  field(sort, bySize in kinds ? `-${bySize}` : "", columns.flatMap((column) => [column, `-${column}`]), section.id);
   field(open, section.dataset.open, ["0", "1"], section.dataset.open === "0" ? section.id : undefined);
   box.addEventListener("focusin", (event) => event.target.matches(":focus-visible") && uncover(event.target, box));
 
@@ -62,7 +65,7 @@ function dataTable(name, kinds, rows, { follows = [], chooses, first = [], shown
     event.preventDefault();
     update({ [open]: section.open ? "0" : "1" });
   });
-  section.querySelector(".download").addEventListener("click", () => download(name, kinds, sorted(rows(), state[sort])));
+  section.querySelector(".download").addEventListener("click", () => download(name, kinds, inOrder()));
 
   function line(row) {
     const cells = columns.map((column) => shown[column]?.(row) ?? cell(row[column], kinds[column]));
@@ -76,7 +79,7 @@ function dataTable(name, kinds, rows, { follows = [], chooses, first = [], shown
 
   view([sort, open, ...follows], () => {
     section.open = state[open] === "1";
-    const all = section.open ? sorted(rows(), state[sort]) : [];
+    const all = section.open ? inOrder() : [];
     headers.forEach((header, i) => {
       header.ariaSort = { [columns[i]]: "ascending", [`-${columns[i]}`]: "descending" }[state[sort]] ?? null;
     });
