@@ -96,7 +96,7 @@ def read_circuit_fields(
 def _task(arguments: dict[str, Any] | None, name: str | None) -> Task | None:
     if arguments is None:
         return None
-    lost = {"metric": _lost_metric} if arguments["metric"] == FUNCTION else {}
+    lost: dict[str, Any] = {"metric": _lost_metric} if arguments["metric"] == FUNCTION else {}
     task = Task(**arguments | lost)
     task.name = name
     return task

@@ -38,8 +38,11 @@ def sweep(
     method: Annotated[
         str | None, flag("Task", "exact (the default), gradient or integrated.")
     ] = None,
+    circuit: Annotated[
+        Path | None, flag("Task", "Test this stored circuit, or table of edges, on each model.")
+    ] = None,
 ) -> None:
-    """Score or patch the heads of many models, checkpoints, seeds and lengths."""
+    """Score or patch heads, or test a circuit, on many models and checkpoints."""
     table = cp.sweep(
         models,
         out,
@@ -48,12 +51,13 @@ def sweep(
         seq_lens=integers("--seq-lens", seq_lens),
         jobs=jobs,
         scheduler=scheduler,
+        circuit=circuit,
         **given(loading, prompts, repeats, task, running, direction=direction, method=method),
     )
     Output().emit(cp.read_table(out / "summary.csv"))
     counts = table.attrs["jobs"]
     note("{computed} job(s) computed, {reused} reused, {failed} failed.".format(**counts))
-    note(f"Every head is in {out / 'scores.parquet'}")
+    note(f"Every row is in {out / 'scores.parquet'}")
     if len(table):
         plot.draw("plot_sweep", table)
     if counts["failed"]:

@@ -181,17 +181,3 @@ class TaskFlags(OptionalTaskFlags):
         """The loaded model and its task."""
         loaded = model.load()
         return loaded, self.fitted(loaded, bos, self.seed)
-
-
-Loading = LoadingFlags
-Model = ModelFlags
-Bos = BosFlags
-Running = RunFlags
-Prompts = PromptFlags
-RequiredPrompts = RequiredPromptFlags
-RepeatShape = RepeatShapeFlags
-Repeats = RepeatFlags
-OptionalTask = OptionalTaskFlags
-Task = TaskFlags
-Seed = SeedFlag
-Sequences = SequencesFlag

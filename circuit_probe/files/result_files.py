@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,7 +24,7 @@ FORMAT, FORMAT_VERSION = "circuit-probe result", 1
 
 _NOT_FINITE = "$float"
 """JSON has no NaN or infinity, so they are written as `{"$float": "nan"}`."""
-_DTYPES = ("float64", "int64", "Int64", "bool", "boolean", "str", "object")
+_DTYPES = re.compile(r"(u?int|U?Int)(8|16|32|64)|[fF]loat(32|64)|bool|boolean|str|object")
 """The types that a column keeps. Any other is stored as `object`."""
 
 
@@ -95,7 +96,7 @@ def damaged(path: PathLike, cause: str) -> InputError:
 def _encoded_table(table: pd.DataFrame, shared_attrs: object) -> dict[str, Any]:
     columns = {
         name: {
-            "dtype": str(column.dtype) if str(column.dtype) in _DTYPES else "object",
+            "dtype": str(column.dtype) if _DTYPES.fullmatch(str(column.dtype)) else "object",
             "values": _encoded(column.astype(object).where(column.notna(), None).tolist()),
         }
         for name, column in table.items()
@@ -108,7 +109,7 @@ def _decoded_table(stored: Mapping[str, Any], shared_attrs: dict[str, Any]) -> p
     columns = {}
     for name, column in stored["columns"].items():
         cells, dtype = _decoded(column["values"]), column["dtype"]
-        if dtype not in _DTYPES:
+        if not _DTYPES.fullmatch(dtype):
             raise ValueError(f"the column {name!r} has the unknown type {dtype!r}")
         # Left to itself, pandas gives text the type that its version uses for that.
         inferred = dtype == "str" and any(cell is not None for cell in cells)

@@ -6,22 +6,43 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from circuit_probe.argument_types import TokenizerLike
+import pandas as pd
+
+from circuit_probe.argument_types import PromptsLike, TokenizerLike
+from circuit_probe.circuits.comparison import EdgeCircuitLike, as_circuit
+from circuit_probe.circuits.result import Circuit
 from circuit_probe.errors import InputError, check_choice, check_integer
 from circuit_probe.files.atomic import user_path
+from circuit_probe.patching.task_argument import TaskLike
 from circuit_probe.prompts.encoding import list_prompts
 from circuit_probe.sweeps.task_source import TaskChoice
+from circuit_probe.tables import make_table
+from circuit_probe.tasks.task import Task
 
 _NO_EFFECT = "describes repeated random tokens, so it has no effect on {}. Leave it out."
 
 
 def what_to_measure(
-    prompts: Any, task: Any, patching: dict[str, Any], repeats: dict[str, Any]
+    prompts: PromptsLike | None,
+    task: TaskLike | None,
+    circuit: EdgeCircuitLike | None,
+    patching: dict[str, Any],
+    repeats: dict[str, Any],
 ) -> dict[str, Any]:
     """The arguments of the function in `measures.py` that each job calls.
 
     `patching` has the options that need a task, and `repeats` those of random repeats.
     """
+    if circuit is not None:
+        # As in `evaluate_circuit`, a bare table of edges may be tested on a model of any shape.
+        bare = isinstance(circuit, pd.DataFrame)
+        circuit = as_circuit(make_table(circuit, {}) if bare else circuit)
+        _refuse({"prompts": prompts}, "does not apply to a circuit, which is tested on a task.")
+        of_patching = {name: patching[name] for name in ("direction", "method")}
+        _refuse(of_patching, "is for patching heads, and does not apply to a circuit.")
+        if circuit.edges.empty:
+            raise InputError("This circuit has no edges, so there is nothing to sweep.")
+        task = _held_out_task(circuit) if task is None else task
     if task is None:
         _refuse(patching, "applies only to a task. Add task=, or leave it out.")
         if prompts is not None:
@@ -31,6 +52,8 @@ def what_to_measure(
     direction, method = patching.pop("direction") or "denoise", patching.pop("method") or "exact"
     choice = TaskChoice.of(task, **patching)
     _refuse(repeats | ({"seeds": None} if choice.is_named else {}), _NO_EFFECT.format("this task"))
+    if circuit is not None:  # Workers need only these of its tables.
+        return {"task": choice, "circuit": Circuit(circuit.edges, groups=circuit.groups)}
     check_choice("direction", direction, ("denoise", "noise"))
     check_choice("method", method, ("exact", "gradient", "integrated"))
     return {"task": choice, "direction": direction, "method": method}
@@ -59,6 +82,13 @@ def portable(tokenizer: TokenizerLike | None) -> TokenizerLike | None:
     if isinstance(tokenizer, str | os.PathLike) and user_path(tokenizer).exists():
         return str(user_path(tokenizer).resolve())
     return tokenizer
+
+
+def _held_out_task(circuit: Circuit) -> Task:
+    """The pairs that the search did not learn from, since the others would flatter the circuit."""
+    if circuit.task is None:
+        raise InputError("This circuit has no task of its own. Add task=, to test it on.")
+    return circuit.task[circuit.pairs.query("held_out")["prompt_index"].tolist()]
 
 
 def _refuse(options: dict[str, Any], reason: str) -> None:

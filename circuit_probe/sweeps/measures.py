@@ -1,14 +1,17 @@
-"""What one job measures on a prepared model: head scores, or head effects on a task."""
+"""What one job measures on a prepared model: head scores, head effects, or a circuit."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from circuit_probe.argument_types import PromptsLike
+from circuit_probe.circuits.evaluation import group_effects
+from circuit_probe.circuits.result import Circuit
 from circuit_probe.passes.head_scores import HeadScores
 from circuit_probe.patching.activation_patching import patch
 from circuit_probe.prompts.batches import Batch
@@ -22,9 +25,16 @@ from circuit_probe.runtime.pass_runner import run_passes
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Hooks
 from circuit_probe.sweeps.task_source import TaskChoice
+from circuit_probe.tables import make_table
 
 GAP_COLUMNS = ("clean", "corrupt", "does_task", "gap", "gap_sem")
 """A model does the task if the gap between its two metrics is two standard errors above zero."""
+
+
+def measure(session: Session, arguments: Mapping[str, Any]) -> pd.DataFrame:
+    if "circuit" in arguments:
+        return circuit_effects(session, **arguments)
+    return (head_effects if "task" in arguments else head_scores)(session, **arguments)
 
 
 def head_scores(session: Session, prompts: PromptsLike | None) -> pd.DataFrame:
@@ -51,6 +61,19 @@ def head_effects(session: Session, task: TaskChoice, **patching: Any) -> pd.Data
     pairs = task.fitted(session, seed=session.options.seed)
     result = patch(session, pairs, **patching)
     return _with_gap(result.drop(columns="place"))  # A head's place is its label.
+
+
+def circuit_effects(session: Session, task: TaskChoice, circuit: Circuit) -> pd.DataFrame:
+    """A row for the circuit, with its faithfulness, and then one with each group's effect."""
+    groups = group_effects(session, task.fitted(session, seed=session.options.seed), circuit)
+    no_value = [math.nan] * len(groups)
+    columns = {
+        "group": np.array([None, *groups["group"]], object),
+        "name": ["circuit", *circuit.groups["name"]],
+        **{name: [groups.attrs[name], *no_value] for name in ("faithfulness", "faithfulness_sem")},
+        **{name: [math.nan, *groups[name]] for name in ("effect", "effect_sem")},
+    }
+    return _with_gap(make_table(columns, groups.attrs))
 
 
 def _with_gap(result: pd.DataFrame) -> pd.DataFrame:

@@ -49,7 +49,7 @@ class Bundle:
     options: dict[str, Any]
     """The shared options of `runtime/options.py`, apart from each job's seed and length."""
     measured: dict[str, Any]
-    """The prompts to score, or a task and how to patch it."""
+    """The prompts to score, or a task with a circuit or a way to patch."""
     jobs: list[Job] = field(default_factory=list)
     identity: str | None = None
     """A digest of the model. `None` for a live one, which may have hooks that none could cover."""
@@ -79,6 +79,11 @@ def make_bundles(
     If a model cannot be found, each of its jobs has the cause as its `error`.
     """
     what = measured | ({"task": measured["task"].identity} if "task" in measured else {})
+    if (circuit := measured.get("circuit")) is not None:
+        what["circuit"] = [
+            circuit.edges[["source", "target"]].to_numpy(),
+            circuit.groups[["group", "name", "nodes"]].to_numpy(),
+        ]
     placement = [loading[name] for name in ("config", "device", "device_map", "dtype")]
     shared = _digest([__version__, options, what, placement])
     bundles = []

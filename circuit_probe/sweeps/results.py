@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,10 +17,31 @@ Results = dict[str, pd.DataFrame]
 """Each finished job's table, by its key."""
 
 _INTEGERS = dict.fromkeys(("step", "seed", "seq_len"), "Int64")
-_EFFECTS = ["site", *head_columns([]), "effect", "effect_sem", *GAP_COLUMNS]
-_SCORES = [name + suffix for name in SCORES for suffix in ("", "_sem", "_chance", "_n")]
-_SCORE_SUMMARY = ["best_previous_token", "previous_token", "best_induction", "induction"]
-_EFFECT_SUMMARY = ["clean", "corrupt", "does_task", "best_effect", "effect"]
+
+
+class _Layout(NamedTuple):
+    """The tables of one kind of sweep."""
+
+    columns: list[str]
+    """Those of a job, for a sweep in which none finished."""
+    summary_columns: list[str]
+    summarize: Callable[[list[pd.DataFrame]], tuple[Any, ...]]
+    """From the finished jobs of one model and step, to a value for each of those."""
+
+
+def _layout(bundles: Sequence[Bundle]) -> _Layout:
+    heads, gap = list(head_columns([])), ["clean", "corrupt", "does_task"]
+    if "circuit" in bundles[0].measured:
+        kept = ["faithfulness", "faithfulness_sem"]
+        columns = ["group", "name", *kept, "effect", "effect_sem", *GAP_COLUMNS]
+        return _Layout(columns, [*gap, *kept], _circuit_summary)
+    if "task" in bundles[0].measured:
+        columns = ["site", *heads, "effect", "effect_sem", *GAP_COLUMNS]
+        extremes = ["best_effect", "effect", "lowest_head", "lowest_effect"]
+        return _Layout(columns, [*gap, *extremes], _effects_summary)
+    scores = [name + suffix for name in SCORES for suffix in ("", "_sem", "_chance", "_n")]
+    best = ["best_previous_token", "previous_token", "best_induction", "induction"]
+    return _Layout([*heads, *scores], [*best, "loss_on_repeats"], _scores_summary)
 
 
 def score_table(bundles: Sequence[Bundle], results: Results) -> pd.DataFrame:
@@ -38,17 +59,13 @@ def score_table(bundles: Sequence[Bundle], results: Results) -> pd.DataFrame:
                 }
                 parts.append(pd.DataFrame(keys | dict(result.items())).astype(_INTEGERS))
     if not parts:
-        columns = _EFFECTS if "task" in bundles[0].measured else [*head_columns([]), *_SCORES]
-        return pd.DataFrame(columns=["model", *_INTEGERS, *columns])
+        return pd.DataFrame(columns=["model", *_INTEGERS, *_layout(bundles).columns])
     return pd.concat(parts, ignore_index=True)
 
 
 def summary_table(bundles: Sequence[Bundle], results: Results) -> pd.DataFrame:
-    """For each model and step, the heads that stand out, averaged over its jobs."""
-    if "task" in bundles[0].measured:
-        summarize, columns = _effects_summary, [*_EFFECT_SUMMARY, "lowest_head", "lowest_effect"]
-    else:
-        summarize, columns = _scores_summary, [*_SCORE_SUMMARY, "loss_on_repeats"]
+    """A row for each model and step, averaged over its jobs."""
+    _, columns, summarize = _layout(bundles)
     rows = []
     for bundle in bundles:
         if done := [results[job.key] for job in bundle.jobs if job.key in results]:
@@ -62,9 +79,19 @@ def _scores_summary(done: list[pd.DataFrame]) -> tuple[Any, ...]:
 
 
 def _effects_summary(done: list[pd.DataFrame]) -> tuple[Any, ...]:
+    return (*_gap_summary(done), *_extreme(done, "effect"), *_extreme(done, "effect", sign=-1))
+
+
+def _circuit_summary(done: list[pd.DataFrame]) -> tuple[Any, ...]:
+    """Each job has pairs of its own, so their errors are independent."""
+    kept = [job.attrs["faithfulness"] for job in done]
+    sems = [job.attrs["faithfulness_sem"] for job in done]
+    return (*_gap_summary(done), np.mean(kept), np.linalg.norm(sems) / len(done))
+
+
+def _gap_summary(done: list[pd.DataFrame]) -> tuple[Any, ...]:
     metrics = [np.mean([job.attrs[name] for job in done]) for name in ("clean", "corrupt")]
-    does_task = all(job.attrs["does_task"] for job in done)
-    return (*metrics, does_task, *_extreme(done, "effect"), *_extreme(done, "effect", sign=-1))
+    return (*metrics, all(job.attrs["does_task"] for job in done))
 
 
 def _extreme(done: list[pd.DataFrame], name: str, sign: int = 1) -> tuple[str | None, float]:

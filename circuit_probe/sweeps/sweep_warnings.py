@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -12,20 +13,21 @@ from circuit_probe.sweeps.plan import Bundle
 from circuit_probe.sweeps.results import Results
 
 _LISTED = 6
-"""The most checkpoints that one warning names, and the most warnings of jobs that are repeated."""
+"""The most checkpoints that one warning names."""
 
 
 def repeat_job_warnings(bundles: Sequence[Bundle], results: Results) -> None:
-    """Give each warning that a job met once, with everywhere that it was met."""
-    places: dict[str, list[tuple[str, int | None]]] = {}
+    """Give each warning once, with everywhere that it was met, even if its figures differ."""
+    met: dict[str, dict[tuple[str, int | None], str]] = {}
     for bundle in bundles:
         for job in (job for job in bundle.jobs if job.key in results):
             for message in results[job.key].attrs.get("warnings", ()):
-                places.setdefault(message, []).append((bundle.name, bundle.step))
-    for message in list(places)[:_LISTED]:
-        warn(f"In {_named(places[message])}: {message}")
-    if rest := [place for each in list(places.values())[_LISTED:] for place in each]:
-        warn(f"There were {len(places) - _LISTED} more warnings, in {_named(rest)}.")
+                wording = re.sub(r"-?\d[\d.e+-]*", "", message)
+                met.setdefault(wording, {}).setdefault((bundle.name, bundle.step), message)
+    for by_place in met.values():
+        first, *others = by_place.values()
+        whose = ", with the first one's figures" if set(others) - {first} else ""
+        warn(f"In {_named(by_place)}{whose}: {first}")
 
 
 def warn_of_unsolved_task(summary: pd.DataFrame) -> None:

@@ -13,6 +13,7 @@ import pandas as pd
 import torch
 
 from circuit_probe.argument_types import DtypeLike, PromptsLike, TokenizerLike
+from circuit_probe.circuits.comparison import EdgeCircuitLike
 from circuit_probe.errors import InputError, check_integer, known_options
 from circuit_probe.files.atomic import PathLike, user_path
 from circuit_probe.hooks.precision import parse_dtype
@@ -56,6 +57,7 @@ def sweep(
     seq_lens: Iterable[int] | None = None,
     prompts: PromptsLike | None = None,
     task: TaskLike | None = None,
+    circuit: EdgeCircuitLike | None = None,
     metric: MetricLike | None = None,
     n_pairs: int | None = None,
     direction: Literal["denoise", "noise"] | None = None,
@@ -77,7 +79,7 @@ def sweep(
     dtype: DtypeLike = "float32",
     device_map: DeviceMap | None = None,
 ) -> pd.DataFrame:
-    """Score or patch the heads of many models, checkpoints, seeds and lengths.
+    """Score or patch heads, or test a circuit, on many models, checkpoints, seeds and lengths.
 
     Each result is stored as it is finished, so calling again does only what is missing. A job
     that fails goes to `failures.csv`, with a warning, and the rest finish.
@@ -91,6 +93,8 @@ def sweep(
         seq_lens: The lengths of the random repeats.
         prompts: Score heads on these, instead of on random repeats.
         task: Patch each head on this `cp.Task`, task file or built-in task, instead of scoring.
+        circuit: Test this circuit on the task instead: what `cp.find_circuit` found, a table of
+            edges, or the file of either. With no `task`, on the pairs that its search held out.
         metric: Replaces the task's own.
         n_pairs: How many pairs of a built-in task to draw.
         direction, method: As in `cp.patch`.
@@ -103,7 +107,8 @@ def sweep(
     Returns:
         The rows of `cp.score_heads`, with `model`, `step`, `seed` and `seq_len` in front. With
         `task`, those of `cp.patch`, with the `clean` and `corrupt` metrics, and `does_task`:
-        whether the `gap` between them is clear of its noise, `gap_sem`.
+        whether the `gap` between them is clear of its noise, `gap_sem`. With `circuit`, those last
+        columns follow a row with its `faithfulness`, and a row with each `group`'s `effect`.
 
     Example:
         >>> table = cp.sweep(["toy-1l", "wired-2l"], "results", n_sequences=2, seq_lens=[21])
@@ -130,8 +135,8 @@ def sweep(
     }
     patching |= {"columns": columns, "unequal": unequal, "long_answers": long_answers}
     repeats = {"seeds": None if seeds == [0] else seeds, "seq_lens": seq_lens, **shape}
-    measured = what_to_measure(prompts, task, patching, repeats)
-    drawn = prompts is None if task is None else measured["task"].is_named
+    measured = what_to_measure(prompts, task, circuit, patching, repeats)
+    drawn = measured["task"].is_named if "task" in measured else prompts is None
     lengths: Sequence[int | None] = seq_lens or (None,)
     settings: list[Any] = list(product(seeds, lengths)) if drawn else [(None, None)]
     options: dict[str, Any] = shape | {"prepend_bos": prepend_bos, "truncate": truncate}
@@ -161,8 +166,11 @@ def sweep(
         _complete(bundles, results, store, jobs, scheduler)
         scores, failures = score_table(bundles, results), failure_table(bundles, results)
         described = options | {"steps": steps, "seeds": seeds, "seq_lens": seq_lens}
-        if task is not None:
+        if "task" in measured:
             described |= measured | measured["task"].settings
+        if "circuit" in measured:
+            edges = measured["circuit"].edges
+            described["circuit"] = {"model": edges.attrs.get("model"), "n_edges": len(edges)}
         scores.attrs = _attrs(bundles, results, parse_dtype(dtype), described)
         computed = len(bundles) * len(settings) - reused - len(failures)
         scores.attrs["jobs"] = {"computed": computed, "reused": reused, "failed": len(failures)}

@@ -91,7 +91,7 @@ class TaskChoice:
         return _changed(make_task(self.task, model, **options), metric=self.metric)
 
 
-def _changed(task: Task, **options: object) -> Task:
+def _changed(task: Task, **options: Any) -> Task:
     """The same pairs, with those of these options that are not `None`."""
     if not (given := {name: value for name, value in options.items() if value is not None}):
         return task

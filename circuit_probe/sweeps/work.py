@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -17,7 +17,7 @@ from circuit_probe.loading.opening import load
 from circuit_probe.runtime.entry import in_session
 from circuit_probe.runtime.options import Options
 from circuit_probe.runtime.session import Session
-from circuit_probe.sweeps.measures import head_effects, head_scores
+from circuit_probe.sweeps.measures import measure
 from circuit_probe.sweeps.plan import Bundle, describe, identify
 from circuit_probe.sweeps.store import Store
 from circuit_probe.version import __version__
@@ -94,10 +94,7 @@ def _holding_warnings() -> Iterator[list[str]]:
 
 
 def _run_job(bundle: Bundle, session: Session) -> pd.DataFrame:
-    measure: Callable[..., pd.DataFrame] = (
-        head_effects if "task" in bundle.measured else head_scores
-    )
-    result = measure(session, **bundle.measured)
+    result = measure(session, bundle.measured)
     # If the model names a tokenizer that could not be fetched, other random tokens were drawn
     # than will be once it can. Such a result must not be reused.
     cfg = getattr(session.adapter.model, "cfg", None)

@@ -222,11 +222,11 @@ def test_a_dask_cluster_gives_the_same_rows_even_when_a_worker_is_killed(tmp_pat
     table = cp.sweep([run, "wired-2l"], tmp_path / "out", scheduler=address, **GRID)
     assert_rows_are_those_of_score_heads(table, 16)
 
-    task = {"task": "induction", "n_pairs": 4}
-    remote = cp.sweep("wired-2l", tmp_path / "remote", scheduler=address, **task)
-    pd.testing.assert_frame_equal(
-        remote, cp.sweep("wired-2l", tmp_path / "here", **task), atol=1e-5
-    )
+    stored = Path(__file__).parents[1] / "formats/circuits/circuit_v1.json"
+    for measured in ({"task": "induction", "n_pairs": 4}, {"circuit": stored}):
+        remote = cp.sweep("wired-2l", tmp_path / "remote", scheduler=address, **measured)
+        here = cp.sweep("wired-2l", tmp_path / "here", **measured)
+        pd.testing.assert_frame_equal(remote, here, atol=1e-5)
 
     pids, seeds = client.run(os.getpid), range(4)
     with ThreadPoolExecutor(1) as thread:
