@@ -9,6 +9,7 @@ from .attribution.path_expansion import expand_paths as expand_paths
 from .attribution.term_importance import term_importance as term_importance
 from .attribution.token_losses import in_context_score as in_context_score
 from .attribution.token_losses import token_losses as token_losses
+from .circuits.comparison import compare_circuits as compare_circuits
 from .circuits.edge_scores import score_edges as score_edges
 from .circuits.evaluation import evaluate_circuit as evaluate_circuit
 from .circuits.find_circuit import find_circuit as find_circuit
@@ -48,6 +49,7 @@ from .steering.ablation import ablate_heads as ablate_heads
 from .steering.edit import Edit as Edit
 from .steering.edited import edited as edited
 from .steering.generation import generate as generate
+from .stored_results import read_circuit as read_circuit
 from .sweeps.sweeping import sweep as sweep
 from .tasks.task import Task as Task
 from .tasks.task import read_task as read_task

@@ -13,6 +13,7 @@ from circuit_probe.cli import (
     job_commands,
     model_commands,
     steering_commands,
+    stored_commands,
     task_commands,
     weights_command,
 )
@@ -34,6 +35,7 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
         task_commands.patch_paths,
         circuit_commands.score_edges,
         circuit_commands.evaluate_circuit,
+        stored_commands.compare_circuits,
         task_commands.find_neurons,
     ],
     "Activations": [

@@ -100,7 +100,7 @@ class _Streamer:
             for _, shard, rows in self._shards(given):
                 n_rows, n_prompts = n_rows + rows, n_prompts + len(shard)
             self.chosen.check_count(n_prompts)
-        settings = {"at": self.labels, "positions": self.chosen.given}
+        settings: dict[str, object] = {"at": self.labels, "positions": self.chosen.given}
         settings |= {
             "truncate": session.options.truncate,
             "prepend_bos": session.options.prepend_bos,

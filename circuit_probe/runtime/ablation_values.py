@@ -150,6 +150,7 @@ class Samples:
         index_of = {_fingerprint(ids): index for index, ids in enumerate(reference.ids)}
         self._donors = [index_of[name] for name in sorted(index_of)]
         self._rank = {name: rank for rank, name in enumerate(sorted(index_of))}
+        self._latest: list[int] = []
         self._kept: dict[tuple[Site, int], Float[Tensor, "pos unit ..."]] = {}
 
     def hooks(self, batch: Batch) -> list[tuple[Site, Hook]]:
@@ -164,8 +165,14 @@ class Samples:
     def replace(
         self, site: Site, units: list[int] | None, old: Activation, rows: CurrentRows
     ) -> Tensor:
-        prompt, positions = rows().prompt, rows().of(old.shape[1]).clamp(min=0).cpu()
-        donors = prompt.once(self, lambda: self._draw(prompt))
+        this_pass = rows()
+        prompt, positions = this_pass.known_prompt, this_pass.of(old.shape[1]).clamp(min=0).cpu()
+        if prompt is not None:
+            self._latest = prompt.once(self, partial(self._draw, prompt))
+        elif len(self._latest) != len(old):  # A cache of unknown origin keeps the latest donors.
+            new = this_pass.real[:, -this_pass.n_new :]
+            self._latest = self._draw(PromptRows(new, this_pass.tokens))
+        donors = self._latest
         found = []
         for donor, at in zip(donors, positions, strict=True):
             kept = self._kept[site, donor]

@@ -33,7 +33,7 @@ def read_positions(given: object) -> list[int] | list[str] | str | None:
         checked = (check_integer("A position", i, -_LAST_INDEX, _LAST_INDEX) for i in listed)
         return list(dict.fromkeys(checked))
     if listed and all(isinstance(each, str) and each for each in listed):
-        return listed
+        return [str(each) for each in listed]
     raise InputError(
         f"positions is {given!r:.60}, but must be an index, a list of indices, text to find, one "
         'text for each prompt, "prompt" or "generated".'

@@ -86,13 +86,13 @@ class AttentionView(BatchView):
         return self._unpadded(self._z.detach().float().transpose(1, 2))
 
     def attention_on(
-        self, targets: TargetsLike | list[TargetsLike]
+        self, targets: TargetsLike | Sequence[TargetsLike]
     ) -> Float[Tensor, "*targets batch head query"]:
         """Each query's total attention on its targets, with no need for the whole pattern.
 
         A list of targets is done in one go, and adds an axis.
         """
-        listed = targets if isinstance(targets, list) else [targets]
+        listed: list[Any] = targets if isinstance(targets, list) else [targets]
         totals = self._attention.on([self.targets(each) for each in listed]).transpose(2, 3)
         totals = totals.masked_fill(~self.mask[:, None].to(totals.device), 0)
         return totals if listed is targets else totals[0]

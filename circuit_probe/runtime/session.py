@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from circuit_probe.argument_types import PromptsLike
 from circuit_probe.errors import InputError, is_integer, nearest
 from circuit_probe.hooks.changes import Changes, has_hooks
 from circuit_probe.labels import Head, parse_heads, parse_layers
@@ -98,7 +99,7 @@ class Session(PreparedModel):
                 raise InputError(f"{self.name} has no {what} {layer}: {self._extent()}.")
         return layers
 
-    def prompts(self, given: object) -> Prompts:
+    def prompts(self, given: PromptsLike | None) -> Prompts:
         """`None` means the repeated random tokens that the options describe."""
         options = self.options
         names = ("n_sequences", "seq_len", "period")
@@ -113,7 +114,7 @@ class Session(PreparedModel):
             )
         return self.own_prompts(given)
 
-    def own_prompts(self, given: object, *, continue_reply: bool = False) -> Prompts:
+    def own_prompts(self, given: PromptsLike, *, continue_reply: bool = False) -> Prompts:
         """With `continue_reply`, a chat that ends in the assistant's turn is left open."""
         return read_prompts(
             given,
@@ -124,7 +125,7 @@ class Session(PreparedModel):
             continue_reply=continue_reply,
         )
 
-    def one_prompt(self, given: object, *, continue_reply: bool = False) -> Prompts:
+    def one_prompt(self, given: PromptsLike, *, continue_reply: bool = False) -> Prompts:
         if len(prompts := self.own_prompts(given, continue_reply=continue_reply)) != 1:
             raise InputError(f"This takes one prompt, and was given {len(prompts)}.")
         return prompts

@@ -48,8 +48,9 @@ class Site(NamedTuple):
 
 
 Hooks = Iterable[tuple[Site, Hook]]
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
-"""The arguments of a call that we have wrapped."""
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+"""`Args` and `Kwargs` are the arguments of a call that we have wrapped."""
 
 
 class Port(NamedTuple):

@@ -118,7 +118,7 @@ def ablate_heads(
             rows.setdefault(name, []).append(values)
     keys = _keys(session, chosen, joint, read if by_prompt else None)
     columns = keys | {name: np.stack(values, axis=1).ravel() for name, values in rows.items()}
-    settings = {"method": method, "joint": joint, "seed": session.options.seed}
+    settings: dict[str, object] = {"method": method, "joint": joint, "seed": session.options.seed}
     settings |= {"controls": controls, "keep_patterns": keep_patterns, "where": where}
     return make_table(columns, session.attrs(read.settings | settings))
 

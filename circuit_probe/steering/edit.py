@@ -89,7 +89,7 @@ class Edit:
             checksum = hashlib.sha256(numbers.contiguous().numpy().tobytes()).hexdigest()[:8]
             value = f"<{list(numbers.shape)} of norm {numbers.norm():.4g}, {checksum}>"
             if numbers.numel() == 1:
-                value = int(number) if (number := numbers.item()).is_integer() else number
+                value = int(number) if (number := float(numbers)).is_integer() else number
         labels = [place.label for place in self._places]
         return {"at": labels, self._change: value, "positions": self._positions}
 

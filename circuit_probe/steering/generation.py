@@ -44,7 +44,7 @@ from circuit_probe.tables import make_table
 
 MAX_NEW_TOKENS = 100_000
 
-_PLAIN_GREEDY = {
+_PLAIN_GREEDY: dict[str, object] = {
     **{"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": True},
     **{"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "return_dict_in_generate": False},
     **{"temperature": 1.0, "top_p": 1.0, "top_k": 50, "min_length": 0},
@@ -201,6 +201,7 @@ class _Writer:
         if not self._has_own_generate():
             return self._step_by_step(tokens, chooser)
         changes.wrap(model, chooser.around_forward)
+        options: dict[str, object]
         if type(adapter) is TransformersAdapter:
             options = _PLAIN_GREEDY | {
                 "attention_mask": mask.long(),
