@@ -49,7 +49,8 @@ def place(model, placement, devices):
 def numbers(result):
     """By name, the arrays of numbers in a result. Rows that nearly tie may come in any order."""
     if isinstance(result, pd.DataFrame):
-        return {c: np.sort(result[c].to_numpy()) for c in result if result[c].dtype.kind == "f"}
+        floats = {c: np.sort(result[c].to_numpy()) for c in result if result[c].dtype.kind == "f"}
+        return floats | {c: np.concatenate(list(result[c])) for c in result if c.endswith("_ids")}
     if isinstance(result, torch.Tensor):
         return {"": result.detach().cpu().numpy()}
     if hasattr(result, "AB"):
@@ -90,7 +91,16 @@ def _in_own_runs(model, device):
             output = model(ids)
         return getattr(output, "logits", output)
 
-    return {"attach": attach, "ablated": ablated}
+    def edited():
+        width = next(model.parameters()).shape[1]
+        vector = torch.linspace(-1, 1, width).requires_grad_()  # It stays on the CPU.
+        edits = cp.Edit("L1", add=vector, positions=[2, -1]), cp.Edit("final", remove=vector.sin())
+        with cp.edited(model, *edits), torch.enable_grad():
+            output = model(ids)
+            logits = getattr(output, "logits", output)
+            return logits, torch.autograd.grad(logits.sin().sum(), vector)
+
+    return {"attach": attach, "ablated": ablated, "edited": edited}
 
 
 def _outcome(call):
