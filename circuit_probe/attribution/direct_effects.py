@@ -59,7 +59,7 @@ def attribute_logits(
         'L1H0'
     """
     session = open_session(model, **options)
-    read = session.own_prompts(prompts)
+    read = session.own_prompts(prompts, continue_reply=True)
     signed = [(1, _per_prompt("answers", answers, len(read), session.vocabulary))]
     if wrong is not None:
         signed.append((-1, _per_prompt("wrong", wrong, len(read), session.vocabulary)))
@@ -112,7 +112,7 @@ def logit_lens(
     session = open_session(model, **options)
     weights, vocabulary = fold(session), session.vocabulary
     k = min(check_integer("top_k", top_k), vocabulary.n_tokens)
-    read = session.one_prompt(prompt)
+    read = session.one_prompt(prompt, continue_reply=True)
     batch = read.batch([0], session.device)
     frozen = FrozenRun(session, batch, batch.mask)
 

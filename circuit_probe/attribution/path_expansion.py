@@ -88,7 +88,7 @@ def expand_paths(
     depth = len(session.layers(None))
     order = depth if max_order is None else check_integer("max_order", max_order, 0)
     _check_count(depth, session.n_heads, order)
-    read = session.one_prompt(prompt)
+    read = session.one_prompt(prompt, continue_reply=True)
     length = len(read.ids[0])
     position = check_integer("position", position, -length, length - 1) % length
     target = None if token is None else session.vocabulary.single_id(token)

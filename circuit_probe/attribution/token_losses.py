@@ -17,7 +17,7 @@ from circuit_probe.errors import InputError, is_integer
 from circuit_probe.labels import HeadsLike
 from circuit_probe.prompts.batches import Batch, Prompts
 from circuit_probe.prompts.score_targets import Matches, preceding
-from circuit_probe.runtime.ablation_values import ablator
+from circuit_probe.runtime.ablation_values import AblationMethod, ablator
 from circuit_probe.runtime.entry import Model, analysis, open_session
 from circuit_probe.runtime.next_token_loss import has_next, per_sequence, run_losses
 from circuit_probe.runtime.options import ScoringOptions, SeededRunOptions
@@ -41,7 +41,7 @@ def token_losses(
     prompts: PromptsLike | None,
     *,
     ablate: HeadsLike | None = None,
-    method: str = "mean",
+    method: AblationMethod = "mean",
     reference: PromptsLike | None = None,
     **options: Unpack[ScoringOptions],
 ) -> pd.DataFrame:
@@ -120,7 +120,7 @@ def in_context_score(
     early: Window = None,
     late: Window = None,
     ablate: HeadsLike | None = None,
-    method: str = "mean",
+    method: AblationMethod = "mean",
     reference: PromptsLike | None = None,
     **options: Unpack[SeededRunOptions],
 ) -> pd.DataFrame:

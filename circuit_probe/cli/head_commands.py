@@ -26,7 +26,13 @@ ScoreFlag = Annotated[str | None, Option(help="induction (the default), or anoth
 
 @dataclass
 class AblationFlags:
-    method: Annotated[str | None, flag("Ablation", "mean (the default), zero or resample.")] = None
+    method: Annotated[
+        str | None,
+        flag(
+            "Ablation",
+            "mean (the default; or reference_mean), zero, or resample (or random_prompt).",
+        ),
+    ] = None
     reference: Annotated[
         Path | None, flag("Ablation", "A prompt file to take the replacements from.")
     ] = None

@@ -73,14 +73,29 @@ def report(
     task: OptionalTaskFlags,
     bos: BosFlags,
     seed: SeedFlag = None,
+    circuit: Annotated[
+        Path | None, flag("Task", "A stored circuit of this model, instead of a new search.")
+    ] = None,
 ) -> None:
-    """Write an HTML report that works offline: of a task's circuit, or of the induction circuit."""
+    """Write an HTML report that works offline: of a task's circuit, or of the induction circuit.
+
+    MODEL may also be a stored circuit's .json file, whose report needs no model.
+    """
+    from circuit_probe.circuits.storage import is_circuit_file
     from circuit_probe.files.atomic import check_writable
 
     check_writable(out)
     options = prompts.options()
+    if is_circuit_file(model.model):
+        others = given(bos, task=task.task, circuit=circuit, seed=seed, step=model.step)
+        refuse(options | others, "to a stored circuit's own report")
+        say(str(cp.report(cp.read_circuit(model.model), out).resolve()))
+        return
     if task.task is not None:
         refuse(options, "with --task")
+    if circuit is not None:
+        refuse(options, "with --circuit")
+        options["circuit"] = cp.read_circuit(circuit)
     loaded = model.load()
     if task.task is not None:
         options["task"] = task.fitted(loaded, bos, seed)

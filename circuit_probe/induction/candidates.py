@@ -11,7 +11,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_probe.adapters.base import Call
 from circuit_probe.induction.direct_logits import DirectLogits, DirectPath
 from circuit_probe.labels import Head, by_layer
 from circuit_probe.prompts.batches import Batch, Prompts
@@ -19,6 +18,7 @@ from circuit_probe.prompts.score_targets import induction_targets
 from circuit_probe.runtime.ablation_values import Replacement
 from circuit_probe.runtime.head_weights import INPUTS
 from circuit_probe.runtime.next_token_loss import counted_positions
+from circuit_probe.runtime.row_positions import RowPositions
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Recording, Site
 
@@ -111,9 +111,10 @@ class _GradientRun:
         self.views = Recording()
         self._leaves: dict[int, Tensor] = {}
         self._removed: dict[int, Tensor] = {}
+        rows = RowPositions.of_batch(batch.tokens, batch.mask)
 
         def open_up(layer: int, z: Tensor) -> Tensor:
-            mean = replacement(layer, list(range(z.shape[2])), z, Call(batch.tokens, batch.mask))
+            mean = replacement(Site("z", layer), None, z, lambda: rows)
             self._removed[layer] = z.detach() - mean.to(z)
             self._leaves[layer] = torch.zeros_like(z, requires_grad=True)
             return z + self._leaves[layer]

@@ -10,10 +10,11 @@ from torch import Tensor
 from circuit_probe.hooks.attention import Attention
 from circuit_probe.hooks.attention_hooks import Hook
 from circuit_probe.prompts.batches import Batch
-from circuit_probe.runtime.ablation_values import Outputs
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Recording, Site
 from circuit_probe.weights.folding import fold
+
+Outputs = Float[Tensor, "batch pos head d_head"]
 
 
 class DirectPath:

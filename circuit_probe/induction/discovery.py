@@ -32,7 +32,7 @@ from circuit_probe.runtime.next_token_loss import counted_positions, require_los
 from circuit_probe.runtime.options import InductionOptions
 from circuit_probe.runtime.pass_runner import run_passes
 from circuit_probe.runtime.session import Session
-from circuit_probe.runtime.sites import Hooks
+from circuit_probe.runtime.sites import Hooks, Site
 from circuit_probe.steering.ablation_controls import draw_controls
 from circuit_probe.tables import make_table, mean_and_sem
 from circuit_probe.weights.composition import Composer
@@ -160,7 +160,8 @@ def _measure(
 ) -> tuple[pd.DataFrame, Means]:
     """Every head's scores, direct logit and mean output, from one run."""
     layers = session.layers(None)
-    scores, means = HeadScores(), Means(layers, session.vocabulary.bos_id)
+    scores = HeadScores()
+    means = Means([Site("z", layer) for layer in layers], session.vocabulary.bos_id)
     logits = np.full((len(prompts), len(layers), session.n_heads), np.nan)
 
     def forward(batch: Batch, hooks: Hooks) -> None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
-from itertools import chain, islice
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from circuit_probe.argument_types import PromptsLike
-from circuit_probe.errors import InputError, check_integer, is_integer, warn
+from circuit_probe.errors import InputError, check_integer, warn
 from circuit_probe.labels import Head, Place, PlacesLike, one_or_many, parse_places
 from circuit_probe.passes.score_argument import ScoreLike, score_name, visible_targets
 from circuit_probe.prompts.batches import Batch, Prompts
@@ -29,8 +29,6 @@ from circuit_probe.runtime.places import Located, locate
 from circuit_probe.runtime.session import Session
 from circuit_probe.tables import make_table
 
-_PROMPTS_AT_ONCE = 1024
-"""A streamed corpus is read in parts of this size, so that memory does not grow with it."""
 _CONTEXT_TOKENS = 16
 """About a line of text."""
 
@@ -94,7 +92,7 @@ def top_examples(
         search = _ActivationSearch(session, places, top_k)
 
     n_prompts, settings = 0, {}
-    for part in _parts(session, prompts):
+    for part in session.prompts_in_parts(prompts):
         search.read(part, n_prompts)
         n_prompts += len(part)
         settings = part.settings | {"n_prompts": n_prompts}
@@ -225,22 +223,3 @@ def _columns(
 
 def _token_columns(name: str, ids: list[int], vocabulary: Vocabulary) -> dict[str, object]:
     return {name: np.array(vocabulary.strings(ids), object), f"{name}_id": np.array(ids, np.int64)}
-
-
-def _parts(session: Session, given: Any) -> Iterator[Prompts]:
-    """The corpus, a part at a time. One that is already in memory is one part."""
-    if hasattr(given, "__len__") or not hasattr(given, "__iter__"):
-        yield session.own_prompts(given)
-        return
-    rest, done = iter(given), 0
-    part = list(islice(rest, _PROMPTS_AT_ONCE))
-    if not part or is_integer(part[0]):  # No prompt at all, or the ids of one.
-        yield session.own_prompts(list(chain(part, rest)))
-        return
-    while part:
-        try:
-            read = session.own_prompts(part)
-        except InputError as error:
-            raise InputError(f"Counting from prompt {done}: {error}" if done else error) from None
-        yield read
-        done, part = done + len(part), list(islice(rest, _PROMPTS_AT_ONCE))

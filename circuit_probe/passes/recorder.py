@@ -37,7 +37,7 @@ class Recorder(Pass):
         self._seen: dict[int, SeenPrompt] = {}
         self._offset: int | None = None
         self._steps = 0
-        self._ablated: list[dict[str, Any]] = []
+        self._blocks: dict[str, list[dict[str, Any]]] = {"ablated": [], "edited": []}
 
     @property
     def is_empty(self) -> bool:
@@ -63,14 +63,13 @@ class Recorder(Pass):
 
     def on_batch(self, view: NewBatch) -> None:
         self._steps += self._prompts is None
-        for ablation in view.ablated:
-            if ablation not in self._ablated:
-                self._ablated.append(ablation)
+        for name, notes in (("ablated", view.ablated), ("edited", view.edited)):
+            self._blocks[name] += [note for note in notes if note not in self._blocks[name]]
 
     def _described(self, **settings: Any) -> dict[str, Any]:
         """A table's `attrs`, with these settings added."""
         attrs = self._attrs | {"settings": self._attrs["settings"] | settings}
-        return attrs | {"ablated": list(self._ablated)} if self._ablated else attrs
+        return attrs | {name: list(notes) for name, notes in self._blocks.items() if notes}
 
     def _admit(self, view: BatchView) -> Int[np.ndarray, "batch"]:
         """Record a batch's prompts, and return their numbers in this record."""

@@ -244,11 +244,8 @@ def _attrs(
         {"model": bundle.name, "step": bundle.step, "revision": found["revision"]}
         for bundle, found in firsts
     ]
-    ablated = [
-        {"model": bundle.name, **one}
-        for bundle, found in firsts
-        for one in found.get("ablated", ())
-    ]
     attrs = provenance(", ".join(names), None, dtype, settings)
-    attrs |= {"ablated": ablated} if ablated else {}
+    for (bundle, found), block in product(firsts, ("ablated", "edited")):
+        for note in found.get(block, ()):
+            attrs.setdefault(block, []).append({"model": bundle.name, **note})
     return attrs | {"revision": revisions, "seed": settings["seeds"]}

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from builders import READABLE, random_ids, random_toy, tiny, toys
+from builders import READABLE, letters, random_ids, random_toy, tiny, toys
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -140,3 +140,16 @@ def test_a_constant_that_is_added_to_every_logit_is_set_apart():
     assert after.query("constant")["label"].tolist() == ["unembed.bias", "logit_mean"]
     assert after["logit"].iloc[-1] == pytest.approx(before["logit"].iloc[-1] + 1000, abs=1e-2)
     np.testing.assert_allclose(after["logit"][:-1], before["logit"][:-1], atol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:The embedding has")
+def test_a_chat_that_ends_inside_a_reply_is_explained_there_and_not_after_the_turn():
+    model = tiny("llama")
+    tokenizer = letters(chat_template="{% for m in messages %}{{ m.content }} d {% endfor %}")
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b c"}]
+    ids = tokenizer("a d b c", add_special_tokens=False)["input_ids"]
+    logit = model(torch.tensor([ids])).logits[0, -1, 4].item()
+    shares = cp.attribute_logits(model, chat, 4, tokenizer=tokenizer)
+    paths = cp.expand_paths(model, chat, token=4, tokenizer=tokenizer)
+    assert [shares["logit"].sum(), paths["logit"].sum()] == pytest.approx([logit] * 2, abs=1e-3)
+    assert cp.logit_lens(model, chat, tokenizer=tokenizer)["input_token_id"].iloc[-1] == ids[-1]

@@ -4,6 +4,7 @@ import io
 
 import pandas as pd
 import pytest
+from builders import letters, tiny
 
 import circuit_probe as cp
 
@@ -147,3 +148,24 @@ def test_a_wrong_flag_is_named_before_a_model_is_loaded(cli, monkeypatch, flags,
     monkeypatch.setattr(cp, "load", None)
     status, output, errors = cli(*flags.split())
     assert (status, output) == (2, "") and message in errors
+
+
+def test_a_stored_circuit_is_reported_with_its_model_or_without(cli, tmp_path, monkeypatch):
+    stored, page = tmp_path / "c.json", tmp_path / "r.html"
+    assert cli("circuit", *NAMED, "--effort", 0.1, "--out", stored)[0] == 0
+    monkeypatch.setattr("circuit_probe.reports.report.find_circuit", None)
+    assert cli("report", "wired-2l", "--circuit", stored, "--out", page)[0] == 0
+    with_model = page.stat().st_size
+    monkeypatch.setattr(cp, "load", None)
+    assert cli("report", stored, "--out", page)[0] == 0
+    assert "L1H0" in page.read_text("utf-8") and page.stat().st_size < with_model
+    assert "--seed does not apply" in cli("report", stored, "--out", page, "--seed", 1)[2]
+
+
+def test_a_neurons_top_examples_are_listed_and_drawn(cli, tmp_path):
+    model = tiny("gpt2")
+    for part in (model, letters()):
+        part.save_pretrained(tmp_path)
+    flags = ("--neuron", "L0N1,L1N2", "--prompt", "a b c a", "--plot", tmp_path / "e.svg")
+    expected = cp.top_examples(tmp_path, ["L0N1", "L1N2"], "a b c a")
+    assert_printed(cli("top-examples", tmp_path, *flags), expected)

@@ -23,7 +23,7 @@ def test_the_top_examples_are_those_of_the_models_own_patterns():
 
 
 def test_a_generator_is_read_a_part_at_a_time_and_ties_keep_its_order(wired, monkeypatch):
-    monkeypatch.setattr("circuit_probe.passes.examples._PROMPTS_AT_ONCE", 2)
+    monkeypatch.setattr("circuit_probe.runtime.session._PROMPTS_AT_ONCE", 2)
     texts, batches, asked = ["xyz", "ab a", "qrs", "mnop mn", "cd c"], [], []
 
     def corpus():

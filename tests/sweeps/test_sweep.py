@@ -336,3 +336,7 @@ def test_a_sweep_of_an_ablated_model_says_so(tmp_path, wired):
     with cp.ablated(wired, ["L0H0"], method="zero"):
         table = cp.sweep({"mine": wired}, tmp_path, n_sequences=2)
     assert table.attrs["ablated"] == [{"model": "mine", "heads": ["L0H0"], "method": "zero"}]
+    with cp.edited(wired, cp.Edit("L0H0", scale=0)):
+        table = cp.sweep({"mine": wired}, tmp_path, n_sequences=2)
+        (note,) = cp.score_heads(wired, n_sequences=2).attrs["edited"]
+    assert table.attrs["edited"] == [{"model": "mine", **note}] and table["induction"].max() < 0.3
