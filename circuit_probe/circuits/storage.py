@@ -16,6 +16,7 @@ from circuit_probe.circuits.mib_graph import from_mib_graph, is_mib_graph, to_mi
 from circuit_probe.errors import InputError, check_choice
 from circuit_probe.files.atomic import PathLike, user_path, write_text
 from circuit_probe.files.result_files import (
+    FORMAT,
     StoredResult,
     check_json_path,
     damaged,
@@ -62,7 +63,9 @@ def is_circuit_file(given: object) -> bool:
     if not isinstance(given, str | os.PathLike) or user_path(given).suffix.lower() != ".json":
         return False
     document = read_json(given)
-    return isinstance(document, dict) and ("format_version" in document or is_mib_graph(document))
+    return isinstance(document, dict) and (
+        document.get("format") == FORMAT or is_mib_graph(document)
+    )
 
 
 def read_document(path: PathLike) -> dict[str, Any]:
