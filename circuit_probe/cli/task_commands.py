@@ -8,7 +8,6 @@ from typing import Annotated
 from typer import Option
 
 import circuit_probe as cp
-from circuit_probe.cli.circuit_commands import circuit, evaluate_circuit, score_edges  # noqa: F401
 from circuit_probe.cli.flag_groups import flag, given, listed
 from circuit_probe.cli.output import Output, Plot
 from circuit_probe.cli.shared_flags import ModelFlags, RunFlags, TaskFlags

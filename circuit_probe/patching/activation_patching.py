@@ -23,8 +23,8 @@ from circuit_probe.patching.pair_batch import PairBatch, pair_batches
 from circuit_probe.patching.paired_task import PairedTask, Positions
 from circuit_probe.patching.patch_effects import MetricChanges, estimated_changes, exact_changes
 from circuit_probe.patching.patch_sites import (
+    ALL_SITES,
     OF_HEADS,
-    SITES,
     OnlyLike,
     PatchSite,
     SiteName,
@@ -69,7 +69,7 @@ def patch(
     Args:
         model: A live model, or a name or path to load.
         task: A `cp.Task`, its file, or the name of a built-in one.
-        site: Which activations to try, one at a time.
+        site: Which activations to try, one at a time. `"feature"` needs `cp.with_features`.
         by_position: Patch one position at a time. `True` is every index if the pairs have one
             length, and otherwise the task's named positions. Or list indices and names.
         direction: `"noise"` does the reverse: one corrupt activation in the clean run.
@@ -83,17 +83,17 @@ def patch(
 
     Returns:
         A row for each activation, named by `site`, `layer`, `head` and `label`, and by `neuron`,
-        `position`, `token` and `prompt_index` where they apply. `effect` is the share of the gap
-        between clean and corrupt that it carries: 0 is none, and 1 is all. `effect_sem` is its
-        standard error. `place` is the activation's own label, such as `L3H0.k` or `L3N589`, which
-        other functions take. `attrs` has the `clean` and `corrupt` metrics.
+        `feature`, `position`, `token` and `prompt_index` where they apply. `effect` is the share of
+        the gap between clean and corrupt that it carries: 0 is none, and 1 is all. `effect_sem` is
+        its standard error. `place` is the activation's own label, such as `L3H0.k` or `L3N589`,
+        which other functions take. `attrs` has the `clean` and `corrupt` metrics.
 
     Example:
         >>> cp.patch("toy-2l", "induction").nlargest(1, "effect")["label"].item()
         'L0H5'
     """
     session = open_session(model, **options)
-    check_choice("site", site, SITES)
+    check_choice("site", site, ALL_SITES)
     check_choice("direction", direction, ("denoise", "noise"))
     check_choice("method", method, ("exact", "gradient", "integrated"))
     check_integer("steps", steps, 1, MAX_STEPS)

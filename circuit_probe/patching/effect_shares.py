@@ -19,9 +19,9 @@ class Shares:
     samples are the `groups` of pairs, so pairs that share a prompt count as one.
     """
 
-    def __init__(self, groups: Groups | None = None) -> None:
+    def __init__(self, groups: Groups) -> None:
         self._groups = groups
-        self._unseen = None if groups is None else np.bincount(groups)
+        self._unseen = np.bincount(groups)
         self._waiting: dict[int, tuple[Tensor, Tensor]] = {}
         """The summed changes and gaps of each group that has pairs still to come."""
         self._n, self._gap, self._gap_squared = 0, 0.0, 0.0
@@ -29,16 +29,12 @@ class Shares:
         """Of the groups' changes, of their squares, and of their products with the gaps."""
 
     def add(
-        self,
-        changes: Float[Tensor, "... pair"],
-        gaps: Float[Tensor, "pair"],
-        pairs: Sequence[int] | None = None,
+        self, changes: Float[Tensor, "... pair"], gaps: Float[Tensor, "pair"], pairs: Sequence[int]
     ) -> None:
         """`pairs` says which of the task's these are. Read the results after adding them all."""
-        if self._groups is None or self._unseen is None or len(self._unseen) == len(self._groups):
+        if len(self._unseen) == len(self._groups):  # Each pair is a group of its own.
             self._count(changes, gaps)
             return
-        assert pairs is not None
         for column, group in enumerate(self._groups[list(pairs)].tolist()):
             change, gap = self._waiting.get(group, (0, 0))
             self._waiting[group] = (change + changes[..., column], gap + gaps[column])

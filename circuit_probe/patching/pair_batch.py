@@ -22,6 +22,9 @@ CpuMask = Bool[Tensor, "batch pos"]
 """Kept on the CPU, so that planning a run never waits for a GPU."""
 SideName = Literal["clean", "corrupt"]
 
+_BYTES_PER_FEATURE = 16
+"""For one token: both sides, and a gradient run's value and gradient. They can fill a device."""
+
 
 @dataclass
 class Side:
@@ -166,5 +169,9 @@ def pair_batches(
     among: Sequence[int] | None = None,
 ) -> Iterator[PairBatch]:
     """The batches of all pairs, or of some. Delete each before the next, or two are held."""
+    features = [site.dictionary for site in sites if site.kind == "feature"]
+    if width := sum(each.n_features for each in features if each is not None):
+        fitting = paired.session.room.bytes // (_BYTES_PER_FEATURE * width)
+        paired.budget = max(1, min(paired.budget, fitting))
     for indices in paired.plan(among):
         yield PairBatch(paired, indices, sites, base)

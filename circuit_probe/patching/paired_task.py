@@ -54,11 +54,8 @@ class PairedTask:
         ]
         self.one_length = len({*map(len, self.ids.clean), *map(len, self.ids.corrupt)}) == 1
         self.groups, self.n_distinct = group_pairs(self.ids.clean, self.ids.corrupt)
-        self.customised = has_hooks(iter(session.trial.modules)) or bool(
-            session.once(custom_forwards)
-        )
-        """Whether the model runs any hook or forward of the user's."""
-        self.hooked = self.customised
+        self.customised = session.is_altered or bool(session.once(custom_forwards))
+        """Whether the model runs any hook, edit or forward of the user's."""
         self.gradients_checked = False
         self.alone = must_run_alone(session, self.ids.clean[self.lengths.argmax()])
         """Whether each forward pass is of one prompt, with every token computed."""
@@ -66,8 +63,9 @@ class PairedTask:
             self.session = session.with_options(batch_size=1)
         # Code that edits the last position would edit a shorter prompt's padding.
         self._unpadded = self.customised or session.adapter.length_matters
-        self.same_start = not self.alone and not (self._unpadded and self.ids.aligned)
-        """Whether twins have the same activations up to their first different token."""
+        shifted = self._unpadded and self.ids.aligned
+        self.same_start = not (self.alone or shifted or session.edits_by_position)
+        """Whether twins surely have the same activations up to their first different token."""
         self.clean, self.corrupt = np.full((2, len(self)), np.nan)
         """Each pair's metric, once its batch has been run."""
         self.budget = max(1, session.batch_tokens(max(map(len, self._longer))) // 2)
@@ -213,12 +211,15 @@ class PairedTask:
 
     @cached_property
     def readout(self) -> Unembedding | None:
-        """Computes just the answers' logits, if no others are needed and no hook is in the way."""
+        """Computes just the answers' logits, if they are enough and no custom code changes them."""
         session = self.session
         with suppress(UnsupportedModelError):
             outside = set(session.trial.modules).difference(
                 *(block.modules() for block in session.anatomy.blocks)
             )
-            if self.ids.metric == "logit_diff" and not has_hooks(iter(outside)):
+            plain = not has_hooks(iter(outside)) and outside.isdisjoint(
+                session.once(custom_forwards)
+            )
+            if self.ids.metric == "logit_diff" and plain:
                 return session.once(unembedding)
         return None

@@ -13,14 +13,27 @@ from circuit_probe.errors import InputError, UnsupportedModelError, is_integer, 
 from circuit_probe.files.user_tables import read_user_table
 from circuit_probe.labels import Place, PlaceLike, as_place, one_or_many
 from circuit_probe.patching.nodes import unknown
+from circuit_probe.runtime.feature_sites import feature_places
 from circuit_probe.runtime.places import locate, site_of
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Site
 
 SiteName = Literal[
-    "residual", "attention", "mlp", "mixer", "head", "query", "key", "value", "pattern", "neuron"
+    "residual",
+    "attention",
+    "mlp",
+    "mixer",
+    "head",
+    "query",
+    "key",
+    "value",
+    "pattern",
+    "neuron",
+    "feature",
 ]
-SITES: tuple[SiteName, ...] = get_args(SiteName)
+ALL_SITES: tuple[SiteName, ...] = get_args(SiteName)
+SITES = tuple(name for name in ALL_SITES if name != "feature")
+"""Those of the model itself. Features need a dictionary."""
 OF_HEADS = ("head", "query", "key", "value", "pattern")
 OnlyLike: TypeAlias = PlaceLike | int | Iterable[PlaceLike | int] | pd.DataFrame | os.PathLike[str]
 """Labels or layer numbers; or a table of them, or its file."""
@@ -95,7 +108,7 @@ def narrowed(session: Session, found: list[PatchSite], kind: str, only: object) 
             layer = [x for x in found if place and place.unit and x.site.layer == place.layer]
             known = [label for each in layer or found for label in each.places]
             error = unknown(session.name, f"node for site={kind!r} named", name, known)
-            if place and place.kind != kind and place.kind in SITES:
+            if place and place.kind != kind and place.kind in ALL_SITES:
                 raise InputError(f"{error} For {place.label}, pass site={place.kind!r}.")
             raise error
         for indices, more in zip(kept, named, strict=True):
@@ -139,6 +152,8 @@ def _names(only: object, kind: str) -> Iterator[object]:
 
 
 def _everywhere(session: Session, kind: str) -> list[PatchSite]:
+    if kind == "feature":
+        return list(_features(session))
     if kind in OF_HEADS:
         heads = list(range(session.n_heads))
         if kind == "pattern":  # A pattern has no label of its own, and takes its head's.
@@ -159,3 +174,16 @@ def _everywhere(session: Session, kind: str) -> list[PatchSite]:
         )
     located = locate(session, [Place(kind, mlp.layer) for mlp in mlps])
     return [PatchSite(each.site, each.place, list(range(each.width))) for each in located]
+
+
+def _features(session: Session) -> Iterator[PatchSite]:
+    """Each dictionary's features, and then its error: the part that they leave unexplained."""
+    if not (places := feature_places(session)):
+        raise InputError(
+            f"{session.name} has no dictionary, so it has no features. Pass "
+            "cp.with_features(model, dictionaries) as the model."
+        )
+    for features in locate(session, places):
+        error = replace(features.place, kind="error")
+        yield PatchSite(features.site, features.place, list(range(features.width)))
+        yield PatchSite(site_of(session, error), error)

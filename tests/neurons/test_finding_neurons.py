@@ -7,7 +7,6 @@ from builders import random_toy, tiny
 from pairs import both_sides, logit_differences, random_task
 
 import circuit_probe as cp
-from circuit_probe.neurons.find_neurons import find_neurons
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(does not do this task|higher on the corrupt)")
 
@@ -22,7 +21,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def found(model):
-    return find_neurons(model, TASK, top_k=7, batch_size=3)
+    return cp.find_neurons(model, TASK, top_k=7, batch_size=3)
 
 
 def metric_keeping(model, kept):
@@ -88,15 +87,15 @@ def test_the_one_neuron_that_writes_is_found_at_its_position():
     for block in model.transformer.h:
         block.mlp.c_proj.weight[torch.arange(128) != (11 if block.attn.layer_idx else -1)] = 0
     model.transformer.h[1].mlp.c_fc.bias[11] = 5  # It is always on.
-    found = find_neurons(model, random_task((6, 7, 8, 6)), top_k=1)
+    found = cp.find_neurons(model, random_task((6, 7, 8, 6)), top_k=1)
     assert found.nodes[["label", "acts_at"]].to_numpy().tolist() == [["L1N11", ["end"]]]
     np.testing.assert_allclose(found.checks["faithfulness"], [1, 0, 0], atol=1e-3)
 
 
 def test_a_model_with_no_neurons_is_refused(model):
     with pytest.raises(cp.InputError, match="has no neuron"):
-        find_neurons(random_toy(), TASK)
+        cp.find_neurons(random_toy(), TASK)
     with pytest.raises(cp.UnsupportedModelError, match="mixture of experts"):
-        find_neurons(tiny("gpt_oss"), TASK)
+        cp.find_neurons(tiny("gpt_oss"), TASK)
     with pytest.raises(cp.InputError, match="top_k is 0"):
-        find_neurons(model, TASK, top_k=0)
+        cp.find_neurons(model, TASK, top_k=0)

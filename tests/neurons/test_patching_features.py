@@ -24,7 +24,9 @@ def test_the_search_names_the_colours_and_gives_the_errors_share():
     found = cp.find_neurons(spliced, task, top_k=5, site="feature")
     assert sorted(found.nodes["feature"]) == [10, 11, 12, 13, 14]
     checks = found.checks.set_index("condition")["faithfulness"]
-    np.testing.assert_allclose(checks[["circuit", "without_circuit", "errors"]], [1, 0, 0], atol=0.01)
+    np.testing.assert_allclose(
+        checks[["circuit", "without_circuit", "errors"]], [1, 0, 0], atol=0.01
+    )
     for node in found.nodes.itertuples():
         assert node.acts_at == ["end"] and int(node.promotes[0].strip("<>[]#")) == node.feature - 8
 

@@ -8,7 +8,6 @@ from builders import random_toy
 from pairs import both_sides, logit_differences, random_task
 
 import circuit_probe as cp
-from circuit_probe.patching.directions import find_directions
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(does not do this task|higher on the corrupt)")
 
@@ -25,7 +24,7 @@ CLEAN, CORRUPT = both_sides(TASK)
 )
 def test_a_direction_and_its_effect_follow_their_definitions(place, name, index):
     model = random_toy().requires_grad_(False)
-    table = find_directions(model, TASK, at=place, positions=4, batch_size=3)
+    table = cp.find_directions(model, TASK, at=place, positions=4, batch_size=3)
     row, held_out = table.iloc[0], table.attrs["held_out"]
     (high, clean), (low, corrupt) = map(model.run_with_cache, (CLEAN, CORRUPT))
     differences = (clean[name] - corrupt[name])[index]
@@ -49,20 +48,20 @@ def test_pairs_that_go_both_ways_do_not_cancel(wired):
     clean = [text.replace("x", cue) for cue in "xzqw" for text in ("xbydx", "xdybx")]
     corrupt = [text[0] + text[3] + "y" + text[1] + text[4] for text in clean]
     task = cp.Task(clean, corrupt, [text[1] for text in clean], [text[3] for text in clean])
-    row = find_directions(wired, task, at="final", positions="end").iloc[0]
+    row = cp.find_directions(wired, task, at="final", positions="end").iloc[0]
     assert row["effect"] == pytest.approx(1, abs=0.02) and abs(row["random"]) < 0.1
 
 
 def test_the_default_is_every_layer_and_position_whatever_the_batches(tmp_path):
     model = random_toy()
-    table, apart = (find_directions(model, TASK, batch_size=size) for size in (None, 1))
+    table, apart = (cp.find_directions(model, TASK, batch_size=size) for size in (None, 1))
     assert table["label"].tolist() == ["L0"] * 6 + ["L1"] * 6
     pd.testing.assert_frame_equal(
         table.drop(columns="vector"), apart.drop(columns="vector"), atol=1e-3
     )
     same = table.query("position < 2")
     assert not np.stack(same["vector"]).any() and not same[["effect", "random"]].any(axis=None)
-    assert find_directions(model, TASK, seed=1).attrs["held_out"] != table.attrs["held_out"]
+    assert cp.find_directions(model, TASK, seed=1).attrs["held_out"] != table.attrs["held_out"]
     for name in ("found.csv", "found.parquet", "found.jsonl"):
         cp.export(table, tmp_path / name)
         stored = np.stack(cp.read_table(tmp_path / name)["vector"])
@@ -79,4 +78,4 @@ def test_the_default_is_every_layer_and_position_whatever_the_batches(tmp_path):
 )
 def test_bad_input_to_directions_is_named(task, options, message):
     with pytest.raises(cp.InputError, match=message):
-        find_directions(random_toy(), task, **options)
+        cp.find_directions(random_toy(), task, **options)

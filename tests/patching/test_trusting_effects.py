@@ -140,3 +140,17 @@ def test_code_that_edits_the_last_position_meets_every_prompts_own(name, wrapped
     found, expected = cp.patch(model, MIXED), cp.patch(hooked, MIXED, batch_size=1)
     pd.testing.assert_frame_equal(found, expected, atol=1e-4)
     assert found.attrs["clean"] == pytest.approx(expected.attrs["clean"], abs=1e-5)
+
+
+def test_an_open_edit_acts_as_the_same_hook_would_and_its_gradient_is_checked():
+    model, hooked = tiny("llama"), tiny("llama")
+    hooked.model.layers[0].register_forward_hook(lambda m, x, y: steered(y))
+    for options in ({"site": "residual", "by_position": [2, -1]}, {"method": "integrated"}):
+        with cp.edited(model, cp.Edit("L1", add=torch.arange(32).cos(), positions=-1)):
+            found = cp.patch(model, MIXED, **options)
+        pd.testing.assert_frame_equal(found, cp.patch(hooked, MIXED, **options), atol=1e-4)
+    with (
+        cp.edited(model, cp.Edit("MLP1", apply=torch.Tensor.detach)),
+        pytest.raises(cp.UnsupportedModelError, match="layer 1 .*your edit"),
+    ):
+        cp.patch(model, TASK, method="gradient")

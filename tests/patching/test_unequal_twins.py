@@ -7,8 +7,6 @@ import torch
 from builders import random_toy, tiny
 
 import circuit_probe as cp
-from circuit_probe.neurons.find_neurons import find_neurons
-from circuit_probe.patching.directions import find_directions
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(does not do this task|higher on the corrupt)")
 
@@ -82,8 +80,8 @@ def test_batching_changes_no_estimate_direction_or_neuron(hooked):
     task = cp.Task(CLEAN, CORRUPT, metric="kl", unequal="align")
     for call in (
         lambda **o: cp.patch(model, task, "mlp", method="integrated", by_position=[1, -3], **o),
-        lambda **o: find_directions(model, task, positions=[2, -3], **o).drop(columns="vector"),
-        lambda **o: find_neurons(model, task, top_k=2, **o).curve,
+        lambda **o: cp.find_directions(model, task, positions=[2, -3], **o).drop(columns="vector"),
+        lambda **o: cp.find_neurons(model, task, top_k=2, **o).curve,
     ):
         pd.testing.assert_frame_equal(call(), call(batch_size=1), atol=1e-3)
 
