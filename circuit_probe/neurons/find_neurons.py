@@ -154,11 +154,13 @@ def _estimate(
 
 def _position_spans(batch: PairBatch) -> dict[PositionLike, Bool[Tensor, "batch pos"]]:
     """Give each token one position: its name, or else its index, from the end if lengths vary."""
-    paired, spans, left = batch.paired, {}, batch.live
+    paired, left = batch.paired, batch.live
     longest = batch.mask.shape[1]
     indices = range(-longest, 0) if np.ptp(paired.lengths) else range(longest)
-    by_index = {i: paired.lengths * (i < 0) + i for i in indices}
-    for name, at in (*paired.ids.positions.items(), *by_index.items()):
+    positions = paired.positions(list(paired.ids.positions))
+    positions |= {i: paired.lengths * (i < 0) + i for i in indices}
+    spans = {}
+    for name, at in positions.items():
         if (span := batch.at(at) & left).any():
             spans[name], left = span, left & ~span
     return spans

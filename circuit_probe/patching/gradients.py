@@ -56,7 +56,7 @@ def _gradients(
 ) -> Sequence[Tensor]:
     check_gradients(batch.paired)
     watched: dict[Site, Tensor] = {}
-    hooks = [*edits, *((site, partial(watch, watched, site)) for site in sites)]
+    hooks: Hooks = [*edits, *((site, partial(watch, watched, site)) for site in sites)]
     shortcut = Shortcut(batch.memory, start, batch.fresh(batch.live.expand(copies, -1, -1)), copies)
     metric = batch.measure(
         batch.base.tokens, hooks, copies=copies, shortcut=shortcut, gradients=True

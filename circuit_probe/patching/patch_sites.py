@@ -91,6 +91,8 @@ class PatchSite:
 def patch_sites(session: Session, kind: str, only: object = None) -> list[PatchSite]:
     """The sites of one kind, cut down to those that `only` names."""
     found = _everywhere(session, kind)
+    if not found and kind == "neuron":
+        raise InputError(f"{session.name} has no neurons, since it has no MLPs. Look at its heads.")
     if not found:
         raise InputError(f"{session.name} has no {kind} to patch. Choose another site.")
     return found if only is None else narrowed(session, found, kind, only)
