@@ -51,18 +51,12 @@ def checked_graph(paired: PairedTask) -> Graph:
     nodes, width = graph.nodes, session.stream.embedded.shape[-1]
     token_bytes = 4 * len(nodes.sources) * (width + 3 * len(nodes.targets) / paired.lengths.min())
     # A batch holds every source's write at every token, and every edge's score for every pair.
-    paired.budget = max(1, min(paired.budget, int(2**29 / token_bytes)))
+    paired.budget = max(1, min(paired.budget, int(session.room.bytes / token_bytes)))
 
     differs = [not np.array_equal(*twins) for twins in zip(ids.clean, ids.corrupt, strict=True)]
     batch = _in_full_precision(graph, paired, [int(np.argmax(paired.lengths * differs))])
-    runner = CircuitRunner(graph, batch)
-    final, clean = runner.run(nodes.edges).final, runner.clean_final
-    allowed = _SHARE_OF_GAP * (clean - runner.base_final).norm() + _ROUNDING * clean.norm()
-    miss = abs(float(runner.measure(final)) - float(batch.clean.metric))
-    slack = _SHARE_OF_GAP * abs(float(batch.gaps))
-    slack += 100 * _ROUNDING * (1 + abs(float(batch.clean.metric)))
-    if (final - clean).norm() > allowed or miss > slack:
-        raise _refusal(graph, batch)
+    if not _every_edge_gives_the_clean_run(graph, batch):
+        raise _refusal(graph)
     return graph
 
 
@@ -70,16 +64,28 @@ def check_batch(graph: Graph, batch: PairBatch) -> None:
     """Check one layer at a time, where rounding cannot hide a change to a minor node."""
     if batch.paired.customised:
         whole = _in_full_precision(graph, batch.paired, batch.indices)
-        runs = (whole.clean.at, whole.corrupt.at)
-        tokens = whole.flat(whole.mask)
-        right = _writes_add_up(graph, whole, _ROUNDING) and _reads_are_right(graph, runs, tokens)
-        right = right and _logits_are_right(graph, whole)
-    else:
-        right = _writes_add_up(
-            graph, batch, max(10 * _ROUNDING, 2 * torch.finfo(batch.session.dtype).eps)
+        right = (
+            _writes_add_up(graph, whole, _ROUNDING)
+            and _reads_are_right(graph, whole)
+            and _logits_are_right(graph, whole)
+            and _every_edge_gives_the_clean_run(graph, whole)
         )
+    else:
+        rounding = max(10 * _ROUNDING, 2 * torch.finfo(batch.session.dtype).eps)
+        right = _writes_add_up(graph, batch, rounding)
     if not right:
-        raise _refusal(graph, batch)
+        raise _refusal(graph)
+
+
+def _every_edge_gives_the_clean_run(graph: Graph, batch: PairBatch) -> bool:
+    runner = CircuitRunner(graph, batch)
+    final, clean = runner.run(graph.nodes.edges).final, runner.clean_final
+    allowed = _SHARE_OF_GAP * (clean - runner.base_final).norm(dim=1) + _ROUNDING * clean.norm(
+        dim=1
+    )
+    miss = (batch.metric.finite(runner.measure(final)) - batch.clean.metric).abs()
+    slack = _SHARE_OF_GAP * batch.gaps.abs() + 100 * _ROUNDING * (1 + batch.clean.metric.abs())
+    return bool(((final - clean).norm(dim=1) <= allowed).all() and (miss <= slack).all())
 
 
 def _in_full_precision(graph: Graph, paired: PairedTask, indices: list[int]) -> PairBatch:
@@ -111,8 +117,9 @@ def _writes_add_up(graph: Graph, batch: PairBatch, rounding: float) -> bool:
     return True
 
 
-def _reads_are_right(graph: Graph, runs: tuple[Recording, Recording], tokens: TokenIndex) -> bool:
+def _reads_are_right(graph: Graph, batch: PairBatch) -> bool:
     """Whether each stage reads the normed stream, and an attention projects just that."""
+    runs, tokens = (batch.clean.at, batch.corrupt.at), batch.flat(batch.mask)
     for stage in graph.nodes.stages:
         norm = graph.wiring.norm(stage.sublayer)
         read = torch.stack([norm(graph.stream(run, stage, tokens)) for run in runs])
@@ -147,8 +154,9 @@ def _explains(
     return bool((unexplained <= rounding * real.norm(dim=2).sum(0)).all())
 
 
-def _refusal(graph: Graph, batch: PairBatch) -> UnsupportedModelError:
+def _refusal(graph: Graph) -> UnsupportedModelError:
     return UnsupportedModelError(
         f"With every edge kept, {graph.session.name} does not give its clean output, so the "
-        "effects of edges would be wrong. Does a hook change the stream, a norm or the logits?"
+        "effects of edges would be wrong. Does a hook or an edit change the stream, a norm or "
+        "the logits?"
     )

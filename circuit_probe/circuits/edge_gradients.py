@@ -56,15 +56,19 @@ def estimate_effects(
     by_token = embed.new_zeros(batch.mask.numel(), len(writes))
     rows = tokens // batch.mask.shape[1]
 
-    def score(targets: slice, n_readable: int, gradient: Tensor) -> None:
-        terms = gradient.transpose(0, 1) @ writes[:n_readable].permute(1, 2, 0) / len(fractions)
+    def along(vectors: Tensor, n_readable: int) -> Float[Tensor, "token vector source"]:
+        return vectors.transpose(0, 1) @ writes[:n_readable].permute(1, 2, 0)
+
+    def add(targets: slice, terms: Float[Tensor, "token target source"]) -> None:
+        terms, n_readable = terms / len(fractions), terms.shape[2]
         totals = terms.new_zeros(len(batch), *terms.shape[1:]).index_add_(0, rows, terms)
         by_pair[targets, :n_readable] = totals.permute(1, 2, 0)
         by_token[tokens, :n_readable] += terms.sum(1)
 
-    score(slice(-1, None), len(writes), gradients[graph.last].sum(0, keepdim=True))
+    add(slice(-1, None), along(gradients[graph.last].sum(0, keepdim=True), len(writes)))
     for stage in nodes.stages:
-        score(stage.targets, stage.n_readable, _at_targets(graph, stage, streams, gradients))
+        dot = partial(along, n_readable=stage.n_readable)
+        add(stage.targets, _terms(graph, stage, streams, gradients, dot))
     return Estimates(by_pair, by_token.T.unflatten(1, batch.mask.shape))
 
 
@@ -136,29 +140,34 @@ def _watch_each_member(
     return leaves[sites[part]]
 
 
-def _at_targets(
-    graph: Graph, stage: Stage, streams: Recording, gradients: _AtSteps
-) -> Float[Tensor, "target token d_model"]:
-    """The gradient at the stream that each target reads, summed over the steps."""
+def _terms(
+    graph: Graph,
+    stage: Stage,
+    streams: Recording,
+    gradients: _AtSteps,
+    dot_writes: Callable[[Tensor], Tensor],
+) -> Float[Tensor, "token target source"]:
+    """Each source's write times the gradient at each target's stream, summed over the steps."""
     sites, norm = graph.inputs(stage), graph.wiring.norm(stage.sublayer)
     steps, n = gradients[sites[0]].shape[:2]
     x = graph.stream(streams, stage, torch.arange(steps * n)).view(steps, n, -1)
     scale = norm.scale(x)
     unit, gain = norm.centred(x) / scale, 1 if norm.gain is None else norm.gain.to(x)
     # A norm's scale takes back what a gradient has along the stream itself.
-    along = 0 if norm.eps is None else 1 / x.shape[-1]
+    back = 0 if norm.eps is None else 1 / x.shape[-1]
     if not stage.attends:
         pull = gradients[sites[0]] * gain / scale
-        return (norm.centred(pull) - along * unit * (unit * pull).sum(2, keepdim=True)).sum(0)[None]
-    wiring, found = graph.heads(stage), []
+        pull = norm.centred(pull) - back * unit * (unit * pull).sum(2, keepdim=True)
+        return dot_writes(pull.sum(0, keepdim=True))
+    wiring, found, along_stream = graph.heads(stage), [], dot_writes(unit)
     for kind, wire in enumerate(wiring.wires):
         pull = wire.of(gradients[sites[wire.projection]]) / scale[..., None, None]
         # From here on it is [step, token, head, member, width]. No two heads share a query.
         pull = (pull if kind else pull[:, :, :1]).transpose(2, 3)
         weight = norm.centred(wiring.reader(kind)[0].mT.to(x) * gain)  # [head, width, d_model]
-        inward = torch.einsum("nhmw,hwd->hmnd", pull.sum(0), weight).flatten(0, 1)
-        if along:
+        terms = dot_writes(torch.einsum("nhmw,hwd->hmnd", pull.sum(0), weight).flatten(0, 1))
+        if back:
             made = (unit @ weight.flatten(0, 1).T).view(steps, n, len(weight), 1, -1)
-            inward -= torch.einsum("knh,knd->hnd", along * (made * pull).sum(4).flatten(2), unit)
-        found.append(inward)
-    return torch.cat(found)
+            terms -= back * (made * pull).sum(4).flatten(2).permute(1, 2, 0) @ along_stream
+        found.append(terms)
+    return torch.cat(found, dim=1)

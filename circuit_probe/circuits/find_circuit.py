@@ -9,12 +9,10 @@ The pairs are split in three, and pairs that share a prompt stay together.
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int
 from typing_extensions import Unpack
 
 from circuit_probe.circuits.circuit_argument import model_shape
@@ -22,11 +20,12 @@ from circuit_probe.circuits.edge_checks import check_size, checked_graph
 from circuit_probe.circuits.edge_scores import largest_first
 from circuit_probe.circuits.held_out import HeldOut
 from circuit_probe.circuits.learning import Learner, ObjectiveName
-from circuit_probe.circuits.measuring import measure_circuits
+from circuit_probe.circuits.measuring import measure_circuits, metric_of
 from circuit_probe.circuits.positions import Positions, where_edges_act
 from circuit_probe.circuits.ranking import joining_sizes
 from circuit_probe.circuits.result import COLUMNS, Circuit
 from circuit_probe.circuits.runner_cache import Runners
+from circuit_probe.circuits.sizing import SizeChooser, curve_sizes
 from circuit_probe.errors import InputError, check_choice, check_integer, check_number
 from circuit_probe.patching.gradient_check import check_gradients
 from circuit_probe.patching.nodes import Nodes
@@ -54,8 +53,6 @@ _MOST_LEARNED, _MOST_CHOOSING = 512, 256
 """More pairs than these would cost time, and change little."""
 _FEWEST_CHOOSING = 4
 """If fewer pairs could be spared to choose the size, those that were learned on choose it."""
-_FINEST_STEP = 1.04
-"""Sizes nearer than this ratio are not told apart."""
 _SMALL_MODEL = 1000
 """In edges. A search in such a model needs fewer pairs."""
 
@@ -135,10 +132,9 @@ def find_circuit(
         )
         tables["scores"] = ranked.sort_values(["size", "score"], ascending=[True, False])
         possible = np.unique(sizes[nodes.edges])
-        size = _choose_size(
-            choosing, split.choosing, sizes, possible[possible <= limit], 1 - wanted
-        )
-        shown = _curve_sizes(possible, size or limit // 4 + 1)
+        chooser = SizeChooser(learner, choosing, split.choosing, sizes)
+        size = chooser.smallest(possible[possible <= limit], 1 - wanted)
+        shown = curve_sizes(possible, size or limit // 4 + 1)
         curve = measure_circuits(testing, split.held_out, [sizes <= each for each in shown])
         tables["curve"] = pd.DataFrame([each.summary for each in curve]).assign(size=shown)
         if size is None:
@@ -149,17 +145,15 @@ def find_circuit(
             )
         else:
             edges, positions, whole = sizes <= size, Positions(paired), curve[shown.index(size)]
-            (chosen,) = measure_circuits(choosing, split.choosing, [edges])
-            attrs["search_faithfulness"] = chosen.summary["faithfulness"]
+            attrs["search_faithfulness"] = chooser.faithfulness(size, chooser.pairs)[0]
+            metrics[chooser.pairs] = chooser.metrics(size, chooser.pairs)
+            metrics[unused] = metric_of(choosing, unused, edges)
             acting = where_edges_act(choosing, few, edges, positions)
-            metrics[split.learning] = learner.metrics(edges)
-            if unused:
-                metrics[unused] = measure_circuits(choosing, unused, [edges])[0].metric
-            del choosing, learner  # Their batches take much memory.
+            del choosing, learner, chooser  # Their batches take much memory.
             held_out = HeldOut(testing, sample, edges, positions, acting)
             tables["checks"] = held_out.checks(split.held_out, whole, seed)
             tables |= held_out.tables(example["clean"])
-            metrics[split.choosing], metrics[split.held_out] = chosen.metric, whole.metric
+            metrics[split.held_out] = whole.metric
 
     tables["pairs"] = pd.DataFrame(
         {
@@ -214,48 +208,6 @@ def _why_no_search(paired: PairedTask, split: _Split) -> str:
         f"It does not clearly do this task: the gap is {gap:.3g} ± {sem:.2g}. A search needs it to "
         f"be {STANDARD_ERRORS} standard errors above zero, and positive in each part of the pairs."
     )
-
-
-def _choose_size(
-    runners: Runners,
-    pairs: list[int],
-    sizes: Int[np.ndarray, "target source"],
-    allowed: Int[np.ndarray, "size"],
-    tolerance: float,
-) -> int | None:
-    """The smallest size whose faithfulness is within the tolerance of 1.
-
-    That is with a margin of half a standard error, if any size has one. Sizes are doubled until
-    one will do, and then bisected.
-    """
-
-    @cache
-    def distance(index: int) -> tuple[float, float]:
-        (found,) = measure_circuits(runners, pairs, [sizes <= allowed[index]])
-        sem = float(np.nan_to_num(found.summary["faithfulness_sem"]))
-        return abs(found.summary["faithfulness"] - 1) - 1e-4, sem
-
-    def will_do(index: int, margin: float) -> bool:
-        off, sem = distance(index)
-        return off + margin * sem <= tolerance
-
-    doubling = np.unique(np.searchsorted(allowed, 2 ** np.arange(16), "right") - 1)
-    for margin in (0.5, 0.0):
-        low = -1
-        for high in doubling[doubling >= 0].tolist():
-            if will_do(high, margin):
-                while high - low > 1 and (low < 0 or allowed[high] > _FINEST_STEP * allowed[low]):
-                    middle = (low + high) // 2
-                    low, high = (low, middle) if will_do(middle, margin) else (middle, high)
-                return int(allowed[high])
-            low = high
-    return None
-
-
-def _curve_sizes(possible: Int[np.ndarray, "size"], found: int) -> list[int]:
-    """From the smallest circuit to four times the one found, each about twice the last."""
-    indices = np.searchsorted(possible, found * 2.0 ** np.arange(-8, 3), "right") - 1
-    return np.unique(possible[indices.clip(min=0)]).tolist()
 
 
 def _about(session: Session, nodes: Nodes) -> dict[str, Any]:

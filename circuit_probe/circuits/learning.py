@@ -3,8 +3,8 @@
 1. Integrated gradients give the first scores, and choose a few thousand candidates to learn.
 2. Each step draws a size `k`, and a few pairs. An edge's mask is `sigmoid((score − τ) / T)`, with
    the threshold `τ` set so that the masks sum to `k`.
-3. The loss is how far each pair's output is from its clean output. So pairs that overshoot cannot
-   make up for pairs that fall short, as they would in a mean.
+3. The loss is how far each pair's output is from its clean output, so pairs that overshoot cannot
+   make up for pairs that fall short. A small term is added for a miss that they all share.
 """
 
 from __future__ import annotations
@@ -22,20 +22,34 @@ from circuit_probe.circuits.edge_gradients import estimate_effects
 from circuit_probe.circuits.edge_graph import StreamRows
 from circuit_probe.circuits.faithfulness import kl_divergence
 from circuit_probe.circuits.runner_cache import Runners
-from circuit_probe.patching.nodes import Edges
-from circuit_probe.patching.paired_task import PairedTask, PairValues
-from circuit_probe.progress import Bar, track
+from circuit_probe.patching.paired_task import PairedTask
+from circuit_probe.progress import track
 
 ObjectiveName = Literal["metric", "kl"]
 Scores = Float[np.ndarray, "edge"]
 """For each edge of `Nodes.edges.nonzero()`."""
 
+# Circuits, and the work of finding them, grow about as the root of the number of a model's edges.
+# These three are multiples of that root, which is 180 in GPT-2.
+CANDIDATES = 36
+"""How many edges are learned. The largest size that is drawn is half of that."""
+SMALLEST = 0.2
+"""The smallest size that is drawn."""
+STEPS = 1.3
+STEP_LIMITS = (30, 400)
+"""The number of steps at an effort of 1; and the fewest and the most, whatever the model."""
 PAIRS_A_STEP = 8
 """With fewer, a step would take nearly as long, since it must read all the weights."""
 KL_WEIGHT = 0.5
 """Of the KL divergence in nats, beside the metric's miss as a share of the gap."""
+MEAN_WEIGHT = 1.5
+"""Of the square of the mean miss. Each pair's own miss is too noisy to show a small common one."""
+NEAR_MISS = 0.1
+"""Past this, that square grows only in a straight line, so it never outweighs a pair's own miss."""
+SIZE_BANDS = 6
+"""The mean miss is followed over the steps, for each of this many ranges of size."""
 LEARNING_RATE = 0.2
-"""Adam's, at the start. Scores are natural logarithms, so a dozen steps can pass a rival by e³."""
+"""Adam's, which falls to zero over the second half. Scores start as the logarithms of effects."""
 TEMPERATURES = (0.5, 0.3)
 """`T` at the first step and the last. Soft masks pass gradients; hard ones are like a circuit."""
 SHARPENING = ((0.3, 0.8), (1, 4))
@@ -102,64 +116,57 @@ class Learner:
         self.first_scores, self.busy_tokens = self._integrate(pairs)
 
     def learn(self, effort: float) -> Scores:
-        # Circuits, and the work of finding them, grow about as the root of the number of edges.
         root = math.sqrt(len(self.first_scores))
-        n_candidates = min(len(self.first_scores), round(36 * root))
-        smallest, largest = max(1, root / 5), max(1, min(18 * root, n_candidates / 2))
-        n_steps = max(1, round(effort * np.clip(1.5 * root, 40, 400)))
         order = np.argsort(-self.first_scores, kind="stable")
-        candidates, others = order[:n_candidates], order[n_candidates:]
+        candidates, others = np.split(order, [round(CANDIDATES * root)])
+        smallest, largest = max(1, SMALLEST * root), max(1, len(candidates) / 2)
+        n_steps = max(1, round(effort * np.clip(STEPS * root, *STEP_LIMITS)))
         where = np.flatnonzero(self.nodes.edges)[candidates]
-        scores = self.first_scores[candidates].copy()
-        mean, square = np.zeros((2, n_candidates))
-        queue: list[int] = []
-        with Bar("Learning the edges' scores", n_steps) as bar:
-            for step in range(n_steps):
-                done = step / n_steps
-                queue = queue or self.random.permutation(len(self.minibatches)).tolist()
-                size = smallest * (largest / smallest) ** np.interp(
-                    step * _GOLDEN % 1, *SIZE_SPREAD
-                )
-                temperature = np.interp(done, (0, 1), TEMPERATURES)
-                mask = _soft_top(scores / temperature, size)
-                sharp = _soft_top(scores / temperature * np.interp(done, *SHARPENING), size)
-                used = np.where(mask >= FAINTEST_MASK, sharp.clip(min=1e-4), 0)
-                gradient = self._gradient(self.minibatches[queue.pop()], where, used)
-                # Raising one score raises the threshold, and so lowers every other mask a little.
-                slope = mask * (1 - mask) * (mask >= FAINTEST_MASK)
-                gradient = slope * (gradient - slope @ gradient / (slope.sum() + 1e-12))
-                mean, square = 0.8 * mean + 0.2 * gradient, 0.99 * square + 0.01 * gradient**2
-                spread = np.sqrt(square / (1 - 0.99 ** (step + 1))) + 1e-6
-                scores -= LEARNING_RATE * min(1, 2 * (1 - done)) * mean / spread
-                bar.advance()
+        scores, adam = self.first_scores[candidates], _Adam(len(candidates))
+        mean_miss, queue = np.zeros(SIZE_BANDS), list[int]()
+        for step in track(range(n_steps), "Learning the edges' scores"):
+            done, along = step / n_steps, np.interp(step * _GOLDEN % 1, *SIZE_SPREAD)
+            size, band = smallest * (largest / smallest) ** along, int(along * SIZE_BANDS)
+            logits = scores / np.interp(done, (0, 1), TEMPERATURES)
+            soft = _soft_top(logits, size)
+            sharp = _soft_top(logits * np.interp(done, *SHARPENING), size)
+            # An edge just below the threshold is run, however faintly, so that it has a gradient.
+            mask = np.where(soft >= FAINTEST_MASK, sharp.clip(min=1e-4), 0)
+            queue = queue or self.random.permutation(len(self.minibatches)).tolist()
+            pairs = self.minibatches[queue.pop()]
+            gradient, miss = self._gradient(pairs, where, mask, mean_miss[band])
+            mean_miss[band] += (miss - mean_miss[band]) / 4
+            # Raising one score raises the threshold, and so lowers every other mask a little.
+            slope = soft * (1 - soft) * (mask > 0)
+            gradient = slope * (gradient - slope @ gradient / (slope.sum() + 1e-12))
+            scores -= LEARNING_RATE * min(1, 2 * (1 - done)) * adam.direction(gradient)
         found = self.first_scores.copy()
         found[candidates] = scores
         if len(others):  # They stay below every candidate, in their first order.
             found[others] -= max(0, found[others[0]] - scores.min()) + 1e-6
         return found
 
-    def metrics(self, edges: Edges) -> PairValues:
-        """A circuit's metric on each of the pairs that were learned on, in their order."""
-        found = np.empty(len(self.runners.paired))
-        for runner in (each for part in self.minibatches for each in self.runners.of(part)):
-            metric = runner.measure(runner.run(edges).final)
-            found[runner.indices] = runner.metric.finite(metric).numpy()
-        return found[np.sort(np.concatenate(self.minibatches))]
+    def _gradient(
+        self, pairs: list[int], where: np.ndarray, mask: np.ndarray, mean_miss: float
+    ) -> tuple[np.ndarray, float]:
+        """Of these pairs' mean loss, by each candidate's mask; and their mean miss.
 
-    def _gradient(self, pairs: list[int], where: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        """Of these pairs' mean loss, by each candidate's mask. `where` has their flat indices."""
+        `where` has the candidates' flat indices. `mean_miss` is from earlier steps of a like size.
+        """
         dense, total = np.zeros((2, *self.nodes.edges.shape), np.float32)
-        dense.flat[where] = mask
+        dense.flat[where], total_miss = mask, 0.0
+        mean_slope = MEAN_WEIGHT * 2 * float(np.clip(mean_miss, -NEAR_MISS, NEAR_MISS))
         for whole in self.runners.of(pairs):
             runner = whole.narrowed(self.busy_tokens)
             run = runner.run(dense, gradients=True)
             with torch.enable_grad():
                 miss, kl = self.losses[tuple(runner.indices)](run.final)
-                loss = (self.weights[0] * miss).abs() + self.weights[1] * kl
+                miss = self.weights[0] * miss
+                loss = miss.abs() + mean_slope * miss + self.weights[1] * kl
             (pull,) = torch.autograd.grad(loss, run.final, torch.ones_like(loss))
             total[run.mask != 0] += runner.mask_gradient(run, pull).sum(1).cpu().numpy()
-            runner.metric.finite(loss)
-        return total.flat[where] / len(pairs)
+            total_miss += float(runner.metric.finite(torch.stack([miss, kl]))[0].sum())
+        return total.flat[where] / len(pairs), total_miss / len(pairs)
 
     def _integrate(self, pairs: list[int]) -> tuple[Scores, TaskTokens]:
         """The first scores, and the tokens that matter to them.
@@ -189,6 +196,17 @@ class Learner:
             by_token[indices, : batch.mask.shape[1]] = found.nodes.abs().sum(0).cpu().numpy()
             del batch, found
         return np.log(np.abs(effects) + 1e-12), _busy(by_token)
+
+
+class _Adam:
+    def __init__(self, size: int) -> None:
+        self._mean, self._square, self._weight = np.zeros(size), np.zeros(size), 0.0
+
+    def direction(self, gradient: np.ndarray) -> np.ndarray:
+        self._mean += (gradient - self._mean) / 5
+        self._square += (gradient**2 - self._square) / 100
+        self._weight += (1 - self._weight) / 100
+        return self._mean / (np.sqrt(self._square / self._weight) + 1e-6)
 
 
 def _busy(effects: Float[np.ndarray, "pair pos"]) -> TaskTokens:

@@ -48,6 +48,15 @@ def measure_circuits(
     ]
 
 
+def metric_of(runners: Runners, pairs: list[int], edges: Edges) -> PairValues:
+    """Only the metric, which often needs just two logits."""
+    found = np.empty(len(runners.paired))
+    for runner in runners.of(pairs):
+        metric = runner.measure(runner.run(edges).final)
+        found[runner.indices] = runner.metric.finite(metric).numpy()
+    return found[pairs]
+
+
 def falls_without(
     runners: Runners, pairs: list[int], edges: Edges, parts: Sequence[Flags]
 ) -> Shares:

@@ -7,16 +7,18 @@ replaces every other of those too. The embedding is always kept.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from circuit_probe.circuits.circuit_runner import TaskTokens
-from circuit_probe.labels import Place, as_place
+from circuit_probe.labels import as_place
 from circuit_probe.patching.nodes import Nodes
 from circuit_probe.patching.pair_batch import CpuMask, PairBatch
 from circuit_probe.runtime.edits import SiteEdit
+from circuit_probe.runtime.feature_sites import feature_places, host_of
 from circuit_probe.runtime.places import locate, site_of
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.shortcuts import Shortcut
@@ -36,7 +38,8 @@ class NodeCircuit:
             for label in labels
         ]
         fine = {each.place: each.site for each in locate(session, filter(None, places))}
-        dictionaries = dict.fromkeys(place.of for place in fine if place.of is not None)
+        has_features = any(place.of is not None for place in fine)
+        features = feature_places(session) if has_features else []
         self._kept: list[tuple[Site, int | None, TaskTokens | None]] = []
         """Each node's site, its unit there, and the tokens at which it is kept."""
         coarse = not fine
@@ -49,7 +52,7 @@ class NodeCircuit:
         self.size = len({(site, unit) for site, unit, _ in self._kept})
 
         has_neurons = any(place.kind == "neuron" for place in fine)
-        spliced = {site_of(session, of) for of in dictionaries}
+        spliced = {host_of(site_of(session, each)) for each in features}
         self.sites: list[Site] = []
         """Where outputs are replaced."""
         for stage in nodes.stages:
@@ -62,8 +65,8 @@ class NodeCircuit:
                 continue  # Its features stand for it.
             elif coarse or (has_neurons and stage.sublayer.kind == "mlp"):
                 self.sites.append(stage.site)
-        for of in dictionaries:
-            self.sites += [site_of(session, Place(kind, of.layer, of=of)) for kind in _FINE[1:]]
+        for each in features:
+            self.sites += [site_of(session, replace(each, kind=kind)) for kind in _FINE[1:]]
 
     def logits(
         self, batch: PairBatch, donor: Mapping[Site, Tensor], differing: CpuMask

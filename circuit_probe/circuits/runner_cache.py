@@ -22,7 +22,7 @@ class Runners:
         """The pairs of `apart` will also be run alone, so they share no batch with others."""
         self.graph, self.paired, self._apart = graph, paired, set(apart)
         self._kept: dict[tuple[int, ...], CircuitRunner] = {}
-        self._room = _SHARE_OF_ROOM * 2**29
+        self._room = _SHARE_OF_ROOM * paired.session.room.bytes
         self._checked: set[int] = set()
 
     def of(self, pairs: list[int]) -> Iterator[CircuitRunner]:

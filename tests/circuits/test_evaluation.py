@@ -201,3 +201,42 @@ def test_a_hook_that_breaks_the_edges_of_only_one_pair_is_found(dtype):
     for call in (cp.score_edges, lambda *given, **o: cp.evaluate_circuit(*given, EDGES, **o)):
         with pytest.raises(cp.UnsupportedModelError, match="every edge kept"):
             call(model, task, dtype=dtype)
+
+
+def test_edges_inside_an_edit_are_those_of_the_edited_model():
+    model = tiny("llama")
+    edits = [cp.Edit("L1", add=torch.arange(32).cos(), positions=4), cp.Edit("L0H1", scale=3)]
+    with cp.edited(model, *edits), torch.no_grad():
+        expected = logit_differences(model(CLEAN).logits, TASK).mean().item()
+        everything = cp.score_edges(model, TASK, steps=1)
+        assert kept(model, everything) == pytest.approx(expected, abs=1e-5)
+    with cp.edited(model, cp.Edit("L1", scale=2)), pytest.raises(cp.UnsupportedModelError):
+        kept(model, everything)
+
+
+@torch.no_grad()
+def test_a_circuit_of_features_equals_plain_hooks():
+    """The dictionary's features are the first eight coordinates of what MLP0 writes."""
+
+    class Coordinates:
+        def encode(self, x):
+            return x[..., :8]
+
+        def decode(self, features):
+            return torch.nn.functional.pad(features, (0, 24))
+
+    model, writes = tiny("gpt2"), []
+    mlp = model.transformer.h[0].mlp
+    handle = mlp.register_forward_hook(lambda m, x, y: writes.append(y))
+    model(CORRUPT)
+    handle.remove()
+    for labels, coordinates in (
+        (["MLP0.F2"], [2]),
+        (["MLP0.F2", "MLP0.error"], [2, *range(8, 32)]),
+    ):
+        own = torch.isin(torch.arange(32), torch.tensor(coordinates))
+        handle = mlp.register_forward_hook(lambda m, x, y, own=own: y.where(own, writes[0]))
+        expected = logit_differences(model(CLEAN).logits, TASK).mean().item()
+        handle.remove()
+        spliced = cp.with_features(model, {"MLP0": Coordinates()})
+        assert kept(spliced, labels) == pytest.approx(expected, abs=1e-5)

@@ -242,7 +242,10 @@ def test_an_edge_joins_when_the_better_ones_put_it_on_a_path(seed, nodes):
             fed, read = {0, *nodes.owner[edges.any(1)]}, {-1, *edges.nonzero()[1]}
             edges &= np.isin(range(edges.shape[1]), [*fed]) & np.isin(nodes.owner, [*read])[:, None]
         expected[edges] = edges.sum()
-    np.testing.assert_array_equal(sizes[nodes.edges], expected[nodes.edges])
+    first = expected == expected[nodes.edges].min()  # These may be split further.
+    np.testing.assert_array_equal(sizes[nodes.edges & ~first], expected[nodes.edges & ~first])
+    path = sizes == sizes.min()
+    assert first[path].all() and len(set(path.nonzero()[1])) == path.sum() == sizes.min()
 
 
 @pytest.mark.parametrize("objective", ["metric", "kl"])
