@@ -6,13 +6,14 @@ and feed the same kind of target. Where that gives too many groups, the weakest 
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Hashable
 
 import numpy as np
 import pandas as pd
 
-from circuit_probe.circuits.result import Position, listing, position_words
+from circuit_probe.circuits.result import Position, listing, position_words, two_places
 from circuit_probe.labels import parse_place
 
 MAX_GROUPS = 12
@@ -32,8 +33,8 @@ _TITLES = {
     "suppressor": "negative movers",
 }
 _INPUTS = {"query": "queries", "key": "keys", "value": "values"}
-_MOST_FED = 2
-"""A sentence names at most this many of the targets that a group feeds."""
+_MOST_NAMED, _MOST_FED = 4, 2
+"""A sentence names at most so many of a group's nodes, and of the targets that it feeds."""
 
 _Key = tuple[Hashable, ...]
 """Kind, position, sign, `attends_to`, and whether it feeds the logits; or the first few."""
@@ -118,6 +119,19 @@ def describe_groups(
         words.append(_feeding(targets, titles) + (" against the answer" if against else ""))
         names.append(", ".join(words))
     return groups.assign(group=titles, name=names)
+
+
+def group_sentence(title: str, labels: list[str], effect: float, name: str) -> str:
+    """Such as "Movers, L9H9 and L9H6 (0.84): at end, look at io, feed the logits", in full."""
+    if title == "embed":
+        return f"The embedding ({two_places(effect)}): {name}."
+    if len(labels) == 1:
+        title = re.sub(r"\b(head|mover|MLP|mixer)s\b", r"\1", title, count=1)
+    else:
+        name = re.sub(r", (look|feed|steer)s ", r", \1 ", name).replace("itself", "themselves")
+    more = [f"{len(labels) - _MOST_NAMED} more"] if len(labels) > _MOST_NAMED else []
+    members = listing([*labels[:_MOST_NAMED], *more])
+    return f"{title[0].upper()}{title[1:]}, {members} ({two_places(effect)}): {name}."
 
 
 def _strength(nodes: pd.DataFrame) -> pd.Series:

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 
 from circuit_probe.circuits.faithfulness import summarise
-from circuit_probe.circuits.grouping import describe_groups, group_nodes
+from circuit_probe.circuits.grouping import describe_groups, group_nodes, group_sentence
 from circuit_probe.circuits.measuring import Measured, falls_without, measure_circuits
 from circuit_probe.circuits.model_effects import WholeModel
 from circuit_probe.circuits.node_roles import HeadRole, describe_heads
 from circuit_probe.circuits.positions import ByPosition, Positions
 from circuit_probe.circuits.random_circuits import random_circuit
-from circuit_probe.circuits.result import Position, group_sentence, join_positions
+from circuit_probe.circuits.result import Position, join_positions
 from circuit_probe.circuits.runner_cache import Runners
 from circuit_probe.patching.nodes import Edges
 from circuit_probe.patching.paired_task import PairedTask

@@ -36,8 +36,8 @@ COLUMNS = {
 }
 """Each table of a `Circuit`, and its columns."""
 
-_LISTED = 4
-"""A sentence names at most this many nodes."""
+_LISTED = 8
+"""The account names at most this many of the nodes that were left out."""
 _WIDTH = 100
 
 
@@ -192,7 +192,7 @@ class Circuit:
 
     def _left_out(self) -> list[str]:
         named = []
-        for node in self.left_out.to_dict("records")[: 2 * _LISTED]:
+        for node in self.left_out.to_dict("records")[:_LISTED]:
             where = [f"at {position_words(node['position'], self.example['clean'])}"]
             if not pd.isna(node["attends_to"]):
                 where.append(
@@ -205,12 +205,6 @@ class Circuit:
             return []
         named += [f"{more} more"] if (more := len(self.left_out) - len(named)) else []
         return [f"Left out, though they matter in the whole model: {listing(named)}."]
-
-
-def group_sentence(title: str, labels: Sequence[str], effect: float, name: str) -> str:
-    more = [f"{len(labels) - _LISTED} more"] if len(labels) > _LISTED else []
-    members = f"{title[0].upper()}{title[1:]}, {listing([*labels[:_LISTED], *more])}"
-    return f"{'The embedding' if title == 'embed' else members} ({two_places(effect)}): {name}."
 
 
 def join_positions(positions: Sequence[Position]) -> str:
