@@ -27,7 +27,6 @@ AblationMethod: TypeAlias = Literal["mean", "zero", "resample", "reference_mean"
 """`"reference_mean"` is `"mean"`, and `"random_prompt"` is `"resample"`, by names that
 `cp.evaluate_circuit` does not use for something else."""
 
-Outputs = Float[Tensor, "batch pos head d_head"]
 Slices = Mapping[Site, list[int] | None]
 """What to ablate: by site, its heads or neurons, or `None` for all of it."""
 Replacement = Callable[[Site, list[int] | None, Activation, CurrentRows], Tensor]
@@ -110,7 +109,7 @@ class Means:
     """Each site's mean over the reference's tokens, leaving out a BOS."""
 
     def __init__(self, sites: Collection[Site], bos_id: int | None) -> None:
-        self._sites, self._bos_id, self._count = [_z(site) for site in sites], bos_id, 0
+        self._sites, self._bos_id, self._count = sites, bos_id, 0
         self._sums: dict[Site, Float[Tensor, "unit ..."]] = {}
 
     def hooks(self, batch: Batch) -> list[tuple[Site, Hook]]:
@@ -130,12 +129,8 @@ class Means:
     ) -> Tensor:
         if not self._count:
             raise InputError("The reference has no token after BOS, so there is no mean.")
-        sums = self._sums[_z(site)]
+        sums = self._sums[site]
         return ((sums if units is None else sums[units]) / self._count).to(old.dtype)
-
-
-def _z(site: Site | int) -> Site:
-    return Site("z", site) if isinstance(site, int) else site
 
 
 class Samples:
