@@ -37,6 +37,8 @@ from .patching.activation_patching import patch as patch
 from .patching.directions import find_directions as find_directions
 from .patching.path_patching import patch_paths as patch_paths
 from .patching.task_argument import make_task as make_task
+from .predictions.explaining import explain_prediction as explain_prediction
+from .predictions.explanation import Explanation as Explanation
 from .recording.activation_folder import read_activations as read_activations
 from .recording.activations import Activations as Activations
 from .recording.record import record as record

@@ -20,6 +20,7 @@ from circuit_probe.hooks.precision import parse_dtype
 from circuit_probe.loading.live import take
 from circuit_probe.patching.nodes import Nodes
 from circuit_probe.patching.patch_sites import SITES, patch_sites
+from circuit_probe.predictions.explaining import explainable_nodes
 from circuit_probe.runtime.entry import Model, in_session
 from circuit_probe.runtime.options import Options
 from circuit_probe.runtime.places import locate
@@ -152,10 +153,11 @@ NEEDS: dict[str, Sequence[Need]] = {
     "find_induction_circuit": _LOGITS,
     **{f"patch {site}": [*_LOGITS, _sites(site)] for site in SITES},
     "patch_paths": [_heads, *_STREAM],
-    "find_directions": _STREAM,
+    "find_directions": [*_LOGITS, _stream_place],
     "find_neurons": [*_LOGITS, _sites("neuron")],
     "evaluate_circuit nodes": _STREAM,
     **dict.fromkeys(("evaluate_circuit edges", "score_edges", "find_circuit"), (*_STREAM, _edges)),
+    "explain_prediction": [explainable_nodes],
     "logit_lens": [fold],
     "attribute_logits": [fold, _writes],
     "expand_paths": [fold, _paths, *_OV],

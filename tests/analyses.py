@@ -37,6 +37,9 @@ def calls(model, first, last):
         "evaluate_circuit nodes": lambda: cp.evaluate_circuit(model, TASK, [last]),
         "evaluate_circuit edges": lambda: cp.evaluate_circuit(model, TASK, ["embed->logits"]),
         "score_edges": lambda: cp.score_edges(model, TASK, method="gradient"),
+        "explain_prediction": lambda: cp.explain_prediction(
+            model, IDS[:5], 3, against=4, max_nodes=4, reference=IDS
+        ),
         "logit_lens": lambda: cp.logit_lens(model, IDS),
         "attribute_logits": lambda: cp.attribute_logits(model, IDS, 3),
         "expand_paths": lambda: cp.expand_paths(model, IDS),

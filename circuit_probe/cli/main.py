@@ -12,6 +12,7 @@ from circuit_probe.cli import (
     head_commands,
     job_commands,
     model_commands,
+    prediction_commands,
     steering_commands,
     stored_commands,
     task_commands,
@@ -24,6 +25,7 @@ from circuit_probe.version import __version__
 
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "A model": [
+        prediction_commands.explain,
         model_commands.score,
         weights_command.weights,
         circuit_commands.circuit,

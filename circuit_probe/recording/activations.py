@@ -59,9 +59,9 @@ class Activations(PlaceReader):
     Example:
         >>> model, activations = cp.load("toy-2l"), cp.Activations(["L1", "L0H5"], positions=-1)
         >>> with cp.attach(model, activations):
-        ...     logits = model(["The cat sat", "A dog"])
+        ...     logits = model(["The cat sat!", "A dog?"])
         >>> activations["L0H5"].shape[0], activations.index["token"].tolist()
-        (2, ['at', 'og'])
+        (2, ['!', '?'])
         >>> [len(index) for index, rows in activations.batches("L1")]
         [2]
         >>> activations.reset()

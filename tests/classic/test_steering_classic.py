@@ -48,9 +48,8 @@ def test_its_own_generate_is_edited_and_recorded_with_a_cache_or_without(cache):
     model, seen = build("g"), cp.Activations("L1")
     options = {"do_sample": False, "stop_at_eos": False, "verbose": False, "max_new_tokens": 4}
     edit, prompt = cp.Edit("L1", add=VECTOR, positions="b"), torch.tensor([[1, 2, 3, 4]])
-    with cp.edited(model, edit):
-        with cp.attach(model, seen):
-            text = model.generate(prompt, use_past_kv_cache=cache, **options)[:, :-1]
+    with cp.edited(model, edit), cp.attach(model, seen):
+        text = model.generate(prompt, use_past_kv_cache=cache, **options)[:, :-1]
     with cp.edited(model, cp.Edit("L1", add=VECTOR, positions=1)):
         expected = cp.record(model, text, "L1")
     assert seen.index["token_id"].tolist() == text[0].tolist()
