@@ -67,18 +67,19 @@ def report(
                 "cp.report(model, path, circuit=circuit)."
             )
         page = task_report(model, model.task, None)
-    elif task is None and circuit is None:
-        page = induction_report(open_session(model, **options), prompts)
+    elif circuit is not None:
+        page = _report_on_given(open_session(model, **options), circuit, task)
+    elif task is not None:
+        session = open_session(model, **options)
+        found = find_circuit(session, task)
+        page = task_report(found, found.task, session)
     else:
-        page = _measured_task_report(open_session(model, **options), task, circuit)
+        page = induction_report(open_session(model, **options), prompts)
     write_text(target, page)
     return target
 
 
-def _measured_task_report(session: Session, task: TaskLike | None, circuit: Circuit | None) -> str:
-    if circuit is None:
-        circuit = find_circuit(session, task)
-        return task_report(circuit, circuit.task, session)
+def _report_on_given(session: Session, circuit: Circuit, task: TaskLike | None) -> str:
     pairs = circuit.task if task is None else as_task(session, task)
     if pairs is None or circuit.pairs.empty:
         hint = "Pass it as task=, or call" if len(circuit.pairs) else "Call"

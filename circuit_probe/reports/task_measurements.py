@@ -90,8 +90,9 @@ def _position_effects(session: Session, circuit: Circuit, task: Task, names: lis
         site = _NODE_SITES.get(parse_place(node.label).kind, "residual")
         cited = [node.position, *split_positions(getattr(node, "acts_at", ""))]
         indices = {int(at) for at in cited if pd.notna(at) and not isinstance(at, str)}
-        for positions in (tuple(names), *((index,) for index in sorted(indices))):
-            wanted[site, positions].append(node.label)
+        wanted[site, tuple(names)].append(node.label)
+        for index in sorted(indices):
+            wanted[site, (index,)].append(node.label)
     tables = []
     for (site, positions), labels in wanted.items():
         only = [0] if site == "residual" else labels  # The stream into layer 0 is the embedding.

@@ -62,7 +62,8 @@ class Router:
         for x, y in (*along[best], *(along[best, 1:] + along[best, :-1]) / 2, tip):
             near[self._area(x, y, width + 5, width + 5)] = True
         self._cost += _ARROW * near
-        self._cost[self._area(*(base + tip) / 2, head_length + 1, head_length + 1)] += _MARK
+        x, y = (base + tip) / 2
+        self._cost[self._area(x, y, head_length + 1, head_length + 1)] += _MARK
         return Arrow(curves[best], arrowhead(base, tip, width), colour, width)
 
     def mark(self, arrow: Arrow, text: str) -> Words:
@@ -72,10 +73,10 @@ class Router:
         aside = size[0] / 2 + arrow.width / 2 + 1
         shifts = [(0, 0), (aside, 0), (-aside, 0), (0, size[1] - 1), (0, 1 - size[1])]
         spots = [
-            (self._cost[self._area(*spot, *size)].mean() + 0.03 * back + any(shift), *spot)
+            (self._cost[self._area(x, y, *size)].mean() + 0.03 * back + any(shift), x, y)
             for back, point in enumerate((BEZIER @ arrow.curve)[-2:3:-2])
             for shift in shifts
-            for spot in [point + shift]
+            for x, y in [point + shift]
         ]
         _, words.x, words.y = min(spots)
         self._cost[self._area(words.x, words.y, *size)] += _MARK

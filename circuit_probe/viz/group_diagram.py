@@ -93,7 +93,8 @@ def group_drawing(circuit: TaskCircuitLike) -> Drawing:
     prompt = lay_out_prompt(example.tokens, rooms, {i: example.name(i) for i in indices}, width)
 
     key_arrows, key_words, key_height = _key(drawn, connections, width)
-    for shape in (*prompt.tokens.values(), *prompt.words):
+    raised: list[Box | Words] = [*prompt.tokens.values(), *prompt.words]
+    for shape in raised:
         shape.y += key_height + 2 * TOKEN_HEIGHT
     ground = key_height + 2.5 * TOKEN_HEIGHT
 
@@ -175,8 +176,8 @@ def _boxes(
 def _group_box(row: Any, example: Example, width: float) -> Box:
     inner, members = width - 6, str(row.nodes).replace(",", " ").split()
     title = plain(row.group, 80)
-    title = (title[0].upper() + title[1:]).split()
-    lines = [Words(line, size=6.5, bold=True) for line in wrapped(title, inner, 6.5, bold=True)]
+    words = (title[0].upper() + title[1:]).split()
+    lines = [Words(line, size=6.5, bold=True) for line in wrapped(words, inner, 6.5, bold=True)]
     for shown in range(len(members), 0, -1):
         more = [f"+{len(members) - shown}"] * (shown < len(members))
         if len(listed := wrapped([*members[:shown], *more], inner)) <= 2:

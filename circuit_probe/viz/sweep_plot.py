@@ -152,7 +152,8 @@ def _draw_steps(
         x = steps[[0, -1]] if stepless else rows["step"].to_numpy()
         y, spread = (np.resize(numbers(rows[column]), len(x)) for column in ("score", "margin"))
         colour = styles[line]["color"]
-        (drawn,) = axis.plot(x, y, **styles[line] | ({"marker": ""} if stepless else {}))
+        style: Style = styles[line] | ({"marker": ""} if stepless else {})
+        (drawn,) = axis.plot(x, y, **style)
         axis.fill_between(x, y - spread, y + spread, color=colour, alpha=0.25, linewidth=0)
         yield drawn, plain(line)
         if len(failed := x[~np.resize(rows["meaningful"].to_numpy(bool), len(x))]):

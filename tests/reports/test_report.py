@@ -150,9 +150,14 @@ def test_a_view_comes_back_whole_by_link_by_back_and_from_a_saved_page(browser, 
 
 
 @pytest.mark.parametrize("width", [1280, 400])
-def test_what_the_reader_asks_for_comes_into_view(browser, report, width):
+def test_the_words_agree_with_the_tables_and_a_choice_comes_into_view(browser, report, width):
     with opened(browser, report, "head=L0H5&open.heads=1", width) as page:
         assert on_screen(page, "#chosen")
+        said, edges = page.inner_text(".finding"), cells(page, "[data-table=edges]")
+        assert f"Rejected: {sum(kind == '' for _, _, kind, *_ in edges)}." in said
+        drop, source = max((float(row[4]), row[0]) for row in edges if row[2] == "q")
+        assert f"Queries read {source} ({drop:.2f})" in said and "max_sources" not in said
+
         page.click("[data-table=prompts] [data-key='19'] button")
         assert on_screen(page, "#prompt-text") and page.inner_text("#prompt-text") == PROMPTS[19]
 
@@ -215,6 +220,13 @@ def test_the_footer_says_on_how_many_sequences_an_edge_was_tested(wired):
     assert "of which 2 were used for each edge" in induction_page(circuit, [], [], [], {})
 
 
+def test_a_report_made_inside_an_edit_says_so(wired):
+    with cp.edited(wired, cp.Edit("L0H1", scale=0)):
+        circuit = cp.find_induction_circuit(wired, n_sequences=2)
+    said = induction_page(circuit, [], [], [], {}).partition("Measured inside cp.edited")[2]
+    assert "L0H1" in said.partition("</p>")[0]
+
+
 def test_the_page_follows_a_dark_theme_and_its_colours_have_legends(browser, report):
     with opened(browser, report) as page:
         for theme, paper in (("light", "rgb(255, 255, 255)"), ("dark", "rgb(23, 23, 23)")):
@@ -269,6 +281,7 @@ def test_any_model_gets_a_report_that_fits_a_narrow_window(browser, tmp_path, mo
         if model in ("toy-0l", "toy-1l"):
             first_open = page.locator("h2:text('Tables') + details[open]")
             assert "grams" in first_open.get_attribute("data-table")
+            assert "needs two layers" in page.inner_text(".finding")
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
         if large_vocabulary:
             page.click("[data-head=L0H0]")
