@@ -17,7 +17,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from circuit_probe.argument_types import PromptsLike
-from circuit_probe.attribution.frozen_run import FrozenRun, allowed_error
+from circuit_probe.attribution.frozen_run import LIKELY_CAUSE, FrozenRun, allowed_error
 from circuit_probe.errors import InputError, UnsupportedModelError, warn
 from circuit_probe.labels import Head, HeadLike, parse_head
 from circuit_probe.passes.score_argument import ScoreLike, score_name, visible_targets
@@ -145,7 +145,7 @@ class _Expansion:
         if session.adapter.query_key_positions is not None and self._weights.W_pos is not None:
             readers = torch.cat([W[self._head.head] for W in self._layer.position_readers], dim=1)
             position = position + self._weights.W_pos[: scale.shape[1]] @ readers
-        yield from {"embed": starts["embed"], "position": position}.items()
+        yield from (starts | {"position": position}).items()
         bias = self._bias.expand(*scale.shape[:2], -1)
         for earlier in range(index):
             if frozen.has_heads(earlier):
@@ -158,6 +158,8 @@ class _Expansion:
             others = [s for s in session.stream.sublayers if s.layer == earlier and not s.heads]
             for sublayer, (_, write) in zip(others, frozen.writes(earlier), strict=True):
                 yield sublayer.label, write @ reader / scale
+            for name, change in frozen.edits(earlier):
+                yield name, change @ reader / scale
         yield "bias", bias
 
     def _turned(self, parts: Parts, side: int) -> Parts:
@@ -179,8 +181,7 @@ class _Expansion:
         if not (gap <= allowed_error(size, self._session.dtype)).all():
             raise UnsupportedModelError(
                 f"The terms sum to {gap.max():.3g} from the real score of {self._head.label} in "
-                f"{self._session.name}, so they would be wrong. Does a hook change the model's "
-                "activations?"
+                f"{self._session.name}, so they would be wrong. {LIKELY_CAUSE}"
             )
 
 

@@ -38,7 +38,8 @@ def attribute_logits(
     """Split an answer's logit among the components that write straight to it.
 
     The logit is taken at each prompt's last position. What a component does through later layers
-    is counted for those layers; `cp.patch` measures its whole effect.
+    is counted for those layers; `cp.patch` measures its whole effect. Inside `cp.edited`, a change
+    to the stream or to an attention's output is a component of its own, such as `edit L3`.
 
     Args:
         model: A model, or a name or path that `cp.load` takes.
@@ -158,6 +159,8 @@ def _terms(
             yield (f"L{index}.bias", index, None), (bias * direction).sum(1)
         for name, write in frozen.writes(index):
             yield (name, index, None), (write[last] * direction).sum(1)
+        for name, change in frozen.edits(index):
+            yield (name, None, None), (change[last] * direction).sum(1)
     constants = [(sign, frozen.constants(last, ids)) for sign, ids in targets]
     for name in constants[0][1]:
         yield (name, None, None), torch.stack([sign * c[name] for sign, c in constants]).sum(0)

@@ -15,7 +15,9 @@ from torch import Tensor
 from circuit_probe.anatomy.refusals import unsupported
 from circuit_probe.errors import UnsupportedModelError
 from circuit_probe.prompts.batches import Batch
+from circuit_probe.runtime.feature_sites import host_of
 from circuit_probe.runtime.head_weights import AttentionWiring
+from circuit_probe.runtime.open_blocks import open_edit_hooks
 from circuit_probe.runtime.pass_runner import check_finite
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Recording, Site
@@ -27,6 +29,7 @@ Residual = Float[Tensor, "batch pos d_model"]
 """The residual stream, or a write to it."""
 NormScale = Float[Tensor, "batch pos 1"]
 
+LIKELY_CAUSE = "Does a hook, cp.edited or cp.ablated change the model's activations?"
 CONSTANT_TERMS = ("unembed.bias", "logit_mean", "logit_cap")
 """The names of the terms that `FrozenRun.constants` may give."""
 
@@ -58,6 +61,9 @@ class FrozenRun:
         for each in session.stream.sublayers:
             kinds = ("view", "head") if each.heads else (each.kind,)
             sites += [Site(kind, each.layer) for kind in kinds]
+        self._edited = {host_of(site) for site, _ in open_edit_hooks(session.adapter, batch.tokens)}
+        if self._edited:
+            sites += [Site("attention", s.layer) for s in session.stream.sublayers if s.heads]
         self.kept = Recording()
         self.logits: Float[Tensor, "chosen d_vocab"]
         self.logits = session.run(batch.tokens, self.kept.hooks(sites), logits_at=at).to(
@@ -72,18 +78,42 @@ class FrozenRun:
         return self._here(Site("residual", layer))
 
     def starts(self) -> dict[str, Residual]:
-        """`embed`, and `position` where positions are added to the stream."""
-        embedding, written = self.session.once(Embedding), self.weights.written
-        if not (embedding.has_positions and embedding.additive):
-            return {"embed": written(self.stream(0))}
-        tokens = embedding.tokens(self._batch.tokens)
-        return {"embed": written(tokens), "position": written(self.stream(0) - tokens)}
+        """`embed`; `position`, where positions are added to the stream; and any edit of those."""
+        embedding, first = self.session.once(Embedding), Site("residual", 0)
+        parts = {"embed": self.stream(0)}
+        if first in self._edited:
+            unedited = Recording()
+            self.session.run_bare(self._batch.tokens, unedited.hooks([first]))
+            parts["embed"] = unedited[first].to(parts["embed"])
+        embedded = parts["embed"]
+        if embedding.has_positions and embedding.additive:
+            tokens = embedding.tokens(self._batch.tokens)
+            parts = {"embed": tokens, "position": embedded - tokens}
+        if first in self._edited:
+            parts["edit L0"] = self.stream(0) - embedded
+        return {name: self.weights.written(part) for name, part in parts.items()}
 
     def writes(self, layer: int) -> Iterator[tuple[str, Residual]]:
         """What the layer writes other than through heads."""
         for each in self.session.stream.sublayers:
             if each.layer == layer and each.heads is None:
                 yield f"L{layer}.{each.kind}", self._here(Site(each.kind, layer))
+
+    def edits(self, layer: int) -> Iterator[tuple[str, Residual]]:
+        """What open `cp.edited` blocks add to this layer's attention, and to the stream after it.
+
+        An edit of a head or an MLP needs no term of its own: it is in that part's write.
+        """
+        attention, after = Site("attention", layer), Site("residual", layer + 1)
+        if attention in self._edited and self.has_heads(layer):
+            wiring = self.weights.layer(layer).wiring
+            of_heads = wiring.heads.gain * wiring.after(wiring.output(self.z(layer).flatten(2)))
+            yield f"edit ATTN{layer}", self._here(attention) - of_heads
+        if after in self._edited:
+            parts = [Site(s.kind, layer) for s in self.session.stream.sublayers if s.layer == layer]
+            unedited = self.stream(layer) + sum(map(self._here, parts))
+            name = "final" if after.layer == self.session.n_layers else f"L{after.layer}"
+            yield f"edit {name}", self.stream(after.layer) - unedited
 
     def has_heads(self, layer: int) -> bool:
         return Site("head", layer) in self.kept
@@ -140,7 +170,7 @@ class FrozenRun:
         if not gap <= allowed_error(self.logits.abs().max(), self.session.dtype):
             raise UnsupportedModelError(
                 f"{what} is {gap:.3g} from the real output of {self.session.name}, so it "
-                "would be wrong. Does a hook or an ablation change the model's activations?"
+                f"would be wrong. {LIKELY_CAUSE}"
             )
 
     def _here(self, site: Site) -> Tensor:

@@ -132,6 +132,7 @@ def _expand(
         if index in attending:
             starts[-1][f"L{index}.bias"] = frozen.mixing(weights.layer(index))[1][0]
         starts[-1] |= {name: write[0] for name, write in frozen.writes(index)}
+        starts[-1] |= {name: change[0] for name, change in frozen.edits(index)}
 
     names: list[str] = []
     orders: list[int] = []

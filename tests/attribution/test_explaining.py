@@ -153,3 +153,30 @@ def test_a_chat_that_ends_inside_a_reply_is_explained_there_and_not_after_the_tu
     paths = cp.expand_paths(model, chat, token=4, tokenizer=tokenizer)
     assert [shares["logit"].sum(), paths["logit"].sum()] == pytest.approx([logit] * 2, abs=1e-3)
     assert cp.logit_lens(model, chat, tokenizer=tokenizer)["input_token_id"].iloc[-1] == ids[-1]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "gemma2"])
+@torch.no_grad()
+def test_an_edit_of_the_stream_or_of_an_attention_is_a_term_of_its_own(family):
+    model, places = tiny(family), ["L0", "ATTN0", "L1", "final"]
+    width = model.config.hidden_size
+    vectors = torch.randn(4, width, generator=torch.Generator().manual_seed(0))
+    with cp.edited(model, *(cp.Edit(at, add=v) for at, v in zip(places, vectors, strict=True))):
+        real = model(PROMPT[None]).logits[0, -1].numpy()
+        shares = cp.attribute_logits(model, PROMPT, 3, wrong=4).set_index("label")["logit"]
+        paths = cp.expand_paths(model, PROMPT, token=3)
+        with pytest.raises(cp.InputError, match="cp.edited"):
+            cp.term_importance(model, PROMPT)
+        if family != "gemma2":
+            terms = cp.explain_attention(model, "L1H0", PROMPT, score="previous_token")
+            assert {"edit L0", "edit ATTN0", "edit L1"} <= set(terms["key_source"])
+    assert [shares.sum(), paths["logit"].sum()] == pytest.approx(
+        [real[3] - real[4], real[3]], abs=1e-3
+    )
+    # Each share is its vector along one direction, divided by the final norm's one scale.
+    norm = [m for m in model.modules() if "Norm" in type(m).__name__][-1]
+    gain, unembedding = norm.weight + (family == "gemma2"), model.get_output_embeddings().weight
+    direction = gain * (unembedding[3] - unembedding[4])
+    direction = direction if family == "gemma2" else direction - direction.mean()
+    scales = (vectors @ direction).numpy() / shares[[f"edit {at}" for at in places]].to_numpy()
+    np.testing.assert_allclose(scales, scales[0], rtol=1e-2)
