@@ -5,9 +5,11 @@ from __future__ import annotations
 from circuit_probe.circuits.result import Circuit
 from circuit_probe.circuits.storage import read_circuit_fields, read_document
 from circuit_probe.files.atomic import PathLike
+from circuit_probe.files.result_files import parse_result
+from circuit_probe.predictions.explanation import Explanation, stored_explanation
 
 
-def read_circuit(path: PathLike) -> Circuit:
+def read_circuit(path: PathLike) -> Circuit | Explanation:
     """Read a circuit or an explanation that `cp.export` stored, or a graph from EAP-IG or MIB.
 
     It needs no model to be printed, plotted, compared or reported. A damaged file is refused.
@@ -27,4 +29,6 @@ def read_circuit(path: PathLike) -> Circuit:
         True
     """
     document = read_document(path)
+    if document.get("kind") == "prediction":
+        return stored_explanation(parse_result(document, path), path)
     return Circuit(**read_circuit_fields(path, document))

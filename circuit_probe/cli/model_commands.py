@@ -81,7 +81,8 @@ def report(
 
     MODEL may also be a stored circuit's .json file, whose report needs no model.
     """
-    from circuit_probe.circuits.storage import is_circuit_file
+    from circuit_probe.circuits.result import Circuit
+    from circuit_probe.circuits.storage import is_circuit_file, read_circuit_fields
     from circuit_probe.files.atomic import check_writable
 
     check_writable(out)
@@ -89,13 +90,13 @@ def report(
     if is_circuit_file(model.model):
         others = given(bos, task=task.task, circuit=circuit, seed=seed, step=model.step)
         refuse(options | others, "to a stored circuit's own report")
-        say(str(cp.report(cp.read_circuit(model.model), out).resolve()))
+        say(str(cp.report(Circuit(**read_circuit_fields(model.model)), out).resolve()))
         return
     if task.task is not None:
         refuse(options, "with --task")
     if circuit is not None:
         refuse(options, "with --circuit")
-        options["circuit"] = cp.read_circuit(circuit)
+        options["circuit"] = Circuit(**read_circuit_fields(circuit))
     loaded = model.load()
     if task.task is not None:
         options["task"] = task.fitted(loaded, bos, seed)
