@@ -53,7 +53,9 @@ def missing_parts(thing):
         return []
     signature = inspect.signature(function)
     # An entry may explain several arguments at once, as in "first, second: Two tables."
-    entries = re.findall(r"^ {4}([\w*, ]+): \S", section(docstring, "Args", "Attributes"), re.M)
+    entries = re.findall(
+        r"^ {4}([\w*][\w*, ]*): \S", section(docstring, "Args", "Attributes"), re.M
+    )
     explained = {"self", "cls", *re.findall(r"\w+", " ".join(entries))}
     missing = [f"the argument {name}" for name in signature.parameters if name not in explained]
     returns_nothing = inspect.isclass(thing) or signature.return_annotation in (None, "None")
