@@ -17,6 +17,12 @@ from torch import Tensor
 from circuit_probe.features.coders import Coder, Features, Input, Output
 from circuit_probe.labels import Place
 
+_GIVE_THE_MODEL_BACK = {
+    *("to", "cpu", "cuda", "float", "double", "half", "bfloat16"),
+    *("eval", "train", "requires_grad_"),
+}
+"""Methods of a module, after which `model = model.to(device)` must still have its features."""
+
 
 @dataclass(frozen=True, eq=False)
 class Dictionary:
@@ -31,9 +37,16 @@ class Dictionary:
         default=None, repr=False
     )
     """The gain and bias of the MLP's norm, for a transcoder that reads from before them."""
+    source: str = ""
+    """Its folder or hub name, or the class of the object that it came from."""
     n_features: int = 0
     explained_variance: float = float("nan")
     """The share of the activation's variance that it gave back, on the text of its check."""
+
+    def note(self) -> dict[str, object]:
+        """For a table's `attrs`, since a feature's number means nothing without its dictionary."""
+        kept = ("source", "n_features", "is_transcoder", "centred", "explained_variance")
+        return {"place": self.place.label} | {name: getattr(self, name) for name in kept}
 
     def encode(self, x: Input) -> Features:
         return self.coder.encode(self._as_trained(x))
@@ -63,8 +76,8 @@ class ModelWithFeatures:
 
     Attributes:
         original: The model itself, which is not changed.
-        dictionaries: One for each place. Each has `place`, `n_features`, `is_transcoder` and
-            `explained_variance`.
+        dictionaries: One for each place. Each has `place`, `source`, `n_features`,
+            `is_transcoder` and `explained_variance`.
 
     Example:
         >>> from types import SimpleNamespace
@@ -74,8 +87,11 @@ class ModelWithFeatures:
         True
     """
 
+    original: Any
+    dictionaries: tuple[Dictionary, ...]
+
     def __init__(self, original: Any, dictionaries: tuple[Dictionary, ...]) -> None:
-        self.original, self.dictionaries = original, dictionaries
+        vars(self).update(original=original, dictionaries=dictionaries)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.original(*args, **kwargs)
@@ -84,7 +100,13 @@ class ModelWithFeatures:
         # Copying and pickling look for special methods, before there is an `original` to ask.
         if name == "original" or name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self.original, name)
+        found = getattr(self.original, name)
+        if name not in _GIVE_THE_MODEL_BACK:
+            return found
+        return lambda *args, **kwargs: ModelWithFeatures(found(*args, **kwargs), self.dictionaries)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.original, name, value)
 
     def __repr__(self) -> str:
         lines = [

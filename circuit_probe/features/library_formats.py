@@ -56,6 +56,7 @@ class Described:
     hook: str = ""
     """The name of the activation that it was trained on, where that is known."""
     centred: bool = False
+    source: str = ""
 
     @property
     def trained_at(self) -> Place | None:

@@ -142,9 +142,9 @@ def _read(session: Session, place: Place, given: DictionaryLike) -> Described:
     host = host_of_place(session, place)
     wanted = Place(host.kind, host.layer)
     if isinstance(given, str | os.PathLike):
-        described = describe_folder(find_dictionary(given, wanted))
+        described = replace(describe_folder(find_dictionary(given, wanted)), source=str(given))
     else:
-        described = describe_object(given)
+        described = replace(describe_object(given), source=type(given).__name__)
     if (trained_at := described.trained_at) not in (None, wanted):
         assert trained_at is not None
         label = "final" if trained_at == Place("residual", session.n_layers) else trained_at.label
@@ -205,7 +205,7 @@ def _fitted(
     if centre is None:
         # TransformerLens centres only models with LayerNorm, to which it makes no difference.
         centre = described.centred and read_norm(session.trial, session.stream.final_norm).centres
-    plain = Dictionary(place, coder, centred=centre)
+    plain = Dictionary(place, coder, centred=centre, source=described.source)
     readings = [] if described.is_transcoder else [plain]
     if place.kind == "mlp" and described.is_transcoder is not False:
         readings.append(replace(plain, is_transcoder=True))

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 import torch
 from builders import random_ids, tiny
-from pairs import both_sides, random_task
-from superposed import NAME, prompt, with_known_features
+from pairs import both_sides, logit_differences, random_task
+from superposed import NAME, colour_task, prompt, with_known_features
 from torch.testing import assert_close
 
 import circuit_probe as cp
@@ -145,6 +145,88 @@ def test_a_feature_steers_generation_as_with_no_cache(model):
     assert list(row["text_edited_ids"]) == tokens[0, 6:].tolist() != list(row["text_ids"])
 
 
+def metric(logits):
+    return logit_differences(logits, TASK).mean()
+
+
+@pytest.mark.parametrize("place", HOSTS)
+def test_patching_and_its_gradient_equal_a_plain_hook(model, place):
+    (high, *clean), (low, *corrupt) = (by_hand(model, place, x) for x in (CLEAN, CORRUPT))
+    gap, only = (metric(high) - metric(low)).item(), [f"{place}.F", f"{place}.error"]
+    changes = [setting(i, clean[0][..., i]) for i in range(12)] + [lambda f, _: (f, clean[1])]
+    expected = [metric(by_hand(model, place, CORRUPT, c)[0] - low).item() / gap for c in changes]
+    table = cp.patch(model, TASK, "feature", only=only)
+    assert table["place"].tolist() == [*(f"{place}.F{i}" for i in range(12)), f"{place}.error"]
+    np.testing.assert_allclose(table["effect"], expected, atol=1e-3)
+
+    parts = [x.detach().requires_grad_() for x in corrupt]
+    slopes = torch.autograd.grad(metric(by_hand(model, place, CORRUPT, lambda *_: parts)[0]), parts)
+    terms = [(a - b).detach() * g / gap for a, b, g in zip(clean, corrupt, slopes, strict=True)]
+    # With every dictionary spliced at once, none may hide another's gradient.
+    table = cp.patch(model, TASK, "feature", method="gradient")
+    found = table.loc[table["place"].str.startswith(f"{place}."), "effect"]
+    np.testing.assert_allclose(found, [*terms[0].sum((0, 1)), terms[1].sum()], atol=1e-3)
+
+
+def test_patching_inside_an_edit_of_another_feature_keeps_that_edit(model):
+    def run(tokens, second=None):
+        def change(features, error):
+            features[..., 3] = 4
+            return (features, error) if second is None else setting(5, second)(features, error)
+
+        return by_hand(model, "L1", tokens, change)
+
+    (high, clean, _), (low, *_) = run(CLEAN), run(CORRUPT)
+    expected = metric(run(CORRUPT, clean[..., 5])[0] - low) / metric(high - low)
+    with cp.edited(model, cp.Edit("L1.F3", set=4)):
+        found = cp.patch(model, TASK, "feature", only="L1.F5")["effect"].item()
+    assert found == pytest.approx(expected.item(), abs=1e-3)
+
+
+@pytest.mark.parametrize("place", ["L1", "MLP1"])
+def test_a_circuit_of_features_gives_the_rest_and_the_error_their_corrupt_values(model, place):
+    _, features, error = by_hand(model, place, CORRUPT)
+
+    def keeping(kept):
+        chosen = torch.isin(torch.arange(12), torch.tensor(kept))
+        return metric(
+            by_hand(model, place, CLEAN, lambda f, _: (f.where(chosen, features), error))[0]
+        )
+
+    row = cp.evaluate_circuit(model, TASK, [f"{place}.F2", f"{place}.F7"]).iloc[0]
+    expected = [keeping([2, 7]).item(), keeping([]).item()]
+    assert [row["circuit"], row["empty"]] == pytest.approx(expected, abs=1e-3)
+    whole = cp.evaluate_circuit(model, TASK, [f"{place}.F", f"{place}.error"])
+    assert whole["faithfulness"].item() == pytest.approx(1, abs=1e-3)
+
+
+def test_ablating_a_feature_sets_it_to_its_mean(model):
+    mean = by_hand(model, "MLP1", CLEAN)[1][..., 2].mean()
+    expected = by_hand(model, "MLP1", TOKENS, setting(2, mean))[0]
+    with cp.ablated(model, "MLP1.F2", reference=CLEAN):
+        assert_close(model(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_known_features_are_found_to_carry_the_task():
+    model, task = with_known_features(), colour_task()
+    colours = [f"L0.F{colour}" for colour in range(5)]
+    answers = [f"final.F{10 + colour}" for colour in range(5)]
+    for method in ("exact", "gradient", "integrated"):
+        table = cp.patch(model, task, "feature", method=method, only=["L0.F", "final.F"])
+        effects = table.set_index("place")["effect"]
+        np.testing.assert_allclose(effects[colours + answers], 0.2, atol=1e-3)
+        assert effects.drop(colours + answers).abs().max() < 1e-3
+    found = cp.find_neurons(model, task, site="feature", top_k=10)
+    promoted = found.nodes.set_index("label")["promotes"]
+    assert set(promoted.index) == {*colours, *answers}
+    assert str(NAME + 3) in promoted["final.F13"][0]
+    assert cp.evaluate_circuit(model, task, found)["faithfulness"].item() == pytest.approx(
+        1, abs=1e-3
+    )
+    top = cp.top_examples(model, "L0.F6", [prompt(0, animal) for animal in range(5)]).iloc[0]
+    assert (top["prompt_index"], top["position"]) == (1, 1)
+
+
 def test_the_known_features_are_recorded_and_steer():
     model = with_known_features()
     assert [each.explained_variance for each in model.dictionaries] == pytest.approx([1, 1])
@@ -157,7 +239,7 @@ def test_the_known_features_are_recorded_and_steer():
 
 def test_the_model_is_left_as_it_was_and_can_gain_more_dictionaries(model):
     first = cp.with_features(model.original, {"final": DICTIONARIES["final"]})
-    both = copy.deepcopy(cp.with_features(first, {"L1": DICTIONARIES["L1"]}))
+    both = copy.deepcopy(cp.with_features(first, {"L1": DICTIONARIES["L1"]})).to("cpu").eval()
     assert [each.place.label for each in both.dictionaries] == ["L1", "final"]
     assert_close(*(cp.record(each, TOKENS, "final.F")["final.F"] for each in (both, model)))
     pd.testing.assert_frame_equal(cp.copying_scores(first), cp.copying_scores(model.original))
