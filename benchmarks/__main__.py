@@ -24,7 +24,14 @@ BENCHMARKS = {
     function.__name__: function
     for function in (
         *([scoring.toy] if peers.CLASSIC else []),
-        *(scoring.short, scoring.long, scoring.attached, scoring.scaling, released.released),
+        *(
+            scoring.short,
+            scoring.long,
+            scoring.attached,
+            scoring.scaling,
+            released.released_toy,
+            released.released,
+        ),
         *(circuits.trigrams, circuits.discovery, circuits.composition),
         *(
             patching.patches,

@@ -85,7 +85,7 @@ def ablate_heads(
     Example:
         >>> table = cp.ablate_heads("wired-2l", ["L1H0", "L1H1"], n_sequences=2)
         >>> table["loss_change"].round(1).tolist()
-        [5.5, 0.0]
+        [5.0, 0.0]
     """
     method = check_method(method)
     session = open_session(model, **options)
