@@ -3,43 +3,53 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import cast
 
 from typing_extensions import Unpack
 
-from circuit_probe.argument_types import PromptsLike
+from circuit_probe.argument_types import PromptLike, PromptsLike, TokenLike
 from circuit_probe.circuits.find_circuit import find_circuit
 from circuit_probe.circuits.result import Circuit
 from circuit_probe.errors import InputError
 from circuit_probe.files.atomic import PathLike, check_writable, user_path, write_text
 from circuit_probe.patching.task_argument import TaskLike, as_task
+from circuit_probe.predictions.explaining import explain_prediction
+from circuit_probe.predictions.explanation import Explanation
 from circuit_probe.reports.induction_report import induction_report
 from circuit_probe.reports.task_measurements import require_same_model
 from circuit_probe.reports.task_report import task_report
 from circuit_probe.runtime.entry import Model, analysis, open_session
 from circuit_probe.runtime.options import SeededPromptOptions
 from circuit_probe.runtime.session import Session
+from circuit_probe.viz.prediction_page import prediction_page
 
 
 @analysis
 def report(
-    model: Model | Circuit,
+    model: Model | Circuit | Explanation,
     path: PathLike,
     prompts: PromptsLike | None = None,
     *,
     task: TaskLike | None = None,
     circuit: Circuit | None = None,
+    explain: bool = False,
+    token: TokenLike | None = None,
+    against: TokenLike | None = None,
+    corpus: PromptsLike | None = None,
     **options: Unpack[SeededPromptOptions],
 ) -> Path:
     """Write one HTML file to explore a circuit in. It works offline.
 
     Args:
-        model: A live model, or whatever `cp.load` takes. Or a circuit, as from
-            `cp.read_circuit`: its page then needs no model, and has no attention or maps.
+        model: A live model, or whatever `cp.load` takes. Or a circuit or an explanation, as
+            from `cp.read_circuit`: its page needs no model, and has no attention or maps.
         path: The file to write, which ends in `.html`.
         prompts: For the report on induction, the prompts whose attention it shows. By default,
             one short repeated text and one random repeat.
         task: Report on the circuit that does this task, instead of on induction.
         circuit: Report on this circuit, which was found in `model`, instead of searching again.
+        explain: Report on why the model predicts a token after `prompts`, which is one prompt.
+        token, against, corpus: With `explain`, as in `cp.explain_prediction`.
         **options: `seed`, `prepend_bos`, `truncate`, `tokenizer` and `dtype`.
 
     Returns:
@@ -60,7 +70,21 @@ def report(
             "cp.read_circuit."
         )
     check_writable(target)
-    if isinstance(model, Circuit):
+    if not explain and any(each is not None for each in (token, against, corpus)):
+        raise InputError("token, against and corpus describe a prediction. Add explain=True.")
+    if isinstance(model, Explanation):
+        if options or any(x is not None for x in (prompts, task, circuit, token, against, corpus)):
+            raise InputError("An explanation's report takes only the explanation and the path.")
+        page = prediction_page(model)
+    elif explain:
+        if prompts is None or isinstance(model, Circuit):
+            raise InputError("explain=True needs a model, and the prompt to explain.")
+        session = open_session(model, **options)
+        why = explain_prediction(
+            session, cast(PromptLike, prompts), token, against=against, corpus=corpus
+        )
+        page = prediction_page(why)
+    elif isinstance(model, Circuit):
         if options or any(each is not None for each in (prompts, task, circuit)):
             raise InputError(
                 "A circuit's own report takes only the circuit and the path. For more, call "

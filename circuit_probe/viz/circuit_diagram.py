@@ -33,6 +33,8 @@ from circuit_probe.viz.facets import plain_table
 from circuit_probe.viz.group_diagram import group_drawing, has_groups
 from circuit_probe.viz.induction_diagram import draw_induction
 from circuit_probe.viz.lettering import LITERAL, Style, plain
+from circuit_probe.viz.prediction_layout import ExplanationLike, is_explanation
+from circuit_probe.viz.prediction_plot import draw_prediction
 
 _DASHES = (0, (2.5, 1.2))
 # How a comparison words and draws an edge, by which of the two circuits has it.
@@ -44,7 +46,7 @@ _OWNERS: dict[str, tuple[str, Style]] = {
 
 
 def plot_circuit(
-    circuit: TaskCircuitLike | InductionCircuitLike | pd.DataFrame,
+    circuit: TaskCircuitLike | InductionCircuitLike | ExplanationLike | pd.DataFrame,
     *,
     detail: bool = False,
     rejected: bool = False,
@@ -56,10 +58,11 @@ def plot_circuit(
     matters in the model, but is not in the circuit, is drawn apart in dashed boxes.
 
     Args:
-        circuit: The result of `cp.find_circuit`, `cp.find_induction_circuit`, `cp.read_circuit`
-            or `cp.compare_circuits`. Or a table of edges, with `source`, `target` and, if they
-            differ in strength, `effect`.
+        circuit: The result of `cp.find_circuit`, `cp.find_induction_circuit`, `cp.read_circuit`,
+            `cp.compare_circuits` or `cp.explain_prediction`. Or a table of edges, with `source`,
+            `target` and, if they differ in strength, `effect`.
         detail: Draw every node and edge of a task's circuit, by layer, instead of its groups.
+            For a prediction, draw all of its nodes, and not only the strongest.
         rejected: Also draw the edges that failed an induction circuit's tests.
         ax: Axes to draw into, instead of a new figure.
 
@@ -79,6 +82,8 @@ def plot_circuit(
             "Expected the result of cp.find_circuit or cp.find_induction_circuit, not a "
             f"{type(circuit).__name__}."
         )
+    if is_explanation(circuit):
+        return draw_prediction(circuit, detail, ax)
     if is_induction_circuit(circuit):
         return draw_induction(circuit, rejected, ax)
     circuit = cast(TaskCircuitLike, circuit)
