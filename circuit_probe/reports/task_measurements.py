@@ -46,10 +46,11 @@ class Measurements:
 
 def measure(session: Session, circuit: Circuit, task: Task, worst_first: list[int]) -> Measurements:
     """`worst_first` lists the pairs that the page has, in the order in which they get attention."""
-    ids = task.encode(session.vocabulary, session.n_ctx, prepend_bos=session.options.prepend_bos)
     with warnings.catch_warnings():
-        # The search has said whether the model does the task, from all of its pairs.
-        warnings.filterwarnings("ignore", ".*does not do this task")
+        # The search has said these once, of all the task's pairs.
+        warnings.filterwarnings("ignore", ".*(does not do this task|and were left out)")
+        bos = session.options.prepend_bos
+        ids = task.encode(session.vocabulary, session.n_ctx, prepend_bos=bos)
         by_position = _position_effects(
             session, circuit, task[:POSITION_PAIRS], list(ids.positions)
         )

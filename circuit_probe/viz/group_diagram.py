@@ -44,7 +44,9 @@ Boxes = dict[tuple[str, int], Box]
 class Example:
     """A circuit's example prompt, and where the positions that its tables name lie in it."""
 
-    def __init__(self, example: Mapping[str, Any]) -> None:
+    def __init__(self, circuit: TaskCircuitLike) -> None:
+        example, cited = circuit.example, circuit.groups["position"].dropna()
+        self._from_end = any(_is_index(at) and float(at) < 0 for at in cited)
         self.tokens, self.named = example["clean"], example["positions"]
         self.answers, self.wrong = example.get("answers"), example.get("wrong")
 
@@ -57,7 +59,8 @@ class Example:
 
     def name(self, index: int) -> str:
         names = [name for name, at in self.named.items() if at == index and not _is_index(name)]
-        return "various" if index == NOWHERE else plain(", ".join(names)) or str(index)
+        number = index - len(self.tokens) if self._from_end else index
+        return "various" if index == NOWHERE else plain(", ".join(names)) or str(number)
 
     def describe(self, position: object) -> str:
         """A position by its name, or else by its token."""
@@ -72,7 +75,7 @@ def has_groups(circuit: TaskCircuitLike) -> bool:
 
 
 def group_drawing(circuit: TaskCircuitLike) -> Drawing:
-    example = Example(circuit.example)
+    example = Example(circuit)
     groups = circuit.groups[circuit.groups["group"] != "embed"]
     columns = dict(zip(groups["group"], map(example.index, groups["position"]), strict=True))
     columns["logits"] = example.index(-1)

@@ -81,12 +81,14 @@ def _token_box(tokens: Sequence[str], index: int, length: int) -> Box:
 
 
 def _between(tokens: Sequence[str], length: int) -> Words:
-    text = "".join(tokens).strip(" ")
-    if len(text) > length:
-        text = f"{text[: length // 2]}…{text[len(text) - (length - 1) // 2 :]}" * bool(length)
-    # Escapes make the text longer again.
-    return Words(_cut(plain(text, 10**4), length), size=6.5, colour=SOFT_INK)
+    """As many whole tokens from both ends as fit in `length` characters."""
+    for kept in range(min(len(tokens), length), -1, -1):
+        cut = [*tokens[: kept // 2], " …", *tokens[len(tokens) - (kept + 1) // 2 :]]
+        text = plain("".join(tokens if kept == len(tokens) else cut).strip(" "), 10**4)
+        if len(text) <= length:
+            return Words(text, size=6.5, colour=SOFT_INK)
+    return Words("")
 
 
 def _cut(text: str, length: int) -> str:
-    return text if len(text) <= max(length, 1) else text[: max(length - 1, 0)] + "…"
+    return text if len(text) <= length else text[: length - 1] + "…"

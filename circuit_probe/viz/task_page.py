@@ -71,7 +71,9 @@ def _packed_diagram(edges: pd.DataFrame, column: str) -> dict[str, Any]:
         zip(zip(edges["source"], edges["target"], strict=True), edges[column], strict=True)
     )
     # A score says only which edge is better than which, so its rank sets the width.
-    strengths = edges[column] if column == "effect" else edges[column].rank(pct=True) ** 6
+    # The more edges there are, the smaller the share of them that can be wide.
+    by_rank = edges[column].astype(float).rank(pct=True) ** min(1 + len(edges) / 20, 12)
+    strengths = edges[column] if column == "effect" else by_rank
     layout = lay_out(edges.assign(effect=strengths))
 
     def path(points: Sequence[Point]) -> str:

@@ -270,6 +270,22 @@ def test_a_tasks_text_stays_text(browser, tmp_path, wired):
     assert set(pd.read_csv(file)["clean_prompt"]) == {f"'{text}" for text in clean}
 
 
+@pytest.mark.filterwarnings("ignore:.*were left out")
+@pytest.mark.parametrize(("unequal", "pair", "shift"), [("align", 3, 1), ("drop", 4, 0)])
+def test_twins_of_two_lengths_show_their_own_tokens(browser, tmp_path, wired, unequal, pair, shift):
+    letters = ["ABCD", "EFGH", "JKLM", "NOPQ", "RSTU", "VWXY"]
+    clean = [f"x{a}{b} {c}{d} {a}" for a, b, c, d in letters]
+    corrupt = [f"x{'z' * (a in 'AN')}{c}{b} {a}{d} {a}" for a, b, c, d in letters]
+    answers, wrong = ([four[at] for four in letters] for at in (1, 3))
+    task = cp.Task(clean, corrupt, answers, wrong, unequal=unequal)
+    path = cp.report(wired, tmp_path / "r.html", task=task)
+    with opened(browser, path, f"node=L1H0&pair={pair}") as page:
+        for side, prompts, last in (("clean", clean, 8), ("corrupt", corrupt, 8 + shift)):
+            tokens = page.locator(f"#{side}-tokens button").all_inner_texts()
+            assert "".join(tokens[1:]) == prompts[pair].replace(" ", "␣")
+            assert f"at position {last} looks" in page.inner_text(f"#{side}-readout")
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_model_that_does_not_do_the_task_gets_pale_maps(browser, tmp_path, monkeypatch):
     monkeypatch.setattr("circuit_probe.reports.task_measurements.PATTERN_BYTES", 6000)

@@ -24,7 +24,7 @@ GROUPS = [
     ("previous-token heads", "L4H11, L2H2", 5, "s1", 0.68, "previous_token"),
     ("induction heads", "L5H5, L6H9", "s2", 5, 0.86, "induction"),
     ("inhibition heads", "L8H6, L8H10", "end", "s2", 0.99, "inhibition"),
-    ("movers", ", ".join(f"L9H{n}" for n in range(12)), -1, "io", 0.84, "mover"),
+    ("movers", ", ".join(f"L9H{n}" for n in range(12)), 11, "io", 0.84, "mover"),
 ]
 CONNECTIONS = [
     ("embed", "early MLPs", "input", 0.95, "io"),
@@ -88,6 +88,13 @@ def test_groups_stand_over_their_tokens_from_the_input_up_to_the_answer():
     said = " ".join(at)
     assert "looks at ␣left" in said and "effect 0.86" in said and "␣Mary over ␣John" in said
     assert "Not drawn: 1 of 9 connections, none above 0.02." in said
+
+
+def test_a_position_from_the_end_keeps_that_number():
+    groups = [("heads", "L0H0", -7, None, 1, "")]
+    drawing = group_drawing(circuit(groups, [("heads", "logits", "input", 1, -7)]))
+    label = next(words for words in drawing.words if words.text == "-7")
+    assert [box.lines[0].text for box in drawing.boxes if box.x == label.x] == ["␣left", "Heads"]
 
 
 def test_an_arrow_joins_its_groups_behind_no_other_and_is_marked_by_its_kind():
