@@ -67,6 +67,8 @@ class NeuronCircuit:
             f"{attrs['empty']:.2f} to {attrs['held_out_clean']:.2f}. The corrupt prompts have "
             f"{attrs['held_out_corrupt']:.2f}.",
         ]
+        if attrs["clean"] - attrs["corrupt"] <= 2 * attrs["gap_sem"]:
+            sentences.insert(1, "The model does not clearly do this task, so that means little.")
         if "errors" in checks:
             sentences.append(
                 f"The dictionaries' errors, which no feature explains, alone have "

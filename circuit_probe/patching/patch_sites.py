@@ -138,7 +138,10 @@ def _names(only: object, kind: str) -> Iterator[object]:
     if isinstance(only, dict):
         raise InputError("only is a dict, whose values would be ignored. Pass a list of labels.")
     if not isinstance(only, pd.DataFrame):
-        yield from (tuple(x) if isinstance(x, list) else x for x in one_or_many(only))
+        # Two integers are a head in a tuple, but two layers in a list or an array.
+        several = getattr(only, "tolist", lambda: only)()
+        several = several if isinstance(several, list) else one_or_many(several)
+        yield from (tuple(x) if isinstance(x, list) else x for x in several)
     elif "place" in only and (kind in ("neuron", "feature") or "label" not in only):
         yield from only["place"]
     elif kind == "neuron" and {"layer", "neuron"} <= set(only):

@@ -36,6 +36,13 @@ def test_a_rows_place_its_table_and_its_file_can_be_passed_back(
         pd.testing.assert_frame_equal(found, rows.reset_index(drop=True), atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("only", "n_rows"), [([0, 1], 8), (np.array([0, 1]), 8), ((0, 1), 1), ([[0, 1]], 1), (1, 4)]
+)
+def test_two_integers_are_two_layers_in_a_list_and_one_head_in_a_tuple(gpt2_layout, only, n_rows):
+    assert len(cp.patch(gpt2_layout, TASK, method="gradient", only=only)) == n_rows
+
+
 def test_named_neurons_are_patched_as_in_their_whole_layer(gpt2_layout):
     layer = cp.patch(gpt2_layout, TASK, "neuron", only="L0N").set_index("place")["effect"]
     some = cp.patch(gpt2_layout, TASK, "neuron", only=["L0N90", "L0N7"])
