@@ -137,7 +137,7 @@ class ToyAttention(nn.Module):
         if cfg.use_attn_result:
             result = self.hook_result(torch.einsum("bphe,hed->bphd", z, self.W_O))
             return result.sum(-2) + self.b_O
-        return F.linear(z.flatten(-2), self.W_O.flatten(0, 1).T, self.b_O)
+        return F.linear(z.flatten(-2), self.W_O.flatten(0, 1).T.contiguous(), self.b_O)
 
     def _attend(
         self, q: PerHead, k: PerHead, v: PerHead, mask: Bool[Tensor, "batch pos"] | None
@@ -165,8 +165,8 @@ def _project(
 ) -> PerHead:
     if x.ndim == 4:
         return torch.einsum("bphd,hde->bphe", x, weight) + bias
-    flat = weight.transpose(0, 1).flatten(1)
-    return F.linear(x, flat.T, bias.flatten()).unflatten(-1, bias.shape)
+    # Flattening copies the weight either way, and a product is fastest with this layout.
+    return F.linear(x, weight.mT.flatten(0, 1), bias.flatten()).unflatten(-1, bias.shape)
 
 
 class ToyBlock(nn.Module):
@@ -194,7 +194,7 @@ class ToyBlock(nn.Module):
         q, k, v = self._normalized_inputs(stream)
         if shortformer_pos_embed is not None:
             where = shortformer_pos_embed if q.ndim == 3 else shortformer_pos_embed[:, :, None]
-            q, k = q + where, k + where
+            q, k = [q + where] * 2 if q is k else (q + where, k + where)
         out = self.hook_attn_out(self.attn(q, k, v, positions, attention_mask))
         return self.hook_resid_post(stream + out)
 
