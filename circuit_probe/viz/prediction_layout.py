@@ -1,6 +1,6 @@
 """Arranging one prediction's nodes in a grid: the prompt along the bottom, and layers upward.
 
-The figure and the page both draw this arrangement, so they show the same nodes and edges.
+This chooses what is drawn. `prediction_geometry.py` then gives it coordinates.
 """
 
 from __future__ import annotations
@@ -13,16 +13,22 @@ import numpy as np
 import pandas as pd
 
 from circuit_probe.labels import Place, parse_place
-from circuit_probe.viz.canvas import EDGES, ROLES
+from circuit_probe.viz.canvas import EDGES, PINK, ROLES
 
-EDGE_COLOURS = {
-    kind: EDGES[port][1]
-    for kind, port in (("value", "v"), ("input", ""), ("query", "q"), ("key", "k"))
+EDGE_STYLES = {
+    "value": ("flow through a head", EDGES["v"][1]),
+    "input": ("other flow", EDGES[""][1]),
+    "query": ("steers a query", EDGES["q"][1]),
+    "key": ("steers a key", EDGES["k"][1]),
+    "gaze": ("a head looks here", PINK),
 }
+"""Each kind's name and colour. `gaze` joins a head to its token, where no drawn edge does."""
 SUPPORTS, OPPOSES = ROLES["mover"], ROLES["suppressor"]
 """The fill of a node whose effect is positive, and of one whose effect is negative."""
 LOGITS = -1
 """Stands for the logits, where an edge's ends are rows of `.nodes`."""
+USUAL_SIZE = 16
+"""How many nodes are drawn at first, since more are hard to follow."""
 
 _WHOLE_PROMPT = 18
 """A prompt with more tokens than this has its stretches with no node cut out."""
@@ -60,7 +66,16 @@ class DrawnEdge:
     kind: str
     weight: float
     strength: float
-    """From 0 to 1, for its width."""
+    """From 0 to 1."""
+
+    @property
+    def width(self) -> float:
+        """In points."""
+        return 0.35 + 2.2 * self.strength
+
+    @property
+    def opacity(self) -> float:
+        return 0.4 + 0.5 * self.strength
 
 
 @dataclass
@@ -106,7 +121,7 @@ def prediction_grid(explanation: ExplanationLike, edges: pd.DataFrame, size: int
     rows = [(name, row) for height, name in sorted(cells) for row in _wrapped(cells[height, name])]
     used = {*nodes["position"], len(explanation.tokens) - 1}
     columns = list(_columns(range(explanation.attrs["n_bos"], len(explanation.tokens)), used))
-    return PredictionGrid(columns, tokens, rows, _drawn(edges, nodes))
+    return PredictionGrid(columns, tokens, rows, _drawn(edges, nodes, tokens))
 
 
 def _level(place: Place) -> tuple[float, str]:
@@ -136,7 +151,7 @@ def _columns(positions: range, used: set[int]) -> Iterator[int | None]:
             yield None
 
 
-def _drawn(edges: pd.DataFrame, nodes: pd.DataFrame) -> list[DrawnEdge]:
+def _drawn(edges: pd.DataFrame, nodes: pd.DataFrame, tokens: dict[int, int]) -> list[DrawnEdge]:
     edges = edges.dropna(subset=["start", "end"])
     edges = edges[(edges["start"] < len(nodes)) & (edges["end"] < len(nodes))]
     edges = edges.assign(size=edges["weight"].abs()).sort_values("size", ascending=False)
@@ -155,4 +170,10 @@ def _drawn(edges: pd.DataFrame, nodes: pd.DataFrame) -> list[DrawnEdge]:
         for table in chosen
         for e in table.itertuples()
     ]
+    fed_from = {(edge.target, nodes["position"][edge.source]) for edge in found}
+    for head in nodes[nodes["attention"] >= 0.5].itertuples():
+        if head.attends_to in tokens and (head.Index, head.attends_to) not in fed_from:
+            found.append(
+                DrawnEdge(tokens[head.attends_to], head.Index, "gaze", head.attention, 0.2)
+            )
     return sorted(found, key=lambda edge: edge.strength)

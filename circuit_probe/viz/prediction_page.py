@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, astuple
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from circuit_probe.viz.page_data import Section
 from circuit_probe.viz.pages import render, svg_url
+from circuit_probe.viz.prediction_geometry import PredictionGeometry, TextBox
 from circuit_probe.viz.prediction_layout import (
-    EDGE_COLOURS,
+    EDGE_STYLES,
     OPPOSES,
     SUPPORTS,
+    USUAL_SIZE,
+    DrawnEdge,
     ExplanationLike,
     linked_edges,
     prediction_grid,
@@ -21,8 +24,8 @@ from circuit_probe.viz.prediction_plot import draw_prediction
 
 _MOST_STOPS = 40
 """Of the slider, since each stores an arrangement."""
-_FIRST_SIZE = 16
-"""How many nodes the page opens with."""
+_PIXELS = 1.7
+"""For each point of the figure."""
 _EDGES_LISTED = 8
 """How many edges of each kind are listed into a node, and out of it. The rest are summed."""
 
@@ -34,12 +37,8 @@ def prediction_fragment(explanation: ExplanationLike) -> str:
 
 def prediction_page(explanation: ExplanationLike) -> str:
     nodes, edges, attrs = explanation.nodes, linked_edges(explanation), explanation.attrs
-    first = min(len(nodes), _FIRST_SIZE)
+    first = min(len(nodes), USUAL_SIZE)
     sizes = {first, *np.linspace(min(1, len(nodes)), len(nodes), _MOST_STOPS).round().astype(int)}
-
-    def stop(size: int) -> dict[str, Any]:
-        grid = prediction_grid(explanation, edges, size)
-        return asdict(grid) | {"size": size, "edges": list(map(astuple, grid.edges))}
 
     by_size = edges.loc[edges["weight"].abs().sort_values(ascending=False).index]
     between = by_size[by_size["start"].notna()]
@@ -67,13 +66,40 @@ def prediction_page(explanation: ExplanationLike) -> str:
             ).packed(),
             "examples": Section("", "", "", explanation.examples).packed(),
             "promotes": [list(tokens) for tokens in nodes["promotes"]],
-            "stops": [stop(int(size)) for size in sorted(sizes)],
+            "stops": [_stop(explanation, edges, int(size)) for size in sorted(sizes)],
             "first": first,
             "listed": _EDGES_LISTED,
             "subject": {name: attrs[name] for name in subject},
-            "style": {"edges": EDGE_COLOURS, "supports": SUPPORTS, "opposes": OPPOSES},
+            "style": {"edges": EDGE_STYLES, "supports": SUPPORTS, "opposes": OPPOSES},
         },
     )
+
+
+def _stop(explanation: ExplanationLike, edges: pd.DataFrame, size: int) -> dict[str, Any]:
+    """The picture of so many nodes, in pixels, with y downward."""
+    geometry = PredictionGeometry(explanation, prediction_grid(explanation, edges, size))
+
+    def point(x: float, y: float) -> list[int]:
+        return [round(_PIXELS * x), round(_PIXELS * (geometry.height - y))]
+
+    def packed(box: TextBox) -> list[Any]:
+        corner = point(box.x - box.width / 2, box.y + box.height / 2)
+        size = round(_PIXELS * box.width), round(_PIXELS * box.height)
+        return [*corner, *size, box.title, box.text, box.fill]
+
+    def path(edge: DrawnEdge) -> list[Any]:
+        start, *rest = ("{} {}".format(*point(*each)) for each in geometry.curve(edge))
+        style = round(_PIXELS * edge.width, 1), round(edge.opacity, 2), edge.weight < 0
+        return [edge.source, edge.target, edge.kind, f"M{start}C{' '.join(rest)}", *style]
+
+    return {
+        "size": size,
+        "extent": point(geometry.width, -2),
+        "layers": [[name, point(0, y)[1]] for name, y in geometry.layers().items()],
+        "boxes": [[row, packed(box)] for row, box in sorted(geometry.boxes.items())],
+        "words": [packed(token) for token, *_ in geometry.columns if not token.fill],
+        "edges": list(map(path, geometry.grid.edges)),
+    }
 
 
 _DESCRIPTIONS = {

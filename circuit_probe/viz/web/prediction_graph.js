@@ -1,4 +1,4 @@
-// One prediction's nodes in a grid, with the prompt along the bottom and layers upward.
+// One prediction's nodes, with the prompt along the bottom and layers upward.
 // A node is known by its row in the table of nodes, and the logits by LOGITS.
 
 const LOGITS = -1;
@@ -6,7 +6,6 @@ const [nodes, words] = [records("nodes"), records("tokens")];
 const nodeKey = (row) => (row === LOGITS ? "logits" : `${nodes[row].label}@${nodes[row].position}`);
 const chosenRow = () => nodes.findIndex((_, row) => nodeKey(row) === state.node);
 const signed = (value) => (fixed(value, 2).startsWith("-") ? "" : "+") + fixed(value, 2).replace("-", "−");
-const rival = () => (data.subject.against === null ? "the mean" : visible(data.subject.against));
 
 function nodeName(row) {
   if (row === LOGITS) return `the logit of ${visible(data.subject.token)}`;
@@ -42,29 +41,17 @@ function predictionControls() {
   });
 }
 
-function nodeButton(row) {
-  const button = element("button", { type: "button", class: nodes[row]?.kind ?? "logits", "data-node": nodeKey(row) });
-  if (row === LOGITS) {
-    return filled(button, {}, [element("b", {}, visible(data.subject.token)), `${signed(data.subject.value)} over ${rival()}`]);
-  }
-  const { label, kind, token, effect } = nodes[row];
-  button.style.background = effect > 0 ? data.style.supports : data.style.opposes;
-  const text = kind === "token" ? [element("b", {}, visible(token)), signed(effect)] : [`${label} ${signed(effect)}`];
-  return filled(button, { "aria-label": `${nodeName(row)}, effect ${signed(effect)}` }, text);
+// A box of the picture, as the figure has it: a token over a number, or one line of text.
+function placed(node, [left, top, width, height, title, text, fill]) {
+  for (const [name, pixels] of Object.entries({ left, top, width, height })) node.style[name] = `${pixels}px`;
+  node.style.background = fill;
+  return filled(node, {}, [element("b", {}, title), text]);
 }
 
-// From the top of the source to the bottom of the target, or round the side if one is over the other.
-function edgePath(from, to, kind, intoLogits) {
-  const [x0, y0] = [from.x + from.width / 2, from.y];
-  const [x1, y1] = [to.x + to.width * ({ query: 0.75, key: 0.25 }[kind] ?? 0.5), to.y + to.height];
-  const rise = y0 - y1;
-  if (intoLogits) return `M${from.x + from.width - 3} ${y0 + 3}C${x1} ${y0 - Math.min(10, rise / 3)} ${x1} ${y0 - Math.min(20, rise / 2)} ${x1} ${y1}`;
-  if (rise > 30 && Math.abs(x1 - x0) < from.width / 2) {
-    const [outside, start, end] = [Math.min(from.x, to.x) - Math.min(12 + rise / 8, 36), y0 + from.height / 2, y1 - to.height / 2];
-    return `M${from.x} ${start}C${outside} ${start - rise / 6} ${outside} ${end + rise / 6} ${to.x} ${end}`;
-  }
-  const bend = Math.max(rise / 2, 12);
-  return `M${x0} ${y0}C${x0} ${y0 - bend} ${x1} ${y1 + bend} ${x1} ${y1}`;
+function nodeButton(row, box) {
+  const said = row === LOGITS ? `value ${signed(data.subject.value)}` : `effect ${signed(nodes[row].effect)}`;
+  const attributes = { class: nodes[row]?.kind ?? "logits", "data-node": nodeKey(row), "aria-label": `${nodeName(row)}, ${said}` };
+  return placed(element("button", { type: "button", ...attributes }), box);
 }
 
 function predictionGraph() {
@@ -72,39 +59,23 @@ function predictionGraph() {
   let [buttons, paths] = [new Map(), []];
 
   function draw() {
-    const { columns, tokens, rows, edges } = data.stops.find(({ size }) => String(size) === state.size);
-    buttons = new Map();
-    const button = (row) => buttons.set(row, nodeButton(row)).get(row);
-    function placed(node, column, level) {
-      node.style.gridArea = `${rows.length - level + 1} / ${column + 2}`;
-      return node;
-    }
-    const cell = (column, level, ...children) => placed(element("div", { class: "cell" }, ...children), column, level);
-    const parts = [cell(columns.length, rows.length, button(LOGITS))];
-    rows.forEach(([name, cells], level) => {
-      parts.push(placed(element("span", { class: "layer" }, rows[level + 1]?.[0] === name ? "" : name), -1, level));
-      for (const [position, own] of Object.entries(cells)) parts.push(cell(columns.indexOf(Number(position)), level, ...own.map(button)));
+    const { extent, layers, boxes, words: plain, edges } = data.stops.find(({ size }) => String(size) === state.size);
+    [graph.style.width, graph.style.height] = extent.map((pixels) => `${pixels}px`);
+    buttons = new Map(boxes.map(([row, box]) => [row, nodeButton(row, box)]));
+    paths = edges.map(([source, target, kind, d, width, opacity, negative]) => {
+      const style = { stroke: data.style.edges[kind][1], "stroke-width": width, opacity, "stroke-dasharray": negative ? "6 3" : "none" };
+      return [shape("path", { d, ...style }), source, target];
     });
-    columns.forEach((position, column) => {
-      const word = () => element("span", { class: "word" }, position === null ? "…" : visible(words[position].token));
-      parts.push(cell(column, -1, position in tokens ? button(tokens[position]) : word()));
-    });
-    const lines = shape("svg", { "aria-hidden": "true" });
-    show("graph", lines, ...parts);
-
-    const box = (row) => {
-      const { offsetLeft: x, offsetTop: y, offsetWidth: width, offsetHeight: height } = buttons.get(row);
-      return { x, y, width, height };
-    };
-    paths = edges.map(([source, target, kind, weight, strength]) => {
-      const style = { stroke: data.style.edges[kind], "stroke-width": 0.6 + 3.4 * strength, opacity: 0.35 + 0.55 * strength };
-      const d = edgePath(box(source), box(target), kind, target === LOGITS);
-      return [shape("path", { d, ...style, "stroke-dasharray": weight < 0 ? "6 3" : "none" }), source, target];
-    });
-    lines.append(...paths.map(([path]) => path));
-    const order = [...buttons.keys()];
-    spatialKeys([...buttons.values()], (index) => chooseNode(order[index]));
-    byId("graph-box").scrollLeft = graph.scrollWidth; // The prediction is at the right.
+    const names = layers.map(([name, y]) => placed(element("span"), [0, y - 10, 30, 20, "", name, ""]));
+    show(
+      "graph",
+      element("div", { class: "layers" }, ...names),
+      shape("svg", { "aria-hidden": "true" }, ...paths.map(([path]) => path)),
+      ...plain.map((box) => placed(element("span", { class: "word" }), box)),
+      ...buttons.values(),
+    );
+    spatialKeys([...buttons.values()], (index) => chooseNode(boxes[index][0]));
+    byId("graph-box").scrollLeft = extent[0]; // The prediction is at the right.
   }
 
   function mark() {
@@ -120,11 +91,10 @@ function predictionGraph() {
     Object.assign(swatch.style, style);
     return element("span", {}, swatch, name);
   }
-  const names = { value: "flow through a head", input: "other flow", query: "steers a query", key: "steers a key" };
   const keys = [
     key("supports the token", { background: data.style.supports }, "fill"),
     key("works against it", { background: data.style.opposes }, "fill"),
-    ...Object.entries(names).map(([kind, name]) => key(name, { color: data.style.edges[kind] })),
+    ...Object.values(data.style.edges).map(([name, color]) => key(name, { color })),
     key("negative flow", { borderTopStyle: "dashed" }),
   ];
   show("graph-legend", element("p", { class: "legend" }, ...keys), note("Only each node's strongest edges are drawn. Choose a node to list more."));

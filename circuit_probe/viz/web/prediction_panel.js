@@ -32,7 +32,7 @@ function nodeFacts(row) {
 function fedBy(row) {
   const all = links.filter((link) => link.end === row && isFlow(link));
   if (!all.length) return nodes[row].kind === "token" ? [] : titled("What feeds it", note("It cannot be made linear, so its flow is not traced further."));
-  const listed = all.filter(({ start }) => start !== null).slice(0, data.listed);
+  const listed = all.filter(({ start, weight }) => start !== null && Math.abs(weight) >= 0.005).slice(0, data.listed);
   const [bias, other] = ["bias", "other"].map((name) => all.find(({ source }) => source === name).weight);
   const total = row === LOGITS ? data.subject.value - data.subject.logit_cap : nodes[row].flow;
   const rows = listed.map(({ start, weight }) => [nodeLink(start), signed(weight)]);
