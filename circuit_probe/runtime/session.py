@@ -183,6 +183,8 @@ class Session(PreparedModel):
         self, settings: Mapping[str, Any], dtype: torch.dtype | None = None
     ) -> dict[str, Any]:
         found = provenance(self.name, self.subject.revision, dtype or self.dtype, settings)
+        if dictionaries := self.subject.dictionaries:
+            found["dictionaries"] = [each.note() for each in dictionaries]
         return found | open_edit_notes(self.adapter)
 
     def _extent(self) -> str:
