@@ -135,7 +135,7 @@ def read_only(only: object) -> object:
 
 def _names(only: object, kind: str) -> Iterator[object]:
     only = read_only(only)
-    if isinstance(only, dict):
+    if isinstance(only, dict) and any(value is False for value in only.values()):
         raise InputError("only is a dict, whose values would be ignored. Pass a list of labels.")
     if not isinstance(only, pd.DataFrame):
         # Two integers are a head in a tuple, but two layers in a list or an array.
