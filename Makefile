@@ -16,13 +16,15 @@ TESTING := OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 # Packages are installed uncompiled, so each new process would otherwise compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
+# Installs, test runs and linters go side by side, so that no core waits on a download or a browser.
+MAKEFLAGS += -j4
+
 .PHONY: demo test test-main test-classic lint bench browser manual lowest
 
 demo: $(MAIN)/.installed
 	@$(MAIN)/bin/python examples/demo.py
 
-test:
-	@$(MAKE) --no-print-directory -j3 test-main test-classic
+test: test-main test-classic
 
 test-main: $(MAIN)/.compiled browser
 	$(TESTING) $(MAIN)/bin/python -m pytest -q -p xdist -n 2 --dist loadfile --no-loadscope-reorder
