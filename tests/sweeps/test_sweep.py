@@ -38,6 +38,8 @@ def run(tmp_path):
 def forked_pool(monkeypatch):
     """Workers are forked from a server that has imported torch, which saves seconds each."""
     monkeypatch.setattr("joblib.externals.loky.backend.context._DEFAULT_START_METHOD", "forkserver")
+    yield
+    get_reusable_executor(reuse=True).shutdown(kill_workers=True)  # Idle workers wait for minutes.
 
 
 def assert_rows_are_those_of_score_heads(table, n_jobs, n_sequences=4):
@@ -178,8 +180,6 @@ def test_a_model_that_kills_its_worker_is_recorded_and_the_rest_finish(
     tmp_path, run, monkeypatch, forked_pool
 ):
     from circuit_probe.sweeps import sweeping
-
-    get_reusable_executor().shutdown()
 
     class Fatal:
         def __reduce__(self):
