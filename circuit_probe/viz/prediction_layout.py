@@ -163,6 +163,9 @@ def _drawn(edges: pd.DataFrame, nodes: pd.DataFrame, tokens: dict[int, int]) -> 
     flows = flows[best | (flows["size"] >= _STRONG_FLOW)]
     focused = np.flatnonzero(nodes["attention"] >= _FOCUSED)
     steering = edges[steers & (edges["weight"] >= _STEERS) & edges["end"].isin(focused)]
+    # A source elsewhere only makes a rival key less attractive, which is not worth a line.
+    attended = nodes["attends_to"].iloc[steering["end"].to_numpy(int)].to_numpy(int)
+    steering = steering[(steering["kind"] == "query") | (steering["source_position"] == attended)]
     only_way_out = ~steering.duplicated("start") & ~steering["start"].isin(flows["start"])
     chosen = [flows, steering[~steering.duplicated(["end", "kind"]) | only_way_out]]
     found = [
