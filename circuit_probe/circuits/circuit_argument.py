@@ -214,7 +214,7 @@ def _checked(given: pd.DataFrame) -> pd.DataFrame:
             hint = nearest(missing[0], names)
             raise InputError(f"The table of edges has no column {missing[0]!r}.{hint}")
     else:
-        used, table = ["label", "place", "neuron"], table.assign(label=_labels(table))
+        used, table = ["label", "place", "neuron", "feature"], table.assign(label=_labels(table))
     others = [x for x in table if x not in (*used, "position") and not _DESCRIPTIVE.fullmatch(x)]
     if positional := [name for name in others if re.search(r"(^|[\W_])pos", name)]:
         raise InputError(

@@ -106,70 +106,92 @@ def find_circuit(
         task = make_task(task, session, n=pairs_needed(session), seed=0)
     task = as_task(session, task)
     paired = PairedTask(session, task)
-    split = _split(paired, seed)
-    graph = checked_graph(paired)
-    check_gradients(paired)
-
-    few, sample = (_some(pairs, EFFECT_PAIRS, seed) for pairs in (split.choosing, split.held_out))
-    choosing, testing = Runners(graph, paired, few), Runners(graph, paired, sample)
-    choosing.prepare(split.choosing)
-    testing.prepare(split.held_out)
-    gap = np.abs(paired.clean - paired.corrupt)[split.choosing].mean()
-    learner = Learner(Runners(graph, paired), split.learning, gap, objective, seed)
-    unused = np.flatnonzero(np.isnan(paired.clean)).tolist()
-    choosing.prepare(unused)
-
-    settings = {"faithfulness": wanted, "max_edges": max_edges, "seed": seed}
-    attrs = paired.attrs(**settings, objective=objective, effort=effort) | _about(session, nodes)
-    attrs |= {"n_distinct_pairs": paired.n_distinct, "n_effect_pairs": len(sample)}
-    tables: dict[str, pd.DataFrame] = {}
-    example, metrics = _example(paired, sample), np.full(len(paired), np.nan)
-    if not (why_none := _why_no_search(paired, split)):
-        scores = learner.learn(effort)
-        sizes, limit = joining_sizes(nodes, scores), max_edges or DEFAULT_SIZE
-        ranked = pd.DataFrame(
-            nodes.table(nodes.edges) | {"score": scores, "size": sizes[nodes.edges]}
-        )
-        tables["scores"] = ranked.sort_values(["size", "score"], ascending=[True, False])
-        possible = np.unique(sizes[nodes.edges])
-        chooser = SizeChooser(learner, choosing, split.choosing, sizes)
-        size = chooser.smallest(possible[possible <= limit], 1 - wanted)
-        shown = curve_sizes(possible, size or limit // 4 + 1)
-        curve = measure_circuits(testing, split.held_out, [sizes <= each for each in shown])
-        tables["curve"] = pd.DataFrame([each.summary for each in curve]).assign(size=shown)
-        if size is None:
-            why_none = (
-                f"No circuit of at most {limit:,} edges was found within {1 - wanted:.2g} of full "
-                "faithfulness. Raise max_edges or effort, or lower faithfulness; .curve has the "
-                "circuits of other sizes."
-            )
-        else:
-            edges, positions, whole = sizes <= size, Positions(paired), curve[shown.index(size)]
-            attrs["search_faithfulness"] = chooser.faithfulness(size, chooser.pairs)[0]
-            metrics[chooser.pairs] = chooser.metrics(size, chooser.pairs)
-            metrics[unused] = metric_of(choosing, unused, edges)
-            acting = where_edges_act(choosing, few, edges, positions)
-            del choosing, learner, chooser  # Their batches take much memory.
-            held_out = HeldOut(testing, sample, edges, positions, acting)
-            tables["checks"] = held_out.checks(split.held_out, whole, seed)
-            tables |= held_out.tables(example["clean"])
-            metrics[split.held_out] = whole.metric
-
-    tables["pairs"] = pd.DataFrame(
-        {
-            "prompt_index": paired.ids.pair_index,
-            "held_out": np.isin(np.arange(len(paired)), split.held_out),
-            **{"clean": paired.clean, "corrupt": paired.corrupt, "circuit": metrics},
-        }
+    search = _Search(paired, objective, seed)
+    attrs = paired.attrs(
+        faithfulness=wanted, max_edges=max_edges, seed=seed, objective=objective, effort=effort
     )
-    made = {
-        name: make_table(
-            tables[name][columns] if name in tables else pd.DataFrame(columns=columns), attrs
+    why_none, limit = _why_no_search(paired, search.split), max_edges or DEFAULT_SIZE
+    if not why_none and not search.run(effort, limit, 1 - wanted):
+        why_none = (
+            f"No circuit of at most {limit:,} edges was found within {1 - wanted:.2g} of full "
+            "faithfulness. Raise max_edges or effort, or lower faithfulness; .curve has the "
+            "circuits of other sizes."
         )
+    attrs |= _about(session, nodes) | search.attrs
+    tables = {
+        name: make_table(search.tables.get(name, pd.DataFrame()).reindex(columns=columns), attrs)
         for name, columns in COLUMNS.items()
     }
-    made["edges"] = largest_first(made["edges"])
-    return Circuit(**made, example=example, task=task, why_none=why_none)
+    tables["edges"] = largest_first(tables["edges"])
+    return Circuit(**tables, example=search.example, task=task, why_none=why_none)
+
+
+class _Search:
+    """Making one runs every pair once. `run` then fills in the tables."""
+
+    def __init__(self, paired: PairedTask, objective: ObjectiveName, seed: int) -> None:
+        self.paired, self.seed = paired, seed
+        self.split = split = _split(paired, seed)
+        self.graph = graph = checked_graph(paired)
+        check_gradients(paired)
+        self.few = _some(split.choosing, EFFECT_PAIRS, seed)
+        self.sample = _some(split.held_out, EFFECT_PAIRS, seed)
+        self.choosing = Runners(graph, paired, apart=self.few)
+        self.testing = Runners(graph, paired, apart=self.sample)
+        self.choosing.prepare(split.choosing)
+        self.testing.prepare(split.held_out)
+        gap = np.abs(paired.clean - paired.corrupt)[split.choosing].mean()
+        self.learner = Learner(Runners(graph, paired), split.learning, gap, objective, seed)
+        self.unused = np.flatnonzero(np.isnan(paired.clean)).tolist()
+        self.choosing.prepare(self.unused)
+        self.example = _example(paired, self.sample)
+        self.attrs: dict[str, float] = {
+            "n_distinct_pairs": paired.n_distinct,
+            "n_effect_pairs": len(self.sample),
+        }
+        pairs = {
+            "prompt_index": paired.ids.pair_index,
+            "held_out": np.isin(np.arange(len(paired)), split.held_out),
+            "clean": paired.clean,
+            "corrupt": paired.corrupt,
+        }
+        self.tables = {"pairs": pd.DataFrame(pairs)}
+
+    def run(self, effort: float, limit: int, tolerance: float) -> bool:
+        """Whether there is a circuit of at most `limit` edges."""
+        nodes, held_out, tables = self.graph.nodes, self.split.held_out, self.tables
+        scores = self.learner.learn(effort)
+        sizes = joining_sizes(nodes, scores)
+        ranked = pd.DataFrame(nodes.table(nodes.edges)).assign(
+            score=scores, size=sizes[nodes.edges]
+        )
+        tables["scores"] = ranked.sort_values(["size", "score"], ascending=[True, False])
+
+        possible = np.unique(sizes[nodes.edges])
+        chooser = SizeChooser(self.learner, self.choosing, self.split.choosing, sizes)
+        size = chooser.smallest(possible[possible <= limit], tolerance)
+        shown = curve_sizes(possible, size or limit // 4 + 1)
+        curve = measure_circuits(self.testing, held_out, [sizes <= each for each in shown])
+        tables["curve"] = pd.DataFrame([each.summary for each in curve]).assign(size=shown)
+        if size is None:
+            return False
+
+        edges, whole, metrics = sizes <= size, curve[shown.index(size)], np.empty(len(self.paired))
+        self.attrs["search_faithfulness"] = chooser.faithfulness(size, chooser.pairs)[0]
+        metrics[chooser.pairs], metrics[held_out] = (
+            chooser.metrics(size, chooser.pairs),
+            whole.metric,
+        )
+        metrics[self.unused] = metric_of(self.choosing, self.unused, edges)
+        tables["pairs"]["circuit"] = metrics
+        positions = Positions(self.paired)
+        acting = where_edges_act(self.choosing, self.few, edges, positions)
+        del self.choosing, self.learner, chooser  # Their batches take much memory.
+
+        tested = HeldOut(self.testing, self.sample, edges, positions, acting)
+        tables["checks"] = tested.checks(held_out, whole, self.seed)
+        tables |= tested.tables(self.example["clean"])
+        return True
 
 
 @analysis

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -34,7 +35,7 @@ _TITLES = {
 }
 _INPUTS = {"query": "queries", "key": "keys", "value": "values"}
 _MOST_NAMED, _MOST_FED = 4, 2
-"""A sentence names at most so many of a group's nodes, and of the targets that it feeds."""
+"""A sentence names at most so many of a group's nodes or positions, and of the targets that it feeds."""
 
 _Key = tuple[Hashable, ...]
 """Kind, position, sign, `attends_to`, and whether it feeds the logits; or the first few."""
@@ -94,14 +95,9 @@ def describe_groups(
     fed = [_main_targets(bundles, group) for group in range(len(groups))]
     for group, ((target, kind), *_) in enumerate(fed):
         # Such heads read the wrong answer, and tell the movers' queries not to look at it.
-        looks = groups.at[group, "attends_to"]
-        steers = kind == "query" and groups.at[target, "role"] == "mover"
-        if (
-            steers
-            and not groups.at[group, "role"]
-            and looks is not None
-            and holds_wrong_answer(looks)
-        ):
+        looks, role = groups.loc[group, ["attends_to", "role"]]
+        steers_movers = kind == "query" and groups.at[target, "role"] == "mover"
+        if steers_movers and not role and looks is not None and holds_wrong_answer(looks):
             groups.at[group, "role"] = "inhibition"
     titles = _titles(groups, [_KINDS[parse_place(t["label"].iloc[0]).kind] for t in tables])
     names = []
@@ -149,10 +145,8 @@ def _shared(nodes: pd.DataFrame, column: str) -> Position | None:
 
 def _main_positions(nodes: pd.DataFrame) -> list[Position]:
     """The first few positions at which a group's strongest nodes act."""
-    firsts = (
-        nodes["position"].tolist() if len(nodes) > 1 and nodes["position"].nunique() > 1 else []
-    )
-    return list(dict.fromkeys(firsts or nodes["main_positions"].iloc[0]))[:3]
+    strong = nodes[_strength(nodes) >= _strength(nodes).max() / 3]
+    return list(dict.fromkeys(chain(*strong["main_positions"])))[:_MOST_NAMED]
 
 
 def _main_targets(bundles: pd.DataFrame, group: int) -> list[tuple[int, str]]:
@@ -166,12 +160,10 @@ def _main_targets(bundles: pd.DataFrame, group: int) -> list[tuple[int, str]]:
 
 
 def _feeding(targets: list[tuple[int, str]], titles: list[str]) -> str:
-    named = [
-        "the logits" if target < 0
-        else f"the {_INPUTS[kind]} of the {titles[target]}" if kind in _INPUTS
-        else f"the {titles[target]}"
-        for target, kind in targets
-    ]  # fmt: skip
+    named = []
+    for target, kind in targets:
+        part = f"the {_INPUTS[kind]} of " if kind in _INPUTS else ""
+        named.append(f"{part}the {'logits' if target < 0 else titles[target]}")
     return f"{'steers' if targets[0][1] in ('query', 'key') else 'feeds'} {listing(named)}"
 
 

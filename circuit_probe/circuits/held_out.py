@@ -144,7 +144,7 @@ class HeldOut:
         group_of = {source: group for group, part in enumerate(parts) for source in part} | {-1: -1}
         ends = pd.DataFrame(
             {
-                "source": [group_of[source] for source in self.source],
+                "source": [group_of[source] for source in self.source.tolist()],
                 "target": [group_of[reader] for reader in self.nodes.owner[self.target].tolist()],
                 "kind": [self._kind(target) for target in self.target.tolist()],
             }

@@ -37,7 +37,7 @@ class NodeCircuit:
             place if (place := as_place(label)) and place.kind in _FINE else None
             for label in labels
         ]
-        fine = {each.place: each.site for each in locate(session, filter(None, places))}
+        fine = {each.place: each for each in locate(session, filter(None, places))}
         has_features = any(place.of is not None for place in fine)
         features = feature_places(session) if has_features else []
         self._kept: list[tuple[Site, int | None, TaskTokens | None]] = []
@@ -45,7 +45,9 @@ class NodeCircuit:
         coarse = not fine
         for label, place, tokens in zip(labels, places, at, strict=True):
             if place is not None:
-                self._kept.append((fine[place], place.unit, tokens))
+                site, whole_layer = fine[place].site, place.unit is None and place.kind != "error"
+                units = range(fine[place].width) if whole_layer else [place.unit]
+                self._kept += [(site, unit, tokens) for unit in units]
             elif source := nodes.source(label):
                 stage, coarse = nodes.stage_of(source), True
                 self._kept.append((stage.site, nodes.heads[source], tokens))
@@ -57,7 +59,7 @@ class NodeCircuit:
         """Where outputs are replaced."""
         for stage in nodes.stages:
             neurons = Site("neuron", stage.sublayer.layer)
-            if stage.sublayer.kind == "mlp" and neurons in fine.values():
+            if stage.sublayer.kind == "mlp" and any(neurons == each.site for each in fine.values()):
                 self.sites.append(neurons)
                 whole = [tokens for site, _, tokens in self._kept if site == stage.site]
                 self._kept += [(neurons, None, tokens) for tokens in whole]

@@ -122,6 +122,8 @@ def test_a_circuit_of_neurons_equals_plain_hooks(heads):
     expected = [3 + len(heads), run(CLEAN, replace), run(CLEAN, lambda module, _: corrupt[module])]
     row = cp.evaluate_circuit(model, TASK, ["L0N3", "L0N5", "L1N7", *heads]).iloc[0]
     np.testing.assert_allclose(row[["size", "circuit", "empty"]], expected, atol=1e-5)
+    whole = cp.evaluate_circuit(model, TASK, ["L0N", "L0N3", "L1N", *heads]).iloc[0]
+    assert whole["size"] == 2 * 128 + len(heads) and (heads or whole["error"] < 1e-4)
     rows = cp.patch(model, TASK, "neuron", method="gradient")
     rows = rows[(1000 * rows["layer"] + rows["neuron"]).isin([3, 5, 1007])]
     for table in () if heads else (rows, rows[["label", "neuron"]]):

@@ -6,7 +6,7 @@ from pairs import random_task
 
 import circuit_probe as cp
 from circuit_probe.circuits.evaluation import group_effects
-from circuit_probe.circuits.grouping import group_nodes
+from circuit_probe.circuits.grouping import describe_groups, group_nodes
 from circuit_probe.circuits.learning import Learner
 from circuit_probe.circuits.random_circuits import random_circuit
 from circuit_probe.circuits.ranking import joining_sizes
@@ -305,3 +305,13 @@ def test_many_kinds_of_node_become_twelve_groups_and_the_strong_stay_apart():
 def test_a_wrong_setting_is_refused(wired, options):
     with pytest.raises(cp.InputError, match=next(iter(options))):
         cp.find_circuit(wired, "induction", **options)
+
+
+def test_heads_that_read_the_wrong_answer_and_steer_the_movers_are_inhibition_heads():
+    nodes = pd.DataFrame({"label": ["L0H0", "L0H1", "L1H0"], "attends_to": ["no", 1, "yes"]})
+    nodes = nodes.assign(position="end", role=["", "", "mover"], effect=0.5, model_effect=0.5)
+    bundles = pd.DataFrame({"source": [0, 1, 2], "target": [2, 2, -1], "effect": 0.5})
+    bundles["kind"] = ["query", "query", "input"]
+    groups = describe_groups(nodes, [[0], [1], [2]], bundles, ["a", " b"], lambda at: at == "no")
+    assert groups["group"].tolist() == ["inhibition heads", "heads at end", "movers"]
+    assert groups["name"][1] == "at end, looks at 1 (' b'), steers the queries of the movers"
