@@ -35,7 +35,7 @@ _TITLES = {
 }
 _INPUTS = {"query": "queries", "key": "keys", "value": "values"}
 _MOST_NAMED, _MOST_FED = 4, 2
-"""A sentence names at most so many of a group's nodes or positions, and of the targets that it feeds."""
+"""A sentence names at most so many nodes or positions, and so many targets that they feed."""
 
 _Key = tuple[Hashable, ...]
 """Kind, position, sign, `attends_to`, and whether it feeds the logits; or the first few."""

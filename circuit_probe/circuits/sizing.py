@@ -2,7 +2,8 @@
 
 The pairs that were learned on flatter a circuit. Those kept from the learning do not, but are few:
 alone, their noise would pick a size ten times too large about as often as the right one. So a size
-must satisfy both sets together with a standard error to spare, and the second to within one.
+must satisfy both sets together with a standard error to spare, and the second to within one. Then
+it grows by up to a quarter, until the second set alone is satisfied with half an error to spare.
 """
 
 from __future__ import annotations
@@ -20,6 +21,8 @@ from circuit_probe.patching.paired_task import PairValues
 
 _FINEST_STEP = 1.05
 """Sizes nearer than this ratio are not told apart."""
+_GROWTH = (1, 1.06, 1.12, 1.18, 1.25)
+"""The multiples of the first size that will do, which are tried on the unlearned pairs alone."""
 _ROUNDING = 1e-4
 """Every edge together has a faithfulness this near to 1."""
 
@@ -52,7 +55,11 @@ class SizeChooser:
                 while high - low > 1 and (low < 0 or allowed[high] > _FINEST_STEP * allowed[low]):
                     middle = (low + high) // 2
                     low, high = (low, middle) if will_do(allowed[middle]) else (middle, high)
-                return int(allowed[high])
+                larger = np.searchsorted(allowed, allowed[high] * np.array(_GROWTH), "right") - 1
+                sizes = allowed[larger].tolist()
+                sure = (n for n in sizes if self._within(n, self._unlearned, tolerance, 0.5))
+                grown = next(sure, sizes[-1])
+                return grown if will_do(grown) else sizes[0]
         return None
 
     def metrics(self, size: int, pairs: list[int]) -> PairValues:
@@ -69,11 +76,14 @@ class SizeChooser:
         return found["faithfulness"], float(np.nan_to_num(found["faithfulness_sem"]))
 
     def _will_do(self, size: int, tolerance: float, margin: int) -> bool:
-        for pairs, errors_to_spare in ((self._unlearned, -1), (self.pairs, margin)):
-            kept, sem = self.faithfulness(size, pairs)
-            if abs(kept - 1) + errors_to_spare * sem > tolerance + _ROUNDING:
-                return False
-        return True
+        sets = ((self._unlearned, -1), (self.pairs, margin))
+        return all(self._within(size, pairs, tolerance, spare) for pairs, spare in sets)
+
+    def _within(
+        self, size: int, pairs: list[int], tolerance: float, errors_to_spare: float
+    ) -> bool:
+        kept, sem = self.faithfulness(size, pairs)
+        return abs(kept - 1) + errors_to_spare * sem <= tolerance + _ROUNDING
 
 
 def curve_sizes(possible: Int[np.ndarray, "size"], found: int) -> list[int]:
