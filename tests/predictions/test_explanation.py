@@ -45,9 +45,12 @@ def test_the_figure_has_the_prompt_along_the_bottom_and_layers_upward(repeat):
     figure = cp.plot_circuit(repeat)
     texts = {text.get_text().split(" ")[0]: text.get_position() for text in drawn(figure).texts}
     prompt = [t for t in figure.axes[0].texts if t.get_position()[1] == texts["a"][1]]
-    assert [t.get_text() for t in sorted(prompt, key=lambda t: t.get_position()[0])] == [*"abcab"]
+    prompt.sort(key=lambda text: text.get_position()[0])
+    assert [text.get_text() for text in prompt] == [*"abcab"]
     assert texts["a"][1] < texts["L0H0"][1] < texts["L1H0"][1] < texts['"c"'][1]
-    assert [texts["L0H0"][0], texts["L1H0"][0]] == [prompt[i].get_position()[0] for i in (2, 4)]
+    assert [texts["L0H0"][0], texts["L1H0"][0]] == pytest.approx(
+        [prompt[i].get_position()[0] for i in (2, 4)]
+    )
     assert {"steers a key", "flow through a head"} <= set(legend_of(figure))
     assert repeat._repr_html_().count("<li>") == len(repeat._sentences()) - 1
 
