@@ -41,7 +41,15 @@ _ADVICE = {
 
 @dataclass(frozen=True, eq=False)
 class NamedParts:
-    """A model with some of its parts named. `cp.name_parts` makes one, and explains each field."""
+    """A model with some of its parts named, as `cp.name_parts` returns it.
+
+    Attributes:
+        model, blocks, embed, unembed, logits, n_ctx: The arguments of `cp.name_parts`.
+
+    Example:
+        >>> cp.name_parts(cp.load("wired-2l"), n_ctx=64).n_ctx
+        64
+    """
 
     model: nn.Module
     blocks: list[nn.Module] | None = None

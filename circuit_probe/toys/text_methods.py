@@ -30,12 +30,30 @@ class TextMethods:
         move_to_device: bool = True,
         truncate: bool = True,
     ) -> Int[Tensor, "batch pos"]:
-        """Turn text into padded ids, cut to the context unless `truncate=False`."""
+        """Turn text into token ids.
+
+        Args:
+            input: A text, or a list of texts.
+            prepend_bos, padding_side: As in `forward`.
+            move_to_device: Put the ids on the model's device.
+            truncate: Cut text that is longer than the context, with a warning.
+
+        Returns:
+            The ids `[batch, pos]`, padded to one length.
+        """
         tokens, _ = self._padded(input, prepend_bos, padding_side, truncate)
         return tokens.to(self.cfg.device) if move_to_device else tokens
 
     def to_str_tokens(self, input: Any, prepend_bos: bool | None = None) -> list[Any]:
-        """The text of each token of a string, of some ids, or of a list of either."""
+        """Split text, or ids, into the text of each token.
+
+        Args:
+            input: A text or some ids, or a list of either.
+            prepend_bos: As in `forward`.
+
+        Returns:
+            A list of strings, or one such list for each prompt.
+        """
         if isinstance(input, str):
             input = self.to_tokens(input, prepend_bos, truncate=False)
         elif isinstance(input, list) and input and not isinstance(input[0], int):
@@ -46,14 +64,36 @@ class TextMethods:
         return self._vocabulary.strings(ids.tolist())
 
     def to_single_token(self, string: str) -> int:
-        """The id of text that is exactly one token."""
+        """Look up one token.
+
+        Args:
+            string: Text that is exactly one token.
+
+        Returns:
+            Its id.
+        """
         return self._vocabulary.single_id(string)
 
     def to_single_str_token(self, int_token: int) -> str:
+        """Look up one id.
+
+        Args:
+            int_token: The id.
+
+        Returns:
+            Its token's text.
+        """
         return self._vocabulary.strings([int_token])[0]
 
     def to_string(self, tokens: Any) -> str | list[str]:
-        """Turn ids back into text: one string, or one for each row."""
+        """Turn ids back into text.
+
+        Args:
+            tokens: Ids `[pos]` or `[batch, pos]`.
+
+        Returns:
+            One string, or one for each row.
+        """
         ids = torch.atleast_1d(torch.as_tensor(tokens))
         if ids.ndim == 2:
             return [self._vocabulary.text(row) for row in ids.tolist()]

@@ -43,13 +43,33 @@ def _stacked(name: str) -> property:
             return model.W_E.new_empty(0, *getattr(ToyBlock(model.cfg, 0).attn, name).shape)
         return torch.stack([getattr(block.attn, name) for block in model.blocks])
 
-    return property(get)
+    return property(get, doc=f"The `{name}` of every layer, stacked as `[layer, ...]`.")
 
 
 class AttentionOnlyTransformer(TextMethods, HookedRootModule):
     """The model that `cp.load` gives for a toy, with `HookedTransformer`'s hooks and weights.
 
-    Its parameters start at zero: `cp.load` or `cp.train` fills them.
+    Args:
+        cfg: Its sizes and settings. The parameters start at zero: `cp.load` or `cp.train` fills
+            them.
+        tokenizer: Lets it take text.
+
+    Example:
+        >>> model = cp.load("wired-2l")
+        >>> ids = model.to_tokens("abab")
+        >>> model.to_str_tokens(ids), model.to_string(ids[0, 1:])
+        (['<|BOS|>', 'a', 'b', 'a', 'b'], 'abab')
+        >>> logits = model.forward(ids)
+        >>> model.to_single_str_token(int(logits[0, 3].argmax())), model.to_single_token("b")
+        ('b', 66)
+        >>> model.loss_fn(logits, ids, per_token=True).shape
+        torch.Size([1, 4])
+        >>> model.set_use_attn_result(True)
+        >>> model.set_use_split_qkv_input(False)
+        >>> model.set_use_attn_in(False)
+        >>> model.check_hooks_to_add(model.blocks[0].attn.hook_result, "blocks.0.attn.hook_result")
+        >>> model.run_with_cache(ids)[1]["result", 0].shape
+        torch.Size([1, 5, 4, 176])
     """
 
     def __init__(self, cfg: ModelConfig, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
@@ -130,7 +150,16 @@ class AttentionOnlyTransformer(TextMethods, HookedRootModule):
         attention_mask: Tensor | None = None,
         per_token: bool = False,
     ) -> Tensor:
-        """The cross-entropy of each next token, or their mean. Padding is not counted."""
+        """Measure the cross-entropy of each next token.
+
+        Args:
+            logits, tokens: The model's output, and the ids that it was given.
+            attention_mask: 0 at padding, which is not counted.
+            per_token: Give each loss instead of their mean.
+
+        Returns:
+            The mean loss in nats, or the losses `[batch, pos - 1]`.
+        """
         following = tokens.to(logits.device, torch.long).roll(-1, dims=1)
         losses = F.cross_entropy(logits.flatten(0, 1), following.flatten(), reduction="none")
         losses = losses.view_as(following)[:, :-1]
@@ -170,7 +199,16 @@ class AttentionOnlyTransformer(TextMethods, HookedRootModule):
         remove_batch_dim: bool = False,
         **kwargs: Any,
     ) -> tuple[Any, Any]:
-        """Run `forward`, and return its result with an `ActivationCache` of every hook point."""
+        """Run the model, and keep what passes through every hook point.
+
+        Args:
+            args, kwargs: Those of `forward`, and TransformerLens's, such as `names_filter`.
+            return_cache_object: Give an `ActivationCache`, and not a plain dict.
+            remove_batch_dim: Drop the batch axis of one prompt's activations.
+
+        Returns:
+            The result of `forward`, and the activations by hook name.
+        """
         out, cache = super().run_with_cache(*args, **kwargs)
         cache = ActivationCache(cache, self)
         if remove_batch_dim:
@@ -183,17 +221,38 @@ class AttentionOnlyTransformer(TextMethods, HookedRootModule):
     def check_hooks_to_add(
         self, hook_point: HookPoint, name: str, *args: Any, **kwargs: Any
     ) -> None:
+        """Refuse a hook that could never fire. TransformerLens calls this as it adds one.
+
+        Args:
+            hook_point, name: Where the hook is to go.
+            args, kwargs: The rest of what `add_hook` was given.
+        """
         flag = _FLAG_OF_HOOK.get(name.rpartition(".")[2])
         if flag and not getattr(self.cfg, flag):
             raise InputError(f"{name} never fires while cfg.{flag} is False. Set it first.")
 
     def set_use_attn_result(self, value: bool) -> None:
+        """Turn `hook_result` on or off.
+
+        Args:
+            value: Whether each head's write is computed apart.
+        """
         self.cfg.use_attn_result = value
 
     def set_use_split_qkv_input(self, value: bool) -> None:
+        """Turn `hook_q_input` and its like on or off.
+
+        Args:
+            value: Whether each head has its own query, key and value inputs.
+        """
         self.cfg.use_split_qkv_input = value
 
     def set_use_attn_in(self, value: bool) -> None:
+        """Turn `hook_attn_in` on or off.
+
+        Args:
+            value: Whether each head has its own copy of the stream.
+        """
         self.cfg.use_attn_in = value
 
     def _apply(self, *args: Any, **kwargs: Any) -> AttentionOnlyTransformer:
@@ -206,24 +265,30 @@ class AttentionOnlyTransformer(TextMethods, HookedRootModule):
 
     @property
     def W_E(self) -> Float[Tensor, "d_vocab d_model"]:
+        """The token embedding."""
         return self.embed.W_E
 
     @property
     def W_pos(self) -> Float[Tensor, "n_ctx d_model"]:
+        """The position embedding."""
         return self.pos_embed.W_pos
 
     @property
     def W_U(self) -> Float[Tensor, "d_model d_vocab"]:
+        """The unembedding."""
         return self.unembed.W_U
 
     @property
     def b_U(self) -> Float[Tensor, "d_vocab"]:
+        """The unembedding's bias."""
         return self.unembed.b_U
 
     @property
     def QK(self) -> FactoredMatrix:
+        """Each head's `W_Q W_Kᵀ`, as `[layer, head, d_model, d_model]`."""
         return FactoredMatrix(self.W_Q, self.W_K.mT)
 
     @property
     def OV(self) -> FactoredMatrix:
+        """Each head's `W_V W_O`, as `[layer, head, d_model, d_model]`."""
         return FactoredMatrix(self.W_V, self.W_O)
