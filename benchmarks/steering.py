@@ -27,7 +27,9 @@ def generating() -> None:
 
     print(f"GPT-2 writes {_NEW_TOKENS} tokens, with a vector added to layer {_LAYER}'s stream")
     model, lens = peers.our_model("gpt2"), peers.lens_model("gpt2")
-    traced = nnsight.LanguageModel("openai-community/gpt2", dispatch=True)
+    traced = nnsight.TransformersModel(
+        "openai-community/gpt2", task="text-generation", dispatch=True
+    )
     tokens = lens.to_tokens(_PROMPT)
     vector = torch.randn(768, generator=torch.Generator().manual_seed(0))
     edit, n = cp.Edit(f"L{_LAYER}", add=vector), tokens.shape[1]
