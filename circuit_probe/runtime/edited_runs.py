@@ -57,7 +57,7 @@ class EditedRun:
 class BaseRun:
     """A run of a batch that was made with `remember=memory`, from which edited runs start.
 
-    Its masks are on the CPU, so that planning a run never waits for a GPU.
+    Those have no gradients. Its masks are on the CPU, so that planning never waits for a GPU.
     """
 
     session: Session
@@ -142,12 +142,12 @@ def _stacked_hooks(variants: Sequence[Variant]) -> list[tuple[Site, Hook]]:
         return as_hooks(variants[0])
 
     def edit_each_copy(site: Site, x: Activation) -> Activation:
-        copies = list(x.chunk(len(variants)))
-        for index, variant in enumerate(variants):
+        edited = x.clone()
+        for copy, variant in zip(edited.chunk(len(variants)), variants, strict=True):
             for edit in variant:
                 if edit.site == site:
-                    copies[index] = edit(copies[index])
-        return torch.cat(copies)
+                    edit.in_place(copy)
+        return edited
 
     sites = dict.fromkeys(edit.site for variant in variants for edit in variant)
     return [(site, partial(edit_each_copy, site)) for site in sites]

@@ -48,7 +48,7 @@ class Watched:
     """All of those, joined into one for each site."""
     calls: UserCalls = field(default_factory=UserCalls)
     wrappers: Changes = field(default_factory=partial(Changes, every_thread=True))
-    tapped: set[object] = field(default_factory=set)
+    wrapped: set[object] = field(default_factory=set)
     """The sites and attention layers that have a wrapper. They stay until the last block ends."""
 
 

@@ -17,7 +17,7 @@ from circuit_probe.hooks.changes import Changes
 from circuit_probe.hooks.precision import Precision, parse_dtype
 from circuit_probe.loading.live import Subject
 from circuit_probe.runtime.room import Room
-from circuit_probe.runtime.shortcuts import Memory, Shortcut, hollow
+from circuit_probe.runtime.shortcuts import Memory, Shortcut, without_stream
 from circuit_probe.runtime.sites import Port, Site, find_port
 
 T = TypeVar("T")
@@ -82,7 +82,9 @@ class PreparedModel:
     def only(self, layer: int | None) -> Shortcut:
         """For a run of any shape that passes over every other layer."""
         blocks = self.anatomy.blocks
-        memory = Memory(blocks, results={v.module: hollow(v.returned) for v in self.trace.blocks})
+        memory = Memory(
+            blocks, results={v.module: without_stream(v.returned) for v in self.trace.blocks}
+        )
         return Shortcut(memory, idle=frozenset(range(len(blocks))) - {layer})
 
     def require_logits(self) -> None:

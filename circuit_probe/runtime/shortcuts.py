@@ -34,7 +34,7 @@ class Memory:
     streams: dict[int, Tensor] = field(default_factory=dict)
     """By layer, the stream that entered it."""
     results: dict[nn.Module, object] = field(default_factory=dict)
-    """What each costly module returned; for a block, with a gap where the stream was."""
+    """What each costly module returned; for a block, with a placeholder for the stream."""
 
     def record(self, changes: Changes) -> None:
         for layer, block in enumerate(self.blocks):
@@ -48,7 +48,7 @@ class Memory:
         assert stream is not None
         self.streams[layer] = stream.detach().clone()
         result = forward(*args, **kwargs)
-        self.results[self.blocks[layer]] = hollow(result)
+        self.results[self.blocks[layer]] = without_stream(result)
         return result
 
     def _keep_result(self, unit: nn.Module, forward: Forward, args: Args, kwargs: Kwargs) -> object:
@@ -59,12 +59,12 @@ class Memory:
         return result
 
 
-_GAP = torch.empty(0)
+_STREAM_PLACEHOLDER = torch.empty(0)
 
 
-def hollow(result: object) -> object:
-    """What a block returned, with a gap that a later run fills with its own stream."""
-    return replaced(result, first_tensor(result), _GAP)
+def without_stream(result: object) -> object:
+    """What a block returned, with a placeholder that a later run fills with its own stream."""
+    return replaced(result, first_tensor(result), _STREAM_PLACEHOLDER)
 
 
 @dataclass
@@ -77,7 +77,7 @@ class Shortcut:
     fresh: Fresh | None = None
     copies: int = 1
     idle: frozenset[int] = frozenset()
-    """Later layers to pass over too, for a caller who has no use for the model's own stream."""
+    """Later layers to pass over too, as a circuit's run does with those that have no kept node."""
 
     @property
     def first_layer(self) -> int:
@@ -123,7 +123,11 @@ class Shortcut:
             new = first_tensor(forward(*replaced(args, x, some), **replaced(kwargs, x, some)))
             assert new is not None
             with unwatched():
-                y.view(-1, y.shape[-1])[tokens.to(y.device)] = new.flatten(0, -2)
+                rows = y.view(-1, y.shape[-1])
+                if y.is_cpu:  # Faster there, but missing on a Mac's GPU under torch 2.6.
+                    rows.index_copy_(0, tokens.cpu(), new.flatten(0, -2))
+                else:
+                    rows[tokens.to(y.device)] = new.flatten(0, -2)
         return replaced(earlier, old, y)
 
     def _repeated(self, x: Tensor) -> Tensor:
@@ -133,4 +137,4 @@ class Shortcut:
 def _pass_over(result: object, forward: Forward, args: Args, kwargs: Kwargs) -> object:
     stream = input_of(args, kwargs)
     assert stream is not None
-    return replaced(result, _GAP, stream)
+    return replaced(result, _STREAM_PLACEHOLDER, stream)

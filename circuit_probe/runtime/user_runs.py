@@ -67,15 +67,15 @@ def _tap(model: Watched, session: Session, sites: list[Site]) -> None:
     # Only a module of the user's own can keep a cache that its arguments do not show.
     hides_cache = isinstance(session.adapter, PlainAdapter)
     first = list(anatomy.attention)[:1] if hides_cache else []
-    for layer in layers.union(first) - model.tapped:
-        model.tapped.add(layer)
+    for layer in layers.union(first) - model.wrapped:
+        model.wrapped.add(layer)
         wrap(
             anatomy.attention[layer].module, partial(_attend, model, session, layer, layer in first)
         )
-    for site in set(sites) - model.tapped:
+    for site in set(sites) - model.wrapped:
         enters_layer = site.kind == "residual" and site.layer < session.n_layers
         if not in_attention(site) and not enters_layer:
-            model.tapped.add(site)
+            model.wrapped.add(site)
             port = session.port(site)
             tap_port(model.wrappers, port, partial(_fire, model, site), partial(_size, model, site))
 
