@@ -67,8 +67,8 @@ def explain_prediction(
 ) -> Explanation:
     """Find the tokens, heads and neurons that make a model predict one token, on one prompt.
 
-    It needs no corrupt twin and no dictionary. What is explained is the *value*: the logit of
-    `token` at the last position, less that of `against`, or else less the mean logit.
+    It needs no second prompt and no dictionary. What is explained is the *value*: the logit of
+    `token` at the last position, minus that of `against`, or else minus the mean logit.
 
     Args:
         model: A live model, or whatever `cp.load` takes.
@@ -136,7 +136,9 @@ def explain_prediction(
     writes = finder.writes(shown)
     edges = pd.DataFrame(finder.edges(shown, writes), columns=FlowEdge._fields)
 
-    best = [node for node in shown if effects[node] > 0 and node.of.kind != "token"][:_N_REMOVED]
+    best = [node for node in shown if effects[node] > 0 and node.node_set.kind != "token"][
+        :_N_REMOVED
+    ]
     removed = {"top_removed": best, "random_removed": random_twins(run, best, session.options.seed)}
     logits = torch.stack([run.logits, *(real.logits_without(run, n) for n in removed.values())])
     checks = {
@@ -219,7 +221,9 @@ def _candidates(run: LinearRun, real: RealRun, finder: EdgeFinder, count: int) -
     by_gradient = {s: (real.gradient[s] * run.deviation[s]).sum(2) for s in run.nodes.places}
     by_flow = {each: run.flow[each] for each in run.nodes.places}
     found = list(dict.fromkeys([*_largest(by_flow, count), *_largest(by_gradient, count)]))
-    heads = [node for node in found if node.of.kind == "head" and node.of not in run.leaves]
+    heads = [
+        node for node in found if node.node_set.kind == "head" and node.node_set not in run.leaves
+    ]
     return list(dict.fromkeys([*found, *finder.steering_sources(heads, _N_STEERING)]))
 
 
@@ -266,22 +270,24 @@ def _node_columns(
     strings: Sequence[str],
 ) -> dict[str, Any]:
     def activation(node: PlacedNode) -> float:
-        if node.of.kind in ("neuron", "feature"):
-            return float(run.tensor(node.of, "activation").detach()[0, node.position, node.unit])
-        return float(run.deviation[node.of][node.position, node.unit].norm())
+        if node.node_set.kind in ("neuron", "feature"):
+            return float(
+                run.tensor(node.node_set, "activation").detach()[0, node.position, node.unit]
+            )
+        return float(run.deviation[node.node_set][node.position, node.unit].norm())
 
     def numbers(values: Any) -> pd.Series:
         return pd.Series(list(values), dtype="float64")
 
-    gazes = [finder.gaze(node) if node.of.kind == "head" else None for node in shown]
+    gazes = [finder.gaze(node) if node.node_set.kind == "head" else None for node in shown]
     promoted = run.readout.promoted(writes, _N_PROMOTED)
     return {
         "label": [node.label for node in shown],
         "position": pd.Series([node.position for node in shown], dtype="int64"),
         "token": [strings[node.position] for node in shown],
-        "kind": [node.of.kind for node in shown],
+        "kind": [node.node_set.kind for node in shown],
         "activation": numbers(map(activation, shown)),
-        "flow": numbers(float(run.flow[node.of][node.position, node.unit]) for node in shown),
+        "flow": numbers(float(run.flow[node.node_set][node.position, node.unit]) for node in shown),
         "effect": numbers(effects[node] for node in shown),
         "attends_to": pd.array([gaze and gaze.key for gaze in gazes], dtype="Int64"),
         "promotes": pd.Series(map(run.session.vocabulary.strings, promoted), dtype=object),

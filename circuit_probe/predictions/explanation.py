@@ -70,7 +70,7 @@ class Explanation:
 
     @property
     def value(self) -> float:
-        """The token's logit, less that of `against`, or else less the mean logit."""
+        """The token's logit, minus that of `against`, or else minus the mean logit."""
         return self.attrs["value"]
 
     @property

@@ -21,7 +21,7 @@ from circuit_probe.predictions.node_writes import calling_projections
 _FAINTEST = 1e-30
 """A key with less attention than this is masked, or too faint for its score to be read."""
 _LEAST_SHARE = 0.02
-"""A node that gives less of a key's lead than this does not steer the head."""
+"""A node that gives less of a key's margin than this does not steer the head."""
 
 
 class FlowEdge(NamedTuple):
@@ -41,10 +41,10 @@ class Gaze(NamedTuple):
     key: int
     attention: float
     directions: dict[str, Stream]
-    """For `query` and `key`: a write's dot product with this is its share of the key's lead.
+    """For `query` and `key`: a write's dot product with this is its share of the key's margin.
 
-    The lead is how far that key's score stands above the mean score of the others that the head
-    can see. This is empty where there is no lead."""
+    The margin is how far that key's score stands above the mean score of the others that the head
+    can see. This is empty where there is no margin."""
 
 
 class EdgeFinder:
@@ -69,7 +69,7 @@ class EdgeFinder:
         found: list[list[tuple[float, PlacedNode]]] = [[] for _ in asked]
 
         def search(each: NodeSet) -> None:
-            rows = [row for row, (head, _, _) in enumerate(asked) if each in head.of.sources]
+            rows = [row for row, (head, _, _) in enumerate(asked) if each in head.node_set.sources]
             if not rows:
                 return
             positions = [asked[row][1] for row in rows]
@@ -97,7 +97,7 @@ class EdgeFinder:
         found = run.final.new_zeros(len(nodes), run.final.shape[1])
 
         def fill(each: NodeSet) -> None:
-            rows = [row for row, node in enumerate(nodes) if node.of is each]
+            rows = [row for row, node in enumerate(nodes) if node.node_set is each]
             positions = [nodes[row].position for row in rows]
             deviations = run.deviation[each][positions]
             alone = F.one_hot(torch.tensor([nodes[row].unit for row in rows]), deviations.shape[1])
@@ -105,7 +105,7 @@ class EdgeFinder:
             found[rows] = run.writes[each].to_stream(changes, positions)
 
         with calling_projections(run.session):
-            for each in {node.of for node in nodes}:
+            for each in {node.node_set for node in nodes}:
                 fill(each)
         return found
 
@@ -123,7 +123,7 @@ class EdgeFinder:
             found: list[tuple[str, int | None, float]] = [
                 (node.label, node.position, weight)
                 for node, weight in zip(shown, weights, strict=True)
-                if weight and node.of in sources
+                if weight and node.node_set in sources
             ]
             if bias is None:
                 return found
@@ -141,8 +141,8 @@ class EdgeFinder:
         yield from rows(found, "logits", last, "input")
 
         traced = set(run.traced)
-        for node in (node for node in shown if node.of in traced):
-            each, at = node.of, (node.position, node.unit)
+        for node in (node for node in shown if node.node_set in traced):
+            each, at = node.node_set, (node.position, node.unit)
             gradient = torch.zeros_like(run.gradient[each])
             gradient[at] = run.gradient[each][at]
             direction = run.read_gradient(each, run.tensor(each, "activation"), gradient)
@@ -156,15 +156,15 @@ class EdgeFinder:
                 yield from rows(found, node.label, node.position, kind)
 
     def _find_gaze(self, head: PlacedNode) -> Gaze:
-        run, each = self._run, head.of
+        run, each = self._run, head.node_set
         pattern = run.tensor(each, "pattern")  # [batch, query, head, key]
         row = pattern[0, head.position, head.unit].detach().cpu()[: run.length]
         key = run.n_bos + int(row[run.n_bos : head.position + 1].argmax())
         rivals = row > _FAINTEST
         has_rivals = bool(rivals[key]) and int(rivals.sum()) > 1
         rivals[key] = False
-        lead = float(row[key].log() - row[rivals].log().mean()) if has_rivals else 0.0
-        if lead <= 0 or not pattern.requires_grad:
+        margin = float(row[key].log() - row[rivals].log().mean()) if has_rivals else 0.0
+        if margin <= 0 or not pattern.requires_grad:
             return Gaze(key, float(row[key]), {})
         # The softmax's total cancels in a difference of log attention, which leaves the scores.
         by_log = torch.where(rivals, -1 / rivals.sum(), 0)
@@ -176,7 +176,7 @@ class EdgeFinder:
         inputs = {kind: run.tensor(each, kind) for kind in ("query", "key")}
         gradients = torch.autograd.grad(pattern, list(inputs.values()), pushed, retain_graph=True)
         directions = {
-            kind: run.read_gradient(each, tensor, gradient) / lead
+            kind: run.read_gradient(each, tensor, gradient) / margin
             for (kind, tensor), gradient in zip(inputs.items(), gradients, strict=True)
         }
         return Gaze(key, float(row[key]), directions)

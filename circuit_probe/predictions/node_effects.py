@@ -65,7 +65,7 @@ class RealRun:
         """The fall in the value when each node alone is set to its mean."""
         session = self._session
         # Neighbours at one site share a forward pass.
-        nodes = sorted(nodes, key=lambda node: (run.nodes.sets.index(node.of), *node[1:]))
+        nodes = sorted(nodes, key=lambda node: (run.nodes.sets.index(node.node_set), *node[1:]))
         base = BaseRun(session, self._memory, torch.ones_like(self._last), self._last)
         variants = [[_to_mean(run, node)] for node in nodes]
         finals = [self._final]
@@ -92,7 +92,7 @@ def random_twins(run: LinearRun, nodes: Sequence[PlacedNode], seed: int) -> list
     """For each node, another of its layer and kind: at its position, or else at any other."""
     generator, taken = np.random.RandomState(seed % 2**32), list(nodes)
     for node in nodes:
-        units = range(run.flow[node.of].shape[1])
+        units = range(run.flow[node.node_set].shape[1])
         beside = (node._replace(unit=unit) for unit in units)
         elsewhere = (node._replace(position=at) for at in range(run.n_bos, run.length))
         used = set(taken)
@@ -103,5 +103,5 @@ def random_twins(run: LinearRun, nodes: Sequence[PlacedNode], seed: int) -> list
 
 def _to_mean(run: LinearRun, node: PlacedNode) -> SiteEdit:
     where = torch.arange(run.length)[None] == node.position
-    units = [node.unit] if node.of.has_units else None
-    return SiteEdit(node.of.site, run.baseline[node.of], units, where)
+    units = [node.unit] if node.node_set.has_units else None
+    return SiteEdit(node.node_set.site, run.baseline[node.node_set], units, where)

@@ -53,13 +53,15 @@ class NodeSet:
 
 
 class PlacedNode(NamedTuple):
-    of: NodeSet
+    node_set: NodeSet
     position: int
     unit: int = 0
 
     @property
     def label(self) -> str:
-        return replace(self.of.place, unit=self.unit if self.of.has_units else None).label
+        return replace(
+            self.node_set.place, unit=self.unit if self.node_set.has_units else None
+        ).label
 
 
 class ModelNodes:
@@ -71,14 +73,14 @@ class ModelNodes:
         self.tokens = NodeSet("token", Place("embed"), Site("residual", 0))
         self.sets = [self.tokens]
         stream = [self.tokens]
-        seen_after: dict[int, list[NodeSet]] = {}
-        """What makes up the stream once so many sublayers have written to it."""
+        streams: dict[int, list[NodeSet]] = {}
+        """By a sublayer's index, the sets that make up the stream just before it writes."""
         for layer in range(session.n_layers + 1):
-            stream = self._split(Site("residual", layer), None, stream) or stream
+            stream = self._add_dictionary(Site("residual", layer), None, stream) or stream
             for index, sublayer in enumerate(session.stream.sublayers):
                 if sublayer.layer == layer:
-                    seen_after[index] = stream
-                    stream = stream + self._writers(sublayer, seen_after[sublayer.sees])
+                    streams[index] = stream
+                    stream = stream + self._writers(sublayer, streams[sublayer.sees])
         self.final_sources = stream
         """The sets whose writes make up the stream that the logits are read from."""
         self.places = [each for each in self.sets if each.kind != "skip"]
@@ -88,15 +90,17 @@ class ModelNodes:
         """Add a sublayer's sets, and give those that write to the stream."""
         host = Site(sublayer.kind, sublayer.layer)
         # Heads stay beneath a dictionary, since only they say where attention went.
-        if sublayer.kind != "attention" and (features := self._split(host, sublayer, sources)):
+        if sublayer.kind != "attention" and (
+            features := self._add_dictionary(host, sublayer, sources)
+        ):
             return features
         units = "head" if sublayer.heads else None if sublayer.neurons is None else "neuron"
         place = Place(units or sublayer.kind, sublayer.layer)
         own = NodeSet(units or "sublayer", place, Site(place.kind, host.layer), sublayer, sources)
         self.sets.append(own)
-        return self._split(host, None, [own]) or [own]
+        return self._add_dictionary(host, None, [own]) or [own]
 
-    def _split(
+    def _add_dictionary(
         self, host: Site, sublayer: Sublayer | None, sources: list[NodeSet]
     ) -> list[NodeSet]:
         """Add the sets of the dictionary at this activation, if there is one, and give them."""

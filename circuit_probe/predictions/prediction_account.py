@@ -18,7 +18,7 @@ _MOST_TOLD = 3
 _WORTH_TELLING = 0.1
 """What is below this share of the largest of its kind is left out."""
 _STEERS, _FOCUSED = 0.2, 0.15
-"""A node is said to steer a head if it gives the first share of the strongest key's lead, and the
+"""A node is said to steer a head if it gives the first share of the strongest key's margin, and the
 head gives that key the second share of its attention."""
 _PROMPT_SHOWN = 60
 """Characters, from the prompt's end."""
@@ -176,6 +176,12 @@ class PredictionAccount:
 
     def _limits(self) -> Iterator[str]:
         attrs = self._attrs
+        inner = self._nodes[self._nodes["kind"] != "token"].head(_MOST_TOLD)
+        if (inner["position"] == 0).any():
+            yield (
+                "The prompt has no BOS, and models rest their attention on the first token. So a "
+                "node there may matter for any prompt, and not for this one."
+            )
         if leaves := attrs["leaves"]:
             named = _listed(leaves) if len(leaves) <= _MOST_TOLD else f"{len(leaves)} sublayers"
             yield (

@@ -1,4 +1,4 @@
-"""The value that is explained: a token's logit, less another's or less the mean logit."""
+"""The value that is explained: a token's logit, minus another's or minus the mean logit."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.stream_ends import unembedding
 
 Streams = Float[Tensor, "row d_model"]
-"""The final stream at the last position, of one run in each row. On the CPU."""
+"""A row for each run: its final residual stream at the last position. On the CPU."""
 
 _COLUMNS = 8192
 """The unembedding is read this many tokens at a time, so that it is never copied whole."""

@@ -53,7 +53,9 @@ class TextBox:
 
 class PredictionGeometry:
     def __init__(self, explanation: ExplanationLike, grid: PredictionGrid) -> None:
-        self.grid, self._nodes, self._attrs = grid, explanation.nodes, explanation.attrs
+        self.grid, self._attrs = grid, explanation.attrs
+        self._nodes = explanation.nodes.to_dict("list")
+        self._largest = max(map(abs, self._nodes["effect"]), default=0)
         self._tokens = [_token_text(token) for token in explanation.tokens["token"]]
         self._row = min(max(_ROW, _ROOMY_HEIGHT / (len(grid.rows) + 1)), 2 * _ROW)
         self.boxes: dict[int, TextBox] = {}
@@ -171,7 +173,7 @@ class PredictionGeometry:
     def _fill(self, row: int) -> str:
         """Paler for a smaller effect."""
         effects = self._nodes["effect"]
-        depth = 0.4 + 1.3 * (abs(effects[row]) / effects.abs().max()) ** 0.5
+        depth = 0.4 + 1.3 * (abs(effects[row]) / self._largest) ** 0.5
         ink = 1 - np.array(to_rgb(SUPPORTS if effects[row] > 0 else OPPOSES))
         return to_hex(tuple((1 - depth * ink).clip(0, 1)))
 

@@ -36,8 +36,8 @@ _STRONG_FLOW, _FAINT_FLOW = 0.2, 0.01
 """As shares of the largest flow: an edge is always drawn above the first, and never below the
 second. Between them, it is drawn if it is a node's strongest way in or out."""
 _STEERS, _FOCUSED = 0.1, 0.15
-"""A query or key edge is drawn only if it gives the first share of a key's lead, and the head gives
-that key the second share of its attention."""
+"""A query or key edge is drawn only if it gives the first share of a key's margin, and the head
+gives that key the second share of its attention."""
 _ABREAST = 2
 """The most nodes side by side at one position."""
 
@@ -92,9 +92,14 @@ class PredictionGrid:
     """The weakest first, so that the strongest is drawn on top."""
 
 
+def _without_attrs(table: pd.DataFrame) -> pd.DataFrame:
+    """pandas copies a table's `attrs` for every column that is read, which is slow."""
+    return pd.DataFrame(table)
+
+
 def linked_edges(explanation: ExplanationLike) -> pd.DataFrame:
     """`.edges`, with the row in `.nodes` of each end that is a node, as `start` and `end`."""
-    nodes, edges = explanation.nodes, explanation.edges
+    nodes, edges = explanation.nodes, _without_attrs(explanation.edges)
     row_of = {
         key: row for row, key in enumerate(zip(nodes["label"], nodes["position"], strict=True))
     }
@@ -111,7 +116,7 @@ def prediction_grid(explanation: ExplanationLike, edges: pd.DataFrame, size: int
     """The `size` strongest nodes, with the best of these `linked_edges` between them."""
     tokens: dict[int, int] = {}
     cells: dict[tuple[float, str], dict[int, list[int]]] = {}
-    nodes = explanation.nodes.head(size)
+    nodes = _without_attrs(explanation.nodes).head(size)
     for row, node in enumerate(nodes.itertuples()):
         if node.kind == "token":
             tokens[node.position] = row
@@ -173,7 +178,8 @@ def _drawn(edges: pd.DataFrame, nodes: pd.DataFrame, tokens: dict[int, int]) -> 
         for table in chosen
         for e in table.itertuples()
     ]
-    fed_from = {(edge.target, nodes["position"][edge.source]) for edge in found}
+    positions = nodes["position"].tolist()
+    fed_from = {(edge.target, positions[edge.source]) for edge in found}
     for head in nodes[nodes["attention"] >= 0.5].itertuples():
         if head.attends_to in tokens and (head.Index, head.attends_to) not in fed_from:
             found.append(

@@ -112,6 +112,12 @@ def test_a_chat_is_explained_where_its_reply_goes_on():
         assert_sums(why)
 
 
+def test_the_account_warns_of_nodes_at_the_start_of_a_prompt_with_no_bos(with_corpus):
+    model, _, why = with_corpus
+    assert "no BOS" not in " ".join(why._sentences())
+    assert "no BOS" in " ".join(cp.explain_prediction(model, [3], max_nodes=4)._sentences())
+
+
 def test_a_prediction_that_no_node_changes_has_none(wired, tmp_path):
     wired.W_U.data.zero_()
     why = cp.explain_prediction(wired, "ab", "c")
