@@ -1,8 +1,8 @@
 """Leading arrows between boxes, so that they miss other boxes and, where they can, each other.
 
-The drawing is cut into small cells, each with a cost of passing through it. For every arrow, a few
-hundred curves are tried, from several points on its source's edge to several on its target's. The
-cheapest is taken, and makes its own cells dearer for the arrows that follow.
+The drawing is cut into small cells, each with a cost of passing through it. For every arrow, many
+curves are tried, from several points on its source's edge to several on its target's. The cheapest
+is taken, and makes its own cells dearer for the arrows that follow.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _CELL = 2.0  # Points.
 # Costs, in points of extra length that are worth taking to avoid one point of each.
 _BOX, _ARROW, _MARK = 40.0, 2.5, 20.0
 _SHARED_END = 60.0  # Two arrowheads on one spot would look like one.
-_PULLS = np.array([0.15, 0.3, 0.5])  # How far a curve keeps its first direction, by its length.
+_PULLS = np.array([0.2, 0.45, 0.9])  # How far a curve keeps an end's direction, by its length.
 
 
 class Router:
@@ -38,10 +38,11 @@ class Router:
         tips, inward = _ports(target, -1, flanks=True)
         head_length = 3 + 1.2 * width
         bases = tips + inward * head_length
-        start, end, pull = np.indices((len(starts), len(tips), len(_PULLS))).reshape(3, -1)
+        choices = (len(starts), len(tips), len(_PULLS), len(_PULLS))
+        start, end, *pulls = np.indices(choices).reshape(4, -1)
         distance = np.linalg.norm(bases[end] - starts[start], axis=1)
-        reach = (distance * _PULLS[pull])[:, None]
-        controls = starts[start] + outward[start] * reach, bases[end] + inward[end] * reach
+        first, last = ((distance * _PULLS[pull])[:, None] for pull in pulls)
+        controls = starts[start] + outward[start] * first, bases[end] + inward[end] * last
         curves = np.stack([starts[start], *controls, bases[end]], axis=1)
 
         along = BEZIER @ curves  # [curve, sample, 2]
@@ -110,6 +111,8 @@ def _ports(box: Box, side: int, *, flanks: bool) -> tuple[Points, Points]:
     if flanks:
         heights = (0, -0.3 * box.height, 0.3 * box.height)
         ports += [(box.x + way * half, box.y + dy, way, 0) for way in (-1, 1) for dy in heights]
+    else:  # Slanting from a corner, it can still get round a box that is just above.
+        ports += [(box.x + way * (half - 1), y, 0.97 * way, 0.25 * side) for way in (-1, 1)]
     return np.array(ports)[:, :2], np.array(ports)[:, 2:]
 
 

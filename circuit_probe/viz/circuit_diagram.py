@@ -30,7 +30,8 @@ from circuit_probe.viz.diagram_layout import NODE_HEIGHT, NODE_WIDTH, Layout, la
 from circuit_probe.viz.drawable import InductionCircuitLike, TaskCircuitLike, is_induction_circuit
 from circuit_probe.viz.drawing import drawing_figure
 from circuit_probe.viz.facets import plain_table
-from circuit_probe.viz.group_diagram import group_drawing, has_groups
+from circuit_probe.viz.group_diagram import group_drawing
+from circuit_probe.viz.group_plan import has_groups
 from circuit_probe.viz.induction_diagram import draw_induction
 from circuit_probe.viz.lettering import LITERAL, Style, plain
 from circuit_probe.viz.prediction_layout import ExplanationLike, is_explanation

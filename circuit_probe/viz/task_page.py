@@ -10,7 +10,8 @@ import pandas as pd
 from circuit_probe.viz.canvas import EDGES, ROLES
 from circuit_probe.viz.diagram_layout import NODE_HEIGHT, NODE_WIDTH, DrawnEdge, Point, lay_out
 from circuit_probe.viz.drawable import TaskCircuitLike
-from circuit_probe.viz.group_diagram import group_drawing, has_groups
+from circuit_probe.viz.group_diagram import group_drawing
+from circuit_probe.viz.group_plan import has_groups
 from circuit_probe.viz.page_data import RecordedPair, Section
 from circuit_probe.viz.pages import render
 

@@ -39,6 +39,8 @@ CONNECTIONS = [
     ("embed", "movers", "key", 0.011, "io"),
 ]
 
+EDGES = [("embed", "L4H11.v", 1, "s2, s1"), ("L4H11", "logits", 1, "end")]
+
 
 def circuit(groups=GROUPS, connections=CONNECTIONS, tokens=PROMPT, **positions):
     def table(rows, columns):
@@ -46,8 +48,8 @@ def circuit(groups=GROUPS, connections=CONNECTIONS, tokens=PROMPT, **positions):
 
     left_out = [("L10H7", len(tokens) - 1, 2, -0.5, "suppressor")]
     return SimpleNamespace(
-        edges=table([("embed", "L9H9.v", 1), ("L9H9", "logits", 1)], "source target effect"),
-        nodes=table([], "label"),
+        edges=table(EDGES, "source target effect acts_at"),
+        nodes=table([("embed", "embed"), ("L4H11", "previous-token heads")], "label group"),
         groups=table(groups, "group nodes position attends_to effect role"),
         group_edges=table(connections, "source target kind effect position"),
         left_out=table(left_out, "label position attends_to model_effect role"),
@@ -86,7 +88,7 @@ def test_groups_stand_over_their_tokens_from_the_input_up_to_the_answer():
     order = ["io", "Early MLPs", "Induction heads", "Inhibition heads", "Movers", "Logits"]
     assert sorted(order, key=lambda name: at[name][1]) == order
     said = " ".join(at)
-    assert "looks at ␣left" in said and "effect 0.86" in said and "␣Mary over ␣John" in said
+    assert "looks at “␣left”" in said and "effect 0.86" in said and "␣Mary over ␣John" in said
     assert "Not drawn: 1 of 9 connections, none above 0.02." in said
 
 
@@ -123,10 +125,31 @@ def test_no_arrow_comes_from_a_token_that_its_target_cannot_see():
     assert abs(arrow.curve[0, 0] - s1.x) <= 15
 
 
+def test_an_mlp_is_fed_at_its_sources_token_and_stands_under_what_it_mainly_feeds():
+    both_ways = [
+        ("induction heads", "early MLPs", "input", 0.2, "s2"),
+        ("early MLPs", "induction heads", "query", 0.7, "s2"),
+    ]
+    late_mlps = [GROUPS[0], *GROUPS[2:4], GROUPS[1], *GROUPS[4:]]
+    drawing = group_drawing(circuit(late_mlps, both_ways + CONNECTIONS))
+    (heads,) = [box for box in drawing.boxes if box.group == "induction heads"]
+    (mlps,) = [box for box in drawing.boxes if box.group == "early MLPs" and box.x == heads.x]
+    arrow = next(a for a in drawing.arrows if (a.source, a.target) == both_ways[0][:2])
+    assert mlps.y < heads.y and holds(mlps, arrow.head[1], 0.1)
+
+
+def test_a_group_of_little_effect_is_listed_with_no_arrow():
+    weak = ("late MLPs", "MLP11", "end", None, 0.02, "")
+    found = circuit([*GROUPS, weak], [*CONNECTIONS, ("late MLPs", "logits", "input", 0.02, "end")])
+    said = " ".join(text.get_text() for text in assert_fits_a_page(found).texts)
+    assert "with little effect" in said and "Late MLPs" in said and "Not drawn: 2 of 10" in said
+    assert "late MLPs" not in {arrow.source for arrow in group_drawing(found).arrows}
+
+
 def test_what_was_left_out_is_drawn_apart_and_joined_to_nothing():
     drawing = group_drawing(circuit())
     (box,) = [box for box in drawing.boxes if box.dashed]
-    assert box.lines[0].text == "L10H7  −0.50"
+    assert [words.text for words in box.lines[:2]] == ["L10H7  −0.50", "negative mover"]
     assert not any(holds(box, BEZIER @ arrow.curve, 2).any() for arrow in drawing.arrows)
 
 
@@ -140,7 +163,7 @@ def test_a_chain_of_twelve_groups_fits_a_page_wherever_they_act(positions):
 
 
 def test_detail_draws_every_edge_and_the_callers_axes_take_the_groups():
-    assert "L9H9" in {
+    assert "L4H11" in {
         text.get_text() for text in drawn(cp.plot_circuit(circuit(), detail=True)).texts
     }
     ax = matplotlib.figure.Figure(figsize=(4, 4)).subplots()
