@@ -72,7 +72,7 @@ def _about(circuit: Circuit, task: Task | None) -> dict[str, str]:
     if not n_pairs:
         return {"task": "", "method": "read from a file"}
     metric = attrs["settings"]["metric"]
-    named = f" of {task.name}" if task is not None and task.name else ""
+    named = f" of the task {task.name}" if task is not None and task.name else ""
     stated = (
         f"This is one of {n_pairs:,} pairs{named}; its prompts differ where underlined. The metric "
         f"is {_METRICS.get(metric, 'a function that the task gives')}: on average "

@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 
 from circuit_probe.errors import InputError, check_integer
 from circuit_probe.viz.canvas import COLUMN, PAGE, LegendEntry, entitle, legend, panels
-from circuit_probe.viz.facets import plain_table, subject
+from circuit_probe.viz.facets import plain_table, title_of
 from circuit_probe.viz.lettering import token_style, visible
 from circuit_probe.viz.marks import (
     colour_bar,
@@ -55,7 +55,7 @@ def plot_attribution(table: pd.DataFrame, *, top_k: int = 16, ax: Axes | None = 
         apart = {f"{len(rest):,} smaller, together": rest.sum()} | apart
     figure, (axis,) = panels(ax, (COLUMN, 0.16 * len(rows) + 0.135 * len(apart) + 0.9))
     draw_bars(axis, rows["label"], rows, "logit", "Direct effect on the logit")
-    entitle(axis, subject(table))
+    entitle(axis, title_of(table))
     entries: list[LegendEntry] = [
         (Line2D([], [], lw=0), f"not drawn: {name} {value:+,.2f}") for name, value in apart.items()
     ]
@@ -98,7 +98,7 @@ def plot_lens(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
     axis.set_xticks(range(len(names)), names, size=6, **token_style())
     cut = f", the last {len(names)} of {len(positions):,}" if len(names) < len(positions) else ""
     axis.set(xlabel=f"Input token and its position{cut}", ylabel="Layers passed")
-    entitle(axis, subject(table))
+    entitle(axis, title_of(table))
     colour_bar(image, [axis], "Probability")
     return figure
 

@@ -10,7 +10,7 @@ from matplotlib.image import AxesImage
 
 from circuit_probe.errors import InputError
 from circuit_probe.viz.canvas import COLUMN, PAGE, entitle, entitle_figure, panels
-from circuit_probe.viz.facets import RUNS, facets, plain_table, require_numbers
+from circuit_probe.viz.facets import FACET_TITLES, facets, plain_table, require_numbers
 from circuit_probe.viz.lettering import Style, plain, token_style, visible
 from circuit_probe.viz.marks import (
     colour_bar,
@@ -52,30 +52,32 @@ def plot_effects(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
     table = plain_table(table, ["effect"], _ORIGIN)
     require_numbers(table, "effect")
     table = table.assign(node=_node_names(table))
-    title, runs = facets(table, RUNS | {"site": "{}"}, ax)
+    title, by_facet = facets(table, FACET_TITLES | {"site": "{}"}, ax)
     title = ", ".join(filter(None, [title, *_method_in_words(table)]))
     keys = [key for key in ("node", "position", "prompt_index", "seed") if key in table]
-    if any(rows.duplicated(keys).any() for rows in runs.values()):
+    if any(rows.duplicated(keys).any() for rows in by_facet.values()):
         raise InputError("The table has a node twice. Draw each call's table on its own.")
 
-    grids = {run: grid for run, rows in runs.items() if (grid := _grid(rows)) is not None}
-    ranked = ax is None and len(runs) == 1 and [g.columns.name for g in grids.values()] == ["Head"]
-    figure, axes = _canvas(ax, runs, grids, ranked)
+    grids = {facet: grid for facet, rows in by_facet.items() if (grid := _grid(rows)) is not None}
+    ranked = (
+        ax is None and len(by_facet) == 1 and [g.columns.name for g in grids.values()] == ["Head"]
+    )
+    figure, axes = _canvas(ax, by_facet, grids, ranked)
     values = [value for grid in grids.values() for value in numbers(grid).ravel()]
     scale, images = colour_scale(values, centred=True), {}
-    for axis, (run, rows) in zip(axes, runs.items(), strict=False):
-        if run in grids:
-            images[axis] = _draw_grid(axis, grids[run], scale)
+    for axis, (facet, rows) in zip(axes, by_facet.items(), strict=False):
+        if facet in grids:
+            images[axis] = _draw_grid(axis, grids[facet], scale)
         else:
             _draw_nodes(axis, rows, _MOST_BARS)
-        entitle(axis, plain(run) if run else title)
+        entitle(axis, plain(facet) if facet else title)
     if ranked:
         _draw_nodes(axes[1], table, _BARS_UNDER_A_GRID)
-    for axis in axes[len(runs) + ranked :]:
+    for axis in axes[len(by_facet) + ranked :]:
         axis.set_axis_off()
     if images:
         colour_bar(next(iter(images.values())), list(images), _LABEL)
-    if len(runs) > 1:
+    if len(by_facet) > 1:
         entitle_figure(figure, title)
     return figure
 
@@ -156,19 +158,19 @@ def _position_name(position: int | str, token: str | None) -> str:
 
 
 def _canvas(
-    ax: Axes | None, runs: dict[str, pd.DataFrame], grids: dict[str, pd.DataFrame], ranked: bool
+    ax: Axes | None, by_facet: dict[str, pd.DataFrame], grids: dict[str, pd.DataFrame], ranked: bool
 ) -> tuple[Figure, list[Axes]]:
     lines = max(
-        len(grids[run]) if run in grids else min(rows["node"].nunique(), _MOST_BARS)
-        for run, rows in runs.items()
+        len(grids[facet]) if facet in grids else min(rows["node"].nunique(), _MOST_BARS)
+        for facet, rows in by_facet.items()
     )
     upright = any(grid.columns.name.startswith("Position") for grid in grids.values())
     height = min(0.125 * max(lines, 7), 4.5) + (1.3 if upright else 0.7)
     if ranked:
         return panels(ax, (COLUMN, height + 1.4), 2, 1, height_ratios=[height - 0.7, 1])
     wide = upright and max(len(grid.columns) for grid in grids.values()) > 22
-    columns = 1 if wide else min(len(runs), 2)
-    rows = -(-len(runs) // columns)
+    columns = 1 if wide else min(len(by_facet), 2)
+    rows = -(-len(by_facet) // columns)
     return panels(ax, (PAGE if wide or columns > 1 else COLUMN, rows * height), rows, columns)
 
 

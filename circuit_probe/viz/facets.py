@@ -1,7 +1,7 @@
 """Reading a table that its user has filtered, grouped, or joined with others of its kind.
 
-A joined table holds several *runs*, such as models or training steps. Each gets its own panel,
-or *facet*.
+A joined table holds several *facets*: sets of rows, such as those of one model or training step.
+Each gets its own panel.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from circuit_probe.viz.lettering import plain
 
 MOST_FACETS = 12  # More panels would be too small to read on a page.
 
-RUNS = {"model": "{}", "step": "step {}", "seq_len": "length {}", "group": "{}"}
-"""The columns that tell one run's rows from another's, and how a title writes each."""
+FACET_TITLES = {"model": "{}", "step": "step {}", "seq_len": "length {}", "group": "{}"}
+"""The columns that tell one facet's rows from another's, and how a title writes each."""
 
 
 def plain_table(
@@ -60,13 +60,13 @@ def require_numbers(table: pd.DataFrame, name: str) -> None:
         )
 
 
-def subject(table: pd.DataFrame) -> str:
+def title_of(table: pd.DataFrame) -> str:
     """The model, and the head if the table is about one."""
     named = (table.attrs.get("model"), table.attrs.get("settings", {}).get("head"))
     return ", ".join(plain(part) for part in named if part)
 
 
-def run_names(table: pd.DataFrame, keys: dict[str, str]) -> tuple[str, pd.Series]:
+def facet_names(table: pd.DataFrame, keys: dict[str, str]) -> tuple[str, pd.Series]:
     """A title for what all rows share, and for each row a name for what they do not."""
     shared, names = [], pd.Series("", index=table.index, dtype=object)
     if "model" not in table and table.attrs.get("model"):
@@ -83,8 +83,8 @@ def run_names(table: pd.DataFrame, keys: dict[str, str]) -> tuple[str, pd.Series
 def facets(
     table: pd.DataFrame, keys: dict[str, str], ax: Axes | None
 ) -> tuple[str, dict[str, pd.DataFrame]]:
-    """The title, and the rows of each run that the table holds."""
-    title, names = run_names(table, keys)
+    """The title, and the rows of each facet that the table holds."""
+    title, names = facet_names(table, keys)
     most = MOST_FACETS if ax is None else 1
     if names.nunique() > most:
         varying = [key for key in keys if key in table and table[key].nunique(dropna=False) > 1]

@@ -22,7 +22,7 @@ from circuit_probe.viz.canvas import (
     panels,
 )
 from circuit_probe.viz.drawable import CurveResult
-from circuit_probe.viz.facets import plain_table, subject
+from circuit_probe.viz.facets import plain_table, title_of
 from circuit_probe.viz.lettering import Style
 from circuit_probe.viz.marks import ERRORS, numbers
 
@@ -79,7 +79,7 @@ def plot_faithfulness(circuit: CurveResult | pd.DataFrame, *, ax: Axes | None = 
         axis.locator_params("x", integer=True)
     axis.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axis.set(xlabel=f"{parts.capitalize()} kept", ylabel="Share of the gap\n(± standard error)")
-    entitle(axis, subject(curve))
+    entitle(axis, title_of(curve))
     legend(figure, ax, entries, 2)
     return figure
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from circuit_probe.errors import InputError, check_integer
 from circuit_probe.labels import HeadsLike, parse_heads
 from circuit_probe.viz.canvas import COLUMN, SERIES, LegendEntry, entitle, legend, panels
-from circuit_probe.viz.facets import plain_table, subject
+from circuit_probe.viz.facets import plain_table, title_of
 from circuit_probe.viz.lettering import Style
 from circuit_probe.viz.marks import ERRORS, draw_bars, numbers, strongest
 
@@ -38,7 +38,7 @@ def plot_ablation(table: pd.DataFrame, *, top_k: int = 20, ax: Axes | None = Non
     if table["label"].duplicated().any():
         changes = table.groupby("label", sort=False)["loss_change"]
         rows = changes.agg(loss_change="mean", loss_change_sem="sem").reset_index()
-    figure, axis, rows = _ranked_bars(ax, rows, "loss_change", top_k, subject(table))
+    figure, axis, rows = _ranked_bars(ax, rows, "loss_change", top_k, title_of(table))
     names = [f"{n.count('+') + 1} heads" if n.count("+") > 2 else n for n in rows["label"]]
     draw_bars(axis, names, rows, "loss_change", "Rise in loss, nats")
     entries: list[LegendEntry] = []
@@ -72,7 +72,7 @@ def plot_explanation(table: pd.DataFrame, *, top_k: int = 12, ax: Axes | None = 
     table = plain_table(
         table, ["query_source", "key_source", "contribution"], "cp.explain_attention"
     )
-    figure, axis, rows = _ranked_bars(ax, table, "contribution", top_k, subject(table))
+    figure, axis, rows = _ranked_bars(ax, table, "contribution", top_k, title_of(table))
     names = rows["query_source"].astype(str) + " × " + rows["key_source"].astype(str)
     draw_bars(axis, names, rows, "contribution", "Contribution")
     axis.set_ylabel(f"Query × key\n{axis.get_ylabel()}".strip())
@@ -117,7 +117,7 @@ def plot_profile(
         entries.append((marks, "chance"))
     axis.set_xticks(places, [str(test).replace("_", "\n") for test in tests])
     axis.set(ylabel="Score (± standard error)", ylim=(0, 1.02))
-    entitle(axis, subject(table))
+    entitle(axis, title_of(table))
     legend(figure, ax, entries, 4)
     return figure
 

@@ -10,11 +10,11 @@ from matplotlib.figure import Figure
 from circuit_probe.errors import InputError
 from circuit_probe.viz.canvas import COLUMN, PAGE, entitle, entitle_figure, panels
 from circuit_probe.viz.facets import (
-    RUNS,
+    FACET_TITLES,
+    facet_names,
     facets,
     plain_table,
     require_numbers,
-    run_names,
     with_heads,
 )
 from circuit_probe.viz.lettering import Style, plain, titled
@@ -22,11 +22,11 @@ from circuit_probe.viz.marks import colour_bar, colour_scale, draw_grid, head_gr
 from circuit_probe.viz.sweep_plot import plot_sweep
 
 _SCORES = ("previous_token", "duplicate_token", "induction")
-_KEYS = RUNS | {"prompt_index": "prompt {}"}
+_KEYS = FACET_TITLES | {"prompt_index": "prompt {}"}
 _ORIGIN = "cp.score_heads"
 
 Grids = dict[tuple[str, str], pd.DataFrame]
-"""Tables of layers by heads, keyed by the name of the run and of the score."""
+"""Tables of layers by heads, keyed by the name of the facet and of the score."""
 
 
 def plot_scores(table: pd.DataFrame, *, score: str | None = None, ax: Axes | None = None) -> Figure:
@@ -50,12 +50,14 @@ def plot_scores(table: pd.DataFrame, *, score: str | None = None, ax: Axes | Non
         return plot_sweep(table, score=score, ax=ax)  # A summary has no grid of heads.
     table = with_heads(table, _ORIGIN)
     names = _names(table, score, ax)
-    title, runs = facets(table, _KEYS, ax)
-    for rows in runs.values():
+    title, by_facet = facets(table, _KEYS, ax)
+    for rows in by_facet.values():
         _require_one_row_a_head(rows)
     if "seed" in table and table["seed"].nunique() > 1:
         title = f"{title}, mean of {table['seed'].nunique()} seeds".removeprefix(", ")
-    grids = {(run, name): head_grid(rows, name) for run, rows in runs.items() for name in names}
+    grids = {
+        (facet, name): head_grid(rows, name) for facet, rows in by_facet.items() for name in names
+    }
     shares = names[0] in _SCORES
     values = np.concatenate([numbers(grid).ravel() for grid in grids.values()])
     scale = colour_scale(values, at_least=1 if shares else 1e-9)
@@ -87,7 +89,7 @@ def plot_difference(
             require_numbers(table, name)
     if not set(tables[0]["label"]) & set(tables[1]["label"]):
         raise InputError("The two tables have no head in common. Score the same layers in both.")
-    before, after = (run_names(table, _KEYS)[0] for table in tables)
+    before, after = (facet_names(table, _KEYS)[0] for table in tables)
     title = f"{after} less {before}" if before and after and before != after else after
     grids = {("", n): head_grid(tables[1], n) - head_grid(tables[0], n) for n in names}
     scale = colour_scale([numbers(grid) for grid in grids.values()], centred=True)
@@ -122,10 +124,10 @@ def _draw(grids: Grids, scale: Style, title: str, label: str, ax: Axes | None) -
     layers = max(len(grid) for grid in grids.values())
     size = (COLUMN if columns == 1 else PAGE, rows * np.clip(0.14 * layers + 0.6, 1.2, 5) + 0.25)
     figure, axes = panels(ax, size, rows, columns)
-    for axis, ((run, name), grid) in zip(axes, grids.items(), strict=False):
+    for axis, ((facet, name), grid) in zip(axes, grids.items(), strict=False):
         image = draw_grid(axis, grid, scale, (32, 16 if columns == 1 else 12))
         axis.set(xlabel="Head", ylabel="Layer")
-        entitle(axis, f"{plain(run, 30)}\n{titled(name)}".strip())
+        entitle(axis, f"{plain(facet, 30)}\n{titled(name)}".strip())
         if grid.shape[1] <= (12 if columns == 1 else 8):
             _write_strong_cells(axis, numbers(grid), scale)
     for axis in axes[len(grids) :]:

@@ -24,7 +24,7 @@ from circuit_probe.viz.canvas import (
     legend,
     panels,
 )
-from circuit_probe.viz.facets import plain_table, require_numbers, run_names
+from circuit_probe.viz.facets import facet_names, plain_table, require_numbers
 from circuit_probe.viz.lettering import LITERAL, Style, plain, titled
 from circuit_probe.viz.marks import ERRORS, numbers
 
@@ -112,7 +112,7 @@ def _curves(table: pd.DataFrame, name: str) -> Curves:
     models = table.get("model", pd.Series("", index=table.index))
     if "seq_len" in table and table["seq_len"].groupby(models).nunique().max() > 1:
         keys["seq_len"] = "length {}"
-    title, lines = run_names(table, keys)
+    title, lines = facet_names(table, keys)
     steps = np.nan_to_num(numbers(table["step"]), nan=-1) if "step" in table else -1
     by_line = table.assign(step=steps).groupby(lines.replace("", title or "model"), sort=False)
     return {line: _best(rows, name) for line, rows in by_line}

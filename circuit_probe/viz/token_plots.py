@@ -19,7 +19,7 @@ from circuit_probe.viz.canvas import (
     legend,
     panels,
 )
-from circuit_probe.viz.facets import facets, plain_table, subject
+from circuit_probe.viz.facets import facets, plain_table, title_of
 from circuit_probe.viz.lettering import plain, token_style, visible
 from circuit_probe.viz.marks import draw_bars, numbers
 
@@ -62,7 +62,7 @@ def plot_token_losses(
         axis.set_xticks(at, list(map(visible, rows["next_token"])), rotation=90, **token_style())
     axis.set(xlabel="Token predicted" if labelled else "Position", ylabel="Loss, nats")
     axis.margins(x=0.01)
-    entitle(axis, f"{subject(table)}, prompt {prompt}".removeprefix(", "))
+    entitle(axis, f"{title_of(table)}, prompt {prompt}".removeprefix(", "))
     legend(figure, ax, entries, 3)
     return figure
 
@@ -85,11 +85,13 @@ def plot_examples(table: pd.DataFrame, *, top_k: int = 12, ax: Axes | None = Non
     of_head, top_k = "activation" not in table, check_integer("top_k", top_k)
     if of_head:
         table = plain_table(table, ["attended_token", "attention"], "cp.top_examples")
-    title, runs = (subject(table), {"": table}) if of_head else facets(table, {"label": "{}"}, ax)
-    height = sum(0.16 * min(len(rows), top_k) + 0.7 for rows in runs.values())
-    figure, axes = panels(ax, (PAGE, height), len(runs))
+    title, by_facet = (
+        (title_of(table), {"": table}) if of_head else facets(table, {"label": "{}"}, ax)
+    )
+    height = sum(0.16 * min(len(rows), top_k) + 0.7 for rows in by_facet.values())
+    figure, axes = panels(ax, (PAGE, height), len(by_facet))
     measure = "attention" if of_head else "activation"
-    for axis, (run, every) in zip(axes, runs.items(), strict=True):
+    for axis, (facet, every) in zip(axes, by_facet.items(), strict=True):
         rows = every.head(top_k)
         tokens = rows["token"].map(visible)
         if of_head:
@@ -104,5 +106,5 @@ def plot_examples(table: pd.DataFrame, *, top_k: int = 12, ax: Axes | None = Non
         for text in axis.get_yticklabels():
             text.set(**token_style())
         axis.set_ylabel("Text │ token → attended" if of_head else "Text │ token")
-        entitle(axis, ", ".join(filter(None, [title, plain(run)])))
+        entitle(axis, ", ".join(filter(None, [title, plain(facet)])))
     return figure
