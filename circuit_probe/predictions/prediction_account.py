@@ -150,18 +150,27 @@ class PredictionAccount:
             if edge.kind in ("value", "input"):
                 return edge.weight
             head = nodes.loc[edge.target, edge.target_position]
-            return edge.weight * max(head["effect"], head["flow"]) * (head["attention"] >= _FOCUSED)
+            if head["attention"] < _FOCUSED or (
+                edge.kind == "key" and edge.source_position != head["attends_to"]
+            ):
+                return 0.0
+            return edge.weight * max(head["effect"], head["flow"])
 
         def target(edge: Any) -> str:
             if edge.target == "logits":
                 return "the logits"
             return edge.target if edge.kind == "input" else f"the {edge.kind} of {edge.target}"
 
-        ranked = sorted(out.itertuples(), key=carried, reverse=True)[:2]
-        best = [edge for edge in ranked if carried(edge) > max(0, carried(ranked[0]) / 2)]
+        ranked = sorted(out.itertuples(), key=carried, reverse=True)
+        most = max([0.0, *map(carried, ranked)])
+        flows = [edge for edge in ranked if edge.kind in ("value", "input")][:1]
+        best = [edge for edge in ranked[:2] if carried(edge) > most / 2]
+        best += [e for e in flows if e not in best and carried(e) > _WORTH_TELLING * most]
+        best = sorted(best[:2], key=lambda edge: edge.kind != "input")
         names = list(dict.fromkeys(map(target, best)))
         if len(names) > 1 and best[0].kind == best[1].kind != "input":
-            names[1] = best[1].target  # As in "the key of L1H2 and L1H4".
+            inputs = {"query": "queries", "key": "keys", "value": "values"}[best[0].kind]
+            return f"the {inputs} of {best[0].target} and {best[1].target}"
         return _listed(names) if names else ""
 
     def _opposition(self) -> Iterator[str]:

@@ -76,6 +76,7 @@ function predictionGraph() {
     );
     spatialKeys([...buttons.values()], (index) => chooseNode(boxes[index][0]));
     byId("graph-box").scrollLeft = extent[0]; // The prediction is at the right.
+    show("graph-hint", byId("graph-box").scrollLeft > 0 ? "← The picture scrolls to the start of the prompt." : "");
   }
 
   function mark() {
