@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import cast
 
@@ -10,6 +11,7 @@ from typing_extensions import Unpack
 from circuit_probe.argument_types import PromptLike, PromptsLike, TokenLike
 from circuit_probe.circuits.find_circuit import find_circuit
 from circuit_probe.circuits.result import Circuit
+from circuit_probe.circuits.storage import is_circuit_file
 from circuit_probe.errors import InputError
 from circuit_probe.files.atomic import PathLike, check_writable, user_path, write_text
 from circuit_probe.patching.task_argument import TaskLike, as_task
@@ -21,6 +23,7 @@ from circuit_probe.reports.task_report import task_report
 from circuit_probe.runtime.entry import Model, analysis, open_session
 from circuit_probe.runtime.options import SeededPromptOptions
 from circuit_probe.runtime.session import Session
+from circuit_probe.stored_results import read_circuit
 from circuit_probe.viz.prediction_page import prediction_page
 
 
@@ -31,7 +34,7 @@ def report(
     prompts: PromptsLike | None = None,
     *,
     task: TaskLike | None = None,
-    circuit: Circuit | None = None,
+    circuit: Circuit | PathLike | None = None,
     explain: bool = False,
     token: TokenLike | None = None,
     against: TokenLike | None = None,
@@ -41,8 +44,8 @@ def report(
     """Write one HTML file to explore a circuit in. It works offline.
 
     Args:
-        model: A live model, or whatever `cp.load` takes. Or a circuit or an explanation, as
-            from `cp.read_circuit`: its page needs no model, and has no attention or maps.
+        model: A live model, or whatever `cp.load` takes. Or a circuit or an explanation, or
+            its file: its page needs no model, and has no attention or maps.
         path: The file to write, which ends in `.html`.
         prompts: For the report on induction, the prompts whose attention it shows. By default,
             one short repeated text and one random repeat.
@@ -64,10 +67,13 @@ def report(
         raise InputError(f"{path} must be the name of a file that ends in .html.")
     if prompts is not None and (task is not None or circuit is not None):
         raise InputError("Pass prompts or task, not both: a task's report shows its own prompts.")
-    if circuit is not None and not isinstance(circuit, Circuit):
+    if is_circuit_file(model):
+        model = read_circuit(cast(PathLike, model))
+    given = read_circuit(circuit) if isinstance(circuit, str | os.PathLike) else circuit
+    if given is not None and not isinstance(given, Circuit):
         raise InputError(
-            f"circuit is a {type(circuit).__name__}, but must be the result of cp.find_circuit or "
-            "cp.read_circuit."
+            f"circuit is a {type(given).__name__}, but must be the result of cp.find_circuit, or "
+            "its file."
         )
     check_writable(target)
     if not explain and any(each is not None for each in (token, against, corpus)):
@@ -91,8 +97,8 @@ def report(
                 "cp.report(model, path, circuit=circuit)."
             )
         page = task_report(model, model.task, None)
-    elif circuit is not None:
-        page = _report_on_given(open_session(model, **options), circuit, task)
+    elif given is not None:
+        page = _report_on_given(open_session(model, **options), given, task)
     elif task is not None:
         session = open_session(model, **options)
         found = find_circuit(session, task)

@@ -107,7 +107,7 @@ def _ports(box: Box, side: int, *, flanks: bool) -> tuple[Points, Points]:
     """
     y, half = box.y + side * box.height / 2, box.width / 2
     spread = np.linspace(4 - half, half - 4, 2 * int(box.width / 24) + 3)
-    ports = [(box.x + dx, y, 0, side) for dx in sorted(spread, key=abs)]
+    ports: list[tuple[float, ...]] = [(box.x + dx, y, 0, side) for dx in sorted(spread, key=abs)]
     if flanks:
         heights = (0, -0.3 * box.height, 0.3 * box.height)
         ports += [(box.x + way * half, box.y + dy, way, 0) for way in (-1, 1) for dy in heights]

@@ -81,7 +81,7 @@ def plot_circuit(
     if not isinstance(getattr(circuit, "edges", None), pd.DataFrame):
         raise InputError(
             "Expected the result of cp.find_circuit or cp.find_induction_circuit, not a "
-            f"{type(circuit).__name__}."
+            f"{type(circuit).__name__}. For a stored one, pass cp.read_circuit(path)."
         )
     if is_explanation(circuit):
         return draw_prediction(circuit, detail, ax)

@@ -127,7 +127,7 @@ def _acting_columns(
     """By a connection's source, target and kind, every column at which one of its edges acts."""
     group_of = dict(zip(circuit.nodes["label"], circuit.nodes["group"], strict=True))
     kinds = {"q": "query", "k": "key", "v": "value", "": "input"}
-    acting = defaultdict(set)
+    acting: defaultdict[tuple[str, str, str], set[int]] = defaultdict(set)
     for edge in circuit.edges.itertuples():
         node, _, port = edge.target.partition(".")
         key = (group_of.get(edge.source, ""), group_of.get(node, node), kinds[port])

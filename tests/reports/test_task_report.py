@@ -23,7 +23,9 @@ def circuit(task):
 
 @pytest.fixture(scope="module")
 def report(circuit, tmp_path_factory):
-    return cp.report("toy-2l", tmp_path_factory.mktemp("task") / "r.html", circuit=circuit)
+    folder = tmp_path_factory.mktemp("task")
+    cp.export(circuit, folder / "c.json")
+    return cp.report("toy-2l", folder / "r.html", circuit=folder / "c.json")
 
 
 @pytest.fixture(scope="module")
@@ -247,7 +249,8 @@ def test_a_stored_circuit_plots_and_reports_with_no_model(
     cp.export(circuit, tmp_path / "c.json", **options)
     stored = cp.read_circuit(tmp_path / "c.json")
     assert any(head.label in text.get_text() for text in cp.plot_circuit(stored).axes[0].texts)
-    with opened(browser, cp.report(stored, tmp_path / "r.html"), f"node={head.label}") as page:
+    path = cp.report(tmp_path / "c.json", tmp_path / "r.html")
+    with opened(browser, path, f"node={head.label}") as page:
         assert drawn_edges(page) == names(circuit.edges) and "no model" in page.inner_text("main")
         assert ("estimate" if options else "±") in page.inner_text("#outgoing")
         assert page.is_visible("#groups") == page.is_visible("#task") == (not options)
@@ -313,8 +316,8 @@ def test_arguments_that_do_not_belong_together_are_refused_before_any_work(tmp_p
         cp.report("toy-2l", path, "a a", task=task)
     with pytest.raises(cp.InputError, match="only the circuit and the path"):
         cp.report(circuit, path, task=task)
-    with pytest.raises(cp.InputError, match="cp.read_circuit"):
-        cp.report("toy-2l", path, circuit="circuit.json")
+    with pytest.raises(cp.InputError, match="the result of cp.find_circuit"):
+        cp.report("toy-2l", path, circuit=circuit.edges)
     with pytest.raises(cp.InputError, match="Pass the same model"):
         cp.report(changed, path, circuit=circuit)
     assert not os.listdir(tmp_path)
