@@ -80,7 +80,8 @@ def _edit(text: str) -> "cp.Edit":
     if not (len(words) == 3 or words[3:-1] == ["at"]) or words[1] not in _CHANGES:
         raise InputError(f"--edit {text!r:.80} is not an edit. Write {_EDIT_HELP}")
     place, change, value = words[:3]
-    positions = _positions(words[4]) if words[3:] else None
+    is_quoted = text.rstrip()[-1] in "'\""
+    positions = None if not words[3:] else words[4] if is_quoted else _positions(words[4])
     return cp.Edit(place, positions=positions, **{change: _value(value, place)})  # type: ignore[arg-type]
 
 
@@ -91,8 +92,9 @@ def _value(text: str, place: str) -> "float | np.ndarray":
     with suppress(ValueError):
         return float(text)
     factor, name = 1.0, text
-    if match := re.fullmatch(r"([-+]?\d*\.?\d+)\*(.+)", text):
-        factor, name = float(match[1]), match[2]
+    with suppress(ValueError):
+        number, rest = text.split("*", 1)
+        factor, name = float(number), rest
     if name.lower().endswith(".npy"):
         try:
             return factor * np.load(Path(name).expanduser())

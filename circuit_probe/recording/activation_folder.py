@@ -87,9 +87,9 @@ class ActivationFolder:
     def begin(self, widths: dict[str, int], attrs: dict[str, Any]) -> None:
         """Claim an empty folder, or check that its recording is the one being asked for."""
         attrs = json.loads(json.dumps(attrs))
-        if not self.manifest:
-            if visible_files(self.path):
-                raise InputError(f"{self.path} holds other files. Choose a new or empty folder.")
+        if not self.manifest and visible_files(self.path):
+            raise InputError(f"{self.path} holds other files. Choose a new or empty folder.")
+        if not self.manifest.get("shards"):
             self.manifest = {"format_version": FORMAT_VERSION, "widths": widths, "attrs": attrs}
             self.manifest |= {"shards": [], "finished": False}
             self._save()
@@ -112,14 +112,27 @@ class ActivationFolder:
                 f"{free / 1e9:.3g} GB free. Make room, or record fewer positions or places."
             )
 
-    def add(self, recorded: Activations, index: pd.DataFrame, about: dict[str, Any]) -> None:
-        number = len(self.shards)
-        tensors = {label: recorded[label] for label in recorded.places}
+    def holds(self, number: int) -> bool:
+        return number < len(self.shards) and all(
+            path.is_file() for path in (self._tensors(number), self._index(number))
+        )
+
+    def write(self, number: int, recorded: Activations, first_prompt: int, digest: str) -> None:
+        """Add the next shard, or replace one. `digest` stands for its prompts."""
+        tensors, index = {label: recorded[label] for label in recorded.places}, recorded.index
+        index["prompt_index"] += first_prompt
+        index.attrs = {}
         with replacing(self._tensors(number)) as draft:
             safetensors.torch.save_file(tensors, draft)
         export(index, self._index(number))
-        checksums = {label: _checksum(rows) for label, rows in tensors.items()}
-        self.shards.append(about | {"n_rows": len(index), "checksums": checksums})
+        checksums = {label: checksum(rows) for label, rows in tensors.items()}
+        shard: dict[str, object] = {
+            "prompts": digest,
+            "n_prompts": recorded._n_prompts,
+            "n_rows": len(index),
+        }
+        shard |= {"checksums": checksums | {"index": _index_checksum(index)}}
+        self.shards[number : number + 1] = [shard]
         self._save()
 
     def finish(self) -> None:
@@ -127,7 +140,11 @@ class ActivationFolder:
         self._save()
 
     def index(self, number: int) -> pd.DataFrame:
-        return read_table(self._index(number))
+        path = self._index(number)
+        index = read_table(path)
+        if _index_checksum(index) != self.shards[number]["checksums"]["index"]:
+            raise _damaged(path)
+        return index
 
     def rows(self, number: int, label: str) -> Rows:
         path = self._tensors(number)
@@ -136,8 +153,8 @@ class ActivationFolder:
                 rows = file.get_tensor(label)
         except (OSError, safetensors.SafetensorError) as error:
             raise InputError(f"Cannot read {path}: {first_line(error)}") from error
-        if _checksum(rows) != self.shards[number]["checksums"][label]:
-            raise InputError(f"{path} is damaged: its {label} is not what was written.")
+        if checksum(rows) != self.shards[number]["checksums"][label]:
+            raise _damaged(path)
         return rows
 
     def _tensors(self, number: int) -> Path:
@@ -186,5 +203,18 @@ class StoredActivations(Activations):
         raise InputError("These activations are a folder's. To record more, make a cp.Activations.")
 
 
-def _checksum(rows: Rows) -> int:
-    return zlib.crc32(rows.contiguous().numpy().data)
+def checksum(tensor: torch.Tensor, so_far: int = 0) -> int:
+    return zlib.crc32(
+        tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, so_far
+    )
+
+
+def _index_checksum(index: pd.DataFrame) -> int:
+    numbers = index.reindex(columns=["prompt_index", "position", "token_id"], fill_value=-1)
+    return checksum(torch.tensor(numbers.to_numpy("int64")))
+
+
+def _damaged(path: Path) -> InputError:
+    return InputError(
+        f"{path} is damaged. Delete it, and the same call of cp.record writes it again."
+    )

@@ -26,10 +26,14 @@ from circuit_probe.runtime.places import Located, locate
 from circuit_probe.runtime.row_positions import PromptRows, RowPositions
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Site
-from circuit_probe.runtime.user_calls import UserPass, in_backward
+from circuit_probe.runtime.user_calls import Generation, UserPass, in_backward
 from circuit_probe.tables import make_table
 
 Rows = Float[Tensor, "row width"]
+
+_OF_THE_MODEL = {"_model", "_adapter", "_located", "_chosen", "_generated"}
+_OF_THE_MODEL |= {"_first_number", "_columns_seen", "_piece_of"}
+"""The attributes that only recording needs."""
 
 
 @dataclass
@@ -79,6 +83,8 @@ class Activations(PlaceReader):
         """Forget everything recorded so far."""
         self._pieces: list[_Piece] = []
         self._n_prompts = self._n_rows = 0
+        self._generated: dict[int, tuple[int, Generation]] = {}
+        """For each prompt that `generate` continued, its length and that call."""
         self._first_number: WeakKeyDictionary[PromptRows, int] = WeakKeyDictionary()
         self._columns_seen: WeakKeyDictionary[PromptRows, int] = WeakKeyDictionary()
         self._piece_of: WeakKeyDictionary[RowPositions, _Piece] = WeakKeyDictionary()
@@ -168,7 +174,7 @@ class Activations(PlaceReader):
                     "Beam search reorders its rows at each step, so they are not texts to record. "
                     "Run the model once on the finished tokens."
                 )
-            self._keep(located, rows(), x)
+            self._keep(located, rows(), x, generation)
 
         return [(located.site, partial(keep, located)) for located in self._located]
 
@@ -176,16 +182,18 @@ class Activations(PlaceReader):
         for position in self._chosen.never_reached():
             warn(f"No prompt had the position {position}, so nothing was recorded there.")
 
-    def _keep(self, located: Located, rows: RowPositions, x: Activation) -> None:
+    def _keep(
+        self, located: Located, rows: RowPositions, x: Activation, generation: Generation | None
+    ) -> None:
         if rows not in self._piece_of:
-            self._piece_of[rows] = self._new_piece(rows)
+            self._piece_of[rows] = self._new_piece(rows, generation)
         piece = self._piece_of[rows]
         # Keys and values have the cached columns too, and in a static cache empty ones after them.
         end = min(x.shape[1], rows.real.shape[1])
         new = located.of(x.detach())[:, end - rows.n_new : end]
         piece.values[located.place.label] = new[piece.chosen.to(x.device)].cpu().float()
 
-    def _new_piece(self, rows: RowPositions) -> _Piece:
+    def _new_piece(self, rows: RowPositions, generation: Generation | None) -> _Piece:
         prompt, n_columns = rows.prompt, rows.real.shape[1]
         chosen = self._chosen.mask(rows, rows.n_new).cpu()
         if rows.n_new == n_columns:  # With no cache, each step of `generate` runs it all again.
@@ -196,6 +204,8 @@ class Activations(PlaceReader):
         else:
             if prompt not in self._first_number:
                 self._first_number[prompt] = self._n_prompts
+                lengths = enumerate(prompt.real.sum(1).tolist(), self._n_prompts)
+                self._generated |= {i: (n, generation) for i, n in lengths if generation}
                 self._n_prompts += len(chosen)
             numbers = self._first_number[prompt] + np.arange(len(chosen))
         positions = rows.of(rows.n_new).cpu()[chosen]
@@ -239,10 +249,36 @@ class Activations(PlaceReader):
             targets = torch.from_numpy(row_of[::-1].copy()).split(
                 [len(x.keys) for x in self._pieces]
             )
-            for located in self._located:
-                label = located.place.label
-                joined.values[label] = torch.empty(len(from_end), located.width)
+            for label in self.places:
+                width = self._pieces[0].values[label].shape[1]
+                joined.values[label] = torch.empty(len(from_end), width)
                 for piece, target in zip(self._pieces, targets, strict=True):
                     joined.values[label][target] = piece.values.pop(label)
             self._pieces, self._n_rows = [joined], len(from_end)
+        self._drop_rows_past_the_text()
         return self._pieces[0]
+
+    def _drop_rows_past_the_text(self) -> None:
+        """`generate` also runs padding after a text has ended, and guesses that it rejects."""
+        (piece,) = self._pieces
+        kept = np.ones(len(piece.keys), dtype=bool)
+        for number, (length, generation) in self._generated.items():
+            rows = slice(*np.searchsorted(piece.keys[:, 0], [number, number + 1]))
+            _, position, ids = piece.keys[rows].T
+            past = np.cumsum((position >= length) & np.isin(ids, list(generation.ends))) > 0
+            if generation.n_generated:  # Its last token is not run.
+                past |= position >= length + generation.n_generated - 1
+            kept[rows] = ~past
+        if not kept.all():
+            piece.keys, self._n_rows = piece.keys[kept], int(kept.sum())
+            piece.values = {label: x[torch.from_numpy(kept)] for label, x in piece.values.items()}
+
+    def __getstate__(self) -> dict[str, object]:
+        """A pickle or a copy holds the rows, and nothing of the model."""
+        if self._pieces:
+            self._joined()
+        return {name: value for name, value in vars(self).items() if name not in _OF_THE_MODEL}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        self.reset()
+        vars(self).update(state, _model=lambda: None)

@@ -16,7 +16,7 @@ from circuit_probe.files.atomic import PathLike, locked, user_path
 from circuit_probe.labels import PlacesLike, parse_places
 from circuit_probe.progress import Bar
 from circuit_probe.prompts.batches import Ids, Prompts
-from circuit_probe.recording.activation_folder import ActivationFolder, StoredActivations
+from circuit_probe.recording.activation_folder import ActivationFolder, StoredActivations, checksum
 from circuit_probe.recording.activations import Activations
 from circuit_probe.runtime.chosen_positions import ChosenPositions, PositionsLike, read_positions
 from circuit_probe.runtime.entry import Model, analysis, open_session
@@ -105,32 +105,36 @@ class _Streamer:
             "truncate": session.options.truncate,
             "prepend_bos": session.options.prepend_bos,
         }
-        folder.begin(self.widths, session.attrs(settings))
+        folder.begin(self.widths, session.attrs(settings) | {"weights_checksum": self._weights()})
         folder.check_space(n_rows - folder.n_rows)
 
         n_stored, number = len(folder.shards), -1
         with Bar("Recording", n_prompts or None) as bar:
             for number, (first, shard, rows) in enumerate(self._shards(given)):
                 digest = _digest(shard)
-                if number < n_stored:
-                    if folder.shards[number]["prompts"] != digest:
-                        raise folder.mismatch(f"its prompts differ, from prompt {first:,} on")
-                    if number == n_stored - 1:
-                        self._check_same_model(number, first, shard[0], bar)
-                    bar.advance(len(shard) - (number == n_stored - 1))
-                elif folder.manifest["finished"]:
+                if number < n_stored and folder.shards[number]["prompts"] != digest:
+                    raise folder.mismatch(f"its prompts differ, from prompt {first:,} on")
+                if number >= n_stored and folder.manifest["finished"]:
                     raise folder.mismatch(f"it ends after {first:,} prompts")
-                else:
+                if not folder.holds(number):
                     folder.check_space(rows)
-                    recorded = self._record(first, shard, bar)
-                    index = recorded.index
-                    index["prompt_index"] += first
-                    index.attrs = {}
-                    folder.add(recorded, index, {"prompts": digest, "n_prompts": len(shard)})
-                    del recorded
+                    folder.write(number, self._record(first, shard, bar), first, digest)
+                elif number == n_stored - 1:
+                    self._check_same_hooks(number, first, shard[0], bar)
+                    bar.advance(len(shard) - 1)
+                else:
+                    bar.advance(len(shard))
         if number + 1 < n_stored:
             raise folder.mismatch(f"it has more prompts, {folder.n_prompts:,}")
+        self.chosen.check_count(folder.n_prompts)
         folder.finish()
+
+    def _weights(self) -> int:
+        """A checksum, since a name says nothing of a live model's weights."""
+        found = 0
+        for weight in self.session.adapter.network.parameters():
+            found = found if weight.is_meta else checksum(weight.data, found)
+        return found
 
     def _shards(self, given: PromptsLike) -> Iterator[tuple[int, list[Ids], int]]:
         """Each shard's first prompt's number, its prompts, and how many rows they give."""
@@ -156,8 +160,8 @@ class _Streamer:
         run_passes(self.session, Prompts(shard), [found], bar=bar)
         return found
 
-    def _check_same_model(self, number: int, first: int, ids: Ids, bar: Bar) -> None:
-        """A name says nothing of a live model's weights or hooks, so run one prompt again."""
+    def _check_same_hooks(self, number: int, first: int, ids: Ids, bar: Bar) -> None:
+        """Hooks and offloaded weights are in no checksum, so run one prompt again."""
         again = self._record(first, [ids], bar)
         rounding = max(1e-3, 20 * torch.finfo(self.session.dtype).eps)
         for label in self.labels:

@@ -10,9 +10,10 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from circuit_probe.errors import InputError, check_integer, is_integer
+from circuit_probe.errors import InputError, check_integer, is_integer, warn
 from circuit_probe.labels import one_or_many
 from circuit_probe.prompts.batches import Ids
+from circuit_probe.prompts.encoding import looks_padded
 from circuit_probe.runtime.row_positions import PromptRows, RowPositions
 from circuit_probe.runtime.session import Session
 
@@ -50,6 +51,7 @@ class ChosenPositions:
         prompt_length: int | None = None,
     ) -> None:
         self.given, self._prompt_length = read_positions(given), prompt_length
+        self._session = session
         listed = self.given if isinstance(self.given, list) else []
         self._indices = [each for each in listed if isinstance(each, int)]
         is_text = self.given is not None and self.given not in _SPANS and not self._indices
@@ -59,7 +61,9 @@ class ChosenPositions:
 
     def mask(self, rows: RowPositions, width: int) -> Bool[Tensor, "batch width"]:
         """The chosen tokens of an activation with so many columns."""
-        positions = rows.of(width)
+        positions, prompt = rows.of(width), rows.known_prompt
+        if prompt is not None and not prompt.has_mask and len(positions) > 1:
+            prompt.once("checked for padding", partial(self._warn_if_padded, prompt))
         if self.given is None:
             return positions >= 0
         if self.given in _SPANS:
@@ -76,7 +80,7 @@ class ChosenPositions:
     def count(self, ids: Ids, number: int) -> int:
         """How many tokens it chooses in the prompt with this number, which must have them all."""
         if self._vocabulary is not None:
-            self._find_text(ids, number, number)
+            self._find_text(ids, number)
             return 1
         for index in self._indices:
             if not -len(ids) <= index < len(ids):
@@ -107,6 +111,15 @@ class ChosenPositions:
             return [i for i, hit in zip(self._indices, reached, strict=False) if not hit]
         return [] if all(reached) else [str(self.given)]
 
+    def _warn_if_padded(self, prompt: PromptRows) -> None:
+        if prompt.tokens is not None and looks_padded(
+            prompt.ids(), self._session.vocabulary.pad_id
+        ):
+            warn(
+                "This batch looks padded but has no attention_mask, so its padding counts as "
+                "tokens, and -1 may be one. Pass the mask."
+            )
+
     def _lengths(self, rows: RowPositions) -> Int[Tensor, "#batch 1"]:
         if self._prompt_length is not None:
             return rows.positions.new_full((1, 1), self._prompt_length)
@@ -127,20 +140,17 @@ class ChosenPositions:
         return torch.where(indices < 0, indices + self._lengths(rows), indices)
 
     def _find_texts(self, prompt: PromptRows) -> Int[Tensor, "batch 1"]:
-        rows, numbers, beams = prompt.ids(), prompt.prompt_index, 1
+        rows, numbers = prompt.ids(), prompt.prompt_index
         if numbers is None:
-            # Beam search repeats each prompt, in neighbouring rows.
-            numbers, beams = range(len(rows)), max(1, len(rows) // self.n_texts)
-            self.check_count(len(rows) if len(rows) % self.n_texts else self.n_texts)
-        found = [
-            [self._find_text(ids, i // beams, i)] for ids, i in zip(rows, numbers, strict=True)
-        ]
+            numbers = [row // prompt.copies for row in range(len(rows))]
+            self.check_count(len(rows) // prompt.copies)
+        found = [[self._find_text(ids, i)] for ids, i in zip(rows, numbers, strict=True)]
         return torch.tensor(found, device=prompt.real.device)
 
-    def _find_text(self, ids: Ids, which: int, number: int) -> int:
+    def _find_text(self, ids: Ids, number: int) -> int:
         assert self._vocabulary is not None
         texts = one_or_many(self.given)
-        if which >= len(texts) > 1:
-            self.check_count(which + 1)
-        text, inside = str(texts[which % len(texts)]), ids[: self._prompt_length]
+        if number >= len(texts) > 1:
+            self.check_count(number + 1)
+        text, inside = str(texts[number % len(texts)]), ids[: self._prompt_length]
         return self._vocabulary.position_of(inside, text, where=f"Prompt {number}")

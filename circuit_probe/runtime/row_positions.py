@@ -37,6 +37,10 @@ class PromptRows:
     """`None` where the model was given embeddings."""
     prompt_index: Sequence[int] | None = None
     """In one of our own batches, which of the caller's prompts each row is."""
+    copies: int = 1
+    """In how many neighbouring rows `generate` has put each prompt, as for its beams."""
+    has_mask: bool = True
+    """False where the model was given none, so that any padding counts as tokens."""
     _derived: dict[Hashable, object] = field(default_factory=dict)
 
     def ids(self) -> list[Ids]:
@@ -65,7 +69,7 @@ class RowPositions:
     n_new: int
     tokens: Int[Tensor, "batch new"] | None
     known_prompt: PromptRows | None
-    """`None` where the pass continues a cache that was filled out of our sight."""
+    """`None` where the pass continues a cache that was filled or changed out of our sight."""
 
     @classmethod
     def of_batch(
@@ -82,8 +86,8 @@ class RowPositions:
     def prompt(self) -> PromptRows:
         if self.known_prompt is None:
             raise InputError(
-                "This forward pass continues a cache that was filled outside the block, so its "
-                "prompt is unknown. Fill the cache inside the block, or pass prompt_length."
+                "This forward pass continues a cache that was filled outside the block, copied or "
+                "reordered, so its prompt is unknown. For an edit, pass prompt_length."
             )
         return self.known_prompt
 

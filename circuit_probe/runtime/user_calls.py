@@ -13,7 +13,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -42,6 +42,10 @@ class Generation:
     mask: Tensor | None = None
     """Both are as `generate` was given them, if it was."""
     beams: bool = False
+    ends: Collection[int] = ()
+    """The tokens that end a text. What follows one in a batch is padding."""
+    n_generated: int | None = None
+    """How many columns it added, once it has returned."""
     next_mask: Tensor | None = None
     """The coming step's mask, before a static cache has it turned into four dimensions."""
     embedded: list[Tensor] = field(default_factory=list)
@@ -91,14 +95,15 @@ class UserPass:
                     "The position_ids of this forward pass start again within a row, so it holds "
                     "several prompts. Give each prompt a row of its own."
                 )
-            prompt = PromptRows(real, self.tokens)
+            prompt = PromptRows(real, self.tokens, has_mask=bool(self.masks))
         return RowPositions(real, n_new, self._new_tokens(real.shape[1]), prompt)
 
     def _prompt(self) -> PromptRows | None:
         """Of a pass in `generate`, or of one that continues a cache."""
         generation = self.generation
         if generation is None:
-            return self.start.rows.known_prompt if self.start and int(self.cached) else None
+            prompt = self.start.rows.known_prompt if self.start and int(self.cached) else None
+            return prompt if prompt is not None and self._has_rows_of(prompt) else None
         assert generation.first is not None and self.size is not None
         if generation.first is not self:
             return self._continuing(generation.first.rows.prompt)
@@ -107,10 +112,18 @@ class UserPass:
         width = given[0].shape[1] if given else width
         tokens = self._new_tokens(width) if generation.tokens is None else generation.tokens
         real = self._real(width, None, generation.mask)
-        whole = tokens is not None and tokens.shape[1] == width
-        return PromptRows(
-            real, _for_beams(tokens, n_rows) if tokens is not None and whole else None
-        )
+        copies = n_rows // len(given[0]) if given else 1
+        if tokens is None or tokens.shape[1] != width:
+            return PromptRows(real, None, copies=copies)
+        return PromptRows(real, _for_beams(tokens, n_rows), copies=copies)
+
+    def _has_rows_of(self, prompt: PromptRows) -> bool:
+        """False if the user has since dropped, repeated or reordered the rows of its cache."""
+        assert self.size is not None
+        if self.size[0] != len(prompt.real):
+            return False
+        width = min(prompt.real.shape[1], int(self.cached))
+        return self._real(width, prompt).equal(prompt.real[:, :width])
 
     def _continuing(self, prompt: PromptRows) -> PromptRows:
         """Without a cache, each step of `generate` must run the prompt again, and more."""
@@ -251,8 +264,17 @@ class UserCalls:
             mask = reader((given,), named).mask
         config = kwargs.get("generation_config") or getattr(owner, "generation_config", None)
         beams = kwargs.get("num_beams") or getattr(config, "num_beams", None) or 1
-        with self.generating(Generation(given if is_ids else None, mask, beams > 1)):
-            return forward(*args, **kwargs)
+        ends = kwargs.get("eos_token_id", getattr(config, "eos_token_id", None))
+        if ends is None and config is None and kwargs.get("stop_at_eos", True):  # TransformerLens.
+            ends = getattr(getattr(owner, "tokenizer", None), "eos_token_id", None)
+        listed = () if ends is None else torch.as_tensor(ends).flatten().tolist()
+        generation = Generation(given if is_ids else None, mask, beams > 1, listed)
+        with self.generating(generation):
+            result = forward(*args, **kwargs)
+        texts = getattr(result, "sequences", result)
+        if generation.tokens is not None and isinstance(texts, Tensor):
+            generation.n_generated = texts.shape[1] - generation.tokens.shape[1]
+        return result
 
     @contextmanager
     def generating(self, generation: Generation) -> Iterator[None]:

@@ -73,7 +73,6 @@ class Edit:
         self._value = (
             torch.zeros(()) if apply is not None else _as_tensor(given[0], values[given[0]])
         )
-        self._ready: dict[tuple[object, ...], Tensor] = {}
 
     def __repr__(self) -> str:
         note = self._note()
@@ -129,36 +128,31 @@ class Edit:
             return new
         if self._change == "remove":
             wide = x.to(torch.promote_types(x.dtype, torch.float32))
-            directions, duals = self._operand(wide)
+            directions, duals = (_beside(each, wide) for each in _with_duals(self._value))
             return wide - (wide @ duals.T) @ directions
-        value = self._operand(x)
+        value = _beside(self._value.reshape(-1), x)
         return (
             x + value if self._change == "add" else x * value if self._change == "scale" else value
         )
 
-    def _operand(self, like: Tensor) -> Tensor:
-        """The value on an activation's device. It is moved again only if it has changed."""
-        value = self._value
-        key = (like.device, like.dtype, value.is_inference() or value._version, value.data_ptr())
-        if value.requires_grad:
-            return self._moved(like)
-        if key not in self._ready:
-            self._ready = {k: v for k, v in self._ready.items() if k[2:] == key[2:]}
-            with torch.inference_mode(False):  # Or a later backward pass could not use it.
-                self._ready[key] = self._moved(like).clone()
-        return self._ready[key]
 
-    def _moved(self, like: Tensor) -> Tensor:
-        value = self._value
-        if self._change == "remove":
-            # With the pseudo-inverse, directions need be neither orthogonal nor independent.
-            rows = torch.atleast_2d(value.cpu().double())
-            rows = rows / rows.norm(dim=1, keepdim=True)
-            value = torch.stack([rows, torch.linalg.pinv(rows, rtol=_INDEPENDENT).T])
-        else:
-            value = value.reshape(-1)
-        # The type first, since a Mac's GPU cannot hold float64.
-        return value.to(like.dtype).to(like.device)
+def _beside(value: Tensor, like: Tensor) -> Tensor:
+    """Moved at each use, since the user may have written into it in ways that leave no trace."""
+    # The type first, since a Mac's GPU cannot hold float64.
+    return value.to(like.dtype).to(like.device, non_blocking=like.is_cuda)
+
+
+def _with_duals(directions: Tensor) -> tuple[Tensor, Tensor]:
+    """Unit rows, and the rows that read off how much of each a vector holds."""
+    rows = torch.atleast_2d(directions)
+    rows = (
+        rows.cpu().double()
+        if len(rows) > 1
+        else rows.to(torch.promote_types(rows.dtype, torch.float32))
+    )
+    rows = rows / rows.norm(dim=1, keepdim=True)
+    # With the pseudo-inverse, directions need be neither orthogonal nor independent.
+    return rows, rows if len(rows) == 1 else torch.linalg.pinv(rows, rtol=_INDEPENDENT).T
 
 
 def _as_tensor(name: str, given: object) -> Tensor:

@@ -44,13 +44,6 @@ from circuit_probe.tables import make_table
 
 MAX_NEW_TOKENS = 100_000
 
-_PLAIN_GREEDY: dict[str, object] = {
-    **{"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": True},
-    **{"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "return_dict_in_generate": False},
-    **{"temperature": 1.0, "top_p": 1.0, "top_k": 50, "min_length": 0},
-}
-"""transformers' own defaults, which a model's `generation_config` would otherwise override."""
-
 
 @analysis
 def generate(
@@ -180,7 +173,7 @@ class _Writer:
         block = edits or OpenBlock(lambda rows: [])
         follow = edits is not None or id(self.adapter.network) in watched
         with hook_user_runs(session, block) if follow else nullcontext((None, None)) as (_, calls):
-            generation = Generation(tokens, mask)
+            generation = Generation(tokens, mask, ends=self.ends)
             with Changes() as changes, calls.generating(generation) if calls else nullcontext():
                 changes.set(this_thread, "own_run", False)
                 session.precision.apply(changes)
@@ -203,11 +196,12 @@ class _Writer:
         changes.wrap(model, chooser.around_forward)
         options: dict[str, object]
         if type(adapter) is TransformersAdapter:
-            options = _PLAIN_GREEDY | {
-                "attention_mask": mask.long(),
-                "eos_token_id": self.ends or None,
-            }
-            options["pad_token_id"] = self.ends[0] if self.ends else 0
+            # Its own settings hold penalties and banned tokens. Only its kind of cache is needed.
+            own = model.generation_config
+            plain = type(own)(cache_implementation=own.cache_implementation)
+            changes.set(model, "generation_config", plain)
+            options = {"attention_mask": mask.long(), "eos_token_id": self.ends or None}
+            options |= {"pad_token_id": self.ends[0] if self.ends else 0, "use_cache": True}
         else:
             options = {"do_sample": False, "verbose": False, "return_type": "tokens"}
             options |= {"stop_at_eos": bool(self.ends), "eos_token_id": self.ends or None}

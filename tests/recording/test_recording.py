@@ -1,4 +1,5 @@
 import json
+import pickle
 from pathlib import Path
 
 import pandas as pd
@@ -79,7 +80,7 @@ def test_the_pass_numbers_prompts_on_from_one_run_to_the_next_beside_other_passe
 def test_the_same_call_finishes_a_folder_after_a_crash(
     tmp_path, small_shards, monkeypatch, crash_after
 ):
-    model, add, added = random_toy(), activation_folder.ActivationFolder.add, []
+    model, add, added = random_toy(), activation_folder.ActivationFolder.write, []
 
     def crashing(folder, *arguments):
         added.append(len(folder.shards))
@@ -87,7 +88,7 @@ def test_the_same_call_finishes_a_folder_after_a_crash(
             raise KeyboardInterrupt
         add(folder, *arguments)
 
-    monkeypatch.setattr(activation_folder.ActivationFolder, "add", crashing)
+    monkeypatch.setattr(activation_folder.ActivationFolder, "write", crashing)
     with pytest.raises(KeyboardInterrupt):
         cp.record(model, iter(PROMPTS), AT, out=tmp_path)
     with pytest.warns(UserWarning, match="unfinished"):
@@ -108,7 +109,7 @@ def test_the_same_call_finishes_a_folder_after_a_crash(
         ({"prompts": PROMPTS[:4]}, "it has more prompts"),
         ({"at": "L1"}, "its at is"),
         ({"positions": -1}, "its positions is None"),
-        ({"model": random_toy(seed=1)}, "this model gives another L1"),
+        ({"model": random_toy(seed=1)}, "its weights_checksum is"),
     ],
 )
 def test_a_folder_is_never_mixed_with_another_recording(tmp_path, small_shards, change, message):
@@ -133,6 +134,48 @@ def test_a_damaged_or_newer_folder_is_refused(tmp_path):
         cp.read_activations(tmp_path)
     with pytest.raises(cp.InputError, match="not a recording"):
         cp.read_activations(tmp_path / "index")
+
+
+def test_a_lost_shard_is_written_again_and_a_swapped_index_or_a_new_hook_is_noticed(
+    tmp_path, small_shards
+):
+    model = random_toy()
+    with pytest.raises(cp.InputError, match="no position 9"):
+        cp.record(model, iter(PROMPTS), AT, positions=9, out=tmp_path)
+    cp.record(model, PROMPTS, AT, out=tmp_path)
+    (tmp_path / "index/00001.parquet").replace(tmp_path / "index/00002.parquet")
+    with pytest.raises(cp.InputError, match="00002.parquet is damaged"):
+        _ = cp.record(model, PROMPTS, AT, out=tmp_path).index
+    (tmp_path / "index/00002.parquet").unlink()
+    assert_same(cp.record(model, PROMPTS, AT, out=tmp_path), cp.record(model, PROMPTS, AT))
+    model.add_hook("hook_embed", lambda x, hook: 2 * x)
+    with pytest.raises(cp.InputError, match="this model gives another L1"):
+        cp.record(model, PROMPTS, AT, out=tmp_path)
+
+
+@pytest.mark.parametrize("guesses", [None, 3])
+def test_padding_after_a_text_has_ended_and_rejected_guesses_are_not_rows(guesses):
+    model, seen = tiny("llama"), cp.Activations("L1")
+    tokens = torch.tensor([[1, 2, 3, 1, 2, 3, 1], [4, 5, 6, 7, 4, 5, 6]][: 1 if guesses else 2])
+    options = {"max_new_tokens": 12, "pad_token_id": 0, "prompt_lookup_num_tokens": guesses}
+    free = model.generate(tokens, eos_token_id=None, **options)
+    end = int(free[0, 10])
+    with cp.attach(model, seen):
+        model.generate(tokens, eos_token_id=end, **options)
+    texts = [row[: [*row[7:], end].index(end) + 7][:18] for row in free.tolist()]
+    assert_same(seen, cp.record(model, texts, "L1"))
+
+
+def test_padded_ids_with_no_mask_get_a_warning():
+    model = cp.load("toy-2l")
+    with pytest.warns(UserWarning, match="looks padded"), cp.attach(model, cp.Activations("L1")):
+        model(model.to_tokens(["The cat sat on the mat", "A"]))
+
+
+def test_activations_can_be_pickled(tmp_path):
+    for out in (None, tmp_path):
+        found = cp.record("wired-2l", ["abc", "d"], "L1", out=out)
+        assert_same(pickle.loads(pickle.dumps(found)), found)
 
 
 def test_a_folder_of_version_1_opens(wired):

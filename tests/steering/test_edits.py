@@ -250,7 +250,7 @@ def test_a_vector_gets_the_gradient_of_a_plain_hook_and_is_read_at_each_use():
     torch.testing.assert_close(vector.grad, by_hand.grad)
     with cp.edited(model, cp.Edit("L1", add=frozen)):
         assert not model(tokens).logits.allclose(clean)
-        frozen.zero_()
+        frozen.data.zero_()
         assert model(tokens).logits.equal(clean)
 
 
@@ -352,6 +352,20 @@ def test_bad_input_is_named(edit, message):
         cp.generate(model, prompts, edit(), max_new_tokens=1, tokenizer=letters())
     with pytest.raises(cp.InputError, match=message), cp.edited(model, edit(), tokenizer=letters()):
         model(torch.tensor(prompts))
+
+
+@torch.no_grad()
+def test_rows_are_never_matched_with_the_wrong_prompt():
+    model, batch = tiny("llama"), padded(PROMPTS, "left")
+    mask = torch.nn.functional.pad(batch["attention_mask"], (0, 1), value=1).flip(0)
+    with cp.edited(model, cp.Edit("L1", add=VECTOR, positions="generated")):
+        cache = model(**batch).past_key_values
+        cache.batch_select_indices(torch.tensor([1, 0]))
+        with pytest.raises(cp.InputError, match="reordered"):
+            model(torch.tensor([[1], [2]]), attention_mask=mask, past_key_values=cache)
+    two_texts = cp.edited(model, cp.Edit("L1", add=1, positions=["a", "b"]), tokenizer=letters())
+    with two_texts, pytest.raises(cp.InputError, match="2 texts for 4 prompts"):
+        model(torch.tensor([[1, 2]] * 4))
 
 
 def test_a_position_that_is_never_reached_gets_a_warning():

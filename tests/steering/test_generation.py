@@ -60,6 +60,7 @@ def test_a_models_own_sampling_settings_are_not_used():
     model = tiny("llama")
     expected = greedy(uncached(model), [1, 2, 3], 8)[0]
     model.generation_config.update(do_sample=True, repetition_penalty=5.0, num_beams=2, top_k=3)
+    model.generation_config.update(suppress_tokens=expected[:1], bad_words_ids=[expected[1:2]])
     assert cp.generate(model, [1, 2, 3], max_new_tokens=8)["text_ids"].item() == expected
 
 
