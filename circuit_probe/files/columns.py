@@ -35,7 +35,7 @@ def require(header: Sequence[str], names: Sequence[str], where: str, fix: str) -
 
 
 def mistyped(cell: str, names: Sequence[str]) -> str | None:
-    """The name that a header cell is a slip of the keys for, if any.
+    """The column name that this header cell is a misspelling of, if any.
 
     A looser match would offer `clean_answer` for `wrong_answer`, which is worse than no hint.
     """

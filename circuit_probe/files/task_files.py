@@ -204,7 +204,7 @@ def _check_numbers(name: str, cells: list[Any], field: str, clean: Any, path: Pa
 
 
 def _check_unread(fields: dict[str, Any], unread: list[str], path: PathLike) -> None:
-    """Warn of columns that were probably meant to count. Only a slip of the keys gets a hint."""
+    """Warn of columns that were probably meant to count. Only a misspelling gets a hint."""
     for name in unread:
         if (meant := mistyped(name, list(_FIELD_OF))) and _FIELD_OF[meant] not in fields:
             field = _FIELD_OF[meant]

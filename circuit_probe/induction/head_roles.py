@@ -56,6 +56,8 @@ def borderline(heads: pd.DataFrame, min_score: float) -> np.ndarray:
         return attention_roles(moved, min_score) + roles(moved, min_score)
 
     found = outcome((0, 0, 0, 0))
+    # The ends of the intervals that could change a role: signs for the two attention scores, and
+    # then for the two effects.
     ends = product([(-1, 1), (1, -1), (-1, -1)], [(-1, -1), (1, 1)])
     return np.any([outcome(scores + effects) != found for scores, effects in ends], axis=0)
 

@@ -108,7 +108,11 @@ def find_neurons(
 
     rows = [_faithfulness(paired, held_out, each, empty) for each in metrics]
     attrs = paired.attrs(site=site, top_k=top_k, seed=seed) | {
+        "n_layers": session.n_layers,
+        "n_heads": session.n_heads,
+        "d_model": int(session.stream.embedded.shape[-1]),
         "n_nodes": n_nodes,
+        "n_distinct_held_out": paired.count_distinct(held_out),
         "held_out": paired.ids.pair_index[held_out].tolist(),
         "held_out_clean": float(paired.clean[held_out].mean()),
         "held_out_corrupt": float(paired.corrupt[held_out].mean()),

@@ -54,7 +54,7 @@ class NeuronCircuit:
 
     def _sentences(self) -> list[str]:
         attrs, checks = self.attrs, self.checks.set_index("condition")["faithfulness"]
-        noun, n_pairs = attrs["settings"]["site"], len(attrs["held_out"])
+        noun, n_pairs = attrs["settings"]["site"], attrs["n_distinct_held_out"]
         sem = self.checks["faithfulness_sem"][0]
         kept = _share(checks["circuit"]) + ("" if pd.isna(sem) else f" ± {sem:.2f}")
         sentences = [

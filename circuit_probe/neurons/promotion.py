@@ -20,7 +20,10 @@ _AT_ONCE = 256
 
 
 def promoted_tokens(session: Session, chosen: PatchSite) -> list[list[str]]:
-    """By the direct path to the logits. Empty where there is no such path to read."""
+    """For each unit, the tokens whose logits its write raises most, by the direct path.
+
+    The lists are empty if the unembedding cannot be read, and for a dictionary's error.
+    """
     written = chosen.whole.of or Place("mlp", chosen.whole.layer)
     try:
         readout = session.once(unembedding)
@@ -31,7 +34,7 @@ def promoted_tokens(session: Session, chosen: PatchSite) -> list[list[str]]:
     found = []
     for units in torch.tensor(chosen.units).split(_AT_ONCE):
         writes = _writes(session, chosen, written, units)
-        # The biases of the norm and of the unembedding are the same for a write and its opposite.
+        # Subtracting the opposite write's logits cancels the norm's and the unembedding's biases.
         logits = readout.gain * readout.scale * readout.affine(readout.norm(writes))
         logits -= readout.gain * readout.scale * readout.affine(readout.norm(-writes))
         found += logits.topk(min(_N_TOKENS, logits.shape[1])).indices.tolist()

@@ -22,11 +22,12 @@ class Shares:
     def __init__(self, groups: Groups) -> None:
         self._groups = groups
         self._unseen = np.bincount(groups)
+        """For each group, how many of its pairs are still to come."""
         self._waiting: dict[int, tuple[Tensor, Tensor]] = {}
         """The summed changes and gaps of each group that has pairs still to come."""
         self._n, self._gap, self._gap_squared = 0, 0.0, 0.0
         self._sums = torch.zeros((), dtype=torch.float64)
-        """Of the groups' changes, of their squares, and of their products with the gaps."""
+        """Three running sums over the groups: change, change squared, and change times gap."""
 
     def add(
         self, changes: Float[Tensor, "... pair"], gaps: Float[Tensor, "pair"], pairs: Sequence[int]

@@ -74,6 +74,10 @@ class PairedTask:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def count_distinct(self, pairs: Iterable[int]) -> int:
+        """How many of these pairs there are, if copies count once."""
+        return len({(self.ids.clean[i].tobytes(), self.ids.corrupt[i].tobytes()) for i in pairs})
+
     def plan(self, among: Sequence[int] | None = None) -> list[list[int]]:
         """Cut the pairs, or some of them, into batches."""
         # A group's pairs stay close, so that its sums are not held for long.

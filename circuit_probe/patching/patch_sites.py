@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias, get_args
 
+import numpy as np
 import pandas as pd
 
 from circuit_probe.errors import InputError, UnsupportedModelError, is_integer, nearest
@@ -135,7 +136,7 @@ def read_only(only: object) -> object:
 
 def _names(only: object, kind: str) -> Iterator[object]:
     only = read_only(only)
-    if isinstance(only, dict) and any(value is False for value in only.values()):
+    if isinstance(only, Mapping) and any(np.isscalar(x) and not x for x in only.values()):
         raise InputError("only is a dict, whose values would be ignored. Pass a list of labels.")
     if not isinstance(only, pd.DataFrame):
         # Two integers are a head in a tuple, but two layers in a list or an array.

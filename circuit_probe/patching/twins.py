@@ -30,13 +30,17 @@ def require_twins(paired: PairedTask, sites: Sequence[Site]) -> None:
 
 
 def _rotated(session: Session, sites: list[Site]) -> bool:
-    """Whether the same change in the stream moves a query or key differently at each position."""
+    """Whether the model rotates these queries or keys by their position.
+
+    Every position is given the same stream, so only a rotation can make them differ. Taking the
+    difference between two prompts cancels any positional embedding that is added to them.
+    """
 
     def same_everywhere(x: Tensor) -> Tensor:
         return x[:, -1:].expand_as(x).clone()
 
     kept = Recording()
-    level = [(Site("residual", site.layer), same_everywhere) for site in sites]
-    session.run_bare(session.trial.tokens, [*level, *kept.hooks(sites)])
+    same_stream = [(Site("residual", site.layer), same_everywhere) for site in sites]
+    session.run_bare(session.trial.tokens, [*same_stream, *kept.hooks(sites)])
     changes = (x[0] - x[1] for x in kept.values())
     return any(differ(change, change[:1].expand_as(change)) for change in changes)

@@ -140,9 +140,13 @@ class Vocabulary:
         for index, token in enumerate(ids):
             if token in added and added[token].special and pieces[index] not in text:
                 pieces[index] = "\0"
-        found = "".join(pieces).rfind(text) if text else -1
-        ends = list(accumulate(map(len, pieces)))
-        return None if found < 0 else bisect_left(ends, found + len(text))
+        prompt, ends = "".join(pieces), list(accumulate(map(len, pieces)))
+        if (start := prompt.rfind(text) if text else -1) < 0:
+            return None
+        _warn_if_inside_word(prompt, text, start)
+        if start + len(text) not in ends and text.strip():
+            text = text.rstrip()  # Its last space is the start of the next word's token.
+        return bisect_left(ends, start + len(text))
 
     def position_of(self, ids: Sequence[int] | Ids, text: str, where: str = "The prompt") -> int:
         """As `find_position`, but text that is absent is refused. `where` names the prompt."""
@@ -264,6 +268,16 @@ class Vocabulary:
             start = self.text(anchor)
             _decoded[self.tokenizer] = [text.removeprefix(start) for text in texts]
         return _decoded[self.tokenizer]
+
+
+def _warn_if_inside_word(prompt: str, text: str, start: int) -> None:
+    """In "The key to the keys", someone who asks for "key" hardly means the last word."""
+    as_word = re.compile(r"(?<!\w)" * text[0].isalnum() + re.escape(text) + r"(?!\w)")
+    if text[-1].isalnum() and as_word.search(prompt) and not as_word.match(prompt, start):
+        warn(
+            f"The text {text!r:.60} last occurs inside a longer word, and that position is used. "
+            "To mean the earlier word, add the text that comes before it, or give an index."
+        )
 
 
 def _without_prefix(ids: list[int], prefix: list[int]) -> list[int]:

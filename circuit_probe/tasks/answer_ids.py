@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from circuit_probe.argument_types import TokenLike
 from circuit_probe.errors import InputError, warn
+from circuit_probe.prompts.containers import is_chat
 from circuit_probe.prompts.vocabulary import Vocabulary
 from circuit_probe.tasks.alignment import shared_length
 from circuit_probe.tasks.task_checks import TaskFields
@@ -88,12 +89,14 @@ def _first_difference(
 def _check_spaces(task: TaskFields, pairs: list[int], find: Callable[[str], int | None]) -> None:
     """A word without its space is often a token too, but one that the model would not choose."""
     for name, rows in (("answer", task.answers), ("wrong token", task.wrong)):
-        for index in pairs if rows and isinstance(task.clean[0], str) else []:
-            row = rows[index] if rows else []
+        for index in pairs:
+            row, prompt = rows[index] if rows else [], task.clean[index]
+            if is_chat(prompt) and prompt[-1]["role"] == "assistant":
+                prompt = prompt[-1]["content"]
             words = [token for token in row if isinstance(token, str)]
-            if len(words) < len(row):
+            if not row or len(words) < len(row) or not isinstance(prompt, str):
                 continue
-            joints = [task.clean[index][-2:].rjust(2) + word[:2] for word in words]
+            joints = [prompt[-2:].rjust(2) + word[:2] for word in words]
             if all(map(_TWO_SPACES.match, joints)):
                 return warn(
                     f"In pair {index} the prompt ends with a space, and the {name} {words[0]!r} "

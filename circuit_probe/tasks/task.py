@@ -80,7 +80,7 @@ class Task(task_checks.TaskFields):
         self.unequal, self.long_answers = unequal, long_answers
         self.name: str | None = None
         """A built-in task's name, or the file's."""
-        if metric is None and len(self) > 1 and task_files.looks_like_right_and_wrong(vars(self)):
+        if metric is None and task_files.looks_like_right_and_wrong(vars(self)):
             warn(
                 "Every pair has two answers and no wrong one, so both count as right. If the "
                 'second is wrong, pass it as wrong=. If both are right, pass metric="log_prob". '

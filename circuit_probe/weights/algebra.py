@@ -23,7 +23,7 @@ def eigenvalue_positivity(matrices: Float[Tensor, "*batch n n"]) -> Float[Tensor
 def reduced(
     inner: Float[Tensor, "head d_model d_head"], outer: Float[Tensor, "head d_model d_head"]
 ) -> Float[Tensor, "head d_model rank"]:
-    """A thin stand-in for `inner outerᵀ`: `X` times either has the same norm, for every `X`."""
+    """A thin `R` with `‖X R‖ = ‖X inner outerᵀ‖` for every `X`, so norms need no full product."""
     return inner @ qr(outer, "r")[1].mT
 
 

@@ -190,7 +190,7 @@ def test_a_list_of_answers_that_is_not_of_alternatives_gets_a_warning():
         encode(cp.Task("It is", "It was", [[" Kath", "mand", "u"]]), words)
     for alternatives in ([" is", " was"], [" Mary", "Mary"], ["98", "99"]):
         for row in (alternatives, words.single_ids(alternatives)):
-            encode(cp.Task("It is", "It was", [row]), words)
+            encode(cp.Task("It is", "It was", [row], metric="log_prob"), words)
 
 
 def test_a_word_without_its_space_is_told_of_it():

@@ -220,7 +220,7 @@ def test_a_span_of_years_with_its_first_year_is_the_greater_than_task(tmp_path, 
 
 def test_stored_answers_are_not_taken_for_first_years(tmp_path):
     for answers in ([[97]], [[97, 98]]):
-        task = cp.Task("From 1397 to 13", "From 1301 to 13", answers)
+        task = cp.Task("From 1397 to 13", "From 1301 to 13", answers, metric="log_prob")
         cp.export(task.table(), tmp_path / "t.parquet")
         assert cp.read_task(tmp_path / "t.parquet") == task
 
