@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import inspect
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Int
 from torch import Tensor, nn
-from transformers import PretrainedConfig
 from transformers.models.auto import modeling_auto
 
 from circuit_probe.adapters.base import Adapter, Call, CallReader
 from circuit_probe.adapters.hooked import PER_HEAD_FLAGS, read_lens_call
 from circuit_probe.errors import UnsupportedModelError
 from circuit_probe.hooks.changes import Changes, has_hooks, this_thread
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 _READABLE = (None, "sdpa", "eager")
 """The attention implementations whose patterns can be read; flash and flex hide theirs."""

@@ -29,6 +29,7 @@ class TrialRun:
         self.adapter, self.dtype = adapter, torch.promote_types(dtype, torch.float32)
         self.modules = adapter.modules
         self.facts: dict[str, Any] = {}
+        """What `find_attention.remembered` keeps about this model from call to call."""
         self.precision = Precision(self.modules, self.dtype)
         if any(module.weight.dtype == torch.int8 for module in self.precision.quantised):
             warn(

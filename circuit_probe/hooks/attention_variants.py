@@ -41,6 +41,6 @@ def as_product(
 
 @cache
 def with_visible_body(function: Any) -> Any:
-    """A copy of a torch function whose inner calls a mode sees, instead of the one outer call."""
+    """Copy a torch function, so that a `TorchFunctionMode` sees the calls inside it."""
     names = function.__globals__ | {"has_torch_function": lambda _: False}
     return FunctionType(function.__code__, names, argdefs=function.__defaults__)

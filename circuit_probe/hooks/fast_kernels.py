@@ -14,9 +14,9 @@ from torch.nn.attention import SDPBackend
 from circuit_probe.hooks.changes import Changes, Forward
 
 
-def use_faster_kernels(changes: Changes, network: nn.Module) -> None:
+def use_faster_kernels(changes: Changes, modules: list[nn.Module]) -> None:
     """Swap in a faster GELU. It rounds differently, so this is for our own runs only."""
-    for module in network.modules():
+    for module in modules:
         kind = type(module)
         if (kind.__module__, kind.__name__) == ("transformers.activations", "NewGELUActivation"):
             changes.wrap(module, _fused_gelu)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
-
-from transformers import PreTrainedTokenizerBase
+from typing import TYPE_CHECKING, Any
 
 from circuit_probe.errors import InputError
 from circuit_probe.files.text import check_format_version
@@ -14,6 +12,9 @@ from circuit_probe.loading.sources import Source
 from circuit_probe.loading.state_files import config_in, state_in
 from circuit_probe.toys.config import ModelConfig, merge_fields
 from circuit_probe.toys.transformer import AttentionOnlyTransformer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 def open_checkpoint(

@@ -8,12 +8,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 import transformers
-from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from circuit_probe.argument_types import TokenizerLike
 from circuit_probe.errors import InputError, is_integer, warn
@@ -22,6 +21,9 @@ from circuit_probe.files.text import read_json_object
 from circuit_probe.loading.fetching import check_access, explained
 from circuit_probe.loading.revisions import cached_commit
 from circuit_probe.loading.state_files import unwrapped_state
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 MAX_LAYERS = 2048
 """Far past any real model. Building a config that asks for more could take hours."""

@@ -6,10 +6,9 @@ import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from circuit_probe.adapters.base import Adapter
 from circuit_probe.adapters.huggingface import TransformersAdapter
@@ -21,6 +20,9 @@ from circuit_probe.loading import hub
 from circuit_probe.loading.opening import load
 from circuit_probe.prompts.tokenizer_conventions import is_outgrown
 from circuit_probe.prompts.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
 @dataclass

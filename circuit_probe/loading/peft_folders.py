@@ -5,13 +5,16 @@ from __future__ import annotations
 import warnings
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
-from transformers import PreTrainedModel
 
 from circuit_probe.errors import InputError, UnsupportedModelError
 from circuit_probe.hooks.stored_weights import devices_of
 from circuit_probe.loading.fetching import explained
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def import_peft(folder: Path | str) -> ModuleType:

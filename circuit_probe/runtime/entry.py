@@ -107,7 +107,7 @@ def _prepared(subject: Subject, options: Options) -> Session:
         if module.training:
             changes.set(module, "training", False)
     uncompiled(changes, subject)
-    use_faster_kernels(changes, adapter.network)
+    use_faster_kernels(changes, adapter.modules)
     return Session(subject, options, changes)
 
 

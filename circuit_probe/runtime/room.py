@@ -59,7 +59,7 @@ class Room:
         self._trial, self._anatomy = trial, anatomy
         self._on_cpu = trial.device.type == "cpu"
         self._halvings, self._ceiling = 0, _ACCELERATOR_TOKENS
-        self._last_answer = 0
+        self._last_token_budget = 0
         self.most_rows = self._most_tokens = 0
 
     @cached_property
@@ -85,8 +85,8 @@ class Room:
             # Logits and patterns are each held up to four times over, on the way to a result.
             numbers = kept + 4 * (d_vocab + pattern)
             tokens = self._free // (numbers * self._trial.dtype.itemsize)
-        self._last_answer = max(1, min(tokens, self._ceiling))
-        return self._last_answer
+        self._last_token_budget = max(1, min(tokens, self._ceiling))
+        return self._last_token_budget
 
     def note(self, tokens: Int[Tensor, "batch pos"]) -> None:
         """Record the size of a forward pass, which is what `halve` will halve."""
@@ -96,11 +96,13 @@ class Room:
 
     def halve(self) -> bool:
         """Make later batches half as large, and say whether that can help."""
-        if self.most_rows == 1 or self._last_answer <= 1:
+        if self.most_rows == 1 or self._last_token_budget <= 1:
             return False
-        self._ceiling = min(self._last_answer, self._most_tokens or self._last_answer) // 2
+        self._ceiling = (
+            min(self._last_token_budget, self._most_tokens or self._last_token_budget) // 2
+        )
         self._halvings += 1
-        self._last_answer = self.most_rows = self._most_tokens = 0
+        self._last_token_budget = self.most_rows = self._most_tokens = 0
         return True
 
 

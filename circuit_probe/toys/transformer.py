@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -12,12 +12,14 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from transformer_lens import ActivationCache, FactoredMatrix, hook_points
 from transformer_lens.hook_points import HookPoint
-from transformers import PreTrainedTokenizerBase
 
 from circuit_probe.errors import InputError, check_choice
 from circuit_probe.toys.config import ModelConfig
 from circuit_probe.toys.layers import Embed, PosEmbed, ToyBlock, Unembed, make_norm
 from circuit_probe.toys.text_methods import TextMethods
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # Version 2 has this class in `hook_points`; later versions have it at the top.
 HookedRootModule: Any = vars(hook_points).get("HookedRootModule") or (
