@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.container import Container
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from numpy.typing import ArrayLike
 
 from circuit_probe.viz.canvas import (
@@ -74,6 +74,8 @@ def plot_faithfulness(circuit: CurveResult | pd.DataFrame, *, ax: Axes | None = 
             entries.append((_points(axis, [n_parts], row, style), name.format(parts=parts)))
     if curve["size"].max() > 10 * max(curve["size"].min(), 1):
         axis.set_xscale("log" if curve["size"].min() > 0 else "symlog")
+        if curve["size"].max() < 100 * curve["size"].min():  # Powers of ten would be too few.
+            axis.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axis.xaxis.set_minor_formatter(NullFormatter())
     else:
         axis.locator_params("x", integer=True)

@@ -74,10 +74,13 @@ def plot_sweep(table: pd.DataFrame, *, score: str | None = None, ax: Axes | None
 
     height = 2.2 + 0.08 * len(lines) if over_time else 0.8 + 0.22 * len(lines)
     figure, axes = panels(ax, (COLUMN if len(names) == 1 else PAGE, height), 1, len(names))
-    styles = {
+    styles: dict[str, Style] = {
         line: {"color": colour, "marker": marker, "markersize": 2.5, "linewidth": 1.1}
         for line, colour, marker in zip(lines, cycle(SERIES), cycle(_MARKERS))
     }
+    if "faithfulness" in table:  # Groups in one chain have one effect, and would hide each other.
+        for index, style in enumerate(styles.values()):
+            style |= {"fillstyle": "none", "markersize": 2.5 + 1.5 * (index % 4)}
     entries: dict[str, LegendEntry] = {}
     for axis, name in zip(axes, names, strict=True):
         if over_time:
