@@ -19,7 +19,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from circuit_probe.errors import InputError, is_integer
 
@@ -128,6 +128,11 @@ def parse_place(value: object) -> Place:
 
 def parse_places(values: object) -> list[Place]:
     """Read one place or a list of them, keeping the order and dropping repeats."""
+    if isinstance(listed := _plain(values), list) and (two := _two_integers(listed)):
+        raise InputError(
+            f'{listed} could be two layers or one head. Write ["L{two[0]}", "L{two[1]}"] for the '
+            f'stream into those layers, or "L{two[0]}H{two[1]}" for the head.'
+        )
     places = list(dict.fromkeys(map(parse_place, one_or_many(values))))
     if not places:
         raise InputError('The list of places is empty. Name at least one, such as ["L1"].')
@@ -158,7 +163,7 @@ def parse_layers(values: object) -> list[int] | None:
     if values is None:
         return None
     values = _plain(values)
-    layers = list(values) if isinstance(values, Iterable) else [values]
+    layers: list[Any] = list(values) if isinstance(values, Iterable) else [values]
     if not layers or not all(is_integer(layer) and layer >= 0 for layer in layers):
         raise InputError(f"layers is {values!r}, but must list layer numbers, such as [0, 1].")
     return sorted({int(layer) for layer in layers})

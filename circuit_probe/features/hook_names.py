@@ -26,7 +26,7 @@ _MLP_INPUTS = (BEFORE_GAIN, "mlp.hook_in", "hook_mlp_in", "ln2.hook_out")
 def place_of_hook(name: str, *, transcoder: bool = False) -> Place | None:
     """Reads TransformerLens's `blocks.3.hook_mlp_out`, and a module's path, `layers.3.mlp`.
 
-    The stream after the last layer is given as the one that would enter the next.
+    A layer's output is returned as the next layer's input, even for the last layer.
     """
     if _EMBEDDING.fullmatch(name):
         return Place("residual", 0)

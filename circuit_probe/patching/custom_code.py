@@ -6,28 +6,18 @@ is invisible to a model that treats every token alike, but not to code such as `
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import nn
 
 from circuit_probe.anatomy.trial_run import differ
 from circuit_probe.hooks.changes import has_hooks
-from circuit_probe.hooks.wrappers import hook_tables, own_forward
+from circuit_probe.hooks.wrappers import hook_tables
 from circuit_probe.prompts.batches import Ids
+from circuit_probe.runtime.custom_forwards import custom_forwards
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.shortcuts import Shortcut
-
-_LIBRARIES = {
-    *("torch", "transformers", "transformer_lens", "circuit_probe"),
-    *("accelerate", "peft", "bitsandbytes"),
-}
-"""Their modules single out no position and cut no gradient, so they are spared the checks."""
-
-
-def custom_forwards(session: Session) -> list[nn.Module]:
-    """The modules that run the user's code: their own classes, and any with a replaced forward."""
-    return [m for m in session.trial.modules if _is_custom(own_forward(m))]
 
 
 def name_custom_code(session: Session, inside: nn.Module) -> Iterator[str]:
@@ -53,11 +43,3 @@ def must_run_alone(session: Session, prompt: Ids) -> bool:
     shortcut = Shortcut(memory, fresh=lambda *_: all_but_first, copies=2)
     stacked = session.run(tokens.repeat(2, 1), logits_at=ends, shortcut=shortcut)
     return differ(stacked, alone.repeat(2, 1), max(1e-4, 4 * torch.finfo(session.dtype).eps))
-
-
-def _is_custom(code: Callable[..., object]) -> bool:
-    """`functools.wraps` copies `__module__`, so this asks `__globals__`, behind decorators too."""
-    code = getattr(code, "func", code)
-    module = getattr(code, "__globals__", {}).get("__name__", type(code).__module__)
-    inner = getattr(code, "__wrapped__", None)
-    return module.partition(".")[0] not in _LIBRARIES or (inner is not None and _is_custom(inner))

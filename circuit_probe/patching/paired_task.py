@@ -14,11 +14,12 @@ from jaxtyping import Float, Int
 from circuit_probe.argument_types import PositionLike
 from circuit_probe.errors import InputError, UnsupportedModelError, nearest, warn
 from circuit_probe.hooks.changes import has_hooks
-from circuit_probe.patching.custom_code import custom_forwards, must_run_alone
+from circuit_probe.patching.custom_code import must_run_alone
 from circuit_probe.patching.effect_shares import Shares
 from circuit_probe.patching.pair_groups import group_pairs
 from circuit_probe.patching.task_argument import TaskLike, as_task
 from circuit_probe.prompts.batches import Prompts
+from circuit_probe.runtime.custom_forwards import custom_forwards
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.stream_ends import Unembedding, unembedding
 from circuit_probe.runtime.user_runs import ablations_of

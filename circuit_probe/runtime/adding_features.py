@@ -211,7 +211,7 @@ def _fitted(
         readings.append(replace(plain, is_transcoder=True))
     if described.is_transcoder and described.may_read_before_gain:
         sublayer = session.stream.find("mlp", host.layer)
-        norm = read_norm(session.trial, sublayer and sublayer.norm)
+        norm = read_norm(session.trial, sublayer.norm if sublayer else None)
         if norm.gain is not None and norm.bias is not None:
             readings.insert(0, replace(readings[0], undone_norm=(norm.gain, norm.bias)))
 

@@ -23,6 +23,7 @@ from circuit_probe.prompts.batches import Batch, Prompts
 from circuit_probe.prompts.encoding import read_prompts
 from circuit_probe.prompts.repeats import random_repeats
 from circuit_probe.prompts.vocabulary import Vocabulary
+from circuit_probe.runtime.custom_forwards import custom_forwards
 from circuit_probe.runtime.forward_pass import run
 from circuit_probe.runtime.open_blocks import editing_blocks, open_edit_notes
 from circuit_probe.runtime.options import Options, ScoringOptions
@@ -164,8 +165,9 @@ class Session(PreparedModel):
         self, prompts: Prompts, tokens: int | None = None, *, unpadded: bool = False
     ) -> Iterator[list[int]]:
         """Which prompts go in each batch. With `unpadded`, only those of one length share one."""
-        tokens = tokens or self.batch_tokens(max(map(len, prompts.ids)))
-        one_length = unpadded or self.adapter.length_matters or self.edits_by_position
+        lengths = set(map(len, prompts.ids))
+        tokens = tokens or self.batch_tokens(max(lengths))
+        one_length = unpadded or (len(lengths) > 1 and self._padding_matters())
         return prompts.plan(tokens, self.options.batch_size, one_length)
 
     def batches(self, prompts: Prompts, progress: str | Bar) -> Iterator[Batch]:
@@ -186,6 +188,12 @@ class Session(PreparedModel):
         if dictionaries := self.subject.dictionaries:
             found["dictionaries"] = [each.note() for each in dictionaries]
         return found | open_edit_notes(self.adapter)
+
+    def _padding_matters(self) -> bool:
+        """A user's code such as `x[:, -1] += v` would edit a shorter prompt's padding."""
+        if self.adapter.length_matters or self.edits_by_position:
+            return True
+        return has_hooks(self.adapter.modules) or bool(self.once(custom_forwards))
 
     def _extent(self) -> str:
         layers = list(self.anatomy.attention)

@@ -260,7 +260,7 @@ class UserCalls:
         is_ids = isinstance(given, Tensor) and given.ndim == 2 and not given.is_floating_point()
         mask = kwargs.get("attention_mask")
         if mask is None and reader is not None and isinstance(given, list):
-            named = {k: kwargs[k] for k in ("prepend_bos", "padding_side") if k in kwargs}
+            named = {k: v for k, v in kwargs.items() if k in ("prepend_bos", "padding_side")}
             mask = reader((given,), named).mask
         config = kwargs.get("generation_config") or getattr(owner, "generation_config", None)
         beams = kwargs.get("num_beams") or getattr(config, "num_beams", None) or 1

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from circuit_probe.argument_types import DtypeLike, PromptsLike, TokenizerLike
 from circuit_probe.errors import known_options
-from circuit_probe.labels import Place, PlacesLike, parse_places
+from circuit_probe.labels import Place, PlacesLike, one_or_many, parse_places
 from circuit_probe.loading.live import take_live
 from circuit_probe.runtime.ablation_values import (
     AblationMethod,
@@ -69,7 +69,7 @@ def ablated(
         [{'heads': ['L1H0'], 'method': 'zero'}]
     """
     method = check_method(method)
-    places = None if heads is None else parse_places(heads)
+    places = None if heads is None else parse_places(one_or_many(heads))
 
     def open_block(session: Session) -> tuple[Session, OpenBlock]:
         labels, slices = _slices(session, places)

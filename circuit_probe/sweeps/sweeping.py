@@ -98,7 +98,7 @@ def sweep(
         metric: Replaces the task's own.
         n_pairs: How many pairs of a built-in task to draw.
         direction, method: As in `cp.patch`.
-        columns, unequal, long_answers: For your own pairs, as in `cp.read_task`.
+        columns, unequal, long_answers: As in `cp.read_task`. A built-in task takes `unequal`.
         jobs: How many processes to use on this machine. −1 is one for each core.
         scheduler: The address of a Dask scheduler, to use its workers instead.
         n_sequences, period, prepend_bos, truncate, batch_size: As in `cp.score_heads`.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from circuit_probe.errors import InputError, check_choice, check_integer, nearest
 from circuit_probe.files.atomic import user_path
@@ -22,6 +22,7 @@ class TaskChoice:
     task: Task | str
     metric: MetricLike | None = None
     n_pairs: int | None = None
+    unequal: Unequal | None = None
 
     @classmethod
     def of(
@@ -41,13 +42,14 @@ class TaskChoice:
         if not (metric is None or callable(metric)):
             check_choice("metric", metric, METRICS)
         if isinstance(task, str) and task in TASK_NAMES:
-            if any(option is not None for option in (columns, unequal, long_answers)):
+            if columns is not None or long_answers is not None:
                 raise InputError(
-                    "columns, unequal and long_answers describe your own pairs, so they do not "
-                    f"apply to the built-in task {task!r}. Leave them out."
+                    "columns and long_answers describe your own pairs, so they do not apply to "
+                    f"the built-in task {task!r}. Leave them out."
                 )
+            check_choice("unequal", unequal, (None, *get_args(Unequal)))
             n_pairs = None if n_pairs is None else check_integer("n_pairs", n_pairs, 1, MAX_PAIRS)
-            return cls(task, metric, n_pairs)
+            return cls(task, metric, n_pairs, unequal)
         if isinstance(task, Task):
             if columns is not None:
                 raise InputError("columns names the columns of a task's file, and this is a Task.")
@@ -72,7 +74,8 @@ class TaskChoice:
         """Its part of a job's key. `None` if the metric is a function, which no key can cover."""
         if isinstance(self.task, Task):
             return self.task.digest()
-        return None if callable(self.metric) else [self.task, self.metric, self.n_pairs]
+        newer = [] if self.unequal is None else [self.unequal]  # Stored jobs keep their keys.
+        return None if callable(self.metric) else [self.task, self.metric, self.n_pairs, *newer]
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -81,14 +84,16 @@ class TaskChoice:
             options = {k: v for k, v in self.task.arguments().items() if isinstance(v, str)}
             return options | {"task": self.task.name, "metric": self.task.metric_name}
         metric = "function" if callable(self.metric) else self.metric
-        return {"task": self.task, "metric": metric, "n_pairs": self.n_pairs}
+        unequal = {} if self.unequal is None else {"unequal": self.unequal}
+        return {"task": self.task, "metric": metric, "n_pairs": self.n_pairs} | unequal
 
     def fitted(self, model: Model, **options: Any) -> Task:
         """The task, drawn for this model if it is a name. `options` are those of `make_task`."""
         if isinstance(self.task, Task):
             return self.task
         options |= {} if self.n_pairs is None else {"n": self.n_pairs}
-        return _changed(make_task(self.task, model, **options), metric=self.metric)
+        drawn = make_task(self.task, model, **options)
+        return _changed(drawn, metric=self.metric, unequal=self.unequal)
 
 
 def _changed(task: Task, **options: Any) -> Task:

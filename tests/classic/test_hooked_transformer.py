@@ -152,3 +152,13 @@ def test_composition_equals_transformer_lens(kind):
     index = [table[name].tolist() for name in ("source_layer", "source_head", "layer", "head")]
     expected = model.all_composition_scores(kind)[tuple(index)]
     torch.testing.assert_close(torch.tensor(table["score"].tolist()), expected)
+
+
+def test_a_prediction_is_traced_through_heads_and_neurons():
+    mlp = {"attn_only": False, "d_mlp": 24, "act_fn": "silu", "gated_mlp": True}
+    model = classic(**mlp, normalization_type="RMS", use_normalization_before_and_after=True)
+    why = cp.explain_prediction(model, [1, 3, 4, 5, 3, 4], 5, against=6, max_nodes=20)
+    logits = model(torch.tensor([[1, 3, 4, 5, 3, 4]]))[0, -1]
+    total = why.tokens["flow"].sum() + why.attrs["bias"]
+    assert total == pytest.approx(float(logits[5] - logits[6]), abs=1e-3)
+    assert {"head", "neuron"} <= set(why.nodes["kind"])

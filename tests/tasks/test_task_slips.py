@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import circuit_probe as cp
 from circuit_probe.prompts.vocabulary import Vocabulary
+from circuit_probe.sweeps.task_source import TaskChoice
 
 WORDS = ["?", "▁The", "▁key", "▁keys", "▁to", "▁the", "▁door", "▁is", "▁are", "▁"]
 
@@ -64,3 +65,21 @@ def test_a_space_at_the_end_of_an_open_reply_is_warned_of():
 def test_only_refuses_a_dict_that_leaves_a_head_out(wired, no):
     with pytest.raises(cp.InputError, match="values would be ignored"):
         cp.patch(wired, random_task(), only={"L0H0": True, "L0H1": no})
+
+
+def test_a_list_of_two_layers_is_not_taken_for_a_head(wired):
+    for call in (
+        lambda: cp.record(wired, "abc", [0, 1]),
+        lambda: cp.Edit(np.array([0, 1]), scale=0),
+        lambda: cp.find_directions(wired, random_task(), at=[0, 1]),
+    ):
+        with pytest.raises(cp.InputError, match=r'two layers or one head.*\["L0", "L1"\]'):
+            call()
+    with cp.ablated(wired, [0, 1], method="zero"):  # It has always taken heads in this form.
+        assert cp.token_losses(wired, "abc").attrs["ablated"][0]["heads"] == ["L0H1"]
+
+
+def test_a_built_in_task_can_be_told_to_drop_unequal_twins():
+    usual, dropping = TaskChoice.of("capitals"), TaskChoice.of("capitals", unequal="drop")
+    assert [each.fitted("toy-2l").unequal for each in (usual, dropping)] == ["align", "drop"]
+    assert usual.identity == ["capitals", None, None] != dropping.identity
