@@ -17,7 +17,8 @@ TESTING := OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 unexport PYTHONDONTWRITEBYTECODE
 
 # Installs, test runs and linters go side by side, so that no core waits on a download or a browser.
-MAKEFLAGS += -j4
+# One that fails does not stop the others.
+MAKEFLAGS += -j4 -k
 
 .PHONY: demo test test-main test-classic lint bench browser manual lowest
 

@@ -206,7 +206,7 @@ def test_attention_that_shows_no_pattern_is_switched_for_our_runs_alone(attentio
     with pytest.raises(cp.UnsupportedModelError, match='"sdpa"'), cp.attach(model, cp.Patterns()):
         pass
     refused = cp.check(model).query("not supported")["analysis"]
-    assert refused.tolist() == ["attach", "ablated", "patch mixer"]
+    assert refused.tolist() == ["attach", "ablated", "edited", "patch mixer"]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])

@@ -49,7 +49,7 @@ def until_end(ids):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_recordings_and_steered_text_equal_plain_hooks_with_no_cache(family):
-    model = tiny(family)
+    model, vector = tiny(family), VECTOR.flip(0)
     by_hand, edits, seen = plain_hooks.places(model), [], {}
     recorded = cp.record(model, PROMPTS, list(by_hand))
     for label, (module, columns) in by_hand.items():
@@ -58,13 +58,13 @@ def test_recordings_and_steered_text_equal_plain_hooks_with_no_cache(family):
             for prompt in PROMPTS:
                 uncached(model)(torch.tensor([prompt]))
         torch.testing.assert_close(recorded[label], torch.cat(rows), atol=1e-4, rtol=1e-4)
-        edits.append(cp.Edit(label, add=VECTOR[: rows[0].shape[1]], positions=[-2, -1, 10]))
+        edits.append(cp.Edit(label, add=vector[: rows[0].shape[1]], positions=[-2, -1, 10]))
 
     table = cp.generate(model, PROMPTS, *edits, max_new_tokens=5)
     for prompt, row in zip(PROMPTS, table.itertuples(), strict=True):
         assert row.text_ids == until_end(greedy(uncached(model), prompt, 5)[0])
         with plain_hooks.all_hooked(
-            by_hand, adding(VECTOR, [len(prompt) - 2, len(prompt) - 1, 10])
+            by_hand, adding(vector, [len(prompt) - 2, len(prompt) - 1, 10])
         ):
             assert row.text_edited_ids == until_end(greedy(uncached(model), prompt, 5)[0])
     assert table["text_ids"].tolist() != table["text_edited_ids"].tolist()

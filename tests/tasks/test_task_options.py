@@ -185,7 +185,9 @@ def test_a_list_of_answers_that_is_not_of_alternatives_gets_a_warning():
         cp.Task(["a", "b"], ["c", "d"], torch.tensor([[1, 2], [3, 4]]))
     for text in (" Kuala Lumpur", " Kathmandu", " 12345", " 😀😀", "<|endoftext|> is"):
         with pytest.warns(UserWarning, match='alternatives.*long_answers="first"'):
-            encode(cp.Task("It is", "It was", [words.tokenizer.encode(text)]), words)
+            encode(
+                cp.Task("It is", "It was", [words.tokenizer.encode(text)], metric="log_prob"), words
+            )
     with pytest.warns(UserWarning, match="spell ' Kathmandu'"):
         encode(cp.Task("It is", "It was", [[" Kath", "mand", "u"]]), words)
     for alternatives in ([" is", " was"], [" Mary", "Mary"], ["98", "99"]):
