@@ -11,7 +11,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Sequence
 from contextlib import nullcontext
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from typing_extensions import Unpack
 from circuit_probe.adapters.huggingface import BridgeAdapter, TransformersAdapter
 from circuit_probe.adapters.plain import PlainAdapter
 from circuit_probe.argument_types import PromptsLike
-from circuit_probe.errors import InputError, check_integer, check_number
+from circuit_probe.errors import InputError, check_integer, check_number, warn
 from circuit_probe.hooks.changes import Changes, Forward, has_hooks, this_thread, unwatched
 from circuit_probe.hooks.module_io import first_tensor, replaced
 from circuit_probe.progress import Bar
@@ -32,14 +32,20 @@ from circuit_probe.prompts.batches import Prompts
 from circuit_probe.prompts.vocabulary import Vocabulary
 from circuit_probe.runtime.chosen_positions import ChosenPositions
 from circuit_probe.runtime.entry import Model, analysis, open_session
-from circuit_probe.runtime.open_blocks import OpenBlock, watched
+from circuit_probe.runtime.open_blocks import OpenBlock, editing_blocks, watched
 from circuit_probe.runtime.options import SeededRunOptions
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.sites import Args, Kwargs
 from circuit_probe.runtime.user_calls import Generation
 from circuit_probe.runtime.user_runs import hook_user_runs
 from circuit_probe.steering.edit import Edit
-from circuit_probe.steering.edited import PlacedEdits, check_edits, locate_edits, warn_unreached
+from circuit_probe.steering.edited import (
+    PlacedEdits,
+    Unreached,
+    check_edits,
+    locate_edits,
+    warn_unreached,
+)
 from circuit_probe.tables import make_table
 
 MAX_NEW_TOKENS = 100_000
@@ -89,13 +95,16 @@ def generate(
     unreached = []
     with Bar("Generating", len(read) * max_new_tokens * (2 if edits else 1)) as bar:
         writer = _Writer(session, read, max_new_tokens, temperature, bar)
-        for indices in writer.plan():
+        plan = writer.plan()
+        for indices in plan:
             plain |= writer.write(indices, None)
-            if edits:
-                placed = PlacedEdits(session, [x._for_prompts(indices) for x in edits], located)
-                steered |= writer.write(indices, placed.block())
-                unreached.append(placed.unreached())
-    warn_unreached(set.intersection(*unreached) if unreached else set())
+        for indices in plan if edits else ():
+            placed = PlacedEdits(session, [x._for_prompts(indices) for x in edits], located)
+            steered |= writer.write(indices, placed.block())
+            unreached.append(placed.unreached())
+    if edits:
+        warn_unreached(never := set.intersection(*unreached))
+        _warn_of_short_prompts(read, edits, steered, max_new_tokens, never)
 
     vocabulary, numbers = session.vocabulary, range(len(read))
     columns: dict[str, object] = {"prompt_index": np.array(numbers), "prompt": session.texts(read)}
@@ -115,6 +124,9 @@ def generate(
 
 def _check_fit(session: Session, prompts: Prompts, edits: Sequence[Edit], n_new: int) -> None:
     """Refuse what would fail part of the way through."""
+    for block in editing_blocks(session.adapter):
+        if block.own_run_refusal:
+            raise InputError(f"{block.own_run_refusal} Or pass that edit to cp.generate itself.")
     for number, ids in enumerate(prompts.ids):
         if session.n_ctx is not None and len(ids) + n_new - 1 > session.n_ctx:
             raise InputError(
@@ -126,6 +138,30 @@ def _check_fit(session: Session, prompts: Prompts, edits: Sequence[Edit], n_new:
         chosen.check_count(len(prompts))
         for number, ids in enumerate(prompts.ids if chosen.n_texts else ()):
             chosen.count(ids, number)
+
+
+def _warn_of_short_prompts(
+    prompts: Prompts,
+    edits: Sequence[Edit],
+    written: dict[int, list[int]],
+    n_new: int,
+    already_named: Unreached,
+) -> None:
+    """A row that an edit passed by would look like one on which it has no effect."""
+    for number, edit in enumerate(edits):
+        for at in edit._positions if isinstance(edit._positions, list) else ():
+            if isinstance(at, str) or (number, at) in already_named:
+                continue
+            missed = [
+                index
+                for index, ids in enumerate(prompts.ids)
+                if not -len(ids) <= at < len(ids) + min(len(written[index]), n_new - 1)
+            ]
+            if missed:
+                warn(
+                    f"Edit {number} never reached the position {at} in {len(missed)} prompt(s), "
+                    f"first prompt {missed[0]}, so it changed nothing there."
+                )
 
 
 def _continuation(vocabulary: Vocabulary, prompt: list[int], new: list[int]) -> str:
@@ -161,14 +197,20 @@ class _Writer:
         )
         longest = max(map(len, self.prompts.ids)) + self.n_new
         rows = session.options.batch_size or max(1, session.batch_tokens(longest) // longest)
-        return list(self.prompts.plan(0, rows, one_length=not pads))
+        opened = watched.get(id(adapter.network))
+        if opened is None or all(block.notes for block in opened.blocks):
+            return list(self.prompts.plan(0, rows, one_length=not pads))
+        # An attached pass numbers the prompts as they come, so they must come in their order.
+        ids = self.prompts.ids
+        runs = [list(run) for _, run in groupby(range(len(ids)), lambda i: pads or len(ids[i]))]
+        return [run[start : start + rows] for run in runs for start in range(0, len(run), rows)]
 
     def write(self, indices: list[int], edits: OpenBlock | None) -> dict[int, list[int]]:
         """Each prompt's new ids, up to any end-of-text token."""
         session, reversed_ids = self.session, [self.prompts.ids[i][::-1] for i in indices]
         batch = Prompts(reversed_ids).batch(range(len(indices)), session.device)
         tokens, mask = batch.tokens.flip(1), batch.mask.flip(1)  # Padded on the left.
-        done = self.bar.n + len(indices) * self.n_new
+        done, chooser = self.bar.n + len(indices) * self.n_new, _Chooser(self, indices)
         # With no edits of ours, a block is still opened to tell the user's own what the prompt is.
         block = edits or OpenBlock(lambda rows: [])
         follow = edits is not None or id(self.adapter.network) in watched
@@ -178,9 +220,16 @@ class _Writer:
                 changes.set(this_thread, "own_run", False)
                 session.precision.apply(changes)
                 session.room.note(tokens)
-                new = self._run(changes, tokens, mask, _Chooser(self, indices)).tolist()
+                new = self._run(changes, tokens, mask, chooser).tolist()
         self.bar.advance(done - self.bar.n)
-        rows = (list(takewhile(lambda token: token not in self.ends, row)) for row in new)
+        rows = [list(takewhile(lambda token: token not in self.ends, row)) for row in new]
+        for index, row, finite in zip(indices, rows, chooser.finite(), strict=True):
+            if not finite[: len(row) + 1].all():
+                raise InputError(
+                    f"On prompt {index}{'' if edits is None else ' with the edits'}, the logits "
+                    "hold NaN or an infinity, so there is no token to choose. Does an edit or a "
+                    "hook divide by zero, or is a value too large for the model's type?"
+                )
         return dict(zip(indices, rows, strict=True))
 
     def _run(
@@ -238,9 +287,16 @@ class _Chooser:
         self._temperature, self._bar = writer.temperature, writer.bar
         seed = writer.session.options.seed
         self._draws = [np.random.default_rng([seed, index]) for index in indices]
+        self._largest: list[Tensor] = []
+
+    def finite(self) -> Bool[Tensor, "batch step"]:
+        """Where there was a token to choose. It is read once, so that no step waits for a GPU."""
+        return torch.stack(self._largest, 1).isfinite().cpu()
 
     def noisy(self, logits: Tensor) -> Tensor:
         self._bar.advance(len(logits))
+        with unwatched():
+            self._largest.append(logits.amax(1))
         if not self._temperature:
             return logits
         noise = np.stack([draw.gumbel(size=logits.shape[1]) for draw in self._draws])

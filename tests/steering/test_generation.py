@@ -88,3 +88,32 @@ def test_an_open_block_acts_on_both_continuations_and_knows_the_prompt():
 def test_text_past_the_context_is_refused_first():
     with pytest.raises(cp.InputError, match="context is 64, so at most 5 can follow"):
         cp.generate(random_toy(), random_ids(60), max_new_tokens=6)
+
+
+@pytest.mark.parametrize("build", [random_toy, lambda: tiny("llama")])
+def test_logits_that_are_not_numbers_give_no_text(build):
+    edit = cp.Edit("L1", apply=lambda x: x / 0, positions=3)
+    with pytest.raises(cp.InputError, match="prompt 0 with the edits, the logits hold NaN"):
+        cp.generate(build(), [1, 2, 3], edit, max_new_tokens=2)
+
+
+@pytest.mark.parametrize("build", [random_toy, lambda: tiny("llama")])
+def test_an_attached_pass_numbers_the_prompts_as_the_table_does(build):
+    model, seen = build(), cp.Activations("L1", positions="prompt")
+    with cp.attach(model, seen):
+        cp.generate(model, PROMPTS, cp.Edit("L1", add=1), max_new_tokens=2, batch_size=2)
+    assert seen.index.groupby("prompt_index")["token_id"].agg(list).tolist() == PROMPTS * 2
+
+
+def test_an_open_edits_texts_are_not_matched_with_sorted_prompts():
+    model, edit = tiny("llama"), cp.Edit("L1", add=1, positions=["a", "b"])
+    block = cp.edited(model, edit, tokenizer=letters())
+    with pytest.raises(cp.InputError, match="pass that edit to cp.generate"), block:
+        cp.generate(model, ["a b", "b a c"], max_new_tokens=1, tokenizer=letters())
+
+
+@pytest.mark.parametrize("position", [-3, 3])
+def test_a_prompt_too_short_for_an_edit_is_named(position):
+    edit = cp.Edit("L1", add=1, positions=position)
+    with pytest.warns(UserWarning, match=r"in 1 prompt\(s\), first prompt 1,"):
+        cp.generate(random_toy(), PROMPTS, edit, max_new_tokens=2)
