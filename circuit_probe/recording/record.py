@@ -46,6 +46,7 @@ def record(
     Args:
         model: A live model, or a name or path to load.
         prompts: Text, ids or chats. With `out`, they may be a generator or a streamed dataset.
+            A chat that ends with the assistant's words is left open, as in a task.
         at: A place, such as `"L6"` (the stream into layer 6), `"L3H0"` or `"L3N"`; or several.
         positions: Which tokens. An index or a list, counting any BOS, and negative from the end.
             Text to find: the last token of its last occurrence; or a list with one text for each
@@ -75,7 +76,7 @@ def record(
     found = Activations(
         labels, positions=positions, max_bytes=psutil.virtual_memory().available // 2
     )
-    run_passes(session, session.own_prompts(prompts), [found])
+    run_passes(session, session.own_prompts(prompts, continue_reply=True), [found])
     return found
 
 
@@ -139,7 +140,7 @@ class _Streamer:
     def _shards(self, given: PromptsLike) -> Iterator[tuple[int, list[Ids], int]]:
         """Each shard's first prompt's number, its prompts, and how many rows they give."""
         most_rows = SHARD_BYTES / (4 * sum(self.widths.values()))
-        parts = self.session.prompts_in_parts(given)
+        parts = self.session.prompts_in_parts(given, continue_reply=True)
         shard: list[Ids] = []
         first = n_rows = n_tokens = 0
         for number, ids in enumerate(chain.from_iterable(part.ids for part in parts)):

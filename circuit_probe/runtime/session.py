@@ -131,10 +131,10 @@ class Session(PreparedModel):
             raise InputError(f"This takes one prompt, and was given {len(prompts)}.")
         return prompts
 
-    def prompts_in_parts(self, given: Any) -> Iterator[Prompts]:
+    def prompts_in_parts(self, given: Any, *, continue_reply: bool = False) -> Iterator[Prompts]:
         """A generator or a streamed dataset is read a part at a time. Anything else is one part."""
         if not is_streamed(given):
-            yield self.own_prompts(given)
+            yield self.own_prompts(given, continue_reply=continue_reply)
             return
         rest, done = iter(given), 0
         part = list(islice(rest, _PROMPTS_AT_ONCE))
@@ -143,7 +143,7 @@ class Session(PreparedModel):
             return
         while part:
             try:
-                read = self.own_prompts(part)
+                read = self.own_prompts(part, continue_reply=continue_reply)
             except InputError as error:
                 raise InputError(
                     f"Counting from prompt {done}: {error}" if done else error

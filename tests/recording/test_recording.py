@@ -204,3 +204,13 @@ def test_bad_input_is_refused_before_the_model_is_run(tmp_path, monkeypatch):
         cp.record(model, PROMPTS, "L1", out=tmp_path / "new")
     with pytest.raises(cp.InputError, match="L0 was not recorded: there is L1"):
         cp.Activations("L1")["L0"]
+
+
+@pytest.mark.parametrize("form", ["memory", "folder", "streamed"])
+def test_the_assistants_reply_is_left_open_as_in_a_task(form, tmp_path):
+    tokenizer, out = letters(), None if form == "memory" else tmp_path / "out"
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }} g {% endfor %}"
+    chats = [[{"role": "user", "content": "a b"}, {"role": "assistant", "content": "c"}]]
+    chats = iter(chats) if form == "streamed" else chats
+    found = cp.record(random_toy(), chats, "L1", out=out, tokenizer=tokenizer)
+    assert found.index["token_id"].tolist() == [1, 2, 7, 3]
