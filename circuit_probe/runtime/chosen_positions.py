@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from functools import partial
 from typing import TypeAlias
 
@@ -29,11 +29,20 @@ def read_positions(given: object) -> list[int] | list[str] | str | None:
     given = given.tolist() if hasattr(given, "tolist") else given
     if given is None or (isinstance(given, str) and given):
         return given
-    listed = list(given) if isinstance(given, Iterable) else [given]
+    several = isinstance(given, Iterable) and not isinstance(given, Mapping | bytes)
+    listed = list(given) if several else [given]  # type: ignore[call-overload]
     if listed and all(map(is_integer, listed)):
         checked = (check_integer("A position", i, -_LAST_INDEX, _LAST_INDEX) for i in listed)
-        return list(dict.fromkeys(checked))
+        distinct = list(dict.fromkeys(checked))
+        if 1 < len(distinct) < len(listed):
+            warn(
+                f"positions is {listed!r:.60}, which looks like one index for each prompt, but "
+                "every index is used in every prompt. For one each, give a list of texts to find."
+            )
+        return distinct
     if listed and all(isinstance(each, str) and each for each in listed):
+        if isinstance(given, Set) and len(listed) > 1:
+            raise InputError("positions is a set, but its texts must be in the prompts' order.")
         return [str(each) for each in listed]
     raise InputError(
         f"positions is {given!r:.60}, but must be an index, a list of indices, text to find, one "

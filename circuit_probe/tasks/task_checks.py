@@ -99,6 +99,8 @@ def positions(given: object, n: int) -> dict[str, list[PositionLike]]:
                 f"A position is named {name!r}. Use a word, such as 'subject', which cannot be "
                 "taken for an index."
             )
+        if isinstance(value, Set) and len(value) > 1:
+            raise InputError(f"The position {name!r} is a set, but must be a list, in order.")
         places = _listed(value) if _is_several(value) else [_plain(value)] * n
         if len(places) != n:
             raise InputError(

@@ -214,3 +214,13 @@ def test_the_assistants_reply_is_left_open_as_in_a_task(form, tmp_path):
     chats = iter(chats) if form == "streamed" else chats
     found = cp.record(random_toy(), chats, "L1", out=out, tokenizer=tokenizer)
     assert found.index["token_id"].tolist() == [1, 2, 7, 3]
+
+
+def test_positions_that_would_be_misread_are_refused_or_warned_of():
+    for given in ({0: 3, 1: 2}, b"cat", {" cat", " dog"}):
+        with pytest.raises(cp.InputError, match="positions is"):
+            cp.Activations("L1", positions=given)
+    with pytest.raises(cp.InputError, match="is a set"):
+        cp.Task(["b c", "a c"], ["d c", "e c"], positions={"first": {"b", "a"}})
+    with pytest.warns(UserWarning, match="one index for each prompt"):
+        cp.Edit("L1", add=1, positions=[2, 3, 2])
