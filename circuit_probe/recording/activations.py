@@ -77,6 +77,7 @@ class Activations(PlaceReader):
     ) -> None:
         self._places, self._positions = parse_places(at), read_positions(positions)
         self._max_bytes = check_integer("max_bytes", max_bytes)
+        self._attrs: dict[str, Any] = {}
         self.reset()
 
     def reset(self) -> None:
@@ -113,6 +114,12 @@ class Activations(PlaceReader):
     def attrs(self) -> dict[Any, Any]:
         """Where they came from, as in a table's `attrs`."""
         return dict(self._attrs)
+
+    def __contains__(self, place: PlaceLike) -> bool:
+        return parse_place(place).label in self.places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.places)
 
     def __getitem__(self, place: PlaceLike) -> Rows:
         label = self._label(place)
@@ -155,7 +162,7 @@ class Activations(PlaceReader):
         self._adapter = ref(session.adapter)
         settings = {} if self._pieces else attrs["settings"]
         settings = settings | {"at": self.places, "positions": self._positions}
-        self._attrs: dict[str, Any] = attrs | {"settings": settings}
+        self._attrs = attrs | {"settings": settings}
         self._offset = self._n_prompts
         if prompts is not None:
             self._chosen.check_count(len(prompts))

@@ -224,3 +224,8 @@ def test_positions_that_would_be_misread_are_refused_or_warned_of():
         cp.Task(["b c", "a c"], ["d c", "e c"], positions={"first": {"b", "a"}})
     with pytest.warns(UserWarning, match="one index for each prompt"):
         cp.Edit("L1", add=1, positions=[2, 3, 2])
+
+
+def test_activations_can_be_asked_what_they_hold():
+    found = cp.Activations(AT)
+    assert list(found) == AT and "L1" in found and "L0" not in found and found.attrs == {}
