@@ -16,6 +16,7 @@ from pathlib import Path
 
 import filelock
 import psutil
+from safetensors import SafetensorError
 
 from circuit_probe.errors import InputError
 
@@ -80,6 +81,8 @@ def replacing(path: PathLike) -> Iterator[Path]:
         elif error.filename is None or str(error.filename) == str(draft):
             error.filename = os.fspath(path)
         raise
+    except SafetensorError as error:  # Its failures to write are no `OSError`.
+        raise OSError(f"Cannot write {path}: {error}") from error
     finally:
         with suppress(OSError):
             draft.unlink()

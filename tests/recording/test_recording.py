@@ -229,3 +229,14 @@ def test_positions_that_would_be_misread_are_refused_or_warned_of():
 def test_activations_can_be_asked_what_they_hold():
     found = cp.Activations(AT)
     assert list(found) == AT and "L1" in found and "L0" not in found and found.attrs == {}
+
+
+def test_a_shard_that_cannot_be_written_is_named(tmp_path):
+    resource, model = pytest.importorskip("resource"), random_toy()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"Cannot write .*00000\.safetensors"):
+            cp.record(model, random_ids(20, 30), "L1", out=tmp_path / "out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
