@@ -68,6 +68,12 @@ def edited(
     placed = in_session(take_live(model, "cp.edited", tokenizer), Options(), prepare)
     with hook_user_runs(placed.session, placed.block()):
         yield
+    if not placed.has_run:
+        warn(
+            "No forward pass of this model reached the edits, so they changed nothing. Run the "
+            "same object that cp.edited was given, inside the block. Analyses of weights ignore "
+            "edits."
+        )
     warn_unreached(placed.unreached())
 
 
@@ -100,6 +106,7 @@ class PlacedEdits:
         prompt_length: int | None = None,
     ) -> None:
         self.session, self._located, self._prompt_length = session, located, prompt_length
+        self.has_run = False
         self._edits = [
             (edit, ChosenPositions(edit._positions, session, prompt_length)) for edit in edits
         ]
@@ -126,10 +133,21 @@ class PlacedEdits:
 
     def _hooks(self, rows: CurrentRows) -> list[tuple[Site, Hook]]:
         return [
-            (located.site, partial(_edit_activation, edit, located, chosen, rows))
+            (located.site, partial(self._run, edit, located, chosen, rows))
             for edit, chosen in self._edits
             for located in map(self._located.__getitem__, edit._places)
         ]
+
+    def _run(
+        self,
+        edit: Edit,
+        located: Located,
+        chosen: ChosenPositions,
+        rows: CurrentRows,
+        x: Activation,
+    ) -> Activation:
+        self.has_run = True
+        return _edit_activation(edit, located, chosen, rows, x)
 
 
 def warn_unreached(unreached: Unreached) -> None:

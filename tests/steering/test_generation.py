@@ -117,3 +117,13 @@ def test_a_prompt_too_short_for_an_edit_is_named(position):
     edit = cp.Edit("L1", add=1, positions=position)
     with pytest.warns(UserWarning, match=r"in 1 prompt\(s\), first prompt 1,"):
         cp.generate(random_toy(), PROMPTS, edit, max_new_tokens=2)
+
+
+def test_a_block_whose_model_never_ran_says_so(wired, recwarn):
+    edit = cp.Edit("L1H0", scale=0)
+    with cp.edited(wired, edit):
+        cp.generate(wired, "abcab", max_new_tokens=1)
+        cp.token_losses(wired, "abcab")
+    assert not recwarn.list
+    with pytest.warns(UserWarning, match="No forward pass"), cp.edited(wired, edit):
+        assert cp.generate("wired-2l", "abcab", max_new_tokens=1)["text"].item() == "c"
