@@ -14,6 +14,8 @@ from circuit_probe.circuits.result import Circuit, split_positions
 from circuit_probe.errors import InputError
 from circuit_probe.labels import parse_place
 from circuit_probe.patching.activation_patching import patch
+from circuit_probe.patching.pair_batch import PairBatch
+from circuit_probe.patching.paired_task import PairedTask
 from circuit_probe.patching.patch_sites import SiteName
 from circuit_probe.reports.report_patterns import PATTERN_BYTES, record
 from circuit_probe.runtime.session import Session
@@ -25,7 +27,8 @@ MAP_PAIRS = 64  # The first so many pairs are patched for the maps.
 POSITION_PAIRS = 32  # And so many for each node's effect by position, which takes more runs.
 _RECORDED_PAIRS = 64  # More would leave no room for the attention of heads outside the circuit.
 _MOST_POSITIONS = 32  # In a longer prompt, the maps have only the task's named positions.
-_SAME_MODEL = 0.05  # Of the gap: how far rounding may move a metric, even in half precision.
+# How far rounding may move one pair's metric, as a share of the size of a pair's two metrics.
+_ROUNDING, _HALF_ROUNDING = 0.01, 0.2
 _MAPS: dict[SiteName, str] = {
     "head": "Each head's output",
     "residual": "The stream, by position",
@@ -63,25 +66,36 @@ def measure(session: Session, circuit: Circuit, task: Task, worst_first: list[in
 
 
 def require_same_model(session: Session, circuit: Circuit, task: Task) -> None:
-    """A page must not mix one model's circuit with another's attention, so compare metrics."""
-    if len(task) <= circuit.pairs["prompt_index"].max():
-        raise InputError(
-            f"The circuit was found on {len(circuit.pairs)} pairs, and this task has {len(task)}. "
-            "Pass the task that it was found on."
-        )
+    """A page must not mix one model's circuit with another's attention, or other prompts.
+
+    Each pair's metric is compared, since other pairs of the same kind have nearly the same mean.
+    """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        ours = patch(session, task[:POSITION_PAIRS], "residual", only=[0]).attrs
-    first = circuit.pairs[circuit.pairs["prompt_index"] < POSITION_PAIRS]
-    theirs = first[["clean", "corrupt"]].mean()
-    allowed = _SAME_MODEL * abs(theirs["clean"] - theirs["corrupt"])
-    for side in ("clean", "corrupt"):
-        if not abs(ours[side] - theirs[side]) <= allowed:
+        paired = PairedTask(session, task)
+        if paired.ids.pair_index.tolist() != circuit.pairs["prompt_index"].tolist():
             raise InputError(
-                f"The circuit was found in {circuit.attrs['model']}, whose metric on the first "
-                f"{side} prompts was {theirs[side]:.3g}. Here {session.name} gives "
-                f"{ours[side]:.3g}. Pass the same model, task and options, or only the circuit."
+                f"The circuit was found on {len(circuit.pairs)} pairs, and this task has "
+                f"{len(paired)} others. Pass the task that it was found on."
             )
+        # Any task but the circuit's own may differ in a single pair.
+        own = (digest := task.digest()) and digest == circuit.attrs["settings"].get("task_digest")
+        rows = list(range(len(paired)))[: POSITION_PAIRS if own else None]
+        for indices in paired.plan(rows):
+            PairBatch(paired, indices)
+    ours = np.stack([paired.clean, paired.corrupt], axis=1)[rows]
+    theirs = circuit.pairs[["clean", "corrupt"]].to_numpy(float)[rows]
+    dtypes = {session.attrs({})["dtype"], circuit.attrs["dtype"]}
+    share = _ROUNDING if dtypes <= {"float32", "float64"} else _HALF_ROUNDING
+    misses = np.abs(ours - theirs)
+    if not misses.max() <= share * np.abs(theirs).sum(1).mean():
+        row, side = np.unravel_index(misses.argmax(), misses.shape)
+        raise InputError(
+            f"The circuit was found in {circuit.attrs['model']}, whose metric on the "
+            f"{('clean', 'corrupt')[side]} prompt of pair {paired.ids.pair_index[row]} was "
+            f"{theirs[row, side]:.3g}. Here {session.name} gives {ours[row, side]:.3g}. Pass the "
+            "same model, task and options, or only the circuit."
+        )
 
 
 def _position_effects(session: Session, circuit: Circuit, task: Task, names: list[str]) -> Section:

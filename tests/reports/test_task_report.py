@@ -320,4 +320,8 @@ def test_arguments_that_do_not_belong_together_are_refused_before_any_work(tmp_p
         cp.report("toy-2l", path, circuit=circuit.edges)
     with pytest.raises(cp.InputError, match="Pass the same model"):
         cp.report(changed, path, circuit=circuit)
+    with pytest.raises(cp.InputError, match="of pair .* Pass the same model, task"):
+        cp.report("toy-2l", path, circuit=circuit, task=task[::-1])  # It has the same means.
+    with pytest.raises(cp.InputError, match="found on 16 pairs"):
+        cp.report("toy-2l", path, circuit=circuit, task=task[[*range(16), 0]])
     assert not os.listdir(tmp_path)
