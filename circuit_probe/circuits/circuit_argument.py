@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Protocol, TypeAlias
+from dataclasses import replace
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ from circuit_probe.circuits.result import Circuit, split_positions
 from circuit_probe.circuits.storage import is_circuit_file, read_circuit_fields
 from circuit_probe.errors import InputError, nearest, warn
 from circuit_probe.files.user_tables import read_user_table
-from circuit_probe.labels import PlaceLike, one_or_many
+from circuit_probe.labels import Place, PlaceLike, as_place, one_or_many
 from circuit_probe.patching.nodes import Edges, Nodes
 from circuit_probe.patching.paired_task import PairedTask
 from circuit_probe.runtime.session import Session
@@ -37,8 +38,10 @@ CircuitLike: TypeAlias = (
 _FILE = re.compile(r".*\.(csv|tsv|txt|json|jsonl|parquet)(\.gz)?", re.IGNORECASE)
 _POSITION_COLUMNS = ("position", "positions", "pos")
 _KEEP_COLUMNS = ("keep", "kept", "include", "included", "in_circuit", "in_graph", "mask")
+_UNIT_COLUMNS = ("neuron", "feature")
+_PARTS_OF_HEADS = {"query", "key", "value", "pattern", "q", "k", "v"}
 _DESCRIPTIVE = re.compile(
-    r"(model_)?effect.*|.*_sem|estimate|score|size|layer|head|site|token|role|group|attends_to"
+    r"(model_)?effect.*|.*_sem|estimate|score|size|layer|head|site|role|group|attends_to"
     r"|promotes|acts_at|name|notes?|comments?|index|unnamed.*|"
 )
 """Columns that cannot restrict a circuit: those of our own tables, notes, and a saved index."""
@@ -103,6 +106,11 @@ def row_positions(
     """For each row, the tokens at which it is kept. `None` is all of them."""
     if by_position and "acts_at" in table:
         cells = table["acts_at"].tolist()
+        if cells and all(tokens_at(paired, cell) is None for cell in cells):
+            raise InputError(
+                "by_position=True needs positions, and this circuit's acts_at is empty, as in a "
+                "MIB graph. Leave by_position out."
+            )
     elif "position" in table:
         cells = table["position"].tolist()
         if "attends_to" in table:
@@ -186,6 +194,8 @@ def _from_mapping(given: Mapping[object, object]) -> pd.DataFrame | list[object]
 
 
 def _is_kept(value: object, what: str) -> bool:
+    if isinstance(value, str) and value.casefold() in ("true", "false"):
+        return value.casefold() == "true"
     if not isinstance(value, bool | int | float | np.generic) or value not in (0, 1):
         raise InputError(
             f"{what} is {value!r:.60}, but must be True or False. Or pass only what is to be kept."
@@ -195,6 +205,8 @@ def _is_kept(value: object, what: str) -> bool:
 
 def _checked(given: pd.DataFrame) -> pd.DataFrame:
     """Use each column that could restrict the circuit, or refuse it, or say that it is ignored."""
+    if named := [name for name in given.index.names if name is not None and name not in given]:
+        given = given.reset_index(named)
     names = [str(name).strip().casefold() for name in given.columns]
     names = ["position" if name in _POSITION_COLUMNS else name for name in names]
     if repeated := [name for name in names if names.count(name) > 1]:
@@ -214,8 +226,10 @@ def _checked(given: pd.DataFrame) -> pd.DataFrame:
             hint = nearest(missing[0], names)
             raise InputError(f"The table of edges has no column {missing[0]!r}.{hint}")
     else:
-        used, table = ["label", "place", "neuron", "feature"], table.assign(label=_labels(table))
-    others = [x for x in table if x not in (*used, "position") and not _DESCRIPTIVE.fullmatch(x)]
+        used, table = ["label", "place", *_UNIT_COLUMNS], table.assign(label=_labels(table))
+    if "position" in table:  # A token beside it only says what is there.
+        used += ["position", "token"]
+    others = [x for x in table if x not in used and not _DESCRIPTIVE.fullmatch(x)]
     if positional := [name for name in others if re.search(r"(^|[\W_])pos", name)]:
         raise InputError(
             f"The circuit's table has the column {positional[0]!r}, which cannot be used. Name it "
@@ -233,20 +247,35 @@ def _labels(table: pd.DataFrame) -> pd.Series:
             "A circuit's table needs the columns source and target, or the column label."
             + nearest("label", table.columns)
         )
-    if "site" in table and (parts := {"query", "key", "value", "pattern"} & set(table["site"])):
+    sites = {str(site).casefold() for site in table.get("site", ())}
+    if parts := sites & _PARTS_OF_HEADS:
         raise InputError(
             f"These rows are of site={parts.pop()!r}, which is only a part of a head. Pass their "
             '"label" column to keep the whole heads.'
         )
     if "place" in table:
         return table["place"]
-    if "neuron" not in table:
-        return table["label"]
-    labels = [
-        label if pd.isna(neuron) else re.sub(r"(?i)^MLP(\d+)$", rf"L\1N{int(neuron)}", str(label))
-        for label, neuron in zip(table["label"], table["neuron"], strict=True)
-    ]
+    labels = table["label"].tolist()
+    for kind in (name for name in _UNIT_COLUMNS if name in table):
+        labels = [_unit_label(*row, kind) for row in zip(labels, table[kind], strict=True)]
     return pd.Series(labels, table.index, dtype=object)
+
+
+def _unit_label(label: object, unit: Any, kind: str) -> object:
+    """The label of one neuron or feature, from that of what holds it and its number."""
+    if pd.api.types.is_scalar(unit) and pd.isna(unit):
+        return label
+    place, number = as_place(label), re.fullmatch(r"(\d+)(\.0)?", str(unit))
+    if place and place.kind == "mlp" and kind == "neuron":
+        place = Place(kind, place.layer)
+    elif place and place.of is None and kind == "feature":
+        place = Place(kind, place.layer, of=place)
+    if not (place and number and place.kind == kind and place.unit in (None, int(number[1]))):
+        raise InputError(
+            f"The circuit's table has the {kind} {unit!r:.60} beside the label {label!r:.60}, and "
+            'they name no one node. Write a label like "L3N589" or "L3.F17", and drop that column.'
+        )
+    return replace(place, unit=int(number[1])).label
 
 
 def _check_same_shape(session: Session, attrs: Mapping[Hashable, object]) -> None:

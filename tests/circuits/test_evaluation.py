@@ -10,6 +10,7 @@ from builders import random_toy, tiny
 from pairs import both_sides, logit_differences, random_task
 
 import circuit_probe as cp
+from circuit_probe.circuits.circuit_argument import checked_table
 from circuit_probe.circuits.result import Circuit
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(does not do this task|higher on the corrupt)")
@@ -166,6 +167,10 @@ def test_twins_of_different_lengths_are_matched_from_the_end(family):
         (pd.concat([EDGES, EDGES[["source"]]], axis=1), "two columns for 'source'"),
         (EDGES.assign(source_position=1), "'source_position', which cannot be used"),
         (NODES.assign(site="key"), "only a part of a head"),
+        (NODES.assign(site="K"), "only a part of a head"),
+        (NODES.assign(neuron=[3, 4]), "neuron 3 beside the label 'L0H1'"),
+        (pd.DataFrame({"label": ["MLP0"], "neuron": ["all"]}), "name no one node"),
+        (pd.DataFrame({"label": ["L0N3"], "neuron": [4]}), "name no one node"),
         (NODES.assign(keep=["y", "n"]), "must be True or False"),
         ({"L0H1": 0.3}, "must be True or False"),
         (["L0H1", "L0H1->logits"], "is not an edge"),
@@ -178,6 +183,18 @@ def test_what_cannot_be_used_is_refused(toy, circuit, message):
         cp.evaluate_circuit(toy, TASK, circuit)
 
 
+def test_whatever_narrows_a_table_is_used_or_named(tmp_path):
+    units = {"label": ["L0.mlp", "MLP1", "L1", "L0H1"], "neuron": [3, None, None, None]}
+    units["feature"] = [None, 17, 2, None]
+    assert checked_table(units)["label"].tolist() == ["L0N3", "MLP1.F17", "L1.F2", "L0H1"]
+    indexed = NODES.assign(position=[2, 3]).set_index("position")
+    assert checked_table(indexed)["position"].tolist() == [2, 3]
+    (tmp_path / "heads.csv").write_text("label,keep\nL0H1,false\nL1H2,true\n")
+    assert checked_table(tmp_path / "heads.csv")["label"].tolist() == ["L1H2"]
+    with pytest.warns(UserWarning, match="whatever its token"):
+        checked_table(NODES.assign(token="end"))
+
+
 def test_a_circuit_of_another_model_and_positions_that_are_not_there_are_refused(toy):
     edges = EDGES.copy()
     edges.attrs = {"model": "other", "model_nodes": ["embed", "L0H1", "L1H2"]}
@@ -185,6 +202,8 @@ def test_a_circuit_of_another_model_and_positions_that_are_not_there_are_refused
         cp.evaluate_circuit(toy, TASK, Circuit(edges))
     with pytest.raises(cp.InputError, match="needs a table with the column acts_at"):
         cp.evaluate_circuit(toy, TASK, EDGES, by_position=True)
+    with pytest.raises(cp.InputError, match="acts_at is empty"):
+        cp.evaluate_circuit(toy, TASK, EDGES.assign(acts_at=""), by_position=True)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
