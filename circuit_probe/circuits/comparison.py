@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Hashable, Mapping
 from functools import cache
 from math import lgamma
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ import pandas as pd
 from circuit_probe.circuits.circuit_argument import checked_table, read_circuit_file
 from circuit_probe.circuits.edge_order import HEAD_INPUTS, can_feed, node_of
 from circuit_probe.circuits.result import Circuit
-from circuit_probe.errors import InputError
+from circuit_probe.errors import InputError, warn
 from circuit_probe.files.atomic import PathLike
 from circuit_probe.labels import Place, parse_place
 from circuit_probe.tables import make_table, versions
@@ -54,6 +55,8 @@ def compare_circuits(first: EdgeCircuitLike, second: EdgeCircuitLike) -> pd.Data
     parallel = bool(one.get("parallel_attn_mlp") or other.get("parallel_attn_mlp"))
     effects = {side: _effects(edges, parallel) for side, edges in sides.items()}
     rows = list(effects["first"] | effects["second"])
+    for known in (one, other):
+        _check_in_model(rows, known)
     if not rows:
         raise InputError("Neither circuit has an edge, so there is nothing to compare.")
     table = pd.DataFrame([[end.label for end in row] for row in rows], columns=["source", "target"])
@@ -93,13 +96,31 @@ def as_circuit(given: EdgeCircuitLike) -> Circuit:
 
 def _effects(edges: pd.DataFrame, parallel: bool) -> dict[tuple[Place, Place], float]:
     place, effects = cache(parse_place), edges.get("effect", [np.nan] * len(edges))
-    found = {}
+    found, unread = {}, []
     for source, target, effect in zip(edges["source"], edges["target"], effects, strict=True):
         ends = place(source), place(target)
         if not can_feed(*ends, parallel):
             raise InputError(f'{source}→{target} is not an edge. Write ("L0H1", "L1H2.k").')
         found[ends] = float(pd.to_numeric(effect, errors="coerce"))
+        if isinstance(effect, str) and effect and np.isnan(found[ends]):
+            unread.append(effect)
+    if unread:
+        warn(
+            f"{len(unread)} effect(s) are not numbers, such as {unread[0]!r:.60}, and count as not "
+            "measured. Write them like -0.25."
+        )
     return found
+
+
+def _check_in_model(edges: list[tuple[Place, Place]], attrs: Mapping[Hashable, Any]) -> None:
+    """A bare table says nothing of its model, but must fit the model of the other circuit."""
+    n_layers, n_heads = (attrs.get(name, np.inf) for name in ("n_layers", "n_heads"))
+    for node in {node_of(end): None for edge in edges for end in edge if end.layer is not None}:
+        if (node.layer or 0) >= n_layers or (node.kind == "head" and (node.unit or 0) >= n_heads):
+            raise InputError(
+                f"These circuits are of different models: one has {node.label}, and "
+                f"{attrs.get('model')} has {n_layers} layers of {n_heads} heads."
+            )
 
 
 def _n_possible(edges: list[tuple[Place, Place]], parallel: bool) -> int:

@@ -51,8 +51,10 @@ def to_mib_graph(edges: pd.DataFrame, scores: pd.DataFrame) -> dict[str, Any]:
     kept = set(zip(edges["source"], edges["target"], strict=True))
     place = cache(parse_place)
     used = {node_of(place(label)) for edge in kept for label in edge}
+    scored = dict(zip(zip(scores["source"], scores["target"], strict=True), values, strict=True))
     graph = {}
-    for source, target, score in zip(scores["source"], scores["target"], values, strict=True):
+    # A graph that was read may keep edges that it did not score.
+    for (source, target), score in (scored | dict.fromkeys(sorted(kept - set(scored)), 0)).items():
         ends = place(source), place(target)
         mixes = "mixer" in (end.kind for end in ends)
         if mixes or not can_feed(*ends, attrs["parallel_attn_mlp"]):

@@ -179,6 +179,14 @@ def test_a_mib_graph_that_cannot_be_right_is_refused(tmp_path, old, new, message
         cp.read_circuit(tmp_path / "g.json")
 
 
+def test_a_kept_edge_with_no_score_is_written_again(tmp_path):
+    (tmp_path / "g.json").write_text(
+        (SAMPLES / "mib_graph.json").read_text().replace("1.1", "null")
+    )
+    cp.export(cp.read_circuit(tmp_path / "g.json"), tmp_path / "again.json", format="mib")
+    assert pairs(cp.read_circuit(tmp_path / "again.json").edges) == WIRED
+
+
 def test_a_mib_graph_of_scores_alone_says_how_to_choose_edges(tmp_path):
     text = (SAMPLES / "mib_graph.json").read_text().replace("true", "false")
     (tmp_path / "g.json").write_text(text)
@@ -201,11 +209,19 @@ def test_overlap_is_counted_and_chance_is_the_mean_over_all_such_circuits():
     assert (table.attrs["overlap"], table.attrs["chance"]) == pytest.approx((1 / 4, chance))
 
 
+def test_effects_that_are_not_numbers_are_named(tmp_path):
+    (tmp_path / "edges.csv").write_text("source;target;effect\nL0H0;logits;0,25\n")
+    with pytest.warns(UserWarning, match="not numbers, such as '0,25'"):
+        cp.compare_circuits(tmp_path / "edges.csv", edge_table("L0H0 logits"))
+
+
 def test_what_cannot_be_compared_is_refused(circuit):
     other = circuit.edges.copy()
     other.attrs["n_heads"] = 8
     refused = {
         "different models": other,
+        "one has L2H0": edge_table("L2H0 logits"),
+        "one has L1H4": edge_table("L0H0 L1H4.k"),
         "is not an edge": edge_table("L1H0 L0H0.k"),
         "whole edges": circuit.edges.assign(position=3),
         "given a list": ["L0H0->logits"],
