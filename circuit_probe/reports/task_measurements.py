@@ -78,6 +78,7 @@ def require_same_model(session: Session, circuit: Circuit, task: Task) -> None:
                 f"The circuit was found on {len(circuit.pairs)} pairs, and this task has "
                 f"{len(paired)} others. Pass the task that it was found on."
             )
+        _require_same_tokens(paired.ids, circuit)
         # Any task but the circuit's own may differ in a single pair.
         own = (digest := task.digest()) and digest == circuit.attrs["settings"].get("task_digest")
         rows = list(range(len(paired)))[: POSITION_PAIRS if own else None]
@@ -95,6 +96,18 @@ def require_same_model(session: Session, circuit: Circuit, task: Task) -> None:
             f"{('clean', 'corrupt')[side]} prompt of pair {paired.ids.pair_index[row]} was "
             f"{theirs[row, side]:.3g}. Here {session.name} gives {ours[row, side]:.3g}. Pass the "
             "same model, task and options, or only the circuit."
+        )
+
+
+def _require_same_tokens(ids: TaskIds, circuit: Circuit) -> None:
+    """A BOS may leave the metric as it is, and still moves every position."""
+    index, theirs = circuit.example["prompt_index"], len(circuit.example["clean"])
+    ours = len(ids.clean[int(np.searchsorted(ids.pair_index, index))])
+    if ours != theirs:
+        raise InputError(
+            f"Pair {index} had {theirs} tokens when the circuit was found, and has {ours} here. "
+            "Pass the same task, tokenizer and prepend_bos, which was "
+            f"{circuit.attrs['settings']['prepend_bos']}."
         )
 
 
@@ -146,6 +159,9 @@ def _maps(session: Session, task: Task, ids: TaskIds) -> tuple[list[Section], st
             continue
         about = f"From cp.patch, at the site {site!r}."
         maps.append(Section(f"patch_{site}", title, about, table).within())
+    gap = maps[0].table.attrs if maps else None
+    if gap and abs(gap["clean"] - gap["corrupt"]) <= 2 * gap["gap_sem"]:
+        note += " The gap is itself within its error, so even a strong cell is a share of noise."
     return maps, note
 
 

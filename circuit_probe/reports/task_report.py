@@ -49,6 +49,7 @@ _NO_MODEL = (
     "This page was written with no model. For attention, effects by position and maps of "
     "patching, call cp.report(model, path, circuit=circuit)."
 )
+_NO_TASK = "This page was written with no model and no task, so it has only edges and their scores."
 
 
 def task_report(circuit: Circuit, task: Task | None, session: Session | None) -> str:
@@ -61,7 +62,8 @@ def task_report(circuit: Circuit, task: Task | None, session: Session | None) ->
         measured = Measurements()
     else:
         measured = measure(session, circuit, task, pairs.table["prompt_index"].tolist())
-    notes = measured.notes | _about(circuit, task) | {"stored": _NO_MODEL * (session is None)}
+    stored = "" if session is not None else _NO_MODEL if len(circuit.pairs) else _NO_TASK
+    notes = measured.notes | _about(circuit, task) | {"stored": stored}
     filled = [each for each in (*sections, *measured.sections) if len(each.table)]
     return task_page(circuit, filled, measured.maps, measured.attention, notes)
 

@@ -27,7 +27,8 @@ def task_page(
 ) -> str:
     """`maps` are tables of `cp.patch`, which are drawn as well as listed."""
     tables = {section.name: section for section in (*sections, *maps)}
-    ends = pd.concat([circuit.edges["source"], circuit.edges["target"]]).astype(str)
+    ends = pd.concat([circuit.edges["source"], circuit.edges["target"], circuit.scores["source"]])
+    named = ends.drop_duplicates().astype(str).str.split(".").str[0]
     sentences, groups = circuit.sentences(), list(circuit.groups.itertuples())
     return render(
         "task.html",
@@ -41,7 +42,7 @@ def task_page(
         notes=notes,
         data={
             "example": circuit.example or None,
-            "modelNodes": list(circuit.attrs.get("model_nodes") or ends.str.split(".").str[0]),
+            "modelNodes": list(circuit.attrs.get("model_nodes") or named),
             "tables": {name: section.packed() for name, section in tables.items()},
             "maps": [section.name for section in maps],
             "stops": _stops(circuit),

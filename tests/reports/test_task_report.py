@@ -254,6 +254,9 @@ def test_a_stored_circuit_plots_and_reports_with_no_model(
         assert drawn_edges(page) == names(circuit.edges) and "no model" in page.inner_text("main")
         assert ("estimate" if options else "±") in page.inner_text("#outgoing")
         assert page.is_visible("#groups") == page.is_visible("#task") == (not options)
+        assert ("cp.report(model" in page.inner_text("main")) == (not options)
+    with opened(browser, path, "node=L0H1") as page:
+        assert "L0H1 has no edge" in page.inner_text("#panel")
 
 
 def test_a_tasks_text_stays_text(browser, tmp_path, wired):
@@ -300,6 +303,7 @@ def test_a_model_that_does_not_do_the_task_gets_pale_maps(browser, tmp_path, mon
     with opened(browser, cp.report(model, tmp_path / "r.html", task=task), "node=MLP0") as page:
         said = page.inner_text("main")
         assert "To keep this file small" in said and "Click a box" not in said
+        assert "a share of noise" in said
         assert "MLP0 has no attention" in page.inner_text("#clean-absent")
         assert page.locator("#patch_mlp button").count() == 2
         read = "all => all.map(each => getComputedStyle(each).backgroundColor.match(/\\d+/g))"
@@ -307,6 +311,16 @@ def test_a_model_that_does_not_do_the_task_gets_pale_maps(browser, tmp_path, mon
         noise = patched["effect"].abs() <= 2 * patched["effect_sem"]
         pale = [min(map(int, rgb)) > 210 for rgb, each in zip(colours, noise, strict=True) if each]
         assert pale and all(pale)
+
+
+def test_a_circuit_found_with_no_bos_is_not_shown_over_prompts_with_one(tmp_path, wired):
+    letters = ["ABCD", "EFGH", "JKLM", "NOPQ"]
+    clean = [f"x{a}{b} {c}{d} {a}" for a, b, c, d in letters]
+    corrupt = [f"x{c}{b} {a}{d} {a}" for a, b, c, d in letters]
+    task = cp.Task(clean, corrupt, *([four[at] for four in letters] for at in (1, 3)))
+    circuit = cp.find_circuit(wired, task, effort=0.1, prepend_bos=False)
+    with pytest.raises(cp.InputError, match="prepend_bos, which was False"):
+        cp.report(wired, tmp_path / "r.html", circuit=circuit)
 
 
 def test_arguments_that_do_not_belong_together_are_refused_before_any_work(tmp_path, task, circuit):
