@@ -2,6 +2,10 @@
 
 A circuit of only neurons or features keeps all attention. One that lists a head, an MLP or a mixer
 replaces every other of those too. The embedding is always kept.
+
+One that lists a feature or an error replaces every other, in all of the model's dictionaries. But a
+sublayer that is listed only by its own heads or neurons is judged by those, and not by its
+dictionary; and one that is listed whole keeps all of its dictionary.
 """
 
 from __future__ import annotations
@@ -14,6 +18,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuit_probe.circuits.circuit_runner import TaskTokens
+from circuit_probe.errors import warn
 from circuit_probe.labels import as_place
 from circuit_probe.patching.nodes import Nodes
 from circuit_probe.patching.pair_batch import CpuMask, PairBatch
@@ -54,21 +59,38 @@ class NodeCircuit:
         self.size = len({(site, unit) for site, unit, _ in self._kept})
 
         has_neurons = any(place.kind == "neuron" for place in fine)
-        spliced = {host_of(site_of(session, each)) for each in features}
+        listed = {site for site, _, _ in self._kept}
+        spliced = {
+            host_of(site_of(session, each)): [
+                site_of(session, replace(each, kind=kind)) for kind in _FINE[1:]
+            ]
+            for each in features
+        }
         self.sites: list[Site] = []
         """Where outputs are replaced."""
         for stage in nodes.stages:
-            neurons = Site("neuron", stage.sublayer.layer)
-            if stage.sublayer.kind == "mlp" and any(neurons == each.site for each in fine.values()):
-                self.sites.append(neurons)
-                whole = [tokens for site, _, tokens in self._kept if site == stage.site]
-                self._kept += [(neurons, None, tokens) for tokens in whole]
-            elif spliced & {stage.site, Site(stage.sublayer.kind, stage.sublayer.layer)}:
-                continue  # Its features stand for it.
-            elif coarse or (has_neurons and stage.sublayer.kind == "mlp"):
+            sublayer = stage.sublayer
+            write, neurons = Site(sublayer.kind, sublayer.layer), Site("neuron", sublayer.layer)
+            by_neuron = sublayer.kind == "mlp" and neurons in listed
+            if by_neuron or stage.site in listed:
+                self.sites.append(neurons if by_neuron else stage.site)
+                if not listed.intersection(spliced.get(write, [])):
+                    spliced.pop(write, None)
+                parts = [neurons] * by_neuron + spliced.get(write, [])
+                whole = [tokens for site, _, tokens in self._kept if site == write]
+                self._kept += [(part, None, tokens) for part in parts for tokens in whole]
+            elif write not in spliced and (coarse or (has_neurons and sublayer.kind == "mlp")):
                 self.sites.append(stage.site)
         for each in features:
-            self.sites += [site_of(session, replace(each, kind=kind)) for kind in _FINE[1:]]
+            host = host_of(site_of(session, each))
+            self.sites += spliced.get(host, [])
+            if host.kind == "residual" and not listed.intersection(spliced[host]):
+                error = replace(each, kind="error").label
+                warn(
+                    f"The circuit keeps nothing of {each.label} or {error}, which together are the "
+                    "whole stream there. So it does no more than the empty circuit. To let the "
+                    "stream pass, list both."
+                )
 
     def logits(
         self, batch: PairBatch, donor: Mapping[Site, Tensor], differing: CpuMask

@@ -185,6 +185,7 @@ def test_patching_inside_an_edit_of_another_feature_keeps_that_edit(model):
 
 @pytest.mark.parametrize("place", ["L1", "MLP1"])
 def test_a_circuit_of_features_gives_the_rest_and_the_error_their_corrupt_values(model, place):
+    model = cp.with_features(model.original, {place: DICTIONARIES[place]})
     _, features, error = by_hand(model, place, CORRUPT)
 
     def keeping(kept):
@@ -198,6 +199,34 @@ def test_a_circuit_of_features_gives_the_rest_and_the_error_their_corrupt_values
     assert [row["circuit"], row["empty"]] == pytest.approx(expected, abs=1e-3)
     whole = cp.evaluate_circuit(model, TASK, [f"{place}.F", f"{place}.error"])
     assert whole["faithfulness"].item() == pytest.approx(1, abs=1e-3)
+
+
+def test_a_circuit_of_features_replaces_those_of_every_dictionary(model):
+    passing = ["L1.F", "L1.error", "final.F", "final.error"]
+    kept = [*passing, "MLP0.F", "MLP0.error", "ATTN1.F", "ATTN1.error"]
+    _, *corrupt = by_hand(model, "MLP1", CORRUPT)
+    expected = metric(by_hand(model, "MLP1", CLEAN, lambda *_: corrupt)[0]).item()
+    found = cp.evaluate_circuit(model, TASK, kept)["circuit"].item()
+    assert found == pytest.approx(expected, abs=1e-3)
+    with pytest.warns(UserWarning, match="keeps nothing of final.F or final.error"):
+        cut = cp.evaluate_circuit(model, TASK, passing[:2])
+    assert cut["circuit"].item() == pytest.approx(metric(model(CORRUPT).logits).item(), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("own", "features"),
+    [
+        (["MLP1", "L1H0", "L1H2", "L0H1"], []),
+        (["L1N3", "L1N7", "L1H0", "L0H1"], []),
+        (["MLP1", "L1H0", "L0H1"], ["MLP1.F2", "ATTN1.F", "ATTN1.error"]),
+    ],
+)
+def test_a_dictionary_does_not_undo_the_listed_parts_of_its_sublayer(model, own, features):
+    places = ("MLP0", "ATTN1", "MLP1")
+    spliced = cp.with_features(model.original, {place: DICTIONARIES[place] for place in places})
+    found = cp.evaluate_circuit(spliced, TASK, [*own, *features, "MLP0.F", "MLP0.error"])
+    expected = cp.evaluate_circuit(model.original, TASK, [*own, "MLP0"])
+    assert found["circuit"].item() == pytest.approx(expected["circuit"].item(), abs=1e-3)
 
 
 def test_ablating_a_feature_sets_it_to_its_mean(model):
