@@ -31,6 +31,8 @@ from circuit_probe.predictions.node_sets import ModelNodes, NodeSet, PlacedNode
 from circuit_probe.predictions.readout import Readout
 from circuit_probe.predictions.reference_means import reference_means, reference_prompts
 from circuit_probe.runtime.entry import Model, analysis, open_session
+from circuit_probe.runtime.feature_sites import host_of
+from circuit_probe.runtime.open_blocks import open_edit_hooks
 from circuit_probe.runtime.options import SeededRunOptions
 from circuit_probe.runtime.session import Session
 from circuit_probe.runtime.stream_ends import unembedding
@@ -123,6 +125,7 @@ def explain_prediction(
         return Readout(session, chosen, against_id)
 
     tokens = read.batch([0], session.device).tokens
+    _check_edits(session, nodes, tokens)
     real = RealRun(session, nodes, tokens, choose)
     means = reference_means(session, nodes, text)
     run = LinearRun(session, nodes, tokens, n_bos, means, real.readout)
@@ -201,6 +204,19 @@ def _check_size(session: Session, length: int, max_nodes: int) -> None:
             f"{session.name}, the limit is {int((MOST_PATTERN_NUMBERS / per_pair) ** 0.5):,} "
             "tokens. Shorten the prompt."
         )
+
+
+def _check_edits(session: Session, nodes: ModelNodes, tokens: Tensor) -> None:
+    """The frozen run encodes an activation after its edits, which would not give what they set."""
+    edits = open_edit_hooks(session.adapter, tokens)
+    edited = {host_of(site) for site, _ in edits if site.dictionary is not None}
+    for each in nodes.places:
+        if each.kind == "feature" and host_of(each.site) in edited:
+            raise InputError(
+                f"An open edit changes {each.place.label} or its error, so the flows through that "
+                "dictionary would be wrong. Explain outside the edit, or steer by adding a "
+                "feature's direction to the place itself."
+            )
 
 
 def _sums(run: LinearRun) -> dict[str, float]:

@@ -70,6 +70,8 @@ def _through(output: Tensor, given: Tensor, rows: Rows, positions: Sequence[int]
     """Pass each row back from `output` to `given`, at its position, where positions do not mix."""
     width = rows.shape[1]
     found = torch.zeros(rows.shape, dtype=rows.dtype)
+    if not output.requires_grad:  # An edit has replaced the whole write.
+        return found
     waiting = list(enumerate(positions))
     while waiting:  # One backward pass serves one row at each position.
         row_at = {position: row for row, position in waiting}

@@ -185,6 +185,8 @@ class PredictionAccount:
 
     def _limits(self) -> Iterator[str]:
         attrs = self._attrs
+        if count := len(attrs.get("edited", ())) + len(attrs.get("ablated", ())):
+            yield f"This is the model with {count} edit{'s' * (count != 1)} in force."
         inner = self._nodes[self._nodes["kind"] != "token"].head(_MOST_TOLD)
         if (inner["position"] == 0).any():
             yield (

@@ -39,7 +39,7 @@ def reference_prompts(session: Session, reference: PromptsLike | None) -> Prompt
         return Prompts(session.own_prompts(reference).ids, settings={"reference": "given text"})
     vocabulary, prepend_bos = session.vocabulary, session.options.prepend_bos
     if vocabulary.tokenizer is None:
-        drawn = np.random.RandomState(session.options.seed).choice(
+        drawn = np.random.RandomState(session.options.seed % 2**32).choice(
             vocabulary.ordinary_ids(), _RANDOM_SHAPE
         )
         rows = [[*vocabulary.start(prepend_bos), *row] for row in drawn]

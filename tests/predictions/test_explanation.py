@@ -165,3 +165,8 @@ def test_the_command_prints_draws_and_stores(cli, repeat, tmp_path):
     assert len(cp.read_table(tmp_path / "a.csv")) == 2
     status, _, error = cli(*command, "--out", tmp_path / "a.docx")
     assert status == 2 and "must end in .html, .json" in error
+
+
+def test_any_seed_draws_a_reference_of_random_tokens():
+    why = cp.explain_prediction(tiny("gpt2"), [0, 3, 4], max_nodes=2, seed=2**40)
+    assert why.attrs["settings"]["reference"] == "random tokens"

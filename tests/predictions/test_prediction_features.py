@@ -107,5 +107,26 @@ def test_an_edited_model_is_explained_as_edited():
         why = cp.explain_prediction(model, IDS, reference=REFERENCE, max_nodes=8)
         logits = model(IDS[None]).logits[0, -1].detach()
     assert why.value == pytest.approx(value_of(logits, why), abs=1e-4)
-    assert len(why.attrs["edited"]) == 4
+    assert len(why.attrs["edited"]) == 4 and "with 4 edits" in " ".join(str(why).split())
     assert_sums(why)
+
+
+@pytest.mark.parametrize("place", ["MLP0", "ATTN1"])
+def test_a_silenced_sublayer_is_explained_as_if_it_had_no_weights(place):
+    model, without = tiny("gpt2"), tiny("gpt2")
+    blocks = without.transformer.h
+    for weight in (blocks[0].mlp if place == "MLP0" else blocks[1].attn).c_proj.parameters():
+        torch.nn.init.zeros_(weight)
+    with cp.edited(model, cp.Edit(place, set=0)):
+        why = cp.explain_prediction(model, IDS, reference=REFERENCE, max_nodes=8)
+    expected = cp.explain_prediction(without, IDS, reference=REFERENCE, max_nodes=8)
+    assert_sums(why)
+    assert why.value == pytest.approx(expected.value, abs=1e-4)
+    assert why.tokens["flow"].tolist() == pytest.approx(expected.tokens["flow"].tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("place", ["MLP0.F3", "MLP0.error"])
+def test_an_edit_inside_a_dictionary_is_refused(place):
+    model = ModelWithFeatures(tiny("gpt2"), (random_dictionary("MLP0"),))
+    with cp.edited(model, cp.Edit(place, set=4)), pytest.raises(cp.InputError, match="MLP0.F or"):
+        cp.explain_prediction(model, IDS)
