@@ -13,6 +13,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from circuit_probe.errors import InputError
+
 Input: TypeAlias = Float[Tensor, "... d_in"]
 Features: TypeAlias = Float[Tensor, "... n_features"]
 Output: TypeAlias = Float[Tensor, "... d_out"]
@@ -128,15 +130,22 @@ class ObjectCoder:
         return _shaped_like(self.given.decode(self._as_rows(features)), x)
 
     def change(self, new: Features, old: Features, x: Input) -> Output:
-        return self.decode(new, x) - self.decode(old, x)
+        decoded = self.decode(new, x)
+        if new.requires_grad and torch.is_grad_enabled() and not decoded.requires_grad:
+            raise InputError(
+                f"No gradient passes through the decode of {type(self.given).__name__}, so its "
+                "features would seem to do nothing. Does it detach them, or run under no_grad?"
+            )
+        return decoded - self.decode(old, x)
 
     def _as_rows(self, x: Tensor) -> Float[Tensor, "token width"]:
+        """A copy, since the object may write into what it is given."""
         given = self.given
         held = list(getattr(given, "__dict__", {}).values())
         if isinstance(given, nn.Module):
             held = [*given.parameters(), *given.buffers(), *held]
         weight = next((w for w in held if isinstance(w, Tensor) and w.is_floating_point()), x)
-        return x.reshape(-1, x.shape[-1]).to(weight.device, weight.dtype)
+        return x.reshape(-1, x.shape[-1]).to(weight.device, weight.dtype, copy=True)
 
 
 def _shaped_like(rows: Float[Tensor, "token width"], x: Input) -> Tensor:

@@ -325,3 +325,30 @@ def test_an_object_that_does_not_say_what_it_reads_is_tried_both_ways(model):
     recorded = cp.record(found, TOKENS, ["MLP0.F", "L0N", "MLP0.error"])
     assert_close(recorded["MLP0.F"], recorded["L0N"])
     assert recorded["MLP0.error"].abs().max() < 1e-4
+
+
+def test_an_object_that_writes_into_its_input_does_not_change_the_model(model):
+    class InPlace:
+        encode, decode = staticmethod(lambda x: x.sub_(1)), staticmethod(lambda f: f.add_(1))
+
+    spliced = cp.with_features(model.original, {"L1": InPlace()})
+    assert spliced.dictionaries[0].explained_variance == pytest.approx(1)
+    plain = cp.record(model.original, TOKENS, ["L1", "final"])
+    recorded = cp.record(spliced, TOKENS, ["L1.F", "L1.error", "final"])
+    assert_close(recorded["L1.F"], plain["L1"] - 1)
+    assert_close(recorded["final"], plain["final"])
+
+
+def test_a_decode_with_no_gradient_is_patched_exactly_and_never_estimated(model):
+    class Detached:
+        encode = DICTIONARIES["L1"].encode
+        decode = staticmethod(torch.no_grad()(DICTIONARIES["L1"].decode.forward))
+
+    spliced = cp.with_features(model.original, {"L1": Detached()})
+    found, expected = (cp.patch(each, TASK, "feature", only="L1.F3") for each in (spliced, model))
+    assert found["effect"].item() == pytest.approx(expected["effect"].item(), abs=1e-4)
+    for method in ("gradient", "integrated"):
+        with pytest.raises(cp.InputError, match="decode of Detached.*no_grad"):
+            cp.patch(spliced, TASK, "feature", method=method)
+    with pytest.raises(cp.InputError, match="decode of Detached.*no_grad"):
+        cp.explain_prediction(spliced, TOKENS[0], max_nodes=2)
