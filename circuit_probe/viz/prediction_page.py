@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ _EDGES_LISTED = 8
 
 def prediction_fragment(explanation: ExplanationLike) -> str:
     diagram = svg_url(draw_prediction(explanation, False, None))
-    return render("finding.html", sentences=explanation._sentences(), diagram=diagram)
+    return render("finding.html", sentences=_sentences(explanation), diagram=diagram)
 
 
 def prediction_page(explanation: ExplanationLike) -> str:
@@ -57,7 +58,7 @@ def prediction_page(explanation: ExplanationLike) -> str:
     return render(
         "prediction.html",
         attrs=attrs,
-        sentences=explanation._sentences(),
+        sentences=_sentences(explanation),
         sections=sections,
         data={
             "tables": {section.name: section.packed() for section in sections},
@@ -73,6 +74,12 @@ def prediction_page(explanation: ExplanationLike) -> str:
             "style": {"edges": EDGE_STYLES, "supports": SUPPORTS, "opposes": OPPOSES},
         },
     )
+
+
+def _sentences(explanation: ExplanationLike) -> list[str]:
+    """A browser would join a token's spaces into one, and break a line at the first."""
+    spaces = re.compile(r'(?<= ") +| {2,}')
+    return [spaces.sub(lambda m: "\xa0" * len(m[0]), each) for each in explanation._sentences()]
 
 
 def _stop(explanation: ExplanationLike, edges: pd.DataFrame, size: int) -> dict[str, Any]:

@@ -101,3 +101,20 @@ def test_it_works_at_400_pixels(browser, neurons):
         page.locator("#graph .neuron").first.tap()
         assert on_screen(page, "#chosen") and page.inner_text("#chosen").startswith("Neuron")
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
+
+
+def test_a_node_that_a_link_chooses_is_scrolled_into_a_narrow_picture(browser, neurons):
+    why, path = neurons
+    first = why.nodes.sort_values("position").iloc[0]
+    key = f"{first.label}@{first.position}"
+    with opened(browser, path, f"size=24&node={key}", width=400) as page:
+        box = node(page, key).bounding_box()
+        assert 0 < box["x"] < 400 - box["width"]
+
+
+def test_the_spaces_of_a_token_are_all_shown(browser, tmp_path):
+    why = cp.explain_prediction("wired-2l", "abcab")
+    why.attrs["token"] = "   c"
+    cp.export(why, tmp_path / "spaces.html")
+    with opened(browser, tmp_path / "spaces.html") as page:
+        assert 'puts "   c"' in page.inner_text(".headline").replace("\xa0", " ")

@@ -83,6 +83,12 @@ function predictionGraph() {
     const chosen = chosenRow();
     markChosen([...buttons.values()], [...buttons.keys()].indexOf(chosen));
     for (const [path, ...ends] of paths) path.classList.toggle("faded", chosen !== LOGITS && !ends.includes(chosen));
+    // A link may choose a node that a narrow window has scrolled away.
+    const [box, node] = [byId("graph-box"), buttons.get(chosen)];
+    const left = node ? node.offsetLeft - box.scrollLeft : null;
+    if (node && (left < graph.firstChild.offsetWidth || left + node.offsetWidth > box.clientWidth)) {
+      box.scrollLeft += left + (node.offsetWidth - box.clientWidth) / 2;
+    }
   }
 
   view(["size"], draw);
