@@ -124,6 +124,8 @@ def _from_sae_lens(given: Mapping[str, Any], weights: dict[str, Tensor]) -> Desc
         architecture, k = "topk", config.get("activation_fn_kwargs", {}).get("k")
     elif activation != "relu":
         architecture = activation
+    elif k and "architecture" not in config:
+        raise InputError(f'its config has k={k!r}, but no "architecture", such as "topk".')
     if architecture not in _SAE_LENS_SPARSITY:
         raise InputError(
             f"its architecture is {architecture!r}, which is not read from a folder. Load it with "

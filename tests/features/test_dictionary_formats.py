@@ -239,6 +239,7 @@ def rewrite(folder, config=(), without="", **weights):
         (lambda f: (f / "sae_weights.safetensors").write_bytes(b"cut"), "safetensors cannot be"),
         (lambda f: (f / "sae_weights.safetensors").rename(f / "sae.pt"), "could run code"),
         (lambda f: rewrite(f, {"architecture": "temporal"}), "'temporal', which is not read"),
+        (lambda f: (f / "cfg.json").write_text('{"k": 16}'), 'k=16, but no "architecture"'),
         (lambda f: rewrite(f, {"k": 65}), "k=65, for 64 features"),
         (lambda f: rewrite(f, without="b_enc"), "lack b_enc"),
         (lambda f: rewrite(f, b_enc=torch.zeros(3)), r"b_enc has the shape \(3,\)"),
