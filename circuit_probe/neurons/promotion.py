@@ -22,7 +22,8 @@ _AT_ONCE = 256
 def promoted_tokens(session: Session, chosen: PatchSite) -> list[list[str]]:
     """For each unit, the tokens whose logits its write raises most, by the direct path.
 
-    The lists are empty if the unembedding cannot be read, and for a dictionary's error.
+    The lists are empty if the unembedding cannot be read, for a dictionary's error, and for a unit
+    that writes nothing.
     """
     written = chosen.whole.of or Place("mlp", chosen.whole.layer)
     try:
@@ -37,7 +38,10 @@ def promoted_tokens(session: Session, chosen: PatchSite) -> list[list[str]]:
         # Subtracting the opposite write's logits cancels the norm's and the unembedding's biases.
         logits = readout.gain * readout.scale * readout.affine(readout.norm(writes))
         logits -= readout.gain * readout.scale * readout.affine(readout.norm(-writes))
-        found += logits.topk(min(_N_TOKENS, logits.shape[1])).indices.tolist()
+        logits = logits[:, : session.vocabulary.n_tokens]
+        top = logits.topk(min(_N_TOKENS, logits.shape[1]))
+        raised = top.values > logits.mean(1, keepdim=True)
+        found += [ids[kept].tolist() for ids, kept in zip(top.indices, raised, strict=True)]
     return [session.vocabulary.strings(ids) for ids in found]
 
 

@@ -118,7 +118,7 @@ def explain_prediction(
     nodes = explainable_nodes(session)
 
     def choose(logits: Tensor) -> Readout:
-        chosen = int(logits[: vocabulary.n_tokens].argmax()) if token_id is None else token_id
+        chosen = int(logits.argmax()) if token_id is None else token_id
         if chosen == against_id:
             whose = "the model's own choice" if token_id is None else "the token to explain"
             raise InputError(f"against is {against!r}, which is also {whose}. Name another token.")

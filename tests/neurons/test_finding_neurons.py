@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from builders import random_toy, tiny
+from builders import letters, random_toy, tiny
 from pairs import both_sides, logit_differences, random_task
 
 import circuit_probe as cp
@@ -80,6 +80,17 @@ def test_promoted_tokens_are_those_that_the_write_raises_most(model, found):
         write = model.model.layers[node.layer].mlp.down_proj.weight[:, node.neuron]
         ids = (model.lm_head.weight @ (model.model.norm.weight * write)).topk(5).indices
         assert [int(token.strip("<>[]#")) for token in node.promotes] == ids.tolist()
+
+
+def test_only_real_tokens_are_promoted_and_none_by_a_neuron_that_writes_nothing():
+    model, tokenizer = tiny("llama").requires_grad_(False), letters()
+    model.model.layers[0].mlp.down_proj.weight[:, 5] = 0
+    found = cp.find_neurons(model, TASK, top_k=96, tokenizer=tokenizer).nodes.set_index("label")
+    assert found["promotes"]["L0N5"] == []
+    write = model.model.norm.weight * model.model.layers[1].mlp.down_proj.weight[:, 7]
+    best = (model.lm_head.weight[: len(tokenizer)] @ write).argmax()
+    assert found["promotes"]["L1N7"][0].strip() == tokenizer.decode(best)
+    assert {token.strip() for token in found["promotes"].sum()} <= set(tokenizer.get_vocab())
 
 
 def test_the_one_neuron_that_writes_is_found_at_its_position():

@@ -170,3 +170,10 @@ def test_the_command_prints_draws_and_stores(cli, repeat, tmp_path):
 def test_any_seed_draws_a_reference_of_random_tokens():
     why = cp.explain_prediction(tiny("gpt2"), [0, 3, 4], max_nodes=2, seed=2**40)
     assert why.attrs["settings"]["reference"] == "random tokens"
+
+
+def test_the_models_choice_is_explained_though_the_tokenizer_lacks_it():
+    model, ids = tiny("gpt2"), [0, 3, 4]
+    best = int(model(torch.tensor([ids])).logits[0, -1].argmax())
+    why = cp.explain_prediction(model, ids, tokenizer=letters(), max_nodes=2)
+    assert best >= len(letters()) and (why.attrs["token_id"], why.attrs["rank"]) == (best, 1)
