@@ -147,6 +147,7 @@ class _Search:
         self.example = _example(paired, self.sample)
         self.attrs: dict[str, float] = {
             "n_distinct_pairs": paired.n_distinct,
+            "n_distinct_held_out": paired.count_distinct(split.held_out),
             "n_effect_pairs": len(self.sample),
         }
         pairs = {

@@ -121,6 +121,7 @@ def group_sentence(title: str, labels: list[str], effect: float, name: str) -> s
     """Such as "Movers, L9H9 and L9H6 (0.84): at end, look at io, feed the logits", in full."""
     if title == "embed":
         return f"The embedding ({two_places(effect)}): {name}."
+    title = title.removesuffix(f" ({labels[0]})")  # That label comes next anyway.
     if len(labels) == 1:
         title = re.sub(r"\b(head|mover|MLP|mixer)s\b", r"\1", title, count=1)
     else:

@@ -139,11 +139,13 @@ class Circuit:
         kept = checks["faithfulness"].map(two_places)
         n_held_out, n_effects = int(whole["n_pairs"]), attrs["n_effect_pairs"]
         on = "" if n_effects == n_held_out else f", on {n_effects} of those pairs"
+        n_distinct = attrs.get("n_distinct_held_out", n_held_out)
+        copies = "" if n_distinct == n_held_out else f" ({n_distinct} distinct)"
         return [
             f"{attrs['model']} has a circuit of {_count(len(self.edges), 'edge')}, of "
             f"{attrs['n_edges']:,}, through {_count(heads, 'head')}. Its faithfulness is "
-            f"{kept['circuit']}{spread} on {_count(n_held_out, 'held-out pair')}.",
-            *self._doubts(whole["faithfulness"]),
+            f"{kept['circuit']}{spread} on {_count(n_held_out, 'held-out pair')}{copies}.",
+            *self._doubts(whole["faithfulness"], checks.loc["random", "faithfulness"]),
             f"From input to answer, with the share of the gap that is lost without each step{on}:",
             *(f"{step}. {text}" for step, text in enumerate(self.groups["sentence"], 1)),
             *self._left_out(),
@@ -175,12 +177,17 @@ class Circuit:
 
         return circuit_fragment(self, self.sentences())
 
-    def _doubts(self, faithfulness: float) -> list[str]:
+    def _doubts(self, faithfulness: float, of_random: float) -> list[str]:
         attrs, doubts = self.attrs, []
         if abs(faithfulness - 1) > (allowed := 1 - attrs["settings"]["faithfulness"]) + 1e-4:
             doubts.append(
                 f"The held-out pairs disagree with the search, which had "
                 f"{attrs['search_faithfulness']:.2f}: they are not within {allowed:.2g} of 1."
+            )
+        if of_random > faithfulness / 2:
+            doubts.append(
+                f"Random circuits of this size have {of_random:.2f}, so it may owe more to its "
+                "size than to which edges it has."
             )
         if attrs["n_distinct_pairs"] < attrs["n_pairs_needed"]:
             doubts.append(

@@ -79,7 +79,7 @@ def report(
 ) -> None:
     """Write an HTML report that works offline: of a task's circuit, or of the induction circuit.
 
-    MODEL may also be a stored circuit's .json file, whose report needs no model.
+    MODEL may also be the .json file of a stored circuit or explanation, which needs no model.
     """
     from circuit_probe.circuits.result import Circuit
     from circuit_probe.circuits.storage import is_circuit_file, read_circuit_fields
@@ -90,7 +90,7 @@ def report(
     if is_circuit_file(model.model):
         others = given(bos, task=task.task, circuit=circuit, seed=seed, step=model.step)
         refuse(options | others, "to a stored circuit's own report")
-        say(str(cp.report(Circuit(**read_circuit_fields(model.model)), out).resolve()))
+        say(str(cp.report(cp.read_circuit(model.model), out).resolve()))
         return
     if task.task is not None:
         refuse(options, "with --task")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Set
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from jaxtyping import Bool, Int
@@ -29,8 +29,9 @@ def read_positions(given: object) -> list[int] | list[str] | str | None:
     given = given.tolist() if hasattr(given, "tolist") else given
     if given is None or (isinstance(given, str) and given):
         return given
-    several = isinstance(given, Iterable) and not isinstance(given, Mapping | bytes)
-    listed = list(given) if several else [given]  # type: ignore[call-overload]
+    listed: list[Any] = [given]
+    if isinstance(given, Iterable) and not isinstance(given, Mapping | bytes):
+        listed = list(given)
     if listed and all(map(is_integer, listed)):
         checked = (check_integer("A position", i, -_LAST_INDEX, _LAST_INDEX) for i in listed)
         distinct = list(dict.fromkeys(checked))

@@ -28,10 +28,12 @@ def what_to_measure(
     circuit: EdgeCircuitLike | None,
     patching: dict[str, Any],
     repeats: dict[str, Any],
+    options: dict[str, Any],
 ) -> dict[str, Any]:
     """The arguments of the function in `measures.py` that each job calls.
 
     `patching` has the options that need a task, and `repeats` those of random repeats.
+    A circuit that is tested on its own pairs sets `prepend_bos` in `options` as its search had it.
     """
     if circuit is not None:
         # As in `evaluate_circuit`, a bare table of edges may be tested on a model of any shape.
@@ -42,7 +44,10 @@ def what_to_measure(
         _refuse(of_patching, "is for patching heads, and does not apply to a circuit.")
         if circuit.edges.empty:
             raise InputError("This circuit has no edges, so there is nothing to sweep.")
-        task = _held_out_task(circuit) if task is None else task
+        if task is None:
+            task = _held_out_task(circuit)
+            if options["prepend_bos"] is None:
+                options["prepend_bos"] = circuit.attrs["settings"]["prepend_bos"]
     if task is None:
         _refuse(patching, "applies only to a task. Add task=, or leave it out.")
         if prompts is not None:

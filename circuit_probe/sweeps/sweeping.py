@@ -135,12 +135,12 @@ def sweep(
     }
     patching |= {"columns": columns, "unequal": unequal, "long_answers": long_answers}
     repeats = {"seeds": None if seeds == [0] else seeds, "seq_lens": seq_lens, **shape}
-    measured = what_to_measure(prompts, task, circuit, patching, repeats)
+    options: dict[str, Any] = shape | {"prepend_bos": prepend_bos, "truncate": truncate}
+    options["batch_size"] = batch_size
+    measured = what_to_measure(prompts, task, circuit, patching, repeats, options)
     drawn = measured["task"].is_named if "task" in measured else prompts is None
     lengths: Sequence[int | None] = seq_lens or (None,)
     settings: list[Any] = list(product(seeds, lengths)) if drawn else [(None, None)]
-    options: dict[str, Any] = shape | {"prepend_bos": prepend_bos, "truncate": truncate}
-    options["batch_size"] = batch_size
     Options(**options)  # Which checks them.
     if scheduler is None or str(device) == "meta":  # Workers may have devices that are not here.
         parse_device(device)

@@ -111,7 +111,9 @@ class FoldedWeights(NormFolding):
         return check_integer("offset", offset, 0, None if n_ctx is None else n_ctx - 1)
 
     def attrs(self, **settings: Any) -> dict[str, Any]:
-        return self.session.attrs(settings, self.dtype)
+        """Weights are read as they are stored, so no edit in force is noted."""
+        found = self.session.attrs(settings, self.dtype)
+        return {name: value for name, value in found.items() if name not in ("edited", "ablated")}
 
     def require_token_tables(self) -> None:
         """Refuse a model in which a token has no one embedding, or no logit."""

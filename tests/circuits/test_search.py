@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -315,3 +317,15 @@ def test_heads_that_read_the_wrong_answer_and_steer_the_movers_are_inhibition_he
     groups = describe_groups(nodes, [[0], [1], [2]], bundles, ["a", " b"], lambda at: at == "no")
     assert groups["group"].tolist() == ["inhibition heads", "heads at end", "movers"]
     assert groups["name"][1] == "at end, looks at 1 (' b'), steers the queries of the movers"
+
+
+def test_the_account_counts_copies_of_a_pair_once():
+    task = cp.make_task("induction", "wired-2l", n=4)
+    circuit = cp.find_circuit("wired-2l", task[[0, 1, 2, 3] * 3], effort=0.25)
+    assert "on 6 held-out pairs (2 distinct)." in circuit.sentences()[0]
+
+
+def test_the_account_doubts_a_circuit_that_random_ones_rival(wired_circuit):
+    assert "Random circuits of this size" not in str(wired_circuit)
+    rivalled = replace(wired_circuit, checks=wired_circuit.checks.assign(faithfulness=0.95))
+    assert rivalled.sentences()[1].startswith("Random circuits of this size have 0.95")

@@ -177,3 +177,10 @@ def test_the_models_choice_is_explained_though_the_tokenizer_lacks_it():
     best = int(model(torch.tensor([ids])).logits[0, -1].argmax())
     why = cp.explain_prediction(model, ids, tokenizer=letters(), max_nodes=2)
     assert best >= len(letters()) and (why.attrs["token_id"], why.attrs["rank"]) == (best, 1)
+
+
+def test_the_report_command_takes_a_stored_explanation(cli, tmp_path):
+    why = cp.explain_prediction("wired-2l", "abcab")
+    cp.export(why, tmp_path / "why.json")
+    assert cli("report", tmp_path / "why.json", "--out", tmp_path / "why.html")[0] == 0
+    assert "L1H0" in (tmp_path / "why.html").read_text(encoding="utf-8")

@@ -2,6 +2,7 @@ import pytest
 import torch
 from builders import random_ids, tiny
 
+import circuit_probe as cp
 from circuit_probe.loading.live import take
 from circuit_probe.runtime.edited_runs import BaseRun
 from circuit_probe.runtime.edits import SiteEdit, as_hooks
@@ -35,3 +36,12 @@ def test_resumed_and_stacked_runs_equal_whole_ones(family):
         torch.testing.assert_close(torch.cat(found), torch.cat(expected), atol=1e-4, rtol=1e-4)
 
     in_session(take(tiny(family)), Options(), compare)
+
+
+def test_an_analysis_of_weights_does_not_claim_the_edits_that_it_ignores(wired):
+    with (
+        pytest.warns(UserWarning, match="ignore edits"),
+        cp.edited(wired, cp.Edit("L1H0", scale=0)),
+    ):
+        inside = cp.copying_scores(wired)
+    assert inside.equals(cp.copying_scores(wired)) and "edited" not in inside.attrs

@@ -75,3 +75,12 @@ def test_a_circuit_that_cannot_be_swept_is_refused_first(tmp_path, options, mess
     with pytest.raises(cp.InputError, match=message):
         cp.sweep("wired-2l", tmp_path / "out", **{"circuit": STORED} | options)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_circuits_own_pairs_get_a_bos_only_if_its_search_gave_them_one(tmp_path):
+    circuit = cp.read_circuit(STORED)
+    circuit.task = cp.Task(["abcda", "efghe"], ["cbada", "gfehe"], ["b", "f"], ["d", "h"])
+    circuit.pairs = pd.DataFrame({"prompt_index": [0, 1], "held_out": True})
+    circuit.attrs["settings"]["prepend_bos"] = False
+    table = cp.sweep("wired-2l", tmp_path, circuit=circuit)
+    assert table.attrs["settings"]["prepend_bos"] is False
