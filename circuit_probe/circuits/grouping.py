@@ -37,6 +37,9 @@ _INPUTS = {"query": "queries", "key": "keys", "value": "values"}
 _MOST_NAMED, _MOST_FED = 4, 2
 """A sentence names at most so many nodes or positions, and so many targets that they feed."""
 
+_DOMINANT = 0.8
+"""A group with this share of the strength of all that would have its title keeps the title."""
+
 _Key = tuple[Hashable, ...]
 """Kind, position, sign, `attends_to`, and whether it feeds the logits; or the first few."""
 
@@ -99,7 +102,8 @@ def describe_groups(
         steers_movers = kind == "query" and groups.at[target, "role"] == "mover"
         if steers_movers and not role and looks is not None and holds_wrong_answer(looks):
             groups.at[group, "role"] = "inhibition"
-    titles = _titles(groups, [_KINDS[parse_place(t["label"].iloc[0]).kind] for t in tables])
+    kinds = [_KINDS[parse_place(table["label"].iloc[0]).kind] for table in tables]
+    titles = _titles(groups, kinds, [float(_strength(table).sum()) for table in tables])
     names = []
     for table, group, targets in zip(tables, groups.to_dict("records"), fed, strict=True):
         places = [group["position"]] if group["position"] is not None else []
@@ -162,14 +166,15 @@ def _main_targets(bundles: pd.DataFrame, group: int) -> list[tuple[int, str]]:
 
 def _feeding(targets: list[tuple[int, str]], titles: list[str]) -> str:
     named = []
-    for target, kind in targets:
-        part = f"the {_INPUTS[kind]} of " if kind in _INPUTS else ""
+    for target in dict.fromkeys(target for target, _ in targets):
+        inputs = [_INPUTS[kind] for each, kind in targets if each == target and kind in _INPUTS]
+        part = f"the {listing(inputs)} of " if inputs else ""
         named.append(f"{part}the {'logits' if target < 0 else titles[target]}")
     return f"{'steers' if targets[0][1] in ('query', 'key') else 'feeds'} {listing(named)}"
 
 
-def _titles(groups: pd.DataFrame, kinds: list[str]) -> list[str]:
-    """Short and unique. Of groups that would share one, each says more about itself."""
+def _titles(groups: pd.DataFrame, kinds: list[str], strengths: list[float]) -> list[str]:
+    """Short and unique. Of groups that would share one, all but a dominant one say more."""
     titles, details = [], []
     for kind, group in zip(kinds, groups.to_dict("records"), strict=True):
         at = "" if group["position"] is None else f" at {group['position']}"
@@ -177,6 +182,10 @@ def _titles(groups: pd.DataFrame, kinds: list[str]) -> list[str]:
         term = "embed" if kind == "embed" else _TITLES.get(group["role"])
         titles.append(term or (kind + at if at else f"other {kind}"))
         details.append([at if term else "", looking, f" ({group['nodes'].split(', ')[0]})"])
+    for index, title in enumerate(titles):
+        alike = sum(size for other, size in zip(titles, strengths, strict=True) if other == title)
+        if strengths[index] > _DOMINANT * alike:
+            details[index] = ["", "", ""]
     for level in range(3):
         counts = Counter(titles)
         longer = [title + more[level] for title, more in zip(titles, details, strict=True)]

@@ -14,6 +14,7 @@ from typing import Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
@@ -30,11 +31,11 @@ Scores = Float[np.ndarray, "edge"]
 """For each edge of `Nodes.edges.nonzero()`."""
 
 # Circuits, and the work of finding them, grow about as the root of the number of a model's edges.
-# These three are multiples of that root, which is 180 in GPT-2.
+# The next three are multiples of that root, which is 180 in GPT-2.
 CANDIDATES = 36
-"""How many edges are learned. The largest size that is drawn is half of that."""
-SMALLEST = 0.2
-"""The smallest size that is drawn."""
+"""How many edges are learned."""
+SIZES = (0.2, 9)
+"""The smallest and the largest size that is drawn."""
 STEPS = 1.3
 STEP_LIMITS = (30, 400)
 """The number of steps at an effort of 1; and the fewest and the most, whatever the model."""
@@ -42,19 +43,20 @@ PAIRS_A_STEP = 8
 """With fewer, a step would take nearly as long, since it must read all the weights."""
 KL_WEIGHT = 0.5
 """Of the KL divergence in nats, beside the metric's miss as a share of the gap."""
+SMALL_MISS = 0.6
+"""Below this share of the gap, a pair's miss counts by its square. Chasing each small miss would
+fit the noise of the pairs that are learned on."""
 MEAN_WEIGHT = 1.5
 """Of the square of the mean miss. Each pair's own miss is too noisy to show a small common one."""
 NEAR_MISS = 0.1
 """Past this, that square grows only in a straight line, so it never outweighs a pair's own miss."""
 SIZE_BANDS = 6
 """The mean miss is followed over the steps, for each of this many ranges of size."""
-LEARNING_RATE = 0.2
-"""Adam's, which falls to zero over the second half. Scores start as the logarithms of effects."""
-TEMPERATURES = (0.5, 0.3)
+FASTEST_RATE, TOTAL_RATE = 0.2, 19
+"""Adam's learning rate is the total over the number of steps, but no faster than the first. It
+falls to zero over the second half. Scores start as the logarithms of effects."""
+TEMPERATURES = (0.5, 0.2)
 """`T` at the first step and the last. Soft masks pass gradients; hard ones are like a circuit."""
-SHARPENING = ((0.3, 0.8), (1, 4))
-"""Between these shares of the steps, the mask that is run grows this much harder than the one that
-passes the gradient on. Many faint edges would otherwise do work that the final circuit lacks."""
 SIZE_SPREAD = ((0, 0.75, 1), (0, 0.55, 1))
 """Of the sizes' range on a log scale, the lower 55% gets three steps in four: people read those."""
 FAINTEST_MASK = 0.05
@@ -119,27 +121,25 @@ class Learner:
         root = math.sqrt(len(self.first_scores))
         order = np.argsort(-self.first_scores, kind="stable")
         candidates, others = np.split(order, [round(CANDIDATES * root)])
-        smallest, largest = max(1, SMALLEST * root), max(1, len(candidates) / 2)
+        smallest, largest = np.clip(np.multiply(SIZES, root), 1, max(1, len(candidates) / 2))
         n_steps = max(1, round(effort * np.clip(STEPS * root, *STEP_LIMITS)))
+        rate = min(FASTEST_RATE, TOTAL_RATE / n_steps)
         where = np.flatnonzero(self.nodes.edges)[candidates]
         scores, adam = self.first_scores[candidates], _Adam(len(candidates))
         mean_miss, queue = np.zeros(SIZE_BANDS), list[int]()
         for step in track(range(n_steps), "Learning the edges' scores"):
             done, along = step / n_steps, np.interp(step * _GOLDEN % 1, *SIZE_SPREAD)
             size, band = smallest * (largest / smallest) ** along, int(along * SIZE_BANDS)
-            logits = scores / np.interp(done, (0, 1), TEMPERATURES)
-            soft = _soft_top(logits, size)
-            sharp = _soft_top(logits * np.interp(done, *SHARPENING), size)
-            # An edge just below the threshold is run, however faintly, so that it has a gradient.
-            mask = np.where(soft >= FAINTEST_MASK, sharp.clip(min=1e-4), 0)
+            mask = _soft_top(scores / np.interp(done, (0, 1), TEMPERATURES), size)
+            mask[mask < FAINTEST_MASK] = 0
             queue = queue or self.random.permutation(len(self.minibatches)).tolist()
             pairs = self.minibatches[queue.pop()]
             gradient, miss = self._gradient(pairs, where, mask, mean_miss[band])
             mean_miss[band] += (miss - mean_miss[band]) / 4
             # Raising one score raises the threshold, and so lowers every other mask a little.
-            slope = soft * (1 - soft) * (mask > 0)
+            slope = mask * (1 - mask)
             gradient = slope * (gradient - slope @ gradient / (slope.sum() + 1e-12))
-            scores -= LEARNING_RATE * min(1, 2 * (1 - done)) * adam.direction(gradient)
+            scores -= rate * min(1, 2 * (1 - done)) * adam.direction(gradient)
         found = self.first_scores.copy()
         found[candidates] = scores
         if len(others):  # They stay below every candidate, in their first order.
@@ -162,7 +162,10 @@ class Learner:
             with torch.enable_grad():
                 miss, kl = self.losses[tuple(runner.indices)](run.final)
                 miss = self.weights[0] * miss
-                loss = miss.abs() + mean_slope * miss + self.weights[1] * kl
+                own = F.smooth_l1_loss(
+                    miss, torch.zeros_like(miss), reduction="none", beta=SMALL_MISS
+                )
+                loss = own + mean_slope * miss + self.weights[1] * kl
             (pull,) = torch.autograd.grad(loss, run.final, torch.ones_like(loss))
             total[run.mask != 0] += runner.mask_gradient(run, pull).sum(1).cpu().numpy()
             total_miss += float(runner.metric.finite(torch.stack([miss, kl]))[0].sum())

@@ -8,6 +8,7 @@ it grows by up to a quarter, until the second set alone is satisfied with half a
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -19,6 +20,9 @@ from circuit_probe.circuits.measuring import metric_of
 from circuit_probe.circuits.runner_cache import Runners
 from circuit_probe.patching.paired_task import PairValues
 
+_WORKING, _CAREFUL_STEP = 1 / 3, 1.2
+"""Sizes double up to this faithfulness, and then grow by this ratio. Faithfulness may fall again as
+opposing heads join, so a longer step could pass over every small size that will do."""
 _FINEST_STEP = 1.05
 """Sizes nearer than this ratio are not told apart."""
 _GROWTH = (1, 1.06, 1.12, 1.18, 1.25)
@@ -44,11 +48,10 @@ class SizeChooser:
         self._metrics: dict[int, PairValues] = {}
 
     def smallest(self, allowed: Int[np.ndarray, "size"], tolerance: float) -> int | None:
-        """Sizes are doubled until one will do, and then bisected. Failing that, with no margin."""
-        doubling = np.unique(np.searchsorted(allowed, 2 ** np.arange(16), "right") - 1)
+        """Sizes grow until one will do, and are then bisected. Failing that, with no margin."""
         for margin in (1, 0):
             will_do, low = partial(self._will_do, tolerance=tolerance, margin=margin), -1
-            for high in doubling[doubling >= 0].tolist():
+            for high in self._growing(allowed):
                 if not will_do(allowed[high]):
                     low = high
                     continue
@@ -74,6 +77,15 @@ class SizeChooser:
         """With its standard error, which is 0 if there is none."""
         found = summarise(self._paired, pairs, self.metrics(size, pairs), np.zeros(1))
         return found["faithfulness"], float(np.nan_to_num(found["faithfulness_sem"]))
+
+    def _growing(self, allowed: Int[np.ndarray, "size"]) -> Iterator[int]:
+        """Indices of ever larger sizes, from the first to the last."""
+        index, size = -1, 1.0
+        while index < len(allowed) - 1:
+            index = max(index + 1, int(np.searchsorted(allowed, size, "right")) - 1)
+            yield index
+            working = self.faithfulness(allowed[index], self._unlearned)[0] >= _WORKING
+            size = allowed[index] * (_CAREFUL_STEP if working else 2)
 
     def _will_do(self, size: int, tolerance: float, margin: int) -> bool:
         sets = ((self._unlearned, -1), (self.pairs, margin))

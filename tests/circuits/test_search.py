@@ -12,6 +12,7 @@ from circuit_probe.circuits.grouping import describe_groups, group_nodes
 from circuit_probe.circuits.learning import Learner
 from circuit_probe.circuits.random_circuits import random_circuit
 from circuit_probe.circuits.ranking import joining_sizes
+from circuit_probe.circuits.sizing import SizeChooser
 from circuit_probe.loading.live import take
 from circuit_probe.patching.nodes import Nodes
 from circuit_probe.runtime.entry import in_session
@@ -329,3 +330,15 @@ def test_the_account_doubts_a_circuit_that_random_ones_rival(wired_circuit):
     assert "Random circuits of this size" not in str(wired_circuit)
     rivalled = replace(wired_circuit, checks=wired_circuit.checks.assign(faithfulness=0.95))
     assert rivalled.sentences()[1].startswith("Random circuits of this size have 0.95")
+
+
+def test_a_small_size_that_will_do_is_found_though_faithfulness_falls_again():
+    class OfAKnownCurve(SizeChooser):
+        def __init__(self):
+            self._unlearned = self.pairs = []
+
+        def faithfulness(self, size, pairs):
+            return np.interp(size, [60, 180, 210, 260, 600], [0, 1, 1, 0.8, 1]), 0.0
+
+    # The curve first reaches 0.9 at 168 edges, and is below that at both 128 and 256.
+    assert 168 <= OfAKnownCurve().smallest(np.arange(3, 1000), 0.1) <= 1.05 * 168
