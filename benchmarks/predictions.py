@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 import torch
+from transformers import AutoTokenizer
 
 import circuit_probe as cp
 from benchmarks.harness import Work, judge, memory, race, show
@@ -54,7 +55,7 @@ def explaining_smollm2() -> None:
 def _cost(name: str) -> None:
     model = cp.load(name)
     short = torch.tensor(cp.explain_prediction(model, PROMPT).tokens["token_id"].tolist())
-    story = model.tokenizer(STORY, add_special_tokens=False)["input_ids"]
+    story = AutoTokenizer.from_pretrained(name)(STORY, add_special_tokens=False)["input_ids"]
     filler = torch.tensor(story * 2)[: 9 * len(short)]
     long = torch.cat([short[:1], filler, short[1:]])
     print(f"explain_prediction on {name}, with {len(short)} and {len(long)} tokens")
