@@ -51,8 +51,10 @@ def test_a_quantised_model_is_analysed_as_the_weights_that_it_holds(family, kind
     found = outcomes(model, DEVICE, ANALYSES)
     assert not any(isinstance(each, str) for each in found.values()), found
     expected = outcomes(float32_twin(family, model), only=ANALYSES)
-    # The 8-bit kernel, which the twin's weights came through, may give float16.
-    assert disagreements(found, expected, 1e-2 if kind == "8-bit" else 1e-4) == []
+    # The 8-bit kernel, which the twin's weights came through, may give float16. A GPU rounds
+    # otherwise than the twin's CPU, and one model's gap of 0.005 magnifies that in its effects.
+    tolerance = 1e-2 if kind == "8-bit" else 1e-4 if DEVICE == "cpu" else 1e-3
+    assert disagreements(found, expected, tolerance) == []
     assert cp.check(model)["supported"].equals(cp.check(tiny(family))["supported"])
 
 
