@@ -32,8 +32,8 @@ test-main: $(MAIN)/.compiled browser
 
 # Besides tests/classic, these depend on the versions of pandas, pyarrow and transformers.
 test-classic: $(CLASSIC)/.installed
-	$(TESTING) $(CLASSIC)/bin/python -m pytest -q tests/classic/*.py tests/files \
-		tests/released/test_formats.py tests/anatomy/test_odd_models.py
+	$(TESTING) $(CLASSIC)/bin/python -m pytest -q tests/classic/*.py tests/inputs/files \
+		tests/released/test_formats.py tests/models/anatomy/test_odd_models.py
 
 lint: $(MAIN)/.installed-dev
 	$(MAIN)/bin/ruff check .

@@ -16,8 +16,8 @@ import torch
 import circuit_probe as cp
 from benchmarks import peers
 from benchmarks.harness import Work, judge, memory, race, status
-from circuit_probe.circuits.result import Circuit
-from circuit_probe.runtime.entry import LiveModel
+from circuit_probe.analyses.circuits.result import Circuit
+from circuit_probe.engine.runs.entry import LiveModel
 
 # From Wang et al. 2022.
 IOI_HEADS = {

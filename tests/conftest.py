@@ -27,7 +27,7 @@ SLOWEST = (
     "sweeps",
     "test_docs.py",
     "test_check.py",
-    "viz",
+    "views",
 )
 """Files and folders that start first, so that no worker is left to finish a long one alone."""
 

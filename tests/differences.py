@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from circuit_probe.loading.live import take
-from circuit_probe.runtime.entry import in_session
-from circuit_probe.runtime.options import Options
-from circuit_probe.runtime.sites import Site
+from circuit_probe.engine.options import Options
+from circuit_probe.engine.runs.entry import in_session
+from circuit_probe.engine.sites import Site
+from circuit_probe.models.loading.live import take
 
 TOKENS = torch.tensor([[1, 2, 3, 4, 2, 3], [5, 6, 1, 5, 6, 2]])
 STEP = 1e-5

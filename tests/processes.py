@@ -8,7 +8,11 @@ from contextlib import contextmanager
 # Importing torch takes seconds, so one server does it and every process is forked from that.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["circuit_probe.cli.main", "circuit_probe.sweeps.sweeping", "circuit_probe.training.loop"]
+    [
+        "circuit_probe.cli.main",
+        "circuit_probe.jobs.sweeps.sweeping",
+        "circuit_probe.jobs.training.loop",
+    ]
 )
 
 
@@ -35,7 +39,7 @@ def dask_worker(address, folder, threads):
     """A worker with no nanny to restart it, which dies on any model in a folder named `fatal`."""
     from distributed.cli.dask_worker import main
 
-    from circuit_probe.sweeps import work
+    from circuit_probe.jobs.sweeps import work
 
     def load(source, load=work.load, **options):
         return os._exit(9) if source.endswith("fatal") else load(source, **options)

@@ -1,7 +1,7 @@
 import pytest
 import transformers
-from analyses import refusals
 from builders import FAMILIES, HYBRIDS, random_toy, tiny
+from every_analysis import refusals
 
 import circuit_probe as cp
 

@@ -87,7 +87,7 @@ def circuit(
     max_sources: Annotated[int | None, flag("Induction", "Heads to test; 16 by default.")] = None,
 ) -> None:
     """Find and test the circuit of a task, or without one the induction circuit."""
-    from circuit_probe.circuits.find_circuit import pairs_needed
+    from circuit_probe.analyses.circuits.find_circuit import pairs_needed
 
     name, has_task = "edges" if table is None else table.value, task.task is not None
     search = given(faithfulness=faithfulness, max_edges=max_edges)
@@ -115,6 +115,6 @@ def circuit(
 
 def _read(path: Path) -> Any:
     """Read the file now, so that a fault in it shows before the model is loaded."""
-    from circuit_probe.circuits.circuit_argument import read_circuit_file
+    from circuit_probe.analyses.circuits.circuit_argument import read_circuit_file
 
     return read_circuit_file(path)

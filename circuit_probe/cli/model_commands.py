@@ -81,9 +81,9 @@ def report(
 
     MODEL may also be the .json file of a stored circuit or explanation, which needs no model.
     """
-    from circuit_probe.circuits.result import Circuit
-    from circuit_probe.circuits.storage import is_circuit_file, read_circuit_fields
-    from circuit_probe.files.atomic import check_writable
+    from circuit_probe.analyses.circuits.result import Circuit
+    from circuit_probe.analyses.circuits.storage import is_circuit_file, read_circuit_fields
+    from circuit_probe.inputs.files.atomic import check_writable
 
     check_writable(out)
     options = prompts.options()

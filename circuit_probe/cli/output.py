@@ -24,8 +24,8 @@ class Output:
 
     def __post_init__(self) -> None:
         """Check the path now, so that a mistake does not cost the user the work."""
-        from circuit_probe.files.atomic import check_writable
-        from circuit_probe.files.export import table_format
+        from circuit_probe.inputs.files.atomic import check_writable
+        from circuit_probe.inputs.files.export import table_format
 
         if self.out is not None:
             table_format(self.out)
@@ -33,7 +33,7 @@ class Output:
 
     def emit(self, table: "pd.DataFrame", *, best_by: str | None = None) -> None:
         """Write the table. A terminal shows only some rows, the best by the column `best_by`."""
-        from circuit_probe.files.export import text_lines
+        from circuit_probe.inputs.files.export import text_lines
 
         if self.out is not None:
             cp.export(table, self.out)
@@ -69,7 +69,7 @@ class ResultOutput(Output):
     ] = None
 
     def __post_init__(self) -> None:
-        from circuit_probe.files.atomic import check_writable
+        from circuit_probe.inputs.files.atomic import check_writable
 
         check_choice("--format", self.format, (None, "mib"))
         if self.out is not None and self.is_whole:
@@ -98,7 +98,7 @@ class Plot:
     plot: Annotated[Path | None, flag("Output", "Draw it in a .png, .svg or .pdf file.")] = None
 
     def __post_init__(self) -> None:
-        from circuit_probe.files.atomic import check_writable
+        from circuit_probe.inputs.files.atomic import check_writable
 
         if self.plot is not None:
             if self.plot.suffix.lower() not in _FIGURES:
@@ -107,7 +107,7 @@ class Plot:
 
     def draw(self, function: str, result: object) -> None:
         """`function` is named and not passed, so that matplotlib is imported only if needed."""
-        from circuit_probe.files.atomic import replacing
+        from circuit_probe.inputs.files.atomic import replacing
 
         if self.plot is not None:
             figure = getattr(cp, function)(result)

@@ -33,9 +33,9 @@ def explain(
     ] = None,
 ) -> None:
     """Explain one prediction: the tokens, heads and neurons behind it, and their exact effects."""
-    from circuit_probe.files.atomic import check_writable
-    from circuit_probe.files.export import table_format
-    from circuit_probe.files.prompt_files import read_prompt_file
+    from circuit_probe.inputs.files.atomic import check_writable
+    from circuit_probe.inputs.files.export import table_format
+    from circuit_probe.inputs.files.prompt_files import read_prompt_file
 
     whole = out is not None and out.suffix.lower() in _WHOLE_RESULT
     if out is not None:

@@ -36,7 +36,7 @@ class LoadingFlags:
 
     def for_loading(self) -> dict[str, Any]:
         """These flags as the options of `cp.load`."""
-        from circuit_probe.files.text import parse_json
+        from circuit_probe.inputs.files.text import parse_json
 
         options = asdict(self)
         if self.device_map is not None and self.device_map.lstrip().startswith("{"):
@@ -87,7 +87,7 @@ class PromptFlags:
     truncate: Annotated[bool, flag("Prompts", "Cut prompts to the context.", "--truncate")] = False
 
     def options(self, group_column: str | None = None) -> dict[str, Any]:
-        from circuit_probe.files.prompt_files import read_prompt_file
+        from circuit_probe.inputs.files.prompt_files import read_prompt_file
 
         found, groups = self.prompt or [], None
         if self.prompts is not None:
@@ -157,7 +157,7 @@ class OptionalTaskFlags:
         if self.task is None:
             refuse(options, "without --task")
         else:
-            from circuit_probe.sweeps.task_source import TaskChoice
+            from circuit_probe.jobs.sweeps.task_source import TaskChoice
 
             self.choice = TaskChoice.of(self.task, **options)
 

@@ -60,7 +60,7 @@ def weights(
     seq_len: Annotated[int | None, Option(help="positional-profile: its length.")] = None,
 ) -> None:
     """Read a table from the weights, with no forward pass."""
-    from circuit_probe.files.text import read_json
+    from circuit_probe.inputs.files.text import read_json
 
     function, flags, best_by = _TABLES[table.value]
     options = given(tokens=tokens, heads=listed(heads), sources=sources, top_k=top_k, offset=offset)

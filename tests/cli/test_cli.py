@@ -137,7 +137,7 @@ def test_an_input_is_never_overwritten(cli, tmp_path, command, name):
 def test_an_output_that_cannot_be_written_is_refused_first(cli, tmp_path, monkeypatch, arguments):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(cp, "load", None)
-    monkeypatch.setattr("circuit_probe.training.loop.train_tokenizer", None)
+    monkeypatch.setattr("circuit_probe.jobs.training.loop.train_tokenizer", None)
     (tmp_path / "file").touch()
     status, _, errors = cli(*arguments)
     assert status == 2 and f"Cannot write {arguments[-1]}" in errors and "partial" not in errors

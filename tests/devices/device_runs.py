@@ -6,7 +6,7 @@ import warnings
 from functools import cache
 
 import accelerate
-import analyses
+import every_analysis
 import numpy as np
 import pandas as pd
 import torch
@@ -14,9 +14,9 @@ from builders import random_toy, tiny
 from pairs import random_task
 
 import circuit_probe as cp
-from circuit_probe.loading.live import take
-from circuit_probe.runtime.entry import in_session
-from circuit_probe.runtime.options import Options
+from circuit_probe.engine.options import Options
+from circuit_probe.engine.runs.entry import in_session
+from circuit_probe.models.loading.live import take
 
 FAMILIES = ["toy", "gpt2", "llama", "gemma2", "gpt_oss"]
 PLACEMENTS = ["one", "two", "offloaded"]
@@ -79,7 +79,7 @@ def _more_calls(model):
 
 def _in_own_runs(model, device):
     """The blocks that act on the user's own forward passes."""
-    ids = analyses.IDS[None].to(device)
+    ids = every_analysis.IDS[None].to(device)
 
     def attach():
         with cp.attach(model, scores := cp.HeadScores()):
@@ -87,7 +87,7 @@ def _in_own_runs(model, device):
         return scores.table()
 
     def ablated():
-        with cp.ablated(model, LAST, reference=analyses.IDS):
+        with cp.ablated(model, LAST, reference=every_analysis.IDS):
             output = model(ids)
         return getattr(output, "logits", output)
 
@@ -121,7 +121,7 @@ def outcomes(model, device="cpu", only=None):
         return {name: _outcome(c) for name, c in calls.items() if only is None or name in only}
 
     def in_one_session(session):
-        return run(analyses.calls(session, FIRST, LAST) | _more_calls(session))
+        return run(every_analysis.calls(session, FIRST, LAST) | _more_calls(session))
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -10,11 +10,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import circuit_probe as cp
-from circuit_probe.hooks import upcasting
-from circuit_probe.loading.live import take
-from circuit_probe.runtime import room
-from circuit_probe.runtime.entry import in_session
-from circuit_probe.runtime.options import Options
+from circuit_probe.engine.options import Options
+from circuit_probe.engine.runs import room
+from circuit_probe.engine.runs.entry import in_session
+from circuit_probe.models.hooks import upcasting
+from circuit_probe.models.loading.live import take
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(does not do this task|higher on the corrupt)")
 

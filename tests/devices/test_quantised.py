@@ -75,7 +75,7 @@ def test_a_saved_4_bit_model_is_loaded_by_its_folder(tmp_path):
 
 
 def test_weights_that_a_cpu_kernel_has_laid_out_anew_are_read_the_same():
-    from circuit_probe.hooks.stored_weights import dequantised
+    from circuit_probe.models.hooks.stored_weights import dequantised
 
     torch.manual_seed(0)
     layer = bnb.nn.Linear4bit(128, 64, quant_type="nf4").to("cpu")

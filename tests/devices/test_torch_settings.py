@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from circuit_probe.loading.live import take
-from circuit_probe.runtime.entry import in_session
-from circuit_probe.runtime.options import Options
+from circuit_probe.engine.options import Options
+from circuit_probe.engine.runs.entry import in_session
+from circuit_probe.models.loading.live import take
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda", "mps", "xpu"])

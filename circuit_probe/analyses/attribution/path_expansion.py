@@ -1,0 +1,180 @@
+"""One logit as a sum over paths through the heads.
+
+With patterns and norm scales frozen, the logit is linear in the stream, so it is worked backwards.
+What a chain of heads reads from the stream is always an outer product: a weight for each position
+times one direction. Only the remainder needs a full `[pos, d_model]` matrix.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import comb
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from typing_extensions import Unpack
+
+from circuit_probe.analyses.attribution.frozen_run import FrozenRun
+from circuit_probe.analyses.weights.folded_layer import FoldedLayer
+from circuit_probe.argument_types import PromptLike, TokenLike
+from circuit_probe.engine.options import PromptOptions
+from circuit_probe.engine.runs.entry import Model, analysis, open_session
+from circuit_probe.errors import InputError, check_integer
+from circuit_probe.labels import Head
+from circuit_probe.tables import make_table
+
+MAX_PATHS = 2_000_000
+"""Their number grows as a power of `max_order`, and each has a name and a row."""
+
+
+@dataclass
+class _Chains:
+    """Chains of `order` heads that end at the logit. Each reads direction `what` at `where`."""
+
+    order: int
+    names: list[str]
+    where: Float[Tensor, "chain pos"]
+    what: Float[Tensor, "chain d_model"]
+
+    def read(self, start: Float[Tensor, "pos d_model"]) -> Float[Tensor, "chain"]:
+        """The logit that each chain makes of this write to the stream."""
+        return ((self.what @ start.T) * self.where).sum(1)
+
+    def through(self, index: int, layer: FoldedLayer, mixing: Tensor) -> _Chains:
+        """Put each of this layer's heads in front of each chain."""
+        labels = [Head(index, head).label for head in range(len(mixing))]
+        names = [f">{label}{name}" for label in labels for name in self.names]
+        what = self.what @ layer.W_O.mT @ layer.W_V.mT
+        return _Chains(
+            self.order + 1, names, (self.where @ mixing).flatten(0, 1), what.flatten(0, 1)
+        )
+
+
+@analysis
+def expand_paths(
+    model: Model,
+    prompt: PromptLike,
+    *,
+    token: TokenLike | None = None,
+    position: int = -1,
+    max_order: int | None = 2,
+    **options: Unpack[PromptOptions],
+) -> pd.DataFrame:
+    """Split one logit among the paths that lead to it through the heads' values.
+
+    A path starts at the embedding, a position, a bias or an MLP. Its *order* is the number of
+    heads that it goes through. Attention patterns are held fixed.
+
+    Args:
+        model: A model, or a name or path that `cp.load` takes.
+        prompt: One prompt.
+        token: The token whose logit is split. The model's top prediction, if left out.
+        position: Where the logit is read, negative from the end.
+        max_order: Longer paths are summed in the row `remainder`. `None` lists them all.
+        **options: `prepend_bos`, `truncate`, `tokenizer` and `dtype`.
+
+    Returns:
+        `path`, `order` and `logit`, largest first, and then the terms that belong to no path.
+        The rows sum to the real logit.
+
+    Example:
+        >>> cp.expand_paths("wired-2l", "abcd ab")["path"][0]
+        'embed>L1H0'
+    """
+    session = open_session(model, **options)
+    depth = len(session.layers(None))
+    order = depth if max_order is None else check_integer("max_order", max_order, 0)
+    _check_count(depth, session.n_heads, order)
+    read = session.one_prompt(prompt, continue_reply=True)
+    length = len(read.ids[0])
+    position = check_integer("position", position, -length, length - 1) % length
+    target = None if token is None else session.vocabulary.single_id(token)
+
+    batch = read.batch([0], session.device)
+    at = torch.zeros_like(batch.mask)
+    at[0, position] = True
+    frozen = FrozenRun(session, batch, at)
+    target = int(frozen.logits[0].argmax()) if target is None else target
+
+    names, orders, logits, remainder = _expand(frozen, position, target, order)
+    ranked = logits.abs().argsort(descending=True, stable=True).numpy()
+    rest = {"remainder": remainder} | frozen.constants(at, torch.tensor([target]))
+    logits = torch.cat([logits[ranked], *(value.cpu().double().view(1) for value in rest.values())])
+    frozen.check("The sum of the paths", logits.sum(), frozen.logits[0, target].cpu())
+    columns = {
+        "path": np.array([*np.array(names, dtype=object)[ranked], *rest], dtype=object),
+        "order": pd.array([*np.array(orders)[ranked], *[None] * len(rest)], dtype="Int64"),
+        "logit": logits,
+    }
+    settings = {
+        "token": session.vocabulary.strings([target])[0],
+        "token_id": target,
+        "position": position,
+        "max_order": order,
+    }
+    return make_table(columns, session.attrs(read.settings | settings))
+
+
+def _expand(
+    frozen: FrozenRun, position: int, token: int, max_order: int
+) -> tuple[list[str], list[int], Float[Tensor, "path"], Float[Tensor, ""]]:
+    """The paths' names, orders and logits, and the sum of all longer paths."""
+    weights = frozen.weights
+    n_layers, blank = frozen.session.n_layers, torch.zeros_like(frozen.stream(0)[0])
+    attending = frozen.session.anatomy.attention
+    # Each start, by the first layer that can read it.
+    starts = [{name: start[0] for name, start in frozen.starts().items()}]
+    for index in range(n_layers):
+        starts.append({})
+        if index in attending:
+            starts[-1][f"L{index}.bias"] = frozen.mixing(weights.layer(index))[1][0]
+        starts[-1] |= {name: write[0] for name, write in frozen.writes(index)}
+        starts[-1] |= {name: change[0] for name, change in frozen.edits(index)}
+
+    names: list[str] = []
+    orders: list[int] = []
+    logits, open_chains = [], []
+    # What the chains of the highest listed order read, and what all longer ones do.
+    longest, beyond = blank.clone(), blank.clone()
+
+    def add(chains: _Chains, first_layer: int) -> None:
+        for readable in starts[: first_layer + 1]:
+            for name, start in readable.items():
+                names.extend(name + chain for chain in chains.names)
+                orders.extend([chains.order] * len(chains.names))
+                logits.append(chains.read(start))
+        if chains.order < max_order:
+            open_chains.append(chains)
+        else:
+            longest.addmm_(chains.where.T, chains.what)
+
+    where = torch.zeros_like(blank[None, :, 0])
+    where[0, position] = 1 / frozen.final_scale[0, position, 0]
+    add(_Chains(0, [""], where, weights.unembed.W_U[None, :, token]), n_layers)
+    remainder = blank.new_zeros(())
+    for index in reversed(range(n_layers)):
+        if index in attending:
+            layer = weights.layer(index)
+            mixing = frozen.mixing(layer)[0][0]  # [head, query, key]
+            moved = mixing.mT @ ((longest + beyond) @ layer.W_O.mT)  # [head, key, d_head]
+            beyond += torch.einsum("hke,hde->kd", moved, layer.W_V)
+            for chains in list(open_chains):
+                add(chains.through(index, layer, mixing), index)
+        remainder += (beyond * sum(starts[index].values())).sum()
+    return names, orders, torch.cat(logits).cpu().double(), remainder
+
+
+def _check_count(n_layers: int, n_heads: int, max_order: int) -> None:
+    # Embedding and position feed every chain; a layer's bias and MLP, the chains after it.
+    count = sum(
+        2 * n_heads**order * (comb(n_layers, order) + comb(n_layers, order + 1))
+        for order in range(min(max_order, n_layers) + 1)
+    )
+    if count > MAX_PATHS:
+        raise InputError(
+            f"Up to order {max_order} there are about {count:,} paths, and the limit is "
+            f"{MAX_PATHS:,}. Lower max_order: the rest are still summed in the row 'remainder'."
+        )

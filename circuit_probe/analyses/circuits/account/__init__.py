@@ -1,0 +1,1 @@
+"""Describing a found circuit, from pairs that its search never saw."""

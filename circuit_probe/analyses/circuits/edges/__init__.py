@@ -1,0 +1,1 @@
+"""A model as a graph of edges, and running it with only some of them."""

@@ -1,0 +1,229 @@
+"""A model as a graph of edges: what each node writes, and how to give a node its own input.
+
+The model keeps its one residual stream. A head gets an input of its own by adding, to its columns
+of the projection's output, the change that this input makes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from circuit_probe.analyses.circuits.edges.shared_keys import SharedKeys
+from circuit_probe.analyses.patching.metrics import Metric
+from circuit_probe.analyses.patching.nodes import Nodes, Stage
+from circuit_probe.engine.runs.head_weights import AttentionWiring, Wiring
+from circuit_probe.engine.runs.session import Session
+from circuit_probe.engine.runs.shortcuts import TokenIndex
+from circuit_probe.engine.runs.stream_ends import unembedding
+from circuit_probe.engine.sites import Recording, Site
+from circuit_probe.errors import UnsupportedModelError
+from circuit_probe.models.hooks.attention_hooks import Hook
+from circuit_probe.models.hooks.changes import Around
+from circuit_probe.models.hooks.upcasting import upcast
+
+StreamRows = Float[Tensor, "token d_model"]
+NodeInputs = Sequence[tuple[list[int], Float[Tensor, "node token d_model"]]]
+"""For queries, keys and values, or for an MLP alone: some nodes, and the stream that each reads.
+
+A stream may hold only the first so many of the tokens that are being computed.
+"""
+
+
+@dataclass
+class Taps:
+    """The hooks and module wrappers to give `session.run`."""
+
+    hooks: list[tuple[Site, Hook]] = field(default_factory=list)
+    around: list[tuple[nn.Module, Around]] = field(default_factory=list)
+
+
+class Graph:
+    """One model's edges. Making it refuses a model that has none."""
+
+    def __init__(self, session: Session) -> None:
+        self.session, self.nodes = session, session.once(Nodes)
+        self.wiring, self.readout = session.once(Wiring), session.once(unembedding)
+        self.first, self.last = Site("residual", 0), Site("residual", session.n_layers)
+        self.coupled: set[Stage] = set()
+        """Attentions in which a norm makes each head's write depend on the others."""
+        for stage in self.nodes.stages:
+            self.wiring.norm(stage.sublayer)
+            if stage.attends:
+                heads = self.heads(stage)
+                if len({wire.projection for wire in heads.wires}) < len(heads.projections):
+                    raise UnsupportedModelError(
+                        f"In {session.name}, layer {heads.layer}'s attention reads the stream by "
+                        "more than queries, keys and values, so it has no edges. cp.patch works."
+                    )
+                assert heads.output is not None
+                if heads.after.eps is not None or not all(w.separate for w in heads.wires):
+                    self.coupled.add(stage)
+
+    def heads(self, stage: Stage) -> AttentionWiring:
+        return self.wiring.attention(stage.sublayer.layer)
+
+    def stream_sites(self) -> list[Site]:
+        """The sites that add up to the stream that each stage reads."""
+        sites = [Site("residual", layer) for layer in range(self.session.n_layers + 1)]
+        return [*sites, *dict.fromkeys(w for s in self.nodes.stages for w in self._earlier(s))]
+
+    def sites(self) -> list[Site]:
+        """All that a run must record for the methods here."""
+        return list(dict.fromkeys([*self.stream_sites(), *self.output_sites()]))
+
+    def input_sites(self) -> list[Site]:
+        """What it must record as well, if `feed` is to start from that run."""
+        stages = (stage for stage in self.nodes.stages if stage.sublayer.kind != "mlp")
+        return [site for stage in stages for site in self.inputs(stage)]
+
+    def output_sites(self) -> list[Site]:
+        """Where the embedding and every node put their outputs."""
+        return [self.first, *(stage.site for stage in self.nodes.stages)]
+
+    def inputs(self, stage: Stage) -> list[Site]:
+        """Where a stage's input is replaced: after its norm, or after its projections."""
+        layer = stage.sublayer.layer
+        if not stage.attends:
+            return [Site(f"{stage.sublayer.kind}_input", layer)]
+        return [Site("projection", layer, i) for i in range(len(self.heads(stage).projections))]
+
+    def stream(self, run: Recording, stage: Stage, tokens: TokenIndex) -> StreamRows:
+        """The residual stream that a stage read in a recorded run."""
+        entering = self.rows(run[Site("residual", stage.sublayer.layer)], tokens)
+        return sum((self.rows(run[site], tokens) for site in self._earlier(stage)), entering)
+
+    def rows(
+        self, x: Float[Tensor, "batch pos ..."], tokens: TokenIndex
+    ) -> Float[Tensor, "token ..."]:
+        """An activation at some tokens, in full precision and on the session's device."""
+        found = x.flatten(0, 1).index_select(0, tokens.to(x.device))
+        return found.to(self.session.device, self.session.trial.dtype)
+
+    def measure(self, metric: Metric, final: StreamRows) -> Float[Tensor, "pair"]:
+        """A batch's metric, from the stream that the logits read at the last position."""
+        if (ids := metric.tokens(len(final))) is None:
+            return metric(self.readout.logits(final))
+        return metric.of_tokens(self.readout.logits_of(final, ids))
+
+    def difference(
+        self, stage: Stage, new: Tensor, old: Tensor, nodes: list[int] | None = None
+    ) -> Float[Tensor, "node token d_model"]:
+        """How each node's write changes, when a stage's output goes from `old` to `new`.
+
+        Under a norm after the attention, each head's write is divided by the scale of their sum,
+        and the heads share the output bias equally.
+        """
+        if not stage.attends:
+            return (new - old)[None]
+        wiring, chosen = self.heads(stage), slice(None) if nodes is None else nodes
+        output, after = wiring.output, wiring.after
+        W_O = _of_heads(output.weight.unflatten(0, (new.shape[1], -1)), nodes, new)
+        if after.gain is None:
+            written = (new - old)[:, chosen].transpose(0, 1) @ W_O
+        else:
+            now, then = (after.scale(output(z.flatten(1)))[..., None] for z in (new, old))
+            written = (new / now - old / then)[:, chosen].transpose(0, 1) @ W_O
+            written = written + (1 / now - 1 / then)[:, 0] * output.bias.to(new) / new.shape[1]
+            written = after.centred(written) * after.gain.to(new)
+        return written if wiring.heads.gain == 1 else written * wiring.heads.gain
+
+    def write_change(
+        self, source: int, new: Recording, old: Recording, tokens: TokenIndex
+    ) -> StreamRows:
+        """What one source writes in a run, minus what it writes in another."""
+        if source == 0:
+            return self.rows(new[self.first], tokens) - self.rows(old[self.first], tokens)
+        stage = self.nodes.stage_of(source)
+        now, then = (self.rows(run[stage.site], tokens) for run in (new, old))
+        return self.difference(stage, now, then, [source - stage.sources.start])[0]
+
+    def total_difference(self, stage: Stage, new: Tensor, old: Tensor) -> StreamRows:
+        """The sum of `difference` over a stage's nodes, in less time and memory."""
+        if not stage.attends:
+            return new - old
+        wiring = self.heads(stage)
+        now, then = wiring.after(wiring.output(torch.stack([new, old]).flatten(2)))
+        return (now - then) * wiring.heads.gain
+
+    def feed(
+        self,
+        taps: Taps,
+        stage: Stage,
+        base: Recording,
+        stream: StreamRows,
+        tokens: TokenIndex,
+        given: Callable[[], NodeInputs],
+    ) -> None:
+        """Have some of a stage's targets read the `given` streams at these tokens.
+
+        The rest read what they did in the run `base`, whose stream at these tokens is `stream`.
+        """
+        norm = self.wiring.norm(stage.sublayer)
+        if not stage.attends:
+            (site,) = self.inputs(stage)
+
+            def read(live: Tensor) -> Tensor:
+                # An MLP treats each token alone, so what it reads at the others does not matter.
+                x, old = given()[0][1][0], base.get(site, live)
+                at = tokens[: len(x)].to(old.device)
+                return old.flatten(0, 1).index_put((at,), norm(x).to(old)).view(old.shape)
+
+            taps.hooks.append((site, read))
+            return
+        wiring, inputs = self.heads(stage), cache(given)
+        normed = cache(lambda: norm(stream))
+
+        def project(part: int, _: Tensor) -> Tensor:
+            old = base[Site("projection", wiring.layer, part)]
+            shares = wiring.group if part in (w.projection for w in wiring.wires[1:]) else 1
+            shift = old.new_zeros(shares, len(tokens), old.shape[-1])
+            for kind, (heads, x) in enumerate(inputs()):
+                wire, group = wiring.wires[kind], wiring.group if kind else 1
+                if heads and wire.projection == part:
+                    own, n = [head // group for head in heads], x.shape[1]
+                    moved = (norm(x) - normed()[:n]) @ _of_heads(wiring.reader(kind)[0], own, x)
+                    member = torch.tensor([head % group for head in heads])[:, None]
+                    shift[member, :n, wire.columns[own]] = moved.mT.to(shift)
+            whole = old.flatten(0, 1).expand(shares, -1, -1)
+            return whole.index_add(1, tokens.to(old.device), shift).view(shares, *old.shape)
+
+        self.split(taps, stage, project)
+
+    def split(self, taps: Taps, stage: Stage, project: Callable[[int, Tensor], Tensor]) -> None:
+        """`project` takes a projection's output, and gives one for each head of a key's group.
+
+        The attention then runs up to its keys and values once for each, and keeps that head's.
+        """
+        wiring = self.heads(stage)
+        split = SharedKeys(project, wiring.group)
+        taps.hooks += [(site, partial(split.project, site.part)) for site in self.inputs(stage)]
+        if wiring.group > 1:
+            taps.hooks += [
+                (Site(kind, wiring.layer), partial(split.meet, kind)) for kind in ("key", "value")
+            ]
+            parts = enumerate(wiring.heads.projections)
+            taps.around += [(part.module, partial(split.again, i)) for i, part in parts]
+            taps.around.append((wiring.heads.whole, split.each_member))
+
+    def _earlier(self, stage: Stage) -> list[Site]:
+        """The writes of its own layer that a stage reads."""
+        seen = self.session.stream.sublayers[: stage.sublayer.sees]
+        return [Site(s.kind, s.layer) for s in seen if s.layer == stage.sublayer.layer]
+
+
+def _of_heads(
+    weight: Float[Tensor, "head d_in d_out"], heads: list[int] | None, like: Tensor
+) -> Float[Tensor, "chosen d_in d_out"]:
+    """Some heads' weights, in the type of `like`. Autograd keeps no copy in a wider type."""
+    if heads is None or heads == list(range(len(weight))):
+        return upcast(weight, like)
+    # Copying them in the order in which they lie in memory is far faster.
+    transposed = weight.stride(1) < weight.stride(2)
+    chosen = torch.stack([weight[head].T if transposed else weight[head] for head in heads])
+    return upcast(chosen, like).mT if transposed else upcast(chosen, like)

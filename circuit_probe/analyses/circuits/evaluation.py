@@ -1,0 +1,175 @@
+"""`cp.evaluate_circuit`: how much of a behaviour a circuit keeps, with all else replaced."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from typing_extensions import Unpack
+
+from circuit_probe.analyses.circuits.circuit_argument import (
+    CircuitLike,
+    circuit_table,
+    edge_positions,
+    read_edges,
+    row_positions,
+)
+from circuit_probe.analyses.circuits.edges.circuit_runner import CircuitRunner
+from circuit_probe.analyses.circuits.edges.edge_checks import check_batch, check_size, checked_graph
+from circuit_probe.analyses.circuits.edges.faithfulness import kl_divergence, summarise
+from circuit_probe.analyses.circuits.edges.measuring import falls_without, measure_circuits
+from circuit_probe.analyses.circuits.edges.node_circuits import NodeCircuit
+from circuit_probe.analyses.circuits.edges.runner_cache import Runners
+from circuit_probe.analyses.circuits.result import Circuit
+from circuit_probe.analyses.patching.nodes import Nodes
+from circuit_probe.analyses.patching.pair_batch import PairBatch
+from circuit_probe.analyses.patching.paired_task import PairedTask
+from circuit_probe.analyses.patching.task_argument import TaskLike
+from circuit_probe.engine.options import TaskOptions
+from circuit_probe.engine.runs.entry import Model, analysis, open_session
+from circuit_probe.engine.runs.session import Session
+from circuit_probe.engine.sites import Site
+from circuit_probe.errors import InputError, check_choice
+from circuit_probe.inputs.prompts.batches import Prompts
+from circuit_probe.progress import track
+from circuit_probe.tables import make_table
+
+_Means = Mapping[Site, Float[Tensor, "slot ..."]]
+"""A slot is a position; or, where prompts differ in length, position 0 and then all the rest."""
+
+
+@analysis
+def evaluate_circuit(
+    model: Model,
+    task: TaskLike,
+    circuit: CircuitLike,
+    *,
+    method: Literal["corrupt", "corrupt_mean", "resample", "mean"] = "resample",
+    by_position: bool = False,
+    **options: Unpack[TaskOptions],
+) -> pd.DataFrame:
+    """Measure how much of a behaviour a circuit keeps, when everything else is replaced.
+
+    Args:
+        model: A live model, or whatever `cp.load` takes.
+        task: A `Task`, its file, or the name of a built-in one.
+        circuit: What `find_circuit`, `find_induction_circuit` or `find_neurons` found; or edges or
+            nodes, as a list, a table or its file. A table has `source` and `target`, or `label`,
+            and a column `position` keeps a row only there. A node is a head, an MLP, a mixer, a
+            neuron or a feature.
+        method: What replaces the rest. `"corrupt"`, or `"resample"`, is its value in the pair's
+            corrupt run. `"corrupt_mean"`, or `"mean"`, is its mean over all the corrupt prompts.
+        by_position: Keep each edge or node only at the positions in its `acts_at`.
+        **options: `prepend_bos`, `tokenizer`, `batch_size`, `dtype`.
+
+    Returns:
+        One row: the circuit's `size`; the mean metric of the `clean` and `corrupt` runs, of the
+        `empty` circuit and of this `circuit`; `faithfulness`, which is `(circuit − empty) /
+        (clean − empty)`, with `faithfulness_sem`; `error`, the mean size of a pair's miss as a
+        share of the gap; and `kl`, the divergence of its predictions from the model's, in nats.
+
+    Example:
+        >>> edges = ["embed->L0H0.v", "L0H0->L1H0.k", "L1H0->logits"]
+        >>> cp.evaluate_circuit("wired-2l", "induction", edges)["faithfulness"].round(2).item()
+        1.0
+    """
+    session = open_session(model, **options)
+    check_choice("method", method, ("corrupt", "corrupt_mean", "resample", "mean"))
+    check_choice("by_position", by_position, (True, False))
+    paired, nodes = PairedTask(session, task), session.once(Nodes)
+    table = circuit_table(session, circuit)
+    at = row_positions(paired, table, by_position)
+    if of_edges := "source" in table:
+        check_size(nodes)
+        edges, only_at = read_edges(nodes, table), edge_positions(nodes, table, at)
+        graph = checked_graph(paired)
+        size, outputs = int(edges.sum()), graph.output_sites()
+        sites = [*graph.sites(), *graph.input_sites()]
+    else:
+        kept = NodeCircuit(session, table["label"].tolist(), at)
+        size, outputs, sites = kept.size, kept.sites, kept.sites
+    means = _means(paired, outputs) if method.endswith("mean") else None
+
+    def measure(batch: PairBatch) -> Float[Tensor, "3 pair"]:
+        """The circuit's metric, its KL divergence, and the empty circuit's metric."""
+        donor = None if means is None else _by_position(means, batch)
+        if of_edges:
+            check_batch(graph, batch)
+            runner = CircuitRunner(graph, batch, donor)
+            finals = (runner.run(edges, only_at).final, runner.base_final, runner.clean_final)
+            logits, empty, clean = graph.readout.logits(torch.stack(finals))
+        elif donor is None:
+            logits, empty, clean = kept.logits(batch, batch.corrupt.at, batch.live)
+        else:
+            logits, empty, clean = kept.logits(batch, donor, batch.mask)
+        found = (batch.metric(logits), kl_divergence(clean, logits), batch.metric(empty))
+        return batch.metric.finite(torch.stack(found))
+
+    values, kl, empty = found = np.empty((3, len(paired)))
+    for indices in track(paired.plan(), "Running the circuit"):
+        found[:, indices] = measure(PairBatch(paired, indices, sites)).numpy()
+    if abs((paired.clean - empty).mean()) <= 1e-5 * np.abs([paired.clean, empty]).mean():
+        raise InputError(
+            "The empty circuit gives the clean metric, so faithfulness is not defined. Do the "
+            "prompts differ only in their last token, whose embedding a circuit of nodes keeps?"
+        )
+    row = {
+        "size": size,
+        "clean": paired.clean.mean(),
+        "corrupt": paired.corrupt.mean(),
+        "empty": empty.mean(),
+        "circuit": values.mean(),
+        **summarise(paired, range(len(paired)), values, kl, empty),
+    }
+    attrs = paired.attrs(method=method, by_position=by_position)
+    return make_table({name: [value] for name, value in row.items()}, attrs)
+
+
+def group_effects(session: Session, task: TaskLike, circuit: Circuit) -> pd.DataFrame:
+    """Each group's exact effect in this model, with the circuit's faithfulness in `attrs`."""
+    paired, nodes = PairedTask(session, task), session.once(Nodes)
+    edges = read_edges(nodes, circuit_table(session, circuit))
+    runners, pairs = Runners(checked_graph(paired), paired), list(range(len(paired)))
+    (whole,) = measure_circuits(runners, pairs, [edges])
+    members = [text.split(", ") for text in circuit.groups["nodes"]]
+    parts = [np.isin(nodes.table(edges)["source"], labels) for labels in members]
+    effects = falls_without(runners, pairs, edges, parts).columns()
+    attrs = paired.attrs() | whole.summary
+    return make_table({"group": circuit.groups["group"].to_numpy(), **effects}, attrs)
+
+
+def _means(paired: PairedTask, sites: list[Site]) -> _Means:
+    """Over the corrupt prompts."""
+    session = paired.session
+    sums: dict[Site, Tensor] = {}
+    n_slots = int(paired.lengths[0]) if paired.one_length else 2
+    counts = torch.zeros(n_slots)
+
+    def add(site: Site, weights: Float[Tensor, "batch pos slot"], x: Tensor) -> None:
+        x = x.to(session.trial.dtype)
+        total = torch.einsum("bps,bp...->s...", weights.to(x), x)
+        sums[site] = sums.get(site, 0) + total.cpu().double()
+
+    prompts = Prompts(paired.ids.corrupt)
+    plan = list(session.plan(prompts, paired.budget, unpadded=paired.customised))
+    for indices in track(plan, "Taking means"):
+        batch = prompts.batch(indices, session.device)
+        slot = torch.arange(batch.mask.shape[1]).clamp(max=n_slots - 1)
+        weights = batch.mask.cpu()[..., None] & (slot[:, None] == torch.arange(n_slots))
+        counts += weights.sum((0, 1))
+        session.run(batch.tokens, [(site, partial(add, site, weights)) for site in sites])
+    return {
+        site: (total.movedim(0, -1) / counts.clamp(min=1)).movedim(-1, 0).to(session.trial.dtype)
+        for site, total in sums.items()
+    }
+
+
+def _by_position(means: _Means, batch: PairBatch) -> dict[Site, Float[Tensor, "1 pos ..."]]:
+    positions = torch.arange(batch.mask.shape[1])
+    return {site: mean[None, positions.clamp(max=len(mean) - 1)] for site, mean in means.items()}

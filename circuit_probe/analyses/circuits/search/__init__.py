@@ -1,0 +1,1 @@
+"""Choosing a circuit's edges: learning a ranking, and a size."""

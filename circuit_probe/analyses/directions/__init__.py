@@ -1,0 +1,1 @@
+"""From two sets of prompts, or two models: directions, steering, and what differs."""

@@ -1,0 +1,65 @@
+"""Estimating every patch at once, from the gradient of the metric."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from circuit_probe.analyses.patching.gradient_check import check_gradients
+from circuit_probe.analyses.patching.pair_batch import PairBatch
+from circuit_probe.engine.runs.shortcuts import Shortcut
+from circuit_probe.engine.sites import Hooks, Site
+
+EMBEDDING = Site("residual", 0)
+MAX_STEPS = 200
+"""Of an integral. More would cost as much as many exact patches, and change nothing."""
+
+_GRAPH_COST = 4
+"""A token whose graph is kept for a backward pass takes about this many times the memory."""
+
+
+def base_gradients(batch: PairBatch, sites: Sequence[Site]) -> Sequence[Tensor]:
+    """Each pair's gradient at each site, in the batch's base run."""
+    return _gradients(batch, sites, min(site.layer for site in sites))
+
+
+def integrated_gradients(batch: PairBatch, sites: Sequence[Site], steps: int) -> list[Tensor]:
+    """The mean gradient over runs whose embeddings lie `k / steps` of the way to the clean ones.
+
+    The batch must have recorded `EMBEDDING`.
+    """
+    clean, corrupt = batch.clean.at[EMBEDDING], batch.corrupt.at[EMBEDDING]
+    means: dict[Site, Tensor] = {}
+    for some in batch.stacks([_GRAPH_COST * int(batch.live.sum())] * steps):
+        starts = [corrupt.lerp(clean, k / steps) for k in range(steps)[some]]
+        hooks: Hooks = [(EMBEDDING, partial(_in_place_of, torch.cat(starts)))]
+        for site, found in zip(sites, _gradients(batch, sites, 0, hooks, len(starts)), strict=True):
+            means[site] = means.get(site, 0) + found.unflatten(0, (len(starts), -1)).sum(0) / steps
+    return list(means.values())
+
+
+def watch(watched: dict[Site, Tensor], site: Site, x: Tensor) -> Tensor:
+    """A hook that keeps the activation, so that a gradient can be taken there."""
+    watched[site] = x.clone().requires_grad_()
+    return watched[site].clone()
+
+
+def _in_place_of(new: Tensor, old: Tensor) -> Tensor:
+    return new
+
+
+def _gradients(
+    batch: PairBatch, sites: Sequence[Site], start: int, edits: Hooks = (), copies: int = 1
+) -> Sequence[Tensor]:
+    check_gradients(batch.paired)
+    watched: dict[Site, Tensor] = {}
+    hooks: Hooks = [*edits, *((site, partial(watch, watched, site)) for site in sites)]
+    shortcut = Shortcut(batch.memory, start, batch.fresh(batch.live.expand(copies, -1, -1)), copies)
+    metric = batch.measure(
+        batch.base.tokens, hooks, copies=copies, shortcut=shortcut, gradients=True
+    )
+    inputs = [watched.pop(site) for site in sites]
+    return torch.autograd.grad(metric, inputs, torch.ones_like(metric), materialize_grads=True)

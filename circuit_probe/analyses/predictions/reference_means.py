@@ -1,0 +1,106 @@
+"""Each node's mean over a reference text, which is what "without this node" means.
+
+Zero would be a bad stand-in: a model relies on the constant part of many activations, and removing
+one of those breaks it, whatever the prompt.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from functools import partial
+from importlib import resources
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from circuit_probe.analyses.predictions.node_sets import ModelNodes, NodeSet
+from circuit_probe.argument_types import PromptsLike
+from circuit_probe.engine.runs.session import Session
+from circuit_probe.engine.runs.stream_ends import Embedding
+from circuit_probe.errors import InputError
+from circuit_probe.inputs.prompts.batches import Prompts
+
+Mean = Float[Tensor, "..."]
+"""In the shape of one token's activation, on the CPU."""
+
+_RANDOM_SHAPE = (16, 32)
+"""Prompts and tokens for a model with no tokenizer: about as many as the bundled text has."""
+_MOST_REMEMBERED = 8
+"""Means are kept for this many models and texts. GPT-2's take 0.2 MB."""
+
+_remembered: dict[bytes, list[Mean]] = {}
+
+
+def reference_prompts(session: Session, reference: PromptsLike | None) -> Prompts:
+    """The user's text; or else the bundled text, or random tokens if there is no tokenizer."""
+    if reference is not None:
+        return Prompts(session.own_prompts(reference).ids, settings={"reference": "given text"})
+    vocabulary, prepend_bos = session.vocabulary, session.options.prepend_bos
+    if vocabulary.tokenizer is None:
+        drawn = np.random.RandomState(session.options.seed % 2**32).choice(
+            vocabulary.ordinary_ids(), _RANDOM_SHAPE
+        )
+        rows = [[*vocabulary.start(prepend_bos), *row] for row in drawn]
+    else:
+        text = resources.files(__package__).joinpath("reference_text.txt").read_text("utf-8")
+        rows = vocabulary.encode(text.splitlines(), prepend_bos=prepend_bos)
+    name = "random tokens" if vocabulary.tokenizer is None else "bundled text"
+    ids = [np.array(row[: session.n_ctx], dtype=np.int32) for row in rows]
+    return Prompts(ids, settings={"reference": name})
+
+
+def reference_means(session: Session, nodes: ModelNodes, text: Prompts) -> dict[NodeSet, Mean]:
+    """The means in the model itself, without the user's hooks and edits."""
+    key = _fingerprint(session, nodes, text)
+    means = _remembered.pop(key, None) or _measure(session, nodes, text)
+    _remembered[key] = means
+    for old in list(_remembered)[:-_MOST_REMEMBERED]:
+        _remembered.pop(old, None)
+    return dict(zip(nodes.places, means, strict=True))
+
+
+def position_embeddings(session: Session, length: int) -> Float[Tensor, "pos d_model"] | float:
+    """The part of the embedding that is not the token's, and so belongs to no node."""
+    embedding = session.once(Embedding)
+    positions = embedding.positions if embedding.additive else None
+    return 0.0 if positions is None else positions[:length].cpu()
+
+
+def _measure(session: Session, nodes: ModelNodes, text: Prompts) -> list[Mean]:
+    count = sum(len(ids) - 1 for ids in text.ids)
+    if not count:
+        raise InputError("The reference has no token after its first, so there is no mean.")
+    sums: dict[NodeSet, Tensor] = {}
+
+    def add(each: NodeSet, counted: Bool[Tensor, "batch pos"], x: Tensor) -> None:
+        if each is nodes.tokens:
+            x = x.cpu() - positions[: x.shape[1]] if isinstance(positions, Tensor) else x
+        sums[each] = sums.get(each, 0) + x[counted.to(x.device)].sum(0).cpu().double()
+
+    positions = position_embeddings(session, max(map(len, text.ids)))
+    for batch in session.batches(text, "Averaging the reference"):
+        counted = batch.mask.clone()
+        counted[:, 0] = False  # The first token's activations are many times the size of the rest.
+        session.run_bare(batch.tokens, [(s.site, partial(add, s, counted)) for s in nodes.places])
+    return [(sums[each] / count).to(session.dtype) for each in nodes.places]
+
+
+def _fingerprint(session: Session, nodes: ModelNodes, text: Prompts) -> bytes:
+    """Changes with the text, the weights, a dictionary, or the trial run's logits."""
+    weights = [w.detach() for w in session.adapter.network.parameters() if not w.is_meta]
+    totals = [w.sum(dtype=torch.float32).item() for w in weights]
+    labels = [each.place.label for each in nodes.places]
+    digest = hashlib.sha256(
+        repr((totals, labels, session.dtype, list(map(len, text.ids)))).encode()
+    )
+    outputs, sample = [session.stream.logits], session.stream.normed
+    for dictionary in session.subject.dictionaries:
+        features = dictionary.encode(sample)
+        outputs += [features, dictionary.decode(features + 1, sample)]
+    for output in outputs:
+        digest.update(output.cpu().contiguous().numpy().tobytes())
+    for ids in text.ids:
+        digest.update(ids.tobytes())
+    return digest.digest()

@@ -1,0 +1,295 @@
+"""`cp.Activations`: recorded activations, and the pass that records them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from circuit_probe.engine.following.pass_runner import PlaceReader
+from circuit_probe.engine.open_blocks import CurrentRows, open_edit_notes
+from circuit_probe.engine.places.chosen_positions import (
+    ChosenPositions,
+    PositionsLike,
+    read_positions,
+)
+from circuit_probe.engine.places.places import Located, locate
+from circuit_probe.engine.row_positions import PromptRows, RowPositions
+from circuit_probe.engine.runs.edits import Activation
+from circuit_probe.engine.runs.session import Session
+from circuit_probe.engine.sites import Site
+from circuit_probe.engine.user_calls import Generation, UserPass, in_backward
+from circuit_probe.errors import InputError, check_integer, known_options, nearest, warn
+from circuit_probe.inputs.prompts.batches import Prompts
+from circuit_probe.labels import PlaceLike, PlacesLike, parse_place, parse_places
+from circuit_probe.models.hooks.attention_hooks import Hook
+from circuit_probe.tables import make_table
+
+Rows = Float[Tensor, "row width"]
+
+_OF_THE_MODEL = {"_model", "_adapter", "_located", "_chosen", "_generated"}
+_OF_THE_MODEL |= {"_first_number", "_columns_seen", "_piece_of"}
+"""The attributes that only recording needs."""
+
+
+@dataclass
+class _Piece:
+    """What one forward pass added."""
+
+    chosen: Bool[Tensor, "batch new"]
+    keys: Int[np.ndarray, "row 3"]
+    """Each row's prompt, position and token id."""
+    values: dict[str, Rows] = field(default_factory=dict)
+
+
+class Activations(PlaceReader):
+    """Activations at some places, with a row for each token.
+
+    `cp.record` and `cp.read_activations` return one. It is also a pass: give a new one to
+    `cp.attach` or `cp.run`, and it records those forward passes, and each step of `generate`.
+
+    `activations["L6"]` is a float32 tensor `[row, width]` on the CPU. Its rows are the real tokens,
+    in the order of the prompts, and `activations.index` says which each is.
+
+    Args:
+        at: A place, such as `"L6"`, `"L3H0"` or `"L3N"`; or several.
+        positions: Which tokens, as for `cp.Edit`. `None` is all of them.
+        max_bytes: The most to hold. Recording more is an error.
+
+    Example:
+        >>> model, activations = cp.load("toy-2l"), cp.Activations(["L1", "L0H5"], positions=-1)
+        >>> with cp.attach(model, activations):
+        ...     logits = model(["The cat sat!", "A dog?"])
+        >>> activations["L0H5"].shape[0], activations.index["token"].tolist()
+        (2, ['!', '?'])
+        >>> [len(index) for index, rows in activations.batches("L1")]
+        [2]
+        >>> activations.reset()
+    """
+
+    @known_options
+    def __init__(
+        self, at: PlacesLike, *, positions: PositionsLike = None, max_bytes: int = 2**31
+    ) -> None:
+        self._places, self._positions = parse_places(at), read_positions(positions)
+        self._max_bytes = check_integer("max_bytes", max_bytes)
+        self._attrs: dict[str, Any] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget everything recorded so far."""
+        self._pieces: list[_Piece] = []
+        self._n_prompts = self._n_rows = 0
+        self._generated: dict[int, tuple[int, Generation]] = {}
+        """For each prompt that `generate` continued, its length and that call."""
+        self._first_number: WeakKeyDictionary[PromptRows, int] = WeakKeyDictionary()
+        self._columns_seen: WeakKeyDictionary[PromptRows, int] = WeakKeyDictionary()
+        self._piece_of: WeakKeyDictionary[RowPositions, _Piece] = WeakKeyDictionary()
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has recorded nothing yet."""
+        return not self._n_rows
+
+    @property
+    def places(self) -> list[str]:
+        """The labels of the places."""
+        return [place.label for place in self._places]
+
+    @property
+    def index(self) -> pd.DataFrame:
+        """A row for each row of the activations: `prompt_index, position, token, token_id`."""
+        prompt_index, position, ids = self._joined().keys.T
+        known = np.flatnonzero(ids >= 0)  # A model that was given embeddings has no ids.
+        tokens = np.full(len(ids), None, dtype=object)
+        tokens[known] = self._vocabulary.strings(ids[known].tolist())
+        columns = {"prompt_index": prompt_index, "position": position, "token": tokens}
+        return make_table(columns | {"token_id": ids}, self._attrs)
+
+    @property
+    def attrs(self) -> dict[Any, Any]:
+        """Where they came from, as in a table's `attrs`."""
+        return dict(self._attrs)
+
+    def __contains__(self, place: PlaceLike) -> bool:
+        return parse_place(place).label in self.places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.places)
+
+    def __getitem__(self, place: PlaceLike) -> Rows:
+        label = self._label(place)
+        return self._joined().values[label]
+
+    def batches(self, place: PlaceLike) -> Iterator[tuple[pd.DataFrame, Rows]]:
+        """Go through a place's rows a part at a time, for a folder that is larger than memory.
+
+        Args:
+            place: One of the recorded places.
+
+        Yields:
+            Some rows of the index, and their activations.
+        """
+        yield self.index, self[place]
+
+    def __repr__(self) -> str:
+        return f"Activations at {', '.join(self.places)}: {self._n_rows:,} rows"
+
+    def _label(self, place: PlaceLike) -> str:
+        if (label := parse_place(place).label) not in self.places:
+            raise InputError(
+                f"{label} was not recorded: there is {', '.join(self.places)}."
+                + nearest(label, self.places)
+            )
+        return label
+
+    def _start(self, session: Session, prompts: Prompts | None, attrs: dict[str, Any]) -> None:
+        name = session.subject.loaded_by_name and (session.name, session.subject.revision)
+        same_name = self._pieces and name and name == self._name
+        if self._pieces and self._model() is not session.adapter.model and not same_name:
+            raise InputError(
+                f"This Activations holds results of another model ({self._attrs['model']}). "
+                "Call .reset(), or make a new one."
+            )
+        self._model: ref[torch.nn.Module] = ref(session.adapter.model)
+        self._name: object = name
+        self._located, self._vocabulary = locate(session, self._places), session.vocabulary
+        self._chosen = ChosenPositions(self._positions, session)
+        self._adapter = ref(session.adapter)
+        settings = {} if self._pieces else attrs["settings"]
+        settings = settings | {"at": self.places, "positions": self._positions}
+        self._attrs = attrs | {"settings": settings}
+        self._offset = self._n_prompts
+        if prompts is not None:
+            self._chosen.check_count(len(prompts))
+            self._check_room(sum(self._chosen.count(ids, i) for i, ids in enumerate(prompts.ids)))
+            self._n_prompts += len(prompts)
+
+    def _hooks(
+        self, rows: CurrentRows, user_pass: Callable[[], UserPass] | None = None
+    ) -> list[tuple[Site, Hook]]:
+        def keep(located: Located, x: Activation) -> None:
+            if in_backward():  # Gradient checkpointing is repeating a layer.
+                return
+            generation = user_pass().generation if user_pass else None
+            if generation is not None and generation.beams:
+                raise InputError(
+                    "Beam search reorders its rows at each step, so they are not texts to record. "
+                    "Run the model once on the finished tokens."
+                )
+            self._keep(located, rows(), x, generation)
+
+        return [(located.site, partial(keep, located)) for located in self._located]
+
+    def _finish(self) -> None:
+        for position in self._chosen.never_reached():
+            warn(f"No prompt had the position {position}, so nothing was recorded there.")
+
+    def _keep(
+        self, located: Located, rows: RowPositions, x: Activation, generation: Generation | None
+    ) -> None:
+        if rows not in self._piece_of:
+            self._piece_of[rows] = self._new_piece(rows, generation)
+        piece = self._piece_of[rows]
+        # Keys and values have the cached columns too, and in a static cache empty ones after them.
+        end = min(x.shape[1], rows.real.shape[1])
+        new = located.of(x.detach())[:, end - rows.n_new : end]
+        piece.values[located.place.label] = new[piece.chosen.to(x.device)].cpu().float()
+
+    def _new_piece(self, rows: RowPositions, generation: Generation | None) -> _Piece:
+        prompt, n_columns = rows.prompt, rows.real.shape[1]
+        chosen = self._chosen.mask(rows, rows.n_new).cpu()
+        if rows.n_new == n_columns:  # With no cache, each step of `generate` runs it all again.
+            chosen[:, : self._columns_seen.get(prompt, 0)] = False
+        self._columns_seen[prompt] = n_columns
+        if prompt.prompt_index is not None:
+            numbers = self._offset + np.array(prompt.prompt_index)
+        else:
+            if prompt not in self._first_number:
+                self._first_number[prompt] = self._n_prompts
+                lengths = enumerate(prompt.real.sum(1).tolist(), self._n_prompts)
+                self._generated |= {i: (n, generation) for i, n in lengths if generation}
+                self._n_prompts += len(chosen)
+            numbers = self._first_number[prompt] + np.arange(len(chosen))
+        positions = rows.of(rows.n_new).cpu()[chosen]
+        ids = torch.full_like(positions, -1) if rows.tokens is None else rows.tokens.cpu()[chosen]
+        self._check_room(len(positions))
+        self._n_rows += len(positions)
+        if (adapter := self._adapter()) is not None:
+            self._attrs |= open_edit_notes(adapter)
+        keys = np.stack([numbers[chosen.nonzero()[:, 0].numpy()], positions, ids], axis=1)
+        self._pieces.append(_Piece(chosen, keys.astype(np.int64)))
+        return self._pieces[-1]
+
+    def _check_room(self, n_more: int) -> None:
+        n_rows, width = self._n_rows + n_more, sum(each.width for each in self._located)
+        if 4 * n_rows * width > self._max_bytes:
+            raise InputError(
+                f"{n_rows:,} rows of {width:,} numbers are {4 * n_rows * width / 1e9:.3g} GB, and "
+                f"there is room for {self._max_bytes / 1e9:.3g} GB. Record fewer positions or "
+                "places, raise a pass's max_bytes, or stream to a folder with cp.record(out=)."
+            )
+
+    def _joined(self) -> _Piece:
+        """All the pieces as one, in order. Each is freed once it has been copied."""
+        if not self._pieces:
+            raise InputError(
+                "This Activations has not seen a forward pass. Run the model inside "
+                "`with cp.attach(model, ...)`, or use cp.record."
+            )
+        for label in self.places:
+            if any(label not in piece.values for piece in self._pieces):
+                raise InputError(
+                    f"A forward pass ended before it reached {label}, so the places no longer have "
+                    "the same rows. Call .reset(), and run the model to its end."
+                )
+        keys = np.concatenate([piece.keys for piece in self._pieces])
+        # Speculative decoding runs a position again if it rejects a guess. The last run stands.
+        flat = keys[:, 0] * 2**32 + keys[:, 1]
+        _, from_end, row_of = np.unique(flat[::-1], return_index=True, return_inverse=True)
+        if len(self._pieces) > 1 or (row_of[::-1] != np.arange(len(keys))).any():
+            joined = _Piece(torch.zeros(0, 0, dtype=torch.bool), keys[::-1][from_end])
+            targets = torch.from_numpy(row_of[::-1].copy()).split(
+                [len(x.keys) for x in self._pieces]
+            )
+            for label in self.places:
+                width = self._pieces[0].values[label].shape[1]
+                joined.values[label] = torch.empty(len(from_end), width)
+                for piece, target in zip(self._pieces, targets, strict=True):
+                    joined.values[label][target] = piece.values.pop(label)
+            self._pieces, self._n_rows = [joined], len(from_end)
+        self._drop_rows_past_the_text()
+        return self._pieces[0]
+
+    def _drop_rows_past_the_text(self) -> None:
+        """`generate` also runs padding after a text has ended, and guesses that it rejects."""
+        (piece,) = self._pieces
+        kept = np.ones(len(piece.keys), dtype=bool)
+        for number, (length, generation) in self._generated.items():
+            rows = slice(*np.searchsorted(piece.keys[:, 0], [number, number + 1]))
+            _, position, ids = piece.keys[rows].T
+            past = np.cumsum((position >= length) & np.isin(ids, list(generation.ends))) > 0
+            if generation.n_generated:  # Its last token is not run.
+                past |= position >= length + generation.n_generated - 1
+            kept[rows] = ~past
+        if not kept.all():
+            piece.keys, self._n_rows = piece.keys[kept], int(kept.sum())
+            piece.values = {label: x[torch.from_numpy(kept)] for label, x in piece.values.items()}
+
+    def __getstate__(self) -> dict[str, object]:
+        """A pickle or a copy holds the rows, and nothing of the model."""
+        if self._pieces:
+            self._joined()
+        return {name: value for name, value in vars(self).items() if name not in _OF_THE_MODEL}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        self.reset()
+        vars(self).update(state, _model=lambda: None)

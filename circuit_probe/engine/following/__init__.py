@@ -1,0 +1,1 @@
+"""Following the forward passes that a user's own script makes."""

@@ -1,0 +1,184 @@
+"""Hooks on the forward passes that a user's own script makes, for as long as a block lasts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from circuit_probe.engine.open_blocks import OpenBlock, Watched, open_edit_notes, watched
+from circuit_probe.engine.runs.entry import uncompiled
+from circuit_probe.engine.runs.feature_sites import spliced
+from circuit_probe.engine.runs.session import Session
+from circuit_probe.engine.sites import Args, Kwargs, Site, in_attention, tap_port
+from circuit_probe.engine.user_calls import UserCalls, in_backward
+from circuit_probe.errors import InputError, UnsupportedModelError
+from circuit_probe.models.adapters.base import Adapter
+from circuit_probe.models.adapters.plain import PlainAdapter
+from circuit_probe.models.hooks.attention_hooks import Hook
+from circuit_probe.models.hooks.changes import Changes, Forward, this_thread, unwatched
+from circuit_probe.models.hooks.module_io import first_tensor, input_of, replaced
+from circuit_probe.models.hooks.wrappers import editing
+
+
+def ablations_of(adapter: Adapter) -> list[dict[str, Any]]:
+    """The `cp.ablated` blocks that are open on this model."""
+    return open_edit_notes(adapter).get("ablated", [])
+
+
+@contextmanager
+def hook_user_runs(session: Session, block: OpenBlock) -> Iterator[tuple[Changes, UserCalls]]:
+    """Open a block. The session may have ended, if it has already traced what the sites need."""
+    key = id(session.adapter.network)
+    with Changes(every_thread=True) as changes:
+        session.adapter.unfuse(changes)
+        uncompiled(changes, session.subject)
+        with editing:
+            changes.later(_close, key, block)
+            model = watched.setdefault(key, Watched())
+            hooks = block.hooks(lambda: model.calls.current.rows)
+            _tap(model, session, [*spliced(hooks)])
+            model.blocks[block] = hooks
+            _join_hooks(model)
+        if block.notes:
+            _add_guards(changes, session, model, block)
+        yield changes, model.calls
+
+
+def _close(key: int, block: OpenBlock) -> None:
+    with editing:
+        if (model := watched.get(key)) is not None:
+            model.blocks.pop(block, None)
+            _join_hooks(model)
+            if not model.blocks:
+                model.wrappers.undo()
+                del watched[key]
+
+
+def _tap(model: Watched, session: Session, sites: list[Site]) -> None:
+    """Wrap what these sites need and no earlier block has wrapped."""
+    anatomy, wrap = session.anatomy, model.wrappers.wrap
+    if not model.blocks:
+        _follow_calls(model, session)
+    layers = {site.layer for site in sites if in_attention(site)}
+    # Only a module of the user's own can keep a cache that its arguments do not show.
+    hides_cache = isinstance(session.adapter, PlainAdapter)
+    first = list(anatomy.attention)[:1] if hides_cache else []
+    for layer in layers.union(first) - model.wrapped:
+        model.wrapped.add(layer)
+        wrap(
+            anatomy.attention[layer].module, partial(_attend, model, session, layer, layer in first)
+        )
+    for site in set(sites) - model.wrapped:
+        enters_layer = site.kind == "residual" and site.layer < session.n_layers
+        if not in_attention(site) and not enters_layer:
+            model.wrapped.add(site)
+            port = session.port(site)
+            tap_port(model.wrappers, port, partial(_fire, model, site), partial(_size, model, site))
+
+
+def _follow_calls(model: Watched, session: Session) -> None:
+    adapter, calls, wrap = session.adapter, model.calls, model.wrappers.wrap
+    readers = dict(adapter.entries())
+    for module, reader in readers.items():
+        wrap(module, partial(calls.enter, module, reader))
+    wrap(session.anatomy.embed, calls.embed)
+    for layer, block in enumerate(session.anatomy.blocks):
+        wrap(block, partial(_run_layer, model, layer))
+    for owner in dict.fromkeys([adapter.model, adapter.network]):
+        if hasattr(type(owner), "generate"):
+            wrap(owner, partial(calls.generate, owner, readers.get(owner)), "generate")
+        if hasattr(type(owner), "prepare_inputs_for_generation"):
+            wrap(owner, calls.prepare_step, "prepare_inputs_for_generation")
+
+
+def _join_hooks(model: Watched) -> None:
+    """Those of the edits first, oldest first; then those that only read."""
+    blocks = sorted(model.blocks, key=lambda block: not block.notes)
+    model.hooks = spliced(hook for block in blocks for hook in model.blocks[block])
+
+
+def _fire(model: Watched, site: Site, x: Any) -> Tensor | None:
+    if this_thread.own_run or (hook := model.hooks.get(site)) is None:
+        return None
+    model.calls.current.fired.add(site)
+    return hook(x)
+
+
+def _size(model: Watched, site: Site, x: Tensor) -> tuple[int, ...] | None:
+    """The batch's rows and columns, or `None` to leave this activation alone."""
+    if this_thread.own_run or site not in model.hooks:
+        return None
+    size = tuple(x.shape[:2]) if x.ndim > 2 else model.calls.current.size
+    if size is None or size != (model.calls.current.size or size):
+        raise UnsupportedModelError(
+            f"In this forward pass, the {site} has the shape {tuple(x.shape)}, which is not one "
+            "vector for each token. Have it compute every position, as with logits_to_keep=0."
+        )
+    return size
+
+
+def _run_layer(model: Watched, layer: int, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+    if not this_thread.own_run:
+        stream = input_of(args, kwargs)
+        with unwatched():
+            model.calls.note_stream(stream)
+            new = _fire(model, Site("residual", layer), stream)
+        if new is not None:
+            args, kwargs = replaced(args, stream, new), replaced(kwargs, stream, new)
+    return forward(*args, **kwargs)
+
+
+def _attend(
+    model: Watched,
+    session: Session,
+    layer: int,
+    counts_keys: bool,
+    forward: Forward,
+    args: Args,
+    kwargs: Kwargs,
+) -> Any:
+    sites = [site for site in model.hooks if site.layer == layer]
+    hooks: dict[str, Hook] = {s.kind: partial(_fire, model, s) for s in sites if in_attention(s)}
+    if counts_keys:
+        hooks["shape"] = lambda shape: model.calls.note_keys(shape[3])
+    if this_thread.own_run or not hooks:
+        return forward(*args, **kwargs)
+    return session.anatomy.attention[layer].run(partial(forward, *args, **kwargs), hooks)
+
+
+def _add_guards(changes: Changes, session: Session, model: Watched, block: OpenBlock) -> None:
+    """Refuse the two ways in which a forward or backward pass could go without the edits."""
+    sites, calls = set(spliced(model.blocks[block])), model.calls
+
+    def check_reached(stream: Tensor) -> Tensor:
+        missed = sites - calls.current.fired
+        if missed and calls.current.tokens is not None and not this_thread.own_run:
+            raise UnsupportedModelError(
+                f"This forward pass never ran the {min(missed)}, so it was not edited. Does a "
+                "hook, or the model's own code, pass over that part?"
+            )
+        return stream
+
+    def check_open(_: Tensor) -> None:
+        if block not in model.blocks:
+            raise InputError(
+                "Gradient checkpointing runs the layers again during the backward pass, which "
+                "would be without the edits. Call backward() inside the with block."
+            )
+
+    def guard_backward(forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        result = forward(*args, **kwargs)
+        layers, output = session.anatomy.blocks, first_tensor(result)
+        repeats = any(x.training and getattr(x, "gradient_checkpointing", False) for x in layers)
+        if repeats and output is not None and output.requires_grad and not in_backward():
+            output.register_hook(check_open)
+        return result
+
+    if (unembed := session.anatomy.unembed) is not None:
+        changes.wrap(unembed, guard_backward)
+        # With no final norm, "final" is the unembedding's input, and is edited before this check.
+        changes.wrap(unembed, lambda forward, args, kwargs: check_reached(forward(*args, **kwargs)))

@@ -1,0 +1,1 @@
+"""Our own forward passes, with hooks and edits."""

@@ -1,0 +1,151 @@
+"""How a public function gets its session, which lasts for just that call.
+
+    @analysis
+    def my_score(model: Model, **options: Unpack[RunOptions]) -> pd.DataFrame:
+        session = open_session(model, **options)
+
+`open_session` prepares the model, and `@analysis` puts it back as it was, however the call ends.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import re
+import textwrap
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import fields
+from typing import Any, TypeAlias, TypeVar, cast
+
+import torch
+from typing_extensions import Unpack
+
+from circuit_probe.engine.options import MEANINGS, Options, ScoringOptions
+from circuit_probe.engine.runs.room import opened_sessions, within_memory
+from circuit_probe.engine.runs.session import Session
+from circuit_probe.errors import known_options
+from circuit_probe.models.adapters.plain import NamedParts
+from circuit_probe.models.dictionaries.dictionary import ModelWithFeatures
+from circuit_probe.models.hooks.changes import Changes, guarded, this_thread
+from circuit_probe.models.hooks.fast_kernels import use_faster_kernels
+from circuit_probe.models.hooks.precision import full_float32, no_autocast
+from circuit_probe.models.loading.live import Subject, take
+
+T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+LiveModel: TypeAlias = torch.nn.Module | NamedParts | ModelWithFeatures
+"""A model in memory, or the result of `cp.name_parts` or `cp.with_features`."""
+Model: TypeAlias = LiveModel | str | os.PathLike[str] | Mapping[str, Any] | Session
+"""A live model, or whatever `cp.load` takes. One analysis hands another its `Session`."""
+
+_thread_using: dict[int, int] = {}
+"""By a model's id, the thread that has a session on it."""
+
+
+def analysis(function: Function) -> Function:
+    """Mark a public function that calls `open_session`.
+
+    Its session ends when it returns, a mistyped option gets the nearest right one, and `help()`
+    lists each of its `**options` with its default and meaning.
+    """
+    signature, shared = _with_options_listed(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return guarded(lambda: within_memory(function, args, kwargs))
+
+    call.__signature__ = signature  # type: ignore[attr-defined]
+    explained = "\n".join(f"{name}: {MEANINGS[name]}" for name in shared)
+    call.__doc__ = re.sub(
+        r"^( +)\*\*options:.*(\n\1 +.*)*",
+        lambda found: textwrap.indent(explained, found[1]),
+        function.__doc__ or "",
+        flags=re.MULTILINE,
+    )
+    return cast(Function, known_options(call))
+
+
+def open_session(model: Model, **options: Unpack[ScoringOptions]) -> Session:
+    """Load and prepare a model, until the `@analysis` function that called this returns.
+
+    Given another analysis's session, it shares that one's prepared model and options.
+    """
+    if isinstance(model, Session):
+        session = model.with_options(**options)
+    else:
+        checked = Options(**options)
+        session = _prepared(take(model, checked.tokenizer, checked.dtype), checked)
+    opened_sessions.get([]).append(session)
+    return session
+
+
+def in_session(subject: Subject, options: Options, work: Callable[[Session], T]) -> T:
+    """Prepare the model, do the work, and leave the model and torch as they were."""
+    return guarded(lambda: work(_prepared(subject, options)))
+
+
+def _prepared(subject: Subject, options: Options) -> Session:
+    """Switch to eval mode, no gradients and full float32. The enclosing `guarded` undoes it all."""
+    adapter = subject.adapter
+    changes = Changes().__enter__()
+    _wait_for_turn(changes, id(adapter.network))
+    changes.set(this_thread, "own_run", True)
+    changes.later(torch.set_grad_enabled, torch.is_grad_enabled())
+    if torch.is_inference_mode_enabled():
+        outside = ExitStack()
+        changes.later(outside.close)
+        outside.enter_context(torch.inference_mode(False))
+    torch.set_grad_enabled(False)
+    no_autocast(changes)
+    changes.share(full_float32)
+    for module in adapter.modules:
+        if module.training:
+            changes.set(module, "training", False)
+    uncompiled(changes, subject)
+    use_faster_kernels(changes, adapter.modules)
+    return Session(subject, options, changes)
+
+
+def _with_options_listed(function: Callable[..., Any]) -> tuple[inspect.Signature, list[str]]:
+    """The signature with a keyword for each of its `**options`, and the names of those."""
+    signature = inspect.signature(function)
+    *own, options = signature.parameters.values()
+    # Annotations are text here, such as "Unpack[RunOptions]".
+    declared = function.__globals__[options.annotation.removeprefix("Unpack[").removesuffix("]")]
+    shared = [
+        inspect.Parameter(
+            each.name, options.KEYWORD_ONLY, default=each.default, annotation=each.type
+        )
+        for each in fields(Options)
+        if each.name in declared.__optional_keys__
+    ]
+    return signature.replace(parameters=[*own, *shared]), [each.name for each in shared]
+
+
+def uncompiled(changes: Changes, subject: Subject) -> None:
+    """Compiled code would not call our wrappers."""
+    if subject.compiled:
+        changes.share(_force_eager)
+
+
+def _force_eager(changes: Changes) -> None:
+    stance = torch.compiler.set_stance("force_eager")
+    changes.later(stance.__exit__, None, None, None)
+
+
+def _wait_for_turn(changes: Changes, model: int) -> None:
+    me = threading.get_ident()
+
+    def give_up() -> None:
+        if _thread_using.get(model) == me:
+            del _thread_using[model]
+
+    if _thread_using.get(model) != me:
+        changes.later(give_up)
+        while _thread_using.setdefault(model, me) != me:
+            time.sleep(0.005)

@@ -1,0 +1,184 @@
+"""Fitting the work into a device's memory.
+
+1. A batch is sized from the memory that is free when the call begins, by a rough cost for a token.
+2. If memory still runs out, the batch is halved, and the call starts again on the same prepared
+   model. The longest prompts go first, so little is lost, and no loop has to undo half a batch.
+3. If one prompt at a time does not fit either, the error says what would help.
+"""
+
+from __future__ import annotations
+
+import gc
+import io
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from functools import cached_property
+from itertools import chain
+from typing import Any, TypeVar
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from circuit_probe.engine.pass_protocol import Pass
+from circuit_probe.errors import InputError, first_line
+from circuit_probe.models.anatomy.parts import Anatomy
+from circuit_probe.models.anatomy.trial_run import TrialRun
+from circuit_probe.models.hooks.changes import this_thread
+from circuit_probe.models.hooks.device_memory import free_bytes, is_out_of_memory
+from circuit_probe.models.hooks.stored_weights import devices_of
+
+T = TypeVar("T")
+
+_CPU_TOKENS = 1024
+"""A larger batch is no faster on a CPU, since it falls out of the cache."""
+_NARROW_STREAM = 512
+"""A model this narrow does so little with a token that it takes batches of twice the size."""
+_CPU_PATTERN_ENTRIES = 2**26
+"""The most entries in one layer's pattern on a CPU: 256 MB."""
+_CPU_LOGITS = 2**28
+"""The most logits in one batch on a CPU: 1 GB."""
+_CPU_BYTES = 2**29
+"""What an analysis may keep for one batch on a CPU, whose free memory others may take."""
+_ACCELERATOR_TOKENS = 2**15
+"""Enough to keep the largest accelerator busy."""
+_VECTORS_PER_LAYER = 24
+"""About how many vectors as wide as the stream a gradient run keeps, for each token and layer."""
+_REPLAYED_ITEMS = 2**11
+"""How many items of a generator are kept, in case the call has to start again."""
+
+
+class DoesNotFit(InputError, torch.OutOfMemoryError):
+    """Also what torch itself raises, so that a user's handler for that still sees it."""
+
+
+class Room:
+    """How much work fits at once, for one session."""
+
+    def __init__(self, trial: TrialRun, anatomy: Anatomy) -> None:
+        self._trial, self._anatomy = trial, anatomy
+        self._on_cpu = trial.device.type == "cpu"
+        self._halvings, self._ceiling = 0, _ACCELERATOR_TOKENS
+        self._last_token_budget = 0
+        self.most_rows = self._most_tokens = 0
+
+    @cached_property
+    def _free(self) -> int:
+        free = [free_bytes(each) for each in devices_of(self._trial.modules) if each.type != "cpu"]
+        # Rounded down to a power of two, so that a call usually gets the same batches twice.
+        return 1 << max(1, min(free or [free_bytes(self._trial.device)])).bit_length() - 1
+
+    @property
+    def bytes(self) -> int:
+        """What an analysis may keep for one batch, beside the model's own activations."""
+        return (_CPU_BYTES if self._on_cpu else self._free // 4) >> self._halvings
+
+    def tokens(self, longest: int) -> int:
+        """How many tokens a batch may hold, if its longest prompt has this many."""
+        d_vocab, width = next(self._anatomy.embed.parameters()).shape[:2]
+        pattern = self._anatomy.n_heads * longest
+        if self._on_cpu:
+            usual = _CPU_TOKENS * (2 if width <= _NARROW_STREAM else 1)
+            tokens = min(usual, _CPU_PATTERN_ENTRIES // pattern, _CPU_LOGITS // d_vocab)
+        else:
+            kept = _VECTORS_PER_LAYER * width * len(self._anatomy.blocks)
+            # Logits and patterns are each held up to four times over, on the way to a result.
+            numbers = kept + 4 * (d_vocab + pattern)
+            tokens = self._free // (numbers * self._trial.dtype.itemsize)
+        self._last_token_budget = max(1, min(tokens, self._ceiling))
+        return self._last_token_budget
+
+    def note(self, tokens: Int[Tensor, "batch pos"]) -> None:
+        """Record the size of a forward pass, which is what `halve` will halve."""
+        if not this_thread.in_trial:
+            self.most_rows = max(self.most_rows, len(tokens))
+            self._most_tokens = max(self._most_tokens, tokens.numel())
+
+    def halve(self) -> bool:
+        """Make later batches half as large, and say whether that can help."""
+        if self.most_rows == 1 or self._last_token_budget <= 1:
+            return False
+        self._ceiling = (
+            min(self._last_token_budget, self._most_tokens or self._last_token_budget) // 2
+        )
+        self._halvings += 1
+        self._last_token_budget = self.most_rows = self._most_tokens = 0
+        return True
+
+
+opened_sessions: ContextVar[list[Any]] = ContextVar("opened_sessions")
+"""Where `open_session` leaves the session of the innermost analysis, for `within_memory`."""
+
+
+def within_memory(analysis: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+    """Call an analysis, and again with half the batch for as long as it runs out of memory."""
+    given: dict[Any, Any] = dict(enumerate(args)) | kwargs
+    replays = {key: _Replay(each) for key, each in given.items() if _is_one_shot(each)}
+    # A pass that has seen half a batch must forget it, which only one that began empty can do.
+    passes: list[Any] = [each for each in given.values() if isinstance(each, Pass)]
+    can_reset = all(getattr(each, "is_empty", False) for each in passes)
+    sessions: list[Any] = []
+    outer = opened_sessions.set(sessions)
+    try:
+        while True:
+            given |= {key: iter(replay) for key, replay in replays.items()}
+            try:
+                positional = [given[index] for index in range(len(args))]
+                return analysis(*positional, **{k: v for k, v in given.items() if type(k) is str})
+            except (RuntimeError, MemoryError) as error:
+                if isinstance(error, DoesNotFit) or not is_out_of_memory(error):
+                    raise
+                cause = first_line(error)
+            gc.collect()  # The error's frames held the batch's tensors.
+            if not sessions:
+                raise DoesNotFit(f"The model leaves no memory to run in. {_ADVICE} ({cause})")
+            session = sessions.pop()
+            room, batch_size = session.room, session.options.batch_size
+            rows = room.most_rows
+            if not room.halve():
+                raise DoesNotFit(
+                    f"{session.name} runs out of memory on {session.device}, even with one prompt "
+                    f"at a time. Use shorter prompts. {_ADVICE} ({cause})"
+                )
+            if not (can_reset and all(replay.is_whole for replay in replays.values())):
+                raise DoesNotFit(
+                    f"{session.name} ran out of memory on {session.device}, too late for this call "
+                    f"to start again. Call it again with batch_size={max(1, rows // 2)}. ({cause})"
+                )
+            for each in passes:
+                each.reset()
+            if batch_size is not None:
+                given.pop("batch_size", None)
+                session = session.with_options(batch_size=max(1, min(batch_size, rows) // 2))
+            given[0 if args else "model"] = session
+    finally:
+        opened_sessions.reset(outer)
+
+
+_ADVICE = (
+    'Free some memory, load the model with dtype="auto" to keep half-precision weights, or with '
+    'device="auto" to spread it over more devices.'
+)
+
+
+def _is_one_shot(argument: object) -> bool:
+    return isinstance(argument, Iterator) and not isinstance(argument, io.IOBase)
+
+
+class _Replay:
+    """Gives a generator's items from the first on, each time that it is iterated."""
+
+    def __init__(self, items: Iterator[object]) -> None:
+        self._items, self._seen = items, list[object]()
+        self.is_whole = True
+
+    def __iter__(self) -> Iterator[object]:
+        return chain(self._seen.copy(), map(self._keep, self._items))
+
+    def _keep(self, item: object) -> object:
+        self.is_whole = self.is_whole and len(self._seen) < _REPLAYED_ITEMS
+        if self.is_whole:
+            self._seen.append(item)
+        else:
+            self._seen.clear()
+        return item

@@ -1,0 +1,1 @@
+"""What a user brings: files, prompts and tasks."""

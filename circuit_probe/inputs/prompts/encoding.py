@@ -1,0 +1,155 @@
+"""From the prompts that a user gave to checked ids for one model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from circuit_probe.argument_types import PromptsLike
+from circuit_probe.errors import InputError, warn
+from circuit_probe.inputs.prompts.batches import Ids, Prompts
+from circuit_probe.inputs.prompts.containers import Unpadded, as_array, is_chat, is_scalar
+from circuit_probe.inputs.prompts.containers import list_prompts as list_prompts
+from circuit_probe.inputs.prompts.packed_ids import pack
+from circuit_probe.inputs.prompts.vocabulary import Vocabulary
+
+_CHUNK_CHARACTERS = 2**16
+"""How much text a tokenizer gets at once. It needs about 200 bytes for each character."""
+_MARGIN = 256
+"""How many tokens past the context are read. Cutting a text changes only its last few tokens."""
+
+
+def read_prompts(
+    given: PromptsLike,
+    vocabulary: Vocabulary,
+    n_ctx: int | None,
+    *,
+    prepend_bos: bool | None,
+    truncate: bool,
+    continue_reply: bool = False,
+) -> Prompts:
+    """`continue_reply` leaves a chat's last assistant message open, to read its next token."""
+    items = list_prompts(given)
+    if is_chat(items[0]):
+        items = [vocabulary.chat_text(chat, continue_reply=continue_reply) for chat in items]
+        prepend_bos = bool(prepend_bos)  # The template has a BOS if the model wants one.
+    texts = items if isinstance(items[0], str) else None
+    rows = items if texts is None else encode_texts(texts, vocabulary, n_ctx, prepend_bos)
+    cut = []
+
+    def fitted(index: int, row: object) -> Ids:
+        ids = checked_ids(row, f"Prompt {index}", vocabulary.size)
+        if n_ctx is not None and len(ids) > n_ctx:
+            if not truncate:
+                raise InputError(
+                    f"Prompt {index} has {token_count(ids, n_ctx, texts is not None)} tokens, but "
+                    f"the model's context is {n_ctx}. Shorten it, or pass truncate=True "
+                    "(--truncate)."
+                )
+            cut.append(index)
+        return ids[:n_ctx]
+
+    ids = pack(fitted(index, row) for index, row in enumerate(rows))
+    if cut:
+        warn(f"{len(cut)} prompt(s), first prompt {cut[0]}, were cut to {n_ctx} tokens.")
+    if not isinstance(items[0], str | Unpadded) and looks_padded(ids, vocabulary.pad_id):
+        warn(PADDED)
+    if texts is None:
+        start = start_of_ids(ids, vocabulary, prepend_bos)
+    else:
+        start = vocabulary.bos_settings(prepend_bos)
+    return Prompts(ids, texts, settings={"n_prompts": len(ids), **start, "truncate": truncate})
+
+
+def start_of_ids(
+    rows: Sequence[Ids], vocabulary: Vocabulary, prepend_bos: bool | None
+) -> dict[str, Any]:
+    """Whether prompts given as ids start with a BOS, for a table's `attrs`. None is ever added."""
+    first = int(rows[0][0])
+    is_bos = first in (vocabulary.bos_id, *vocabulary.start(None)[:1])
+    has_bos = is_bos and all(row[0] == first for row in rows)
+    if prepend_bos not in (None, has_bos) and vocabulary.bos_id is not None:
+        warn(
+            f"Token ids are used exactly as given, so prepend_bos={prepend_bos} has no effect. "
+            "Change the ids, or pass text."
+        )
+    return {"prepend_bos": has_bos, "bos_token_id": first if has_bos else None}
+
+
+PADDED = (
+    "These ids look padded, and padding is scored like any token. Pass the text, the tokenizer's "
+    "whole output with its mask, or each prompt's ids without padding."
+)
+
+
+def encode_texts(
+    texts: Sequence[str], vocabulary: Vocabulary, n_ctx: int | None, prepend_bos: bool | None
+) -> Iterator[list[int]]:
+    """Each text's ids. One that is far past the context is read only far enough to show that."""
+    enough = 2**40 if n_ctx is None else n_ctx + _MARGIN
+    for chunk in _chunks(texts):
+        rows = vocabulary.encode([text[: 4 * enough] for text in chunk], prepend_bos=prepend_bos)
+        for text, row in zip(chunk, rows, strict=True):
+            read = 4 * enough
+            while read < len(text) and len(row) < enough:
+                read *= 2
+                (row,) = vocabulary.encode([text[:read]], prepend_bos=prepend_bos)
+            yield row
+
+
+def token_count(ids: Ids, n_ctx: int, from_text: bool) -> str:
+    """A prompt's length, for a message. `encode_texts` may not have read to its end."""
+    return f"more than {n_ctx}" if from_text and len(ids) >= n_ctx + _MARGIN else str(len(ids))
+
+
+def looks_padded(rows: Sequence[Ids], pad_id: int | None) -> bool:
+    """Whether rows of one length have two padding tokens at an end, or only some have one.
+
+    The same token often serves as BOS or EOS, and then every row has it once.
+    """
+    if pad_id is None or len({len(row) for row in rows}) != 1 or len(rows[0]) < 2:
+        return False
+    padding = np.array([row[[0, 1, -2, -1]] for row in rows]) == pad_id
+    return any(
+        (padding[:, end] & padding[:, inner]).any() or 0 < padding[:, end].sum() < len(rows)
+        for end, inner in ((0, 1), (3, 2))
+    )
+
+
+def checked_ids(item: object, name: str, d_vocab: int) -> Ids:
+    if is_scalar(item):
+        cause = "a missing value" if pd.isna(item) else "not a sequence"
+        raise InputError(f"{name} is {cause} ({item!r:.60}). Pass text or token ids.")
+    try:
+        ids = as_array(item)
+    except ValueError as error:
+        raise InputError(f"{name} is not a flat sequence of token ids.") from error
+    ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids  # One text, tokenized to a tensor.
+    if ids.size == 0:
+        raise InputError(f"{name} is empty. Remove it.")
+    if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        raise InputError(
+            f"{name} holds {ids.dtype} values of shape {ids.shape}, but token ids must be a flat "
+            "sequence of integers."
+        )
+    if (outside := ids[(ids < 0) | (ids >= d_vocab)]).size:
+        raise InputError(
+            f"{name} has the id {outside[0]}, but the model's ids run from 0 to {d_vocab - 1}. "
+            "Use the model's own tokenizer."
+        )
+    return ids.astype(np.int32)
+
+
+def _chunks(texts: Sequence[str]) -> Iterator[list[str]]:
+    chunk, size = [], 0
+    for text in texts:
+        chunk.append(text)
+        size += len(text) + 16
+        if size >= _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk

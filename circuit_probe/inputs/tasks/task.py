@@ -1,0 +1,252 @@
+"""`cp.Task`: pairs of prompts that differ in what a model should answer."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
+from typing import Any, TypeAlias, get_args
+
+import numpy as np
+import pandas as pd
+import torch
+
+from circuit_probe.argument_types import PositionLike, PromptsLike, TokenLike
+from circuit_probe.errors import InputError, check_choice, is_integer, known_options, warn
+from circuit_probe.inputs.files import task_files
+from circuit_probe.inputs.files.atomic import PathLike
+from circuit_probe.inputs.prompts.vocabulary import Vocabulary
+from circuit_probe.inputs.tasks import task_checks
+from circuit_probe.inputs.tasks.task_checks import LongAnswers, Unequal
+from circuit_probe.inputs.tasks.task_encoding import encode_task
+from circuit_probe.inputs.tasks.task_ids import MetricLike as MetricLike
+from circuit_probe.inputs.tasks.task_ids import TaskIds, metric_on
+
+AnswersLike: TypeAlias = TokenLike | Iterable[TokenLike | Iterable[TokenLike]] | torch.Tensor
+"""One token for all pairs; or for each pair a token, or a list of tokens that count alike."""
+
+_SHOWN = 3  # How many pairs a printed task shows.
+
+
+class Task(task_checks.TaskFields):
+    """A behaviour, as pairs of prompts: a clean one, and a corrupt twin that changes the answer.
+
+    `len(task)` counts the pairs, and `task[:8]` is a task of some of them.
+
+    Args:
+        clean: The prompts that show the behaviour, as text, chats or token ids.
+        corrupt: A twin for each, with as many tokens unless `unequal` allows otherwise.
+        answers: The right next token of each clean prompt, or a list of right ones.
+        wrong: The tokens to compare the answers with, in the same form.
+        metric: The number that is read from the last position's logits: `"logit_diff"` (the
+            default with `wrong`), `"prob_diff"`, `"log_prob"` (with only `answers`), `"kl"` (with
+            neither), or a function `(logits [row, vocab], prompt_index [row]) → [row]`.
+        positions: Names for tokens of the clean prompts, each with one value, or one for each
+            pair. An index counts any BOS, or if negative counts from the end. Text means the last
+            token of its last occurrence.
+        unequal: What to do with twins of different lengths: `"refuse"` them, `"align"` their
+            tokens, or `"drop"` those pairs with a warning.
+        long_answers: `"first"` scores an answer of several tokens by its first; with `wrong`, by
+            the first at which they differ, after adding what they share to both prompts. A list
+            of ids is then one answer.
+
+    Example:
+        >>> task = cp.Task(["a b c d a", "e f g h e"], ["c b a d a", "g f e h e"], [" b", " f"])
+        >>> len(task), task.metric
+        (2, 'log_prob')
+    """
+
+    @known_options
+    def __init__(
+        self,
+        clean: PromptsLike,
+        corrupt: PromptsLike,
+        answers: AnswersLike | None = None,
+        wrong: AnswersLike | None = None,
+        *,
+        metric: MetricLike | None = None,
+        positions: Mapping[str, PositionLike | Iterable[PositionLike]] | None = None,
+        unequal: Unequal = "refuse",
+        long_answers: LongAnswers = "refuse",
+    ) -> None:
+        self.clean, self.corrupt = task_checks.sides(clean, corrupt)
+        self.answers = task_checks.tokens("answers", answers, len(self))
+        self.wrong = task_checks.tokens("wrong", wrong, len(self))
+        self.metric = task_checks.metric(metric, self.answers, self.wrong)
+        self.positions = task_checks.positions(positions, len(self))
+        check_choice("unequal", unequal, get_args(Unequal))
+        check_choice("long_answers", long_answers, get_args(LongAnswers))
+        self.unequal, self.long_answers = unequal, long_answers
+        self.name: str | None = None
+        """A built-in task's name, or the file's."""
+        if metric is None and task_files.looks_like_right_and_wrong(vars(self)):
+            warn(
+                "Every pair has two answers and no wrong one, so both count as right. If the "
+                'second is wrong, pass it as wrong=. If both are right, pass metric="log_prob". '
+                'If they are the ids of one answer, pass long_answers="first".'
+            )
+
+    def __len__(self) -> int:
+        return len(self.clean)
+
+    def __getitem__(self, chosen: int | slice | Sequence[int] | np.ndarray) -> Task:
+        """The task of some pairs, chosen by an index, a slice, a list or a mask."""
+        try:
+            indices = np.atleast_1d(np.arange(len(self))[chosen]).tolist()
+        except (IndexError, TypeError, ValueError) as error:
+            if is_integer(chosen):  # A loop over the task ends on an IndexError.
+                raise IndexError(f"The task has {len(self)} pairs, and no pair {chosen}.") from None
+            raise InputError(
+                f"task[{chosen!r:.60}] must choose among the {len(self)} pairs, by an index, a "
+                "slice, a list or a mask. For a column, use task.clean, task.answers or "
+                "task.table()."
+            ) from error
+        if not indices:
+            raise InputError(f"{chosen!r:.60} chooses none of the task's {len(self)} pairs.")
+
+        def some(values: Sequence[Any] | None) -> Any:
+            return None if values is None else [values[index] for index in indices]
+
+        task = Task(
+            *map(some, (self.clean, self.corrupt, self.answers, self.wrong)),
+            metric=metric_on(self.metric, indices),
+            positions={name: some(places) for name, places in self.positions.items()},
+            unequal=self.unequal,
+            long_answers=self.long_answers,
+        )
+        task.name = self.name
+        return task
+
+    def __repr__(self) -> str:
+        lines = [
+            f"Task of {len(self)} pair{'s' * (len(self) != 1)}; metric {self.metric_name}; "
+            f"positions {', '.join(self.positions)}"
+            + "".join(f"; {name} {value}" for name, value in self._options().items())
+        ]
+        for index in range(min(len(self), _SHOWN)):
+            lines.append(f"{index}  clean    {_short(self.clean[index])}")
+            lines.append(f"   corrupt  {_short(self.corrupt[index])}")
+            for name, tokens in (("answers", self.answers), ("wrong", self.wrong)):
+                if tokens is not None:
+                    lines.append(f"   {name:<9}{_short(tokens[index])}")
+        return "\n".join(lines + [f"and {len(self) - _SHOWN} more"] * (len(self) > _SHOWN))
+
+    @property
+    def metric_name(self) -> str:
+        """The metric's name, or `"function"`."""
+        return task_files.FUNCTION if callable(self.metric) else self.metric
+
+    def table(self) -> pd.DataFrame:
+        """Lay the task out as a table, which `cp.export` stores and `cp.read_task` reads back.
+
+        Returns:
+            A row for each pair: `clean`, `corrupt`, any `answers` and `wrong`, `metric`, and
+            `position_NAME` for each position; then `unequal` and `long_answers`, if they were set.
+
+        Example:
+            >>> list(cp.Task("a b a", "c b a", " b").table())
+            ['clean', 'corrupt', 'answers', 'metric', 'position_end']
+        """
+        return pd.DataFrame(
+            task_files.task_columns(self.arguments() | {"metric": self.metric_name})
+        )
+
+    def digest(self) -> str | None:
+        """Give the task a fingerprint, by which a sweep knows its finished jobs.
+
+        Returns:
+            A hash that equal tasks share in every process; `None` if the metric is a function.
+
+        Example:
+            >>> cp.Task("a b", "c b").digest() == cp.Task(["a b"], ["c b"]).digest()
+            True
+        """
+        if callable(self.metric):
+            return None
+        return hashlib.sha256(json.dumps(self.arguments(), sort_keys=True).encode()).hexdigest()
+
+    def encode(
+        self, vocabulary: Vocabulary, n_ctx: int | None, *, prepend_bos: bool | None
+    ) -> TaskIds:
+        """Turn the task into one model's ids, with every check that needs a model.
+
+        Args:
+            vocabulary: The model's tokens.
+            n_ctx: The longest prompt that it takes, if it has a limit.
+            prepend_bos: Whether text starts with a BOS. `None` follows the model.
+
+        Returns:
+            What the analyses run. They call this themselves.
+
+        Example:
+            >>> from circuit_probe.inputs.prompts.vocabulary import Vocabulary
+            >>> cp.Task([1, 2], [3, 2]).encode(Vocabulary(9), 9, prepend_bos=None).positions
+            {'end': array([1])}
+        """
+        ids = encode_task(self, vocabulary, n_ctx, prepend_bos)
+        about = {"task": self.name, "task_digest": self.digest(), "n_pairs": len(ids)}
+        ids.settings = about | {"metric": self.metric_name} | ids.settings | self._options()
+        return ids
+
+    def arguments(self) -> dict[str, Any]:
+        """List what the task was made from, to store it or to make one like it.
+
+        Returns:
+            The keywords of `Task`, as plain values unless the metric is a function. `unequal` and
+            `long_answers` are there only if they were set.
+
+        Example:
+            >>> task = cp.Task("a b a", "c b a", " b")
+            >>> cp.Task(**task.arguments() | {"metric": "kl"}).metric
+            'kl'
+        """
+        given = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {name: value for name, value in given.items() if value != "refuse"}
+
+    def _options(self) -> dict[str, str]:
+        options = {"unequal": self.unequal, "long_answers": self.long_answers}
+        return {name: value for name, value in options.items() if value != "refuse"}
+
+
+@known_options
+def read_task(
+    path: PathLike,
+    *,
+    metric: MetricLike | None = None,
+    columns: Mapping[str, str] | str | None = None,
+    unequal: Unequal | None = None,
+    long_answers: LongAnswers | None = None,
+) -> Task:
+    """Read a task from a file with a row, or a JSON object, for each pair.
+
+    Args:
+        path: A `.csv`, `.tsv`, `.json`, `.jsonl` or `.parquet` file, with the columns `clean` and
+            `corrupt`, and any of `answers`, `wrong` and `position_NAME`.
+        metric: As for `Task`. `None` takes the file's column of that name, or else the default.
+        columns: The file's own name for any of those columns, as `{"clean": "prefix"}` or
+            `"clean=prefix,answers=target"`. `"options[0]"` takes one item from a column of lists.
+        unequal: As for `Task`, in place of the file's.
+        long_answers: As for `Task`, in place of the file's.
+
+    Returns:
+        The task, named after the file.
+
+    Example:
+        >>> cp.export(cp.Task("a b a", "c b a", " b").table(), "task.csv")
+        >>> cp.read_task("task.csv").answers
+        [[' b']]
+    """
+    settings = {"metric": metric, "unequal": unequal, "long_answers": long_answers}
+    arguments = task_files.read_task_file(path, columns, settings)
+    try:
+        task = Task(**arguments)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    task.name = str(path)
+    return task
+
+
+def _short(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 88 else f"{text[:40]} … {text[-45:]}"

@@ -1,0 +1,1 @@
+"""Long work that writes files: sweeps, training runs and reports."""

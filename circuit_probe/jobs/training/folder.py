@@ -1,0 +1,167 @@
+"""A training run's folder: claiming it, checkpointing into it, and resuming from it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import safetensors.torch
+import torch
+
+from circuit_probe.errors import InputError
+from circuit_probe.inputs.files.atomic import (
+    check_writable,
+    locked,
+    visible_files,
+    write_bytes,
+    write_text,
+)
+from circuit_probe.inputs.files.export import export, read_table
+from circuit_probe.inputs.files.text import check_format_version, read_json_object
+from circuit_probe.jobs.training.corpus import Corpus
+from circuit_probe.jobs.training.settings import Settings
+from circuit_probe.models.loading import saved
+from circuit_probe.models.loading.sources import local_steps
+from circuit_probe.models.loading.state_files import read_tensors
+from circuit_probe.models.toys.transformer import AttentionOnlyTransformer
+
+FORMAT_VERSION = 1
+RUN, LOG, RESUME, SAMPLE = "run.json", "log.csv", "resume.safetensors", "held_out.jsonl"
+LOG_COLUMNS = ("step", "loss", "previous_token", "induction", "in_context_score")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def check_free(self, settings: Settings, corpus: Corpus) -> None:
+        """The folder must be new, empty, this very run's, or that of one that learned nothing."""
+        if (changes := self._changes(settings, corpus)) and self._has_progress():
+            raise InputError(
+                f"{self.path} holds another run ({'; '.join(changes)}). Choose a new folder, "
+                "or give the same settings to resume it."
+            )
+        if not (self.path / RUN).is_file() and self.path.is_dir() and visible_files(self.path):
+            raise InputError(f"{self.path} is not empty and is not a training run. Choose another.")
+        if not self.finished:
+            check_writable(self.path / RUN)
+
+    @contextmanager
+    def claimed(self, settings: Settings, corpus: Corpus) -> Iterator[None]:
+        """Record the run's settings, and keep other runs out while the block lasts."""
+        with locked(self.path):
+            self.check_free(settings, corpus)
+            record = {
+                "format_version": FORMAT_VERSION,
+                "settings": asdict(settings),
+                "corpus": corpus.name,
+                "corpus_sha256": corpus.digest(),
+            }
+            if not self._has_progress():
+                (self.path / RESUME).unlink(missing_ok=True)
+                write_text(
+                    self.path / RUN, json.dumps(record, indent=2, default=np.generic.item) + "\n"
+                )
+            yield
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / saved.WEIGHTS).exists()
+
+    def start(self, model: AttentionOnlyTransformer, held_out: list[str]) -> None:
+        saved.write_folder(model, self.path, weights=False)
+        export(pd.DataFrame({"prompt": held_out}), self.path / SAMPLE)
+
+    def checkpoint(
+        self,
+        step: int,
+        model: AttentionOnlyTransformer,
+        optimizer: torch.optim.Optimizer,
+        log: list[dict[str, Any]],
+    ) -> None:
+        """The resume file goes last, so whatever it refers to is already there."""
+        write_bytes(self._weights(step), saved.weight_bytes(model))
+        export(pd.DataFrame(log), self.path / LOG)
+        state = {"step": torch.tensor(step)}
+        for index, slots in optimizer.state_dict()["state"].items():
+            state |= {f"{index}.{name}": value.cpu() for name, value in slots.items()}
+        checksum = {"sha256": _digest(state | model.state_dict())}
+        write_bytes(self.path / RESUME, safetensors.torch.save(state, checksum))
+
+    def resume(
+        self, model: AttentionOnlyTransformer, optimizer: torch.optim.Optimizer
+    ) -> int | None:
+        """Restore the last checkpoint, and return its step, if there is one."""
+        path = self.path / RESUME
+        if not path.exists():
+            return None
+        try:
+            state = read_tensors(path)
+            step = int(state.get("step", -1))
+            weights = read_tensors(self._weights(step))
+            with safetensors.safe_open(path, "pt") as file:
+                checksum = (file.metadata() or {}).get("sha256")
+            if checksum not in (None, _digest(state | weights)):
+                raise InputError(f"{path} or {self._weights(step)} has changed since it was saved.")
+        except InputError as error:
+            raise InputError(f"{error} To train again from step 0, delete {path}.") from error
+        model.load_state_dict(weights)
+        slots: dict[int, dict[str, torch.Tensor]] = {}
+        for key in state.keys() - {"step"}:
+            index, name = key.split(".")
+            slots.setdefault(int(index), {})[name] = state[key]
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": slots})
+        return step
+
+    def logged(self) -> dict[int, dict[str, Any]]:
+        """The complete rows of the log, by step. A user may have sorted, cut or emptied it."""
+        try:
+            log = read_table(self.path / LOG)
+        except InputError:
+            return {}
+        if not all(name in log and log[name].dtype.kind in "if" for name in LOG_COLUMNS):
+            return {}
+        return {row["step"]: row for row in log.dropna(subset=["step", "loss"]).to_dict("records")}
+
+    def has_checkpoint(self, step: int) -> bool:
+        return self._weights(step).exists()
+
+    def finish(self, model: AttentionOnlyTransformer, log: list[dict[str, Any]]) -> None:
+        export(pd.DataFrame(log), self.path / LOG)
+        write_bytes(self.path / saved.WEIGHTS, saved.weight_bytes(model))
+        (self.path / RESUME).unlink(missing_ok=True)
+
+    def _changes(self, settings: Settings, corpus: Corpus) -> list[str]:
+        """How the run that is recorded here differs from this one."""
+        if not (self.path / RUN).is_file():
+            return []
+        found = read_json_object(self.path / RUN)
+        check_format_version(self.path / RUN, found.get("format_version"), FORMAT_VERSION)
+        if not isinstance(stored := found.get("settings"), dict):
+            raise InputError(f"{self.path / RUN} holds no run's settings. Choose another folder.")
+        changes = [
+            f"{name}={stored.get(name)!r}, not {value!r}"
+            for name, value in asdict(settings).items()
+            if stored.get(name) != value
+        ]
+        return changes + ["another corpus"] * (found.get("corpus_sha256") != corpus.digest())
+
+    def _has_progress(self) -> bool:
+        return self.finished or any(local_steps(self.path))
+
+    def _weights(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step_{step}.safetensors"
+
+
+def _digest(tensors: dict[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(name.encode() + tensors[name].cpu().numpy().tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,179 @@
+"""`cp.train`: a tokenizer and an attention-only model, from text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from circuit_probe.analyses.attribution.token_losses import in_context_score
+from circuit_probe.analyses.heads.scoring import score_heads
+from circuit_probe.errors import InputError, check_integer, first_line, known_options
+from circuit_probe.inputs.files.atomic import PathLike, user_path
+from circuit_probe.jobs.training.corpus import read_corpus
+from circuit_probe.jobs.training.data import TrainingData
+from circuit_probe.jobs.training.folder import RunFolder
+from circuit_probe.jobs.training.recipe import initialize, make_optimizer, take_step
+from circuit_probe.jobs.training.settings import Settings
+from circuit_probe.models.hooks.device_memory import is_out_of_memory
+from circuit_probe.models.loading.opening import load, parse_device
+from circuit_probe.models.toys.byte_pairs import train_tokenizer
+from circuit_probe.models.toys.transformer import AttentionOnlyTransformer
+from circuit_probe.progress import Bar
+
+
+@known_options
+def train(
+    out: PathLike,
+    *,
+    n_layers: int = 2,
+    corpus: PathLike | None = None,
+    steps: int = 4000,
+    seed: int = 0,
+    d_model: int = 128,
+    n_heads: int = 8,
+    d_head: int = 32,
+    n_ctx: int = 128,
+    vocab_size: int = 2048,
+    normalization_type: str | None = "LNPre",
+    positional_embedding_type: str = "shortformer",
+    repeat_share: float = 0.5,
+    batch_size: int = 16,
+    learning_rate: float = 4e-3,
+    checkpoint_every: int | None = None,
+    device: str | torch.device | None = None,
+) -> AttentionOnlyTransformer:
+    """Train a tokenizer and an attention-only model, like the bundled toys.
+
+    If the run is stopped, the same call resumes it.
+
+    Args:
+        out: The folder for the model, its checkpoints and `log.csv`.
+        n_layers, d_model, n_heads, d_head, n_ctx, vocab_size: The model's sizes.
+        corpus: A text file, or a folder of them. By default, Python's standard library.
+        steps, batch_size, learning_rate: For AdamW. The rate warms up, and falls over the last
+            third of the steps.
+        seed: Fixes the starting weights and the batches.
+        normalization_type: `"LNPre"`, `"LN"`, `"RMSPre"`, `"RMS"` or `None`.
+        positional_embedding_type: `"shortformer"`, `"standard"` or `"rotary"`.
+        repeat_share: The share of sequences that are given repeats, which makes induction heads
+            form early. 0 is plain text.
+        checkpoint_every: In steps. By default a tenth of the run, and at most 250.
+        device: By default a GPU, if there is one.
+
+    Returns:
+        The trained model.
+
+    Example:
+        >>> import json
+        >>> sizes = {"d_model": 8, "n_heads": 1, "n_ctx": 24, "vocab_size": 257}
+        >>> cp.train("run", corpus=json.scanner.__file__, steps=1, **sizes).cfg.n_layers
+        2
+    """
+    if checkpoint_every is None:
+        checkpoint_every = min(250, max(1, check_integer("steps", steps) // 10))
+    settings = Settings(
+        n_layers=n_layers,
+        steps=steps,
+        seed=seed,
+        d_model=d_model,
+        n_heads=n_heads,
+        d_head=d_head,
+        n_ctx=n_ctx,
+        vocab_size=vocab_size,
+        normalization_type=normalization_type,
+        positional_embedding_type=positional_embedding_type,
+        repeat_share=repeat_share,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        checkpoint_every=checkpoint_every,
+    )
+    device = parse_device(device or "auto")
+    folder = RunFolder(user_path(out))
+    text = read_corpus(corpus, folder.path)
+    folder.check_free(settings, text)
+    if not folder.finished:
+        tokenizer = train_tokenizer(text.training, vocab_size)
+        data = TrainingData(text, tokenizer, settings)
+        with _within_memory():
+            # Reserved and never touched, so a size that cannot fit fails at once.
+            torch.empty(settings.least_bytes(len(tokenizer)), dtype=torch.uint8, device=device)
+            model = AttentionOnlyTransformer(settings.model_config(len(tokenizer)), tokenizer)
+            model.token_frequencies = data.frequencies
+            initialize(model, seed)
+            with folder.claimed(settings, text), torch.enable_grad():
+                _fit(model.to(device), data, settings, folder)
+    return load(folder.path, device=device)
+
+
+@contextmanager
+def _within_memory() -> Iterator[None]:
+    """Turn running out of memory into an error that says what to lower."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InputError(
+            "A training step of these sizes does not fit in memory. Lower batch_size, n_ctx or "
+            f"d_model. ({first_line(error)})"
+        ) from error
+
+
+def _fit(
+    model: AttentionOnlyTransformer, data: TrainingData, settings: Settings, folder: RunFolder
+) -> None:
+    optimizer, held_out = make_optimizer(model), data.held_out()
+    done = folder.resume(model, optimizer)
+    log = [] if done is None else _log_up_to(done, folder, held_out, settings, model.W_E.device)
+
+    def checkpoint(step: int) -> None:
+        log.append({"step": step, **_measure(model, held_out)})
+        folder.checkpoint(step, model, optimizer, log)
+
+    if done is None:
+        folder.start(model, data.held_out_sample())
+        checkpoint(done := 0)
+    with Bar("Training", settings.steps) as bar:
+        bar.advance(done)
+        for step in range(done + 1, settings.steps + 1):
+            take_step(model, optimizer, data.batch(step), step, settings)
+            if step % settings.checkpoint_every == 0 or step == settings.steps:
+                checkpoint(step)
+            bar.advance()
+    folder.finish(model, log)
+
+
+def _log_up_to(
+    done: int,
+    folder: RunFolder,
+    held_out: Int[Tensor, "window pos"],
+    settings: Settings,
+    device: torch.device,
+) -> list[dict[str, Any]]:
+    """Rows that the log has lost are measured again, on their checkpoints."""
+    rows, steps = folder.logged(), [*range(0, done, settings.checkpoint_every), done]
+    for step in steps:
+        if step not in rows and folder.has_checkpoint(step):
+            model = load(folder.path, step=step, device=device)
+            rows[step] = {"step": step, **_measure(model, held_out)}
+    return [rows[step] for step in steps if step in rows]
+
+
+@torch.no_grad()
+def _measure(
+    model: AttentionOnlyTransformer, held_out: Int[Tensor, "window pos"]
+) -> dict[str, Any]:
+    """One row of the log."""
+    scores = score_heads(model)
+    losses = [model(part, "loss", loss_per_token=True).mean(1) for part in held_out.split(8)]
+    return {
+        "loss": torch.cat(losses).mean().item(),
+        "previous_token": scores["previous_token"].max(),
+        "induction": scores["induction"].max(),
+        "in_context_score": in_context_score(model, held_out)["score"].item(),
+    }

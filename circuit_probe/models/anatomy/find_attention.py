@@ -1,0 +1,216 @@
+"""Finding a model's attention, embedding and unembedding, and checking that it is causal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from circuit_probe.errors import InputError, UnsupportedModelError, first_line
+from circuit_probe.models.anatomy.find_layers import AttentionCall, LayerFinder, ModuleCall
+from circuit_probe.models.anatomy.parts import Anatomy
+from circuit_probe.models.anatomy.trial_run import N_SHARED, TrialRun, differ
+from circuit_probe.models.hooks.attention import Attention, HeadVectors
+from circuit_probe.models.hooks.attention_recognition import Recogniser, version
+from circuit_probe.models.hooks.changes import Changes, Forward, unwatched
+from circuit_probe.models.hooks.device_memory import is_out_of_memory
+from circuit_probe.models.hooks.module_io import first_tensor, input_of
+from circuit_probe.models.hooks.wrappers import own_forward
+
+T = TypeVar("T")
+
+_SETTING_TYPES = {bool, int, float, str, type(None)}
+
+
+class _Findings(NamedTuple):
+    fingerprint: list[object]
+    anatomy: Anatomy
+    """With an index in place of each module, so that it keeps no model alive."""
+    facts: dict[str, Any]
+
+
+_known: WeakKeyDictionary[nn.Module, _Findings] = WeakKeyDictionary()
+
+
+def find_anatomy(trial: TrialRun) -> Anatomy:
+    """Make the trial run, or reuse the last one if no module or setting has changed since."""
+    key, network = _fingerprint(trial), trial.adapter.network
+    if network in _known and _known[network].fingerprint == key:
+        trial.facts = _known[network].facts
+        return _mapped(_known[network].anatomy, trial.modules.__getitem__)
+    found = trial.quietly(_AttentionFinder(trial).run)
+    if trial.adapter.remembered:
+        _known[network] = _Findings(key, _mapped(found, trial.modules.index), trial.facts)
+    return found
+
+
+def remembered(trial: TrialRun, name: str, make: Callable[[], T]) -> T:
+    """Keep a plain value, with no module or tensor in it, for as long as the anatomy is kept."""
+    if name not in trial.facts:
+        trial.facts[name] = make()
+    return trial.facts[name]
+
+
+def _fingerprint(trial: TrialRun) -> list[object]:
+    """Everything about the model that could change its anatomy, short of its weights' values."""
+    adapter, modules = trial.adapter, trial.modules
+    configs = {id(c): c for m in modules if hasattr(c := vars(m).get("config"), "__dict__")}
+    key: list[object] = [adapter.n_ctx, adapter.remembered]
+    # A causal mask may be a buffer.
+    buffers = (b for module in modules for b in module._buffers.values() if b is not None)
+    key += [(id(b), b.is_inference() or version(b)) for b in buffers]
+    key += [id(own_forward(module)) for module in modules]
+    for owner in (*modules, *configs.values()):
+        key += [
+            id(owner),
+            type(owner),
+            *[v for v in vars(owner).values() if type(v) in _SETTING_TYPES],
+        ]
+    return key
+
+
+def _mapped(anatomy: Anatomy, change: Callable[[Any], Any]) -> Anatomy:
+    """A copy with `change` applied to each module: to turn it into its index, or back."""
+    names = ("embed", "unembed", "before_unembed")
+    parts: Any = {n: None if (m := getattr(anatomy, n)) is None else change(m) for n in names}
+    layers = {i: replace(a, module=change(a.module)) for i, a in anatomy.attention.items()}
+    return replace(anatomy, blocks=list(map(change, anatomy.blocks)), attention=layers, **parts)
+
+
+class _AttentionFinder(Recogniser):
+    def __init__(self, trial: TrialRun) -> None:
+        super().__init__()
+        self.trial, self.adapter, self.tokens = trial, trial.adapter, trial.tokens
+        self.stack: list[tuple[nn.Module, int]] = [(nn.Module(), 0)]
+        """The modules that are running, each with the number of products made before it began."""
+        self.attentions: list[AttentionCall] = []
+        self.calls: list[ModuleCall] = []
+
+    def by_head(self, x: Tensor) -> HeadVectors:
+        if x.ndim == 4:
+            return x
+        return x[:, None] if len(x) % len(self.tokens) else x.unflatten(0, (len(self.tokens), -1))
+
+    def found(self, attention: Attention, z: HeadVectors) -> HeadVectors:
+        stack = [module for module, _ in self.stack[1:]]
+        if not stack:
+            raise self.trial.refusal("computes attention outside its modules")
+        self.attentions.append(AttentionCall(stack, self.n_products - self.stack[-1][1], attention))
+        return z
+
+    def _visit(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+        self.stack.append((module, self.n_products))
+        if module is self.adapter.unembed and type(module) is nn.Linear and args:
+            # Scoring never needs this weight, so reading it would add to the memory in use. The
+            # input's own columns still show whether a position's logits depend on later ones.
+            columns = torch.arange(module.out_features, device=args[0].device)
+            result = args[0][..., columns % module.in_features]
+        else:
+            result = forward(*args, **kwargs)
+        self.stack.pop()
+        with unwatched():
+            output = first_tensor(result)
+            kept = None if output is None else output.clone()
+        self.calls.append(ModuleCall(module, input_of(args, kwargs), kept))
+        return result
+
+    def run(self) -> Anatomy:
+        logits, refusal = self._logits(), self.trial.refusal
+        if not self.attentions and self.adapter.blocks != []:
+            raise refusal(
+                "shows no heads: it calls neither scaled_dot_product_attention, nor a softmax "
+                "between two matrix products"
+            )
+        finder = LayerFinder(self.trial, self.attentions, self.calls)
+        blocks = finder.blocks()
+        attention = finder.layers(blocks)
+        self._check_causal(blocks, logits)
+        sizes = {each.n_heads for each in attention.values()}
+        if len(sizes) > 1:
+            raise refusal(f"has layers of {min(sizes)} heads and layers of {max(sizes)}")
+        embed, unembed = self._embed(), self._unembed(logits)
+        before = self._before_unembed(unembed, logits)
+        n_ctx = self.adapter.n_ctx or self._n_ctx()
+        return Anatomy(blocks, attention, max(sizes, default=1), embed, unembed, before, n_ctx)
+
+    def _logits(self) -> Tensor:
+        try:
+            with Changes() as changes:
+                for module in self.trial.modules:
+                    changes.wrap(module, partial(self._visit, module))
+                changes.enter(self)
+                return self.adapter.call(self.tokens)
+        except Exception as error:  # A model can fail in any way on what it was not made for.
+            if isinstance(error, InputError) or is_out_of_memory(error):
+                raise
+            cause = f"cannot be run on token ids alone ({first_line(error)})"
+            raise self.trial.refusal(cause, "logits") from error
+
+    def _check_causal(self, blocks: list[nn.Module], logits: Tensor) -> None:
+        outputs = [y for module, _, y in self.calls if module in blocks and y is not None]
+        outputs += [x for m, x, _ in self.calls if m is self.adapter.unembed and x is not None]
+        by_position = [y for y in (*outputs, logits) if y.shape[:2] == self.tokens.shape]
+        leaks = any(differ(y[0, :N_SHARED], y[1, :N_SHARED]) for y in by_position)
+        if leaks or any(each.attention.pattern().triu(1).max() > 1e-6 for each in self.attentions):
+            raise UnsupportedModelError(
+                f"In {self.adapter.name}, a position sees later ones, so it is not causal. Pass a "
+                "causal, decoder-only language model, such as gpt2."
+            )
+
+    def _embed(self) -> nn.Module:
+        named = self.adapter.embed
+        if named is not None and _has_matrix(named):
+            return named
+        for module, x, _ in self.calls if named is None else ():
+            ids = () if x is None else (x.flatten(), x.transpose(0, -1).flatten())
+            if _has_matrix(module, False) and any(
+                self.tokens.flatten().equal(i.to(self.tokens.device)) for i in ids
+            ):
+                return module
+        raise self.trial.refusal("has no module that was seen to embed the token ids", "embed")
+
+    def _unembed(self, logits: Tensor) -> nn.Module | None:
+        """`None` if no module gives the logits, as when the model multiplies by a weight itself."""
+        named = self.adapter.unembed
+        for module, x, y in reversed(self.calls if self.adapter.gives_logits else []):
+            if x is None or y is None or y.shape[:-1] != logits.shape[:-1]:
+                continue
+            fits = x.is_floating_point() and y.shape == logits.shape and _has_matrix(module, False)
+            if (fits and named is None) or (module is named and _has_matrix(module)):
+                return module
+        if named is not None and not _has_matrix(named):
+            raise self.trial.refusal(f"does not unembed with a {type(named).__name__}", "unembed")
+        return None
+
+    def _before_unembed(self, unembed: nn.Module | None, logits: Tensor) -> nn.Module | None:
+        if logits.ndim == 3 and logits.shape[:2] == self.tokens.shape:
+            return None
+        last = next((x for module, x, _ in self.calls if module is unembed), None)
+        for module, _, y in reversed(self.calls):
+            whole = y is not None and y.shape[:2] == self.tokens.shape
+            if last is not None and y is not None and whole and not differ(y[:, -1], last, 0):
+                return module
+        cause = f"returns {tuple(logits.shape)}, not logits [batch, pos, vocabulary]"
+        raise self.trial.refusal(cause, "logits")
+
+    def _n_ctx(self) -> int | None:
+        """The size of a table in which positions are looked up."""
+        positions = torch.arange(self.tokens.shape[1])
+        for module, x, _ in self.calls:
+            first = None if x is None else x.flatten()[: len(positions)]
+            if (
+                isinstance(module, nn.Embedding)
+                and first is not None
+                and first.cpu().equal(positions)
+            ):
+                return module.num_embeddings
+        return None
+
+
+def _has_matrix(module: nn.Module, recurse: bool = True) -> bool:
+    return any(weight.ndim == 2 for weight in module.parameters(recurse=recurse))

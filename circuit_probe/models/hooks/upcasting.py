@@ -1,0 +1,99 @@
+"""Using a weight in another type than it is stored in, without holding on to the copy.
+
+Autograd keeps each matrix that a backward pass will need. For a half-precision model run in
+float32, that would be twice the model's size again. So each copy carries a note of how it was made,
+and autograd keeps the note instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from circuit_probe.models.hooks.changes import unwatched
+
+_CPU_BLOCK = 2**21
+"""Entries of a weight that are cast at once on a CPU: 8 MB, which stays in its cache."""
+_ACCELERATOR_BLOCK = 2**24
+"""The same on an accelerator, where each block costs a launch: 64 MB."""
+
+
+def disposable(make: Callable[[], Tensor], made: Tensor | None = None) -> Tensor:
+    """The result of `make`, which autograd will make again instead of keeping.
+
+    This takes effect inside `session.run(gradients=True)`, or under `remaking_copies`.
+    """
+    made = make() if made is None else made
+    vars(made)["remake"] = make
+    return made
+
+
+def upcast(weight: Tensor, like: Tensor) -> Tensor:
+    """`weight.to(like)`, as a disposable copy."""
+    return converted(weight, like.device, like.dtype)
+
+
+def converted(weight: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    copy = _convert(weight, device, dtype)
+    if copy is weight or weight.requires_grad:
+        return copy
+    source = _recipe(weight)
+    return disposable(lambda: _convert(source(), device, dtype), copy)
+
+
+def linear(
+    x: Float[Tensor, "... d_in"], weight: Float[Tensor, "d_out d_in"], bias: Tensor | None = None
+) -> Float[Tensor, "... d_out"]:
+    """`F.linear` in the type of `x`, and on its device. The weight is cast some rows at a time."""
+    bias = None if bias is None else bias.to(x)
+    if weight.dtype == x.dtype and weight.device == x.device and "remake" not in vars(weight):
+        return F.linear(x, weight, bias)
+    rows = max(1, (_CPU_BLOCK if x.is_cpu else _ACCELERATOR_BLOCK) // weight.shape[1])
+    with remaking_copies() if x.requires_grad else nullcontext():
+        if len(weight) <= rows:
+            return F.linear(x, upcast(weight, x), bias)
+        blocks = weight.split(rows)
+        biases = [None] * len(blocks) if bias is None else bias.split(rows)
+        outputs = [F.linear(x, upcast(w, x), b) for w, b in zip(blocks, biases, strict=True)]
+    return torch.cat(outputs, dim=-1)
+
+
+def remaking_copies() -> torch.autograd.graph.saved_tensors_hooks:
+    """A context in which autograd keeps no disposable copy."""
+    return torch.autograd.graph.saved_tensors_hooks(_recipe, lambda make: make())
+
+
+def _convert(weight: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    return weight.to(device).to(dtype)  # In this order, the smaller type is the one that travels.
+
+
+def _recipe(x: Tensor) -> Callable[[], Tensor]:
+    """A function that gives `x`. If `x` is a disposable copy or a view of one, it holds neither."""
+    with unwatched():
+        whole = x if x._base is None else x._base
+        version = 0 if x.is_inference() else x._version
+        if "remake" not in vars(whole) or version:
+            return partial(_unchanged, x.detach(), version)
+        make, offset = vars(whole)["remake"], x.storage_offset() - whole.storage_offset()
+        return partial(_view, make, x.shape, x.stride(), int(offset))
+
+
+def _view(make: Callable[[], Tensor], size: torch.Size, stride: tuple[int, ...], at: int) -> Tensor:
+    whole = make()
+    return whole.as_strided(size, stride, whole.storage_offset() + at)
+
+
+def _unchanged(x: Tensor, version: int) -> Tensor:
+    """Autograd leaves this check to whoever saves a tensor for it."""
+    if not x.is_inference() and x._version != version:
+        raise RuntimeError(
+            "A tensor that the gradient needs has been modified by an inplace operation. Does a "
+            "hook write into an activation? Have it return a new tensor instead."
+        )
+    return x

@@ -1,0 +1,195 @@
+"""Finding the files that a name or path stands for."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from circuit_probe.errors import InputError, first_line, nearest
+from circuit_probe.inputs.files.atomic import user_path
+from circuit_probe.inputs.files.text import read_json_object
+from circuit_probe.models import toys
+from circuit_probe.models.loading import checkpoints, classic, fetching
+from circuit_probe.models.loading.state_files import WEIGHT_SUFFIXES
+
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+
+_BUNDLED = (toys.WIRED, *toys.TRAINED)
+_WELL_KNOWN = (
+    *("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl", "distilgpt2", "HuggingFaceTB/SmolLM2-135M"),
+    *(f"EleutherAI/pythia-{size}" for size in ("14m", "70m", "160m", "410m", "1b")),
+)
+"""Offered as corrections of a mistyped name."""
+_BESIDE_WEIGHTS = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "tokenizer.model"),
+    *("vocab.json", "merges.txt", "token_frequencies.json"),
+)
+
+
+@dataclass
+class Source:
+    """Where a model's files are, on disk or in the hub's cache."""
+
+    name: str
+    config: Path | None = None
+    weights: Path | None = None
+    """An attention-only checkpoint. `None` for a transformers model, which finds its own."""
+    step: int | None = None
+    revision: str | None = None
+    commit: str | None = None
+    """Set for a model on the hub."""
+    whole_folder: bool = False
+    """Whether the user named a folder or a repository, and not one file in it."""
+    folder: Path | None = None
+    """Where the tokenizer is, unless transformers fetches it."""
+    base: Source | None = None
+    """For a PEFT adapter, the model that it changes."""
+
+    @property
+    def label(self) -> str | None:
+        parts = [self.commit, None if self.step is None else f"step{self.step}"]
+        return "/".join(filter(None, parts)) or None
+
+
+def locate(
+    source: str | os.PathLike[str],
+    step: int | None,
+    revision: str | None,
+    *,
+    name: str | None = None,
+) -> Source:
+    name, path = name or os.fspath(source), user_path(source)
+    if not name:
+        raise InputError("The model's name is empty.")
+    if not path.exists():
+        looks_local = name.startswith((".", "/", "~")) or path.suffix in WEIGHT_SUFFIXES
+        if looks_local or not isinstance(source, str):
+            raise InputError(
+                f"There is no file or folder {name}.{nearest(name, _neighbours(path))}"
+            )
+        return _on_hub(name, step, revision)
+    if revision is not None:
+        raise InputError(f"revision= applies to hub models, and {name} is local. Leave it out.")
+    if path.is_dir():
+        return _in_folder(name, path, step)
+    if step is not None:
+        raise InputError(f"step= needs a folder of checkpoints, and {name} is one file.")
+    folder = path.parent.parent if path.parent.name == "checkpoints" else path.parent
+    config = _existing(folder / CONFIG)
+    own_file = path.name in (CONFIG, "model.safetensors", "pytorch_model.bin")
+    if own_file and config is not None and _is_transformers(config):
+        raise InputError(f"{name} is one file of a transformers model. Pass its folder, {folder}.")
+    return Source(name, config, path, folder=folder)
+
+
+def local_steps(source: str | os.PathLike[str]) -> list[int]:
+    """The steps of a training folder's checkpoints; none for anything else."""
+    path = user_path(source)
+    files = _local_files(path) if path.is_dir() else []
+    return list(checkpoints.checkpoint_steps(files, str(source)))
+
+
+def _in_folder(name: str, path: Path, step: int | None) -> Source:
+    config, files = _existing(path / CONFIG), _local_files(path)
+    steps = checkpoints.checkpoint_steps(files, name)
+    if step in steps and (path / steps[step]).is_dir():
+        found = _in_folder(str(path / steps[step]), path / steps[step], None)
+        # The Trainer saves a tokenizer with each checkpoint only if it was given one.
+        has_own = any((path / steps[step] / file).exists() for file in _BESIDE_WEIGHTS)
+        folder = found.folder if has_own else path
+        return replace(found, config=found.config or config, step=step, folder=folder)
+    whole = config is not None and _is_transformers(config)
+    has_weights = any(file.startswith(("model", "pytorch_model")) for file in files)
+    adapter = (path / ADAPTER_CONFIG).is_file() and not (whole and has_weights)
+    if (whole or adapter) and not (steps and step is not None):
+        if step is not None:
+            raise InputError(f"{name} is one transformers model, with no steps. Leave step= out.")
+        if adapter:
+            return _with_base(Source(str(path), path / ADAPTER_CONFIG, folder=path))
+        if has_weights or not steps:
+            return Source(str(path), config, folder=path)
+    weights = checkpoints.choose_weights(files, step, name)
+    return Source(name, config, path / weights, step, whole_folder=True, folder=path)
+
+
+def _on_hub(name: str, step: int | None, revision: str | None) -> Source:
+    toy = classic.repository_of(name)
+    repository = toy or name
+    if step is not None and revision is None and toy is None:
+        try:
+            return _on_hub(name, None, f"step{step}")
+        except InputError:
+            if _is_transformers(_hub_config(name, repository, None)):
+                raise
+    config = _hub_config(name, repository, revision)
+    found = Source(name, config, revision=revision, commit=config.parent.name)
+    adapter = config.name == ADAPTER_CONFIG
+    if step is not None and (adapter or _is_transformers(config)):
+        raise InputError(f"step={step} means the revision step{step}. Give one or the other.")
+    if _is_transformers(config):
+        return found
+    files = fetching.list_files(repository, revision, config.parent)
+    if adapter:
+        wanted = [file for file in files if file.startswith("adapter_model.")]
+    else:
+        candidates = [file for file in files if toy is None or file.endswith(".pth")]
+        wanted = [checkpoints.choose_weights(candidates, step, name)]
+    for filename in (*wanted, *(file for file in files if file in _BESIDE_WEIGHTS)):
+        with fetching.explained(f"{filename} of {repository}"):
+            fetching.download(repository, filename, revision)
+    found = replace(found, folder=config.parent)
+    if adapter:
+        return _with_base(found)
+    return replace(found, weights=config.parent / wanted[0], step=step, whole_folder=True)
+
+
+def _hub_config(name: str, repository: str, revision: str | None) -> Path:
+    errors = []
+    for filename in (CONFIG, ADAPTER_CONFIG):
+        try:
+            return fetching.download(repository, filename, revision)
+        except Exception as error:  # Each version of the hub's client has its own types.
+            if cause := fetching.refusal(error):
+                raise InputError(f"Cannot load {repository}: {cause}") from error
+            errors.append(error)
+    known = [*_BUNDLED, *classic.REPOSITORIES, *_WELL_KNOWN, *fetching.cached_names()]
+    hint = "" if name in known else nearest(name, [*known, *_neighbours(Path(name))])
+    at = f" at revision {revision}" if revision else ""
+    raise InputError(
+        f"{name!r} is no file, folder or bundled model ({', '.join(_BUNDLED)}), and {repository}"
+        f"{at} cannot be fetched from Hugging Face: {first_line(errors[0])}{hint}"
+    ) from errors[0]
+
+
+def _with_base(adapter: Source) -> Source:
+    assert adapter.config is not None
+    fields = read_json_object(adapter.config)
+    name = fields.get("base_model_name_or_path")
+    advice = f"Set base_model_name_or_path in {adapter.config} to the model that it was trained on."
+    if not isinstance(name, str) or not name or (user_path(name) / ADAPTER_CONFIG).exists():
+        raise InputError(f"The adapter {adapter.name} names no whole base model. {advice}")
+    try:
+        base = locate(name, None, None if user_path(name).exists() else fields.get("revision"))
+    except InputError as error:
+        raise InputError(f"The adapter {adapter.name} needs its base. {error} {advice}") from error
+    if base.weights is not None:
+        raise InputError(f"The base of {adapter.name}, {name}, is no transformers model. {advice}")
+    return replace(adapter, base=base)
+
+
+def _is_transformers(config: Path) -> bool:
+    return "model_type" in read_json_object(config)
+
+
+def _existing(path: Path) -> Path | None:
+    return path if path.is_file() else None
+
+
+def _neighbours(path: Path) -> list[str]:
+    return [str(other) for other in path.parent.glob("[!.]*")]
+
+
+def _local_files(folder: Path) -> list[str]:
+    paths = (*folder.glob("[!.]*"), *folder.glob("checkpoints/[!.]*"))
+    return [path.relative_to(folder).as_posix() for path in paths]

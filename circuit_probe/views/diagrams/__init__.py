@@ -1,0 +1,1 @@
+"""Circuits and explanations as boxes and arrows."""

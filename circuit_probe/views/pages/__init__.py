@@ -1,0 +1,1 @@
+"""HTML pages that need no network. Their scripts and style are in `web/`."""

@@ -1,0 +1,1 @@
+"""Figures of tables: grids, bars and curves."""

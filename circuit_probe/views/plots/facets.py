@@ -1,0 +1,95 @@
+"""Reading a table that its user has filtered, grouped, or joined with others of its kind.
+
+A joined table holds several *facets*: sets of rows, such as those of one model or training step.
+Each gets its own panel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import pandas as pd
+from matplotlib.axes import Axes
+
+from circuit_probe.errors import InputError, nearest
+from circuit_probe.labels import parse_head
+from circuit_probe.tables import require_columns
+from circuit_probe.views.lettering import plain
+
+MOST_FACETS = 12  # More panels would be too small to read on a page.
+
+FACET_TITLES = {"model": "{}", "step": "step {}", "seq_len": "length {}", "group": "{}"}
+"""The columns that tell one facet's rows from another's, and how a title writes each."""
+
+
+def plain_table(
+    table: pd.DataFrame | pd.Series, columns: Sequence[str], origin: str
+) -> pd.DataFrame:
+    """The table with any keys in its index as columns again, as before a `groupby`.
+
+    It must have `columns`. `origin` is the function that makes such tables, for the error.
+    """
+    if isinstance(table, pd.Series):
+        table = table.to_frame()
+    if isinstance(table, pd.DataFrame):
+        attrs = table.attrs
+        keys = [name for name in table.index.names if name is not None and name not in table]
+        table = (table.reset_index(keys) if keys else table).reset_index(drop=True)
+        table.attrs = attrs
+    require_columns(table, columns, origin)
+    return table
+
+
+def with_heads(table: pd.DataFrame, origin: str) -> pd.DataFrame:
+    """The table with `layer`, `head` and `label`, rebuilt from whichever of them it has."""
+    if "label" in table and not {"layer", "head"} <= set(table):
+        layers, heads = zip(*map(parse_head, table["label"]), strict=True)
+        table = table.assign(layer=layers, head=heads)
+    require_columns(table, ["layer", "head"], origin)
+    if table[["layer", "head"]].isna().any(axis=None):
+        raise InputError("The table must have one row a head, but some rows name no single head.")
+    table = table.astype({"layer": int, "head": int})
+    return table.assign(label="L" + table["layer"].astype(str) + "H" + table["head"].astype(str))
+
+
+def require_numbers(table: pd.DataFrame, name: str) -> None:
+    numeric = list(table.select_dtypes(["number", "bool"]))
+    if name not in numeric:
+        raise InputError(
+            f"The table has no column of numbers named {name!r}.{nearest(name, numeric)}"
+        )
+
+
+def title_of(table: pd.DataFrame) -> str:
+    """The model, and the head if the table is about one."""
+    named = (table.attrs.get("model"), table.attrs.get("settings", {}).get("head"))
+    return ", ".join(plain(part) for part in named if part)
+
+
+def facet_names(table: pd.DataFrame, keys: dict[str, str]) -> tuple[str, pd.Series]:
+    """A title for what all rows share, and for each row a name for what they do not."""
+    shared, names = [], pd.Series("", index=table.index, dtype=object)
+    if "model" not in table and table.attrs.get("model"):
+        shared.append(str(table.attrs["model"]))
+    for key in (key for key in keys if key in table and table[key].notna().any()):
+        words = table[key].astype(object).map(keys[key].format, na_action="ignore").fillna("")
+        if words.nunique() > 1:
+            names = (names + ", " + words).str.removeprefix(", ").str.removesuffix(", ")
+        elif key != "seq_len":
+            shared.append(words.iloc[0])
+    return ", ".join(map(plain, shared)), names
+
+
+def facets(
+    table: pd.DataFrame, keys: dict[str, str], ax: Axes | None
+) -> tuple[str, dict[str, pd.DataFrame]]:
+    """The title, and the rows of each facet that the table holds."""
+    title, names = facet_names(table, keys)
+    most = MOST_FACETS if ax is None else 1
+    if names.nunique() > most:
+        varying = [key for key in keys if key in table and table[key].nunique(dropna=False) > 1]
+        raise InputError(
+            f"The table holds {names.nunique()} sets of rows, by {' and '.join(varying)}, and this "
+            f"figure has room for {most}. Select some, or average them to one row a head."
+        )
+    return title, dict(list(table.groupby(names, sort=False)))

@@ -1,0 +1,344 @@
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from builders import random_toy, tiny
+from pairs import random_task
+
+import circuit_probe as cp
+from circuit_probe.analyses.circuits.account.grouping import describe_groups, group_nodes
+from circuit_probe.analyses.circuits.account.random_circuits import random_circuit
+from circuit_probe.analyses.circuits.evaluation import group_effects
+from circuit_probe.analyses.circuits.search.learning import Learner
+from circuit_probe.analyses.circuits.search.ranking import joining_sizes
+from circuit_probe.analyses.circuits.search.sizing import SizeChooser
+from circuit_probe.analyses.patching.nodes import Nodes
+from circuit_probe.engine.options import Options
+from circuit_probe.engine.runs.entry import in_session
+from circuit_probe.models.loading.live import take
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(does not do this task|higher on the corrupt)")
+
+
+@pytest.fixture(scope="module")
+def toy():
+    model = cp.load("toy-2l")
+    task = cp.make_task("induction", model, n=24)
+    return model, task, cp.find_circuit(model, task)
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    return in_session(take(tiny("gpt2"), None, "float32"), Options(), Nodes)
+
+
+@pytest.fixture(scope="module")
+def wired_circuit():
+    return cp.find_circuit("wired-2l", cp.make_task("induction", "wired-2l", n=8), effort=0.25)
+
+
+def joined(edges):
+    return set(edges["source"] + "→" + edges["target"])
+
+
+def test_the_wired_circuit_is_found_whole_and_alone(wired_circuit):
+    circuit = wired_circuit
+    assert joined(circuit.edges) == {"embed→L0H0.v", "L0H0→L1H0.k", "L1H0→logits"}
+    heads = circuit.nodes.set_index("label")[["position", "attends_to", "role"]]
+    assert heads.loc["L0H0"].tolist() == ["b", "a", "previous_token"]
+    assert heads.loc["L1H0"].tolist() == ["end", "b", "induction"]
+    assert circuit.checks["faithfulness"].tolist() == pytest.approx([1, 0, 0, 1], abs=0.01)
+    assert str(circuit).startswith("wired-2l has a circuit of 3 edges, of 81, through 2 heads.")
+    # The twins swap [a] and [c], so the first head matters after each, and the second at the end.
+    acts_at = {edge.target: set(edge.acts_at.split(", ")) for edge in circuit.edges.itertuples()}
+    assert acts_at == {"L0H0.v": {"a", "c"}, "L1H0.k": {"b", "d"}, "logits": {"end"}}
+    assert circuit.group_edges[["source", "target", "kind"]].values.tolist() == [
+        ["embed", "previous-token heads", "value"],
+        ["previous-token heads", "induction heads", "key"],
+        ["induction heads", "logits", "input"],
+    ]
+    assert "at b, looks at a, steers the keys of the induction heads" in circuit.groups["name"][1]
+    assert circuit.left_out.empty and "only 8 distinct pairs" in str(circuit)
+
+
+def test_the_toys_previous_token_head_feeds_the_keys_of_its_induction_head(toy):
+    _, _, circuit = toy
+    assert {"embed→L0H5.v", "L0H5→L1H2.k", "L1H2→logits"} <= joined(circuit.edges)
+    assert len(circuit.edges) <= 11 and circuit.curve["faithfulness"].iloc[0] < 0.7
+    roles = circuit.nodes.set_index("label")["role"]
+    assert (roles["L0H5"], roles["L1H2"]) == ("previous_token", "induction")
+
+
+def test_every_figure_is_that_of_the_held_out_pairs(toy):
+    model, task, circuit = toy
+    held_out = task[circuit.pairs["held_out"].to_numpy()]
+    assert len(held_out) == 12
+
+    def kept(edges):
+        return cp.evaluate_circuit(model, held_out, edges).iloc[0]
+
+    whole, checks = kept(circuit), circuit.checks.set_index("condition")
+    columns = ["size", "faithfulness", "faithfulness_sem", "error", "kl"]
+    on_curve = circuit.curve.set_index("size", drop=False).loc[len(circuit.edges)]
+    np.testing.assert_allclose(on_curve[columns], whole[columns], atol=1e-4)
+    assert checks["faithfulness"]["circuit"] == pytest.approx(whole["faithfulness"], abs=1e-4)
+    assert circuit.pairs.query("held_out")["circuit"].mean() == pytest.approx(
+        whole["circuit"], 1e-4
+    )
+    for index, effect in circuit.edges["effect"].items():
+        fall = whole["faithfulness"] - kept(circuit.edges.drop(index))["faithfulness"]
+        assert effect == pytest.approx(fall, abs=1e-4)
+    for node in circuit.nodes.itertuples():
+        rest = kept(circuit.edges[circuit.edges["source"] != node.label])
+        assert node.effect == pytest.approx(whole["faithfulness"] - rest["faithfulness"], abs=1e-4)
+    at_positions = cp.evaluate_circuit(model, held_out, circuit, by_position=True)
+    assert checks["faithfulness"]["at_positions"] == pytest.approx(
+        at_positions["faithfulness"].item(), abs=1e-4
+    )
+    group = circuit.edges["source"].map(circuit.nodes.set_index("label")["group"])
+    for each in circuit.groups.itertuples():
+        rest = kept(circuit.edges[group != each.group])
+        assert each.effect == pytest.approx(whole["faithfulness"] - rest["faithfulness"], abs=1e-4)
+    bundle = circuit.group_edges.query("kind == 'key'").nlargest(1, "effect").iloc[0]
+    into_keys = (group == bundle["source"]) & circuit.edges["target"].str.endswith(".k")
+    fall = whole["faithfulness"] - kept(circuit.edges[~into_keys])["faithfulness"]
+    assert [bundle["n_edges"], bundle["effect"]] == pytest.approx([into_keys.sum(), fall], abs=1e-4)
+    again = in_session(
+        take(model, None, "float32"), Options(), lambda s: group_effects(s, held_out, circuit)
+    )
+    np.testing.assert_allclose(again["effect"], circuit.groups["effect"], atol=1e-4)
+    heads = circuit.nodes.merge(cp.patch(model, held_out, direction="noise"), on="label")
+    np.testing.assert_allclose(heads["model_effect"], heads["effect_y"], atol=1e-4)
+    everything = circuit.scores
+    others = everything[
+        ~(everything["source"] + "→" + everything["target"]).isin(joined(circuit.edges))
+    ]
+    assert checks["faithfulness"]["without_circuit"] == pytest.approx(
+        kept(others)["faithfulness"], abs=1e-4
+    )
+
+
+def test_held_out_pairs_choose_nothing_and_are_heard_when_they_disagree(wired):
+    task = cp.make_task("induction", wired, n=16)
+    first = cp.find_circuit(wired, task, effort=0.25)
+    held_out = first.pairs["held_out"].to_numpy()
+
+    def metric(logits, index):
+        """On held-out pairs it asks for more: the circuit keeps the lead, but not this."""
+        right, wrong = (np.array(ids)[index, 0] for ids in (task.answers, task.wrong))
+        rows = np.arange(len(index))
+        return logits[rows, right] - logits[rows, wrong] * logits.new_tensor(
+            1 + 4 * held_out[index]
+        )
+
+    second = cp.find_circuit(wired, cp.Task(task.clean, task.corrupt, metric=metric), effort=0.25)
+    assert joined(second.edges) == joined(first.edges)
+    np.testing.assert_allclose(second.scores["score"], first.scores["score"], atol=0.01)
+    second.checks.loc[0, "faithfulness"] = 0.7
+    assert "held-out pairs disagree" in str(second) and "disagree" not in str(first)
+
+
+@pytest.mark.parametrize("family", ["olmo2", "gptj", "lfm2"])
+def test_taking_out_one_edge_reuses_the_rest_of_the_run_rightly(family):
+    model, pairs = tiny(family), random_task((6, 7, 6, 8, 6, 7, 6, 8, 7, 7))
+    task = cp.Task(pairs.clean, pairs.corrupt)
+    circuit = cp.find_circuit(model, task, faithfulness=0.3, max_edges=40, effort=0.1)
+    held_out = task[circuit.pairs["held_out"].to_numpy()]
+    whole = circuit.checks["faithfulness"][0]
+    assert circuit.found
+    for index, effect in circuit.edges["effect"][::5].items():
+        rest = cp.evaluate_circuit(model, held_out, circuit.edges.drop(index))
+        assert effect == pytest.approx(whole - rest["faithfulness"].item(), abs=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_random_model_has_no_circuit(seed):
+    model = random_toy(seed=seed) if seed % 2 else tiny(["gpt2", "llama"][seed // 2])
+    with pytest.warns(UserWarning):
+        circuit = cp.find_circuit(model, cp.make_task("induction", model, n=24, seed=seed))
+    assert not circuit.found and circuit.edges.empty and str(circuit).startswith("No circuit")
+
+
+def test_too_few_edges_are_said_to_be_too_few(toy):
+    model, task, _ = toy
+    circuit = cp.find_circuit(model, task, max_edges=3, effort=0.05)
+    assert not circuit.found and "at most 3 edges" in str(circuit) and len(circuit.curve)
+
+
+def test_batches_of_any_size_find_the_same_circuit(wired, wired_circuit):
+    together = wired_circuit
+    apart = cp.find_circuit(wired, together.task, batch_size=3, effort=0.25)
+    pd.testing.assert_frame_equal(together.nodes, apart.nodes, atol=1e-4)
+
+
+def test_a_pair_and_its_reverse_are_never_on_opposite_sides(wired):
+    task = cp.make_task("induction", wired, n=4)
+    sides, tokens = (task.clean, task.corrupt), (task.answers, task.wrong)
+    twice = cp.Task(*(a + b for a, b in (sides, sides[::-1], tokens, tokens[::-1])))
+    held_out = cp.find_circuit(wired, twice, effort=0.01).pairs["held_out"].tolist()
+    assert held_out[:4] == held_out[4:] and sum(held_out) == 4
+    with pytest.raises(cp.InputError, match="at least 4"):
+        cp.find_circuit(wired, task[:3])
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 60, 110])
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_control_is_connected_and_of_the_same_size(size, seed, nodes):
+    edges = random_circuit(nodes, size, np.random.default_rng(seed))
+    assert edges.sum() == size and not (edges & ~nodes.edges).any()
+    sources, readers = set(edges.nonzero()[1]) - {0}, set(nodes.owner[edges.any(1)]) - {-1}
+    assert sources == readers
+
+
+def test_a_circuit_of_two_edges_and_a_model_with_no_layers_are_searched(wired):
+    rows = [("xbyd" + a, "xbyd" + b, c, d) for a, b, c, d in ("xybd", "yxdb")]
+    rows += [("pqrs" + a, "pqrs" + b, c, d) for a, b, c, d in ("prqs", "rpsq")]
+    circuit = cp.find_circuit(wired, cp.Task(*map(list, zip(*rows, strict=True))), effort=0.25)
+    assert joined(circuit.edges) == {"embed→L1H0.q", "L1H0→logits"}
+    bigrams = cp.Task([[0, i] for i in range(1, 41)], [[0, i] for i in range(41, 81)])
+    assert joined(cp.find_circuit("toy-0l", bigrams).edges) == {"embed→logits"}
+
+
+def test_a_head_that_works_against_the_answer_is_a_suppressor(wired):
+    attn = wired.blocks[1].attn
+    for weight in (attn.W_Q, attn.W_K, attn.W_V):
+        weight.data[2] = weight.data[0]
+    attn.W_O.data[2] = -0.4 * attn.W_O.data[0]
+    circuit = cp.find_circuit(wired, cp.make_task("induction", wired, n=8), effort=0.25)
+    assert "negative movers" in circuit.groups["group"].tolist()
+    head = circuit.nodes.set_index("label").loc["L1H2"]
+    assert head["role"] == "suppressor" and head["effect"] == pytest.approx(-0.4 / 0.6, abs=0.01)
+
+
+def test_a_head_that_matters_in_the_model_and_is_not_needed_is_left_out(wired):
+    attn = wired.blocks[1].attn
+    for weight in (attn.W_Q, attn.W_K, attn.W_V):
+        weight.data[2] = weight.data[0]
+    attn.W_O.data[2] = -0.2 * attn.W_O.data[0]
+    task = cp.make_task("induction", wired, n=8)
+    circuit = cp.find_circuit(wired, task, faithfulness=0.7, effort=0.25)
+    ((label, position, attends_to, effect, _, role),) = circuit.left_out.values
+    assert (label, position, attends_to, role) == ("L1H2", "end", "b", "suppressor")
+    assert effect == pytest.approx(-0.2 / 0.8, abs=0.01)
+    assert "L1H2 (-0.25, a negative mover, at end, looks at b)" in circuit.sentences()[-3]
+
+
+def test_one_search_gives_a_circuit_of_every_size(toy):
+    model, task, circuit = toy
+    assert len(circuit.scores) == 257 and circuit.at(0).empty
+    assert joined(circuit.at(len(circuit.edges))) == joined(circuit.edges)
+    held_out, row = task[circuit.pairs["held_out"].to_numpy()], circuit.curve.iloc[1]
+    again = cp.evaluate_circuit(model, held_out, circuit.at(int(row["size"]))).iloc[0]
+    np.testing.assert_allclose(again[row.index], row, atol=1e-4)
+    assert (abs(circuit.curve["faithfulness"] - 1).diff() < 0.02)[1:].all()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_an_edge_joins_when_the_better_ones_put_it_on_a_path(seed, nodes):
+    scores = np.random.default_rng(seed).normal(size=nodes.edges.sum())
+    sizes, expected = joining_sizes(nodes, scores), np.zeros(nodes.edges.shape, int)
+    for lowest in np.sort(scores):
+        edges = np.zeros_like(nodes.edges)
+        edges[nodes.edges] = scores >= lowest
+        for _ in nodes.sources:
+            fed, read = {0, *nodes.owner[edges.any(1)]}, {-1, *edges.nonzero()[1]}
+            edges &= np.isin(range(edges.shape[1]), [*fed]) & np.isin(nodes.owner, [*read])[:, None]
+        expected[edges] = edges.sum()
+    first = expected == expected[nodes.edges].min()  # These may be split further.
+    np.testing.assert_array_equal(sizes[nodes.edges & ~first], expected[nodes.edges & ~first])
+    path = sizes == sizes.min()
+    assert first[path].all() and len(set(path.nonzero()[1])) == path.sum() == sizes.min()
+
+
+@pytest.mark.parametrize("objective", ["metric", "kl"])
+def test_learning_mends_a_ranking_that_starts_wrong(toy, objective, monkeypatch):
+    """Every edge starts level, but for a few useless ones that start on top."""
+    model, task, _ = toy
+    integrate = Learner._integrate
+
+    def misled(self, pairs):
+        scores, tokens = integrate(self, pairs)
+        start = np.where(scores > np.sort(scores)[-30], 0.0, -2.0)
+        start[np.argsort(scores)[-30:-20]] = 0.5
+        return start, tokens
+
+    monkeypatch.setattr(Learner, "_integrate", misled)
+    circuit = cp.find_circuit(model, task, objective=objective)
+    assert {"embed→L0H5.v", "L0H5→L1H2.k", "L1H2→logits"} <= joined(circuit.edges)
+    assert len(circuit.edges) <= 14
+
+
+def test_shuffled_answers_have_no_circuit(toy):
+    model, task, _ = toy
+    shuffled = cp.Task(task.clean, task.corrupt, task.answers[::-1], task.wrong[::-1])
+    with pytest.warns(UserWarning, match="does not do this task"):
+        assert "does not clearly do this task" in cp.find_circuit(model, shuffled).why_none
+
+
+def test_copies_count_once_and_pairs_that_share_a_prompt_stay_together(toy):
+    model, task, _ = toy
+    once, often = (cp.evaluate_circuit(model, task[[0, 1] * n], toy[2]) for n in (1, 16))
+    assert often["faithfulness_sem"].item() == pytest.approx(once["faithfulness_sem"].item(), 1e-3)
+    rows = [0, 1, 2, 3] * 4
+    shared = cp.Task(task[rows].clean, task[:16].corrupt)
+    held_out = cp.find_circuit(model, shared, effort=0.01, max_edges=1).pairs["held_out"]
+    assert (held_out.groupby(np.array(rows)).nunique() == 1).all() and held_out.sum() == 8
+
+
+def test_twins_of_different_lengths_are_searched(wired):
+    task = cp.make_task("induction", wired, n=8)
+    longer = [[ids[0], ids[-1] % 5 + 1, *ids[1:]] for ids in map(list, task.corrupt)]
+    uneven = cp.Task(task.clean, longer, task.answers, task.wrong, unequal="align")
+    circuit = cp.find_circuit(wired, uneven, effort=0.25)
+    assert {"L0H0→L1H0.k", "L1H0→logits"} <= joined(circuit.edges)
+    again = cp.evaluate_circuit(wired, uneven[circuit.pairs["held_out"].to_numpy()], circuit)
+    assert again["faithfulness"].item() == pytest.approx(circuit.checks["faithfulness"][0], 1e-4)
+
+
+def test_many_kinds_of_node_become_twelve_groups_and_the_strong_stay_apart():
+    heads = pd.DataFrame({"label": [f"L{i}H0" for i in range(20)], "position": range(20)})
+    heads = heads.assign(attends_to=0, role="", effect=np.arange(20) / 20, model_effect=0.0)
+    edges = pd.DataFrame({"source": heads["label"], "target": "logits", "effect": heads["effect"]})
+    groups = group_nodes(heads, edges)
+    assert groups == [list(range(8, -1, -1)), *([row] for row in range(9, 20))]
+
+
+@pytest.mark.parametrize("options", [{"effort": 0}, {"objective": "kld"}, {"max_edges": 0}])
+def test_a_wrong_setting_is_refused(wired, options):
+    with pytest.raises(cp.InputError, match=next(iter(options))):
+        cp.find_circuit(wired, "induction", **options)
+
+
+def test_heads_that_read_the_wrong_answer_and_steer_the_movers_are_inhibition_heads():
+    nodes = pd.DataFrame({"label": ["L0H0", "L0H1", "L1H0"], "attends_to": ["no", 1, "yes"]})
+    nodes = nodes.assign(position="end", role=["", "", "mover"], effect=0.5, model_effect=0.5)
+    bundles = pd.DataFrame({"source": [0, 1, 2], "target": [2, 2, -1], "effect": 0.5})
+    bundles["kind"] = ["query", "query", "input"]
+    groups = describe_groups(nodes, [[0], [1], [2]], bundles, ["a", " b"], lambda at: at == "no")
+    assert groups["group"].tolist() == ["inhibition heads", "heads at end", "movers"]
+    assert groups["name"][1] == "at end, looks at 1 (' b'), steers the queries of the movers"
+
+
+def test_the_account_counts_copies_of_a_pair_once():
+    task = cp.make_task("induction", "wired-2l", n=4)
+    circuit = cp.find_circuit("wired-2l", task[[0, 1, 2, 3] * 3], effort=0.25)
+    assert "on 6 held-out pairs (2 distinct)." in circuit.sentences()[0]
+
+
+def test_the_account_doubts_a_circuit_that_random_ones_rival(wired_circuit):
+    assert "Random circuits of this size" not in str(wired_circuit)
+    rivalled = replace(wired_circuit, checks=wired_circuit.checks.assign(faithfulness=0.95))
+    assert rivalled.sentences()[1].startswith("Random circuits of this size have 0.95")
+
+
+def test_a_small_size_that_will_do_is_found_though_faithfulness_falls_again():
+    class OfAKnownCurve(SizeChooser):
+        def __init__(self):
+            self._unlearned = self.pairs = []
+
+        def faithfulness(self, size, pairs):
+            return np.interp(size, [60, 180, 210, 260, 600], [0, 1, 1, 0.8, 1]), 0.0
+
+    # The curve first reaches 0.9 at 168 edges, and is below that at both 128 and 256.
+    assert 168 <= OfAKnownCurve().smallest(np.arange(3, 1000), 0.1) <= 1.05 * 168
