@@ -26,6 +26,7 @@ from .analyses.induction.account import InductionCircuit as InductionCircuit
 from .analyses.induction.discovery import find_induction_circuit as find_induction_circuit
 from .analyses.induction.profile import induction_profile as induction_profile
 from .analyses.patching.activation_patching import patch as patch
+from .analyses.patching.evaluate import evaluate as evaluate
 from .analyses.patching.path_patching import patch_paths as patch_paths
 from .analyses.patching.task_argument import make_task as make_task
 from .analyses.predictions.explaining import explain_prediction as explain_prediction
@@ -33,6 +34,7 @@ from .analyses.predictions.explanation import Explanation as Explanation
 from .analyses.recording.activation_folder import read_activations as read_activations
 from .analyses.recording.activations import Activations as Activations
 from .analyses.recording.record import record as record
+from .analyses.results import Result as Result
 from .analyses.steering.ablated import ablated as ablated
 from .analyses.steering.ablation import ablate_heads as ablate_heads
 from .analyses.steering.edit import Edit as Edit
@@ -55,6 +57,7 @@ from .errors import InputError as InputError
 from .errors import UnsupportedModelError as UnsupportedModelError
 from .inputs.files.export import export as export
 from .inputs.files.export import read_table as read_table
+from .inputs.prompts.positions import Span as Span
 from .inputs.tasks.task import Task as Task
 from .inputs.tasks.task import read_task as read_task
 from .jobs.reports.report import report as report
@@ -67,6 +70,7 @@ from .models.loading.opening import load as load
 from .models.loading.opening import save as save
 from .models.toys.transformer import AttentionOnlyTransformer as AttentionOnlyTransformer
 from .version import __version__ as __version__
+from .views.choosing import plot as plot
 from .views.diagrams.circuit_diagram import plot_circuit as plot_circuit
 from .views.plots.attribution_plots import plot_attribution as plot_attribution
 from .views.plots.attribution_plots import plot_lens as plot_lens

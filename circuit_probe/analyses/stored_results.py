@@ -2,15 +2,30 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import circuit_probe
+from circuit_probe.analyses.circuits.mib_graph import from_mib_graph, is_mib_graph
 from circuit_probe.analyses.circuits.result import Circuit
-from circuit_probe.analyses.circuits.storage import read_circuit_fields, read_document
-from circuit_probe.analyses.predictions.explanation import Explanation, stored_explanation
-from circuit_probe.inputs.files.atomic import PathLike
+from circuit_probe.analyses.results import Result
+from circuit_probe.errors import InputError
+from circuit_probe.inputs.files.atomic import PathLike, user_path
 from circuit_probe.inputs.files.result_files import parse_result
+from circuit_probe.inputs.files.text import read_json_object
+
+_CLASSES = {
+    "circuit": "Circuit",
+    "prediction": "Explanation",
+    "neurons": "NeuronCircuit",
+    "induction": "InductionCircuit",
+    "steering": "Steering",
+    "comparison": "ModelComparison",
+}
+"""The public name of each kind of result. Only the one that a file needs is imported."""
 
 
-def read_circuit(path: PathLike) -> Circuit | Explanation:
-    """Read a circuit or an explanation that `cp.export` stored, or a graph from EAP-IG or MIB.
+def read_circuit(path: PathLike) -> Any:
+    """Read any result that `cp.export` stored, or a graph from EAP-IG or MIB.
 
     It needs no model to be printed, plotted, compared or reported. A damaged file is refused.
 
@@ -18,8 +33,8 @@ def read_circuit(path: PathLike) -> Circuit | Explanation:
         path: A `.json` file.
 
     Returns:
-        What was exported. A MIB graph gives a `Circuit` with only `edges` and `scores`, and no
-        effects; `cp.evaluate_circuit` tests it.
+        The `Result` that was exported. A MIB graph gives a `Circuit` with only `edges` and
+        `scores`, and no effects; `cp.evaluate_circuit` tests it.
 
     Example:
         >>> task = cp.make_task("induction", "wired-2l", n=8)
@@ -28,7 +43,22 @@ def read_circuit(path: PathLike) -> Circuit | Explanation:
         >>> cp.read_circuit("circuit.json").edges.equals(circuit.edges)
         True
     """
-    document = read_document(path)
-    if document.get("kind") == "prediction":
-        return stored_explanation(parse_result(document, path), path)
-    return Circuit(**read_circuit_fields(path, document))
+    if user_path(path).suffix.lower() != ".json":
+        raise InputError(
+            f"{path} must end in .json to hold a result. For a table of edges, use cp.read_table; "
+            "for EAP-IG's .pt files, save the graph with its to_json."
+        )
+    document = read_json_object(path)
+    if is_mib_graph(document):
+        return Circuit(**from_mib_graph(document, path))
+    stored = parse_result(document, path)
+    if stored.kind not in list(_CLASSES):
+        raise InputError(f"{path} holds an unknown kind of result, {stored.kind!r:.60}. Upgrade.")
+    kind: type[Result] = getattr(circuit_probe, _CLASSES[stored.kind])
+    if not issubclass(kind, Result):  # TEMPORARY
+        if stored.kind == "circuit":
+            storage = __import__("circuit_probe.analyses.circuits.storage", fromlist=["x"])
+            return Circuit(**storage.read_circuit_fields(path, document))
+        old = __import__("circuit_probe.analyses.predictions.explanation", fromlist=["x"])
+        return old.stored_explanation(stored, path)
+    return kind._from_stored(stored, path)

@@ -10,7 +10,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,7 @@ from circuit_probe.errors import InputError, first_line
 from circuit_probe.inputs.files.atomic import PathLike, user_path, write_text
 from circuit_probe.inputs.files.text import check_format_version
 
-FORMAT, FORMAT_VERSION = "circuit-probe result", 1
+FORMAT, FORMAT_VERSION = "circuit-probe result", 2
 
 _NOT_FINITE = "$float"
 """JSON has no NaN or infinity, so they are written as `{"$float": "nan"}`."""
@@ -34,18 +34,20 @@ class StoredResult:
     """Which class rebuilds it, such as `"circuit"`."""
     tables: dict[str, pd.DataFrame]
     """Cells are numbers, text, booleans, missing values, or lists of those."""
-    attrs: dict[str, Any]
+    attrs: dict[Hashable, Any]
     """Where the result came from. A table's own `attrs` are stored too, if they differ."""
     values: dict[str, Any] = field(default_factory=dict)
     """Whatever else the result holds, as plain JSON values. A tuple comes back as a list."""
+    version: int = FORMAT_VERSION
+    """Of the file that it was read from."""
 
-    def require(self, columns: Mapping[str, Iterable[str]], path: PathLike) -> None:
+    def require(self, columns: Mapping[str, Iterable[str]], path: PathLike | None = None) -> None:
         """Refuse a file that lacks one of these tables, or one of their columns."""
         for name, wanted in columns.items():
             if name not in self.tables:
-                raise damaged(path, f"it has no table {name!r}")
+                raise InputError(f"it has no table {name!r}")
             if missing := [column for column in wanted if column not in self.tables[name]]:
-                raise damaged(path, f"its table {name!r} has no column {missing[0]!r}")
+                raise InputError(f"its table {name!r} has no column {missing[0]!r}")
 
 
 def write_result(result: StoredResult, path: PathLike) -> None:
@@ -71,14 +73,14 @@ def parse_result(document: Mapping[str, Any], path: PathLike) -> StoredResult:
         intact = document["sha256"] == _checksum(content)
         attrs = dict(_decoded(content["attrs"]))
         tables = {name: _decoded_table(each, attrs) for name, each in content["tables"].items()}
-        result = StoredResult(content["kind"], tables, attrs, dict(_decoded(content["values"])))
+        values = dict(_decoded(content["values"]))
     except KeyError as error:
         raise damaged(path, f"it has no {error}") from error
     except (TypeError, ValueError, AttributeError, OverflowError) as error:
         raise damaged(path, first_line(error)) from error
     if not intact:
         raise damaged(path, "its content has changed since it was written")
-    return result
+    return StoredResult(content["kind"], tables, attrs, values, document["format_version"])
 
 
 def check_json_path(path: PathLike) -> None:
@@ -105,7 +107,7 @@ def _encoded_table(table: pd.DataFrame, shared_attrs: object) -> dict[str, Any]:
     return {"columns": columns} | ({} if attrs == shared_attrs else {"attrs": attrs})
 
 
-def _decoded_table(stored: Mapping[str, Any], shared_attrs: dict[str, Any]) -> pd.DataFrame:
+def _decoded_table(stored: Mapping[str, Any], shared_attrs: dict[Hashable, Any]) -> pd.DataFrame:
     columns = {}
     for name, column in stored["columns"].items():
         cells, dtype = _decoded(column["values"]), column["dtype"]
