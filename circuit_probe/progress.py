@@ -13,7 +13,7 @@ from tqdm import tqdm
 T = TypeVar("T")
 
 _DELAY_SECONDS = 2.0  # A shorter job needs no bar.
-_LOG_SECONDS = 30.0  # Between lines in a log, which cannot redraw one.
+_LOG_SECONDS = 6.0  # Between lines in a log, which cannot redraw one.
 _LOG_LINE = "{desc}: {n}/{total}, {remaining} left"
 
 

@@ -60,7 +60,8 @@ def score_edges(
 
     Returns:
         A row for each edge, the largest in size first: `source`, `target`, and its `effect` as a
-        share of the gap between the clean and corrupt metrics, with `effect_sem`.
+        share of the gap between the clean and corrupt metrics, with `effect_sem`. Where `exact` is
+        false the effect is an estimate, whose own error `effect_sem` does not include.
 
     Example:
         >>> cp.score_edges("toy-2l", "induction").loc[0, ["source", "target"]].tolist()
@@ -97,7 +98,8 @@ def score_edges(
             shares.add(changes, batch.gaps, batch.indices)
             del batch
     attrs = paired.attrs(method=method, steps=steps if method == "integrated" else None)
-    return largest_first(make_table(nodes.table(chosen) | shares.columns(), attrs))
+    columns = nodes.table(chosen) | shares.columns() | {"exact": np.full(chosen.sum(), exact)}
+    return largest_first(make_table(columns, attrs))
 
 
 def largest_first(table: pd.DataFrame) -> pd.DataFrame:

@@ -20,8 +20,7 @@ from circuit_probe.analyses.circuits.account.positions import Positions, where_e
 from circuit_probe.analyses.circuits.circuit_argument import model_shape
 from circuit_probe.analyses.circuits.edge_scores import largest_first
 from circuit_probe.analyses.circuits.edges.edge_checks import check_size, checked_graph
-from circuit_probe.analyses.circuits.edges.measuring import measure_circuits, metric_of
-from circuit_probe.analyses.circuits.edges.runner_cache import Runners
+from circuit_probe.analyses.circuits.edges.measuring import Runners, measure_circuits, metric_of
 from circuit_probe.analyses.circuits.result import COLUMNS, Circuit
 from circuit_probe.analyses.circuits.search.learning import Learner, ObjectiveName
 from circuit_probe.analyses.circuits.search.ranking import joining_sizes

@@ -21,8 +21,7 @@ from torch import Tensor
 from circuit_probe.analyses.circuits.edges.circuit_runner import CircuitRunner, TaskTokens
 from circuit_probe.analyses.circuits.edges.edge_gradients import estimate_effects
 from circuit_probe.analyses.circuits.edges.edge_graph import StreamRows
-from circuit_probe.analyses.circuits.edges.faithfulness import kl_divergence
-from circuit_probe.analyses.circuits.edges.runner_cache import Runners
+from circuit_probe.analyses.circuits.edges.measuring import Runners, kl_divergence
 from circuit_probe.analyses.patching.paired_task import PairedTask
 from circuit_probe.progress import track
 

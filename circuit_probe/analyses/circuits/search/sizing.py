@@ -14,9 +14,7 @@ from functools import partial
 import numpy as np
 from jaxtyping import Int
 
-from circuit_probe.analyses.circuits.edges.faithfulness import summarise
-from circuit_probe.analyses.circuits.edges.measuring import metric_of
-from circuit_probe.analyses.circuits.edges.runner_cache import Runners
+from circuit_probe.analyses.circuits.edges.measuring import Runners, metric_of, summarise
 from circuit_probe.analyses.circuits.search.learning import Learner
 from circuit_probe.analyses.patching.paired_task import PairValues
 
