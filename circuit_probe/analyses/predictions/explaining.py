@@ -11,6 +11,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from circuit_probe.analyses.heads.examples import top_examples
-from circuit_probe.analyses.predictions.explanation import COLUMNS, Explanation
+from circuit_probe.analyses.predictions.explanation import Explanation, steers
 from circuit_probe.analyses.predictions.linear_run import LinearRun
 from circuit_probe.analyses.predictions.node_edges import EdgeFinder, FlowEdge
 from circuit_probe.analyses.predictions.node_effects import RealRun, random_twins
@@ -36,6 +37,7 @@ from circuit_probe.engine.runs.feature_sites import host_of
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.runs.stream_ends import unembedding
 from circuit_probe.errors import InputError, check_integer
+from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 from circuit_probe.tables import make_table
 
 MOST_NODES = 500
@@ -53,6 +55,9 @@ _N_PROMOTED, _N_EXAMPLES = 5, 5
 """How many tokens a node's `promotes` lists, and how many examples it gets from a corpus."""
 _NEGLIGIBLE = 1e-4
 """A node whose effect is below this share of the largest is rounding, and is not shown."""
+_UNPRINTED = [*range(33), *range(127, 161), 173]
+_BYTE_OF = {chr(256 + _UNPRINTED.index(b) if b in _UNPRINTED else b): b for b in range(256)}
+"""A byte-level tokenizer writes each byte as a printable character."""
 
 
 @analysis
@@ -69,7 +74,7 @@ def explain_prediction(
 ) -> Explanation:
     """Find the tokens, heads and neurons that make a model predict one token, on one prompt.
 
-    It needs no second prompt and no dictionary. What is explained is the *value*: the logit of
+    It needs no second prompt and no dictionary. What is explained is the *lead*: the logit of
     `token` at the last position, minus that of `against`, or else minus the mean logit.
 
     Args:
@@ -127,7 +132,7 @@ def explain_prediction(
     tokens = read.batch([0], session.device).tokens
     _check_edits(session, nodes, tokens)
     real = RealRun(session, nodes, tokens, choose)
-    means = reference_means(session, nodes, text)
+    means = reference_means(session, nodes, text, len(ids), own_first=not n_bos)
     run = LinearRun(session, nodes, tokens, n_bos, means, real.readout)
     sums = _sums(run)
 
@@ -138,6 +143,7 @@ def explain_prediction(
     shown = [node for node in ranked[:max_nodes] if abs(effects[node]) > floor]
     writes = finder.writes(shown)
     edges = pd.DataFrame(finder.edges(shown, writes), columns=FlowEdge._fields)
+    edges = edges.astype({"source_position": "Int64"})
 
     best = [node for node in shown if effects[node] > 0 and node.node_set.kind != "token"][
         :_N_REMOVED
@@ -150,7 +156,7 @@ def explain_prediction(
         "probability": logits.double().softmax(1)[:, run.readout.token],
     }
 
-    strings = vocabulary.strings_in_context(ids)
+    strings = token_names(vocabulary, ids, vocabulary.strings_in_context(ids))
     settings = {
         "max_nodes": max_nodes,
         "reference": text.settings["reference"],
@@ -158,19 +164,19 @@ def explain_prediction(
         "seed": session.options.seed,
     }
     attrs = session.attrs(read.settings | settings) | sums | _subject(run)
+    attrs["prompt"] = vocabulary.text(ids[n_bos:])
     attrs |= {name: [[n.label, n.position] for n in each] for name, each in removed.items()}
     node_table = make_table(_node_columns(run, finder, shown, effects, writes, strings), attrs)
     token_flows = run.flow[nodes.tokens][:, 0]
     return Explanation(
         nodes=node_table,
-        edges=make_table(edges.astype({"source_position": "Int64"}), attrs),
+        edges=make_table(edges.assign(steers=steers(edges, node_table)), attrs),
         tokens=make_table(
             {"position": range(len(ids)), "token": strings, "flow": token_flows, "token_id": ids},
             attrs,
         ),
         checks=make_table(checks, attrs),
         examples=make_table(_examples(session, node_table, corpus), attrs),
-        attrs=attrs,
     )
 
 
@@ -178,6 +184,19 @@ def explainable_nodes(session: Session) -> ModelNodes:
     """The model's nodes. Refuses a model whose stream or logits cannot be taken apart."""
     session.once(unembedding)
     return session.once(ModelNodes)
+
+
+def token_names(
+    vocabulary: Vocabulary, ids: Sequence[int], strings: Sequence[str] | None = None
+) -> list[str]:
+    """Each token's text, with bytes that are no whole character as their values, like `<0xE6>`."""
+    names = list(vocabulary.strings(ids) if strings is None else strings)
+    for index in (index for index, name in enumerate(names) if "\ufffd" in name):
+        names[index] = piece = vocabulary.tokenizer.convert_ids_to_tokens(ids[index])
+        if set(piece) <= _BYTE_OF.keys():
+            text = bytes(map(_BYTE_OF.__getitem__, piece)).decode(errors="surrogateescape")
+            names[index] = re.sub("[\udc80-\udcff]", lambda c: f"<0x{ord(c[0]) % 256:X}>", text)
+    return names
 
 
 def _leading_bos(session: Session, ids: list[int]) -> int:
@@ -255,11 +274,11 @@ def _largest(scores: Mapping[NodeSet, Float[Tensor, "pos unit"]], count: int) ->
 
 def _subject(run: LinearRun) -> dict[str, Any]:
     """What was explained, for `attrs`."""
-    strings, token, against = run.session.vocabulary.strings, run.readout.token, run.readout.against
+    vocabulary, token, against = run.session.vocabulary, run.readout.token, run.readout.against
     return {
-        "token": strings([token])[0],
+        "token": token_names(vocabulary, [token])[0],
         "token_id": token,
-        "against": None if against is None else strings([against])[0],
+        "against": None if against is None else token_names(vocabulary, [against])[0],
         "against_id": against,
         "rank": 1 + int((run.logits > run.logits[token]).sum()),
         "n_bos": run.n_bos,
@@ -296,7 +315,7 @@ def _node_columns(
         return pd.Series(list(values), dtype="float64")
 
     gazes = [finder.gaze(node) if node.node_set.kind == "head" else None for node in shown]
-    promoted = run.readout.promoted(writes, _N_PROMOTED)
+    vocabulary, promoted = run.session.vocabulary, run.readout.promoted(writes, _N_PROMOTED)
     return {
         "label": [node.label for node in shown],
         "position": pd.Series([node.position for node in shown], dtype="int64"),
@@ -306,13 +325,15 @@ def _node_columns(
         "flow": numbers(float(run.flow[node.node_set][node.position, node.unit]) for node in shown),
         "effect": numbers(effects[node] for node in shown),
         "attends_to": pd.array([gaze and gaze.key for gaze in gazes], dtype="Int64"),
-        "promotes": pd.Series(map(run.session.vocabulary.strings, promoted), dtype=object),
+        "promotes": pd.Series([token_names(vocabulary, ids) for ids in promoted], dtype=object),
         "attention": numbers(gaze and gaze.attention for gaze in gazes),
+        "bos_attention": numbers(gaze and gaze.bos_attention for gaze in gazes),
     }
 
 
 def _examples(session: Session, nodes: pd.DataFrame, corpus: PromptsLike | None) -> pd.DataFrame:
     labels = nodes["label"][nodes["kind"].isin(["neuron", "feature"])].unique().tolist()
+    columns = list(Explanation.columns["examples"])
     if corpus is None or not labels:
-        return pd.DataFrame(columns=COLUMNS["examples"])
-    return top_examples(session, labels, corpus, top_k=_N_EXAMPLES)[list(COLUMNS["examples"])]
+        return pd.DataFrame(columns=columns)
+    return top_examples(session, labels, corpus, top_k=_N_EXAMPLES)[columns]

@@ -2,57 +2,48 @@
 
 from __future__ import annotations
 
-import textwrap
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import ClassVar
 
+import numpy as np
 import pandas as pd
 
-from circuit_probe.analyses.predictions.prediction_account import PredictionAccount
-from circuit_probe.errors import InputError
-from circuit_probe.inputs.files.atomic import PathLike, user_path, write_text
-from circuit_probe.inputs.files.result_files import StoredResult, damaged, write_result
+from circuit_probe.analyses.predictions.prediction_account import FOCUSED, PredictionAccount
+from circuit_probe.analyses.results import Result
+from circuit_probe.inputs.files.result_files import StoredResult
 
-COLUMNS = {
-    "nodes": (
-        *("label", "position", "token", "kind", "activation", "flow", "effect", "attends_to"),
-        *("promotes", "attention"),
-    ),
-    "edges": ("source", "source_position", "target", "target_position", "kind", "weight"),
-    "tokens": ("position", "token", "flow", "token_id"),
-    "checks": ("condition", "value", "probability"),
-    "examples": ("label", "prompt_index", "position", "token", "activation", "context"),
-}
-_ATTRS = (
-    *("model", "settings", "value", "bias", "untraced", "logit_cap", "token", "against", "rank"),
-    *("n_bos", "leaves", "top_removed", "random_removed"),
-)
-"""Those that printing and drawing read."""
+_STEERS = 0.2
+"""The least share of a key's margin with which a source is said to steer the head."""
+_ABOVE_EVEN = 1.5
+"""A key needs this many times the attention that it would get by chance. With less, its margin may
+be near zero, and a share of that means nothing."""
 
 
 @dataclass(eq=False, repr=False)
-class Explanation:
+class Explanation(Result):
     """Why a model gave one token its logit on one prompt, as `cp.explain_prediction` found.
 
-    It prints its finding in words, and shows its figure in a notebook. `cp.plot_circuit` draws it.
-    `cp.export` stores it as `.json` for `cp.read_circuit`, or writes its page as `.html`.
+    What is explained is the token's *lead*, `.value`. It prints its finding in words, and `cp.plot`
+    draws it. `cp.export` stores it as `.json` for `cp.read_circuit`, or writes its page as `.html`.
 
     Attributes:
         nodes: A row for each node, with the largest effect first. `effect` is exact: the fall in
-            the value when that node alone is set to its mean. `flow` is its share of the value with
+            the lead when that node alone is set to its mean. `flow` is its part of the lead with
             attention, norm scales and gates held fixed. `activation` is a neuron's or a feature's
-            own; for another node, the length of its distance from its mean. A head gives most of
-            its attention outside the BOS, `attention`, to the position `attends_to`. `promotes`
-            lists the tokens whose logits the node's write raises most.
+            own; for another node, the length of its distance from its mean. A head gives
+            `bos_attention` to the BOS, and of the other positions the most, `attention`, to
+            `attends_to`. `promotes` lists the tokens whose logits the node's write raises most.
         edges: An edge of kind `value` or `input` is the flow that passes straight from its source
             into its target. With the sources `bias` and `other`, they sum to the target's flow.
-            One of kind `query` or `key` is the source's share of why a head looks where it does.
-        tokens: Each token's flow. With `bias`, `untraced` and `logit_cap` from `attrs`, these sum
-            to the value.
-        checks: The value and the token's probability: `clean`; with the ten strongest nodes after
-            the tokens at their means, `top_removed`; and with ten like them, `random_removed`.
+            One of kind `query` or `key` is the source's share of why a head looks at `attends_to`,
+            and `steers` marks those that are large, where the head clearly looks there.
+        tokens: Each token's flow, and in a chat its `role`. With `bias`, `untraced` and
+            `logit_cap` from `attrs`, the flows sum to the lead.
+        checks: The lead (`value`) and the token's probability: `clean`; with the ten strongest
+            nodes after the tokens at their means, `top_removed`; and with ten like them,
+            `random_removed`.
         examples: Where each neuron and feature is most active in the corpus, if one was given.
-        attrs: The model, the settings, and the numbers that belong to no row.
 
     Example:
         >>> why = cp.explain_prediction("wired-2l", "abcab")
@@ -61,16 +52,30 @@ class Explanation:
         >>> why.write_to("why.html")
     """
 
+    kind = "prediction"
+    columns: ClassVar = {
+        "nodes": (
+            *("label", "position", "token", "kind", "activation", "flow", "effect", "attends_to"),
+            *("promotes", "attention", "bos_attention"),
+        ),
+        "edges": (
+            *("source", "source_position", "target", "target_position", "kind", "weight"),
+            "steers",
+        ),
+        "tokens": ("position", "token", "flow", "token_id"),
+        "checks": ("condition", "value", "probability"),
+        "examples": ("label", "prompt_index", "position", "token", "activation", "context"),
+    }
+
     nodes: pd.DataFrame
     edges: pd.DataFrame
     tokens: pd.DataFrame
     checks: pd.DataFrame
     examples: pd.DataFrame
-    attrs: dict[str, Any]
 
     @property
     def value(self) -> float:
-        """The token's logit, minus that of `against`, or else minus the mean logit."""
+        """The lead: the token's logit, minus that of `against`, or else minus the mean logit."""
         return self.attrs["value"]
 
     @property
@@ -78,48 +83,47 @@ class Explanation:
         """The token that is explained."""
         return self.attrs["token"]
 
-    def write_to(self, path: PathLike, format: str | None = None) -> None:
-        """Write this to a file, as `cp.export` does.
+    def sentences(self) -> list[str]:
+        """Tell the finding, as printing does.
 
-        Args:
-            path: A `.json` file, for `cp.read_circuit`, or an `.html` page that works offline.
-            format: Must be left out, since an explanation has only those two.
+        Returns:
+            The headline, the tokens' flows, the strongest nodes from the input on, and the checks.
         """
-        if format is not None:
-            raise InputError(f"An explanation has no format {format!r}. Leave out format.")
-        suffix = user_path(path).suffix.lower()
-        if suffix in (".html", ".htm"):
-            from circuit_probe.views.pages.prediction_page import prediction_page  # Slow to import.
-
-            write_text(path, prediction_page(self))
-        elif suffix == ".json":
-            tables = {name: getattr(self, name) for name in COLUMNS}
-            write_result(StoredResult("prediction", tables, self.attrs), path)
-        else:
-            raise InputError(
-                f"{path} must end in .json to store an explanation, or in .html for its page. For "
-                "one of its tables, export that table, such as its .nodes."
-            )
-
-    def __repr__(self) -> str:
-        # A line must not break at the space that starts a quoted token.
-        headline, *rest = (s.replace(' " ', ' "\0') for s in self._sentences())
-        lines = [textwrap.fill(s, 100, initial_indent="  ", subsequent_indent="    ") for s in rest]
-        return "\n".join([textwrap.fill(headline, 100), *lines]).replace("\0", " ")
-
-    def _repr_html_(self) -> str:
-        from circuit_probe.views.pages.prediction_page import prediction_fragment
-
-        return prediction_fragment(self)
-
-    def _sentences(self) -> list[str]:
         tables = self.nodes, self.edges, self.tokens, self.checks
         return PredictionAccount(*tables, self.attrs).sentences()
 
+    @classmethod
+    def _migrated(cls, stored: StoredResult) -> StoredResult:
+        if stored.version > 1:
+            return stored
+        nodes, edges, tokens = (stored.tables[name] for name in ("nodes", "edges", "tokens"))
+        n_bos = stored.attrs["n_bos"]
+        added = {"prompt": _joined(tokens[n_bos:]), "first_from_other_means": not n_bos}
+        attrs = {**stored.attrs, **added}
+        tables = stored.tables | {
+            "nodes": nodes.assign(bos_attention=np.nan),  # It was not measured.
+            "edges": edges.assign(steers=steers(edges, nodes)),
+        }
+        for table in tables.values():
+            table.attrs = attrs
+        return replace(stored, tables=tables, attrs=attrs)
 
-def stored_explanation(stored: StoredResult, path: PathLike) -> Explanation:
-    """Rebuild an explanation from the file that `write_to` wrote."""
-    stored.require(COLUMNS, path)
-    if missing := [name for name in _ATTRS if name not in stored.attrs]:
-        raise damaged(path, f"its attrs have no {missing[0]!r}")
-    return Explanation(**{name: stored.tables[name] for name in COLUMNS}, attrs=stored.attrs)
+
+def steers(edges: pd.DataFrame, nodes: pd.DataFrame) -> np.ndarray:
+    """Which edges the account, the figure and the page give as why a head looks where it does."""
+    heads = nodes.set_index(["label", "position"])[["attends_to", "attention"]].astype(float)
+    into = heads.reindex(pd.MultiIndex.from_frame(edges[["target", "target_position"]]))
+    key, attention = into.to_numpy().T
+    even = 1 / (edges["target_position"].to_numpy(float) + 1)
+    # A source at another key only makes a rival less attractive.
+    at_key = edges["source_position"].to_numpy(float, na_value=np.nan) == key
+    steering = (edges["kind"] == "query") | ((edges["kind"] == "key") & at_key)
+    clear = attention >= np.maximum(FOCUSED, _ABOVE_EVEN * even)
+    return (steering & (edges["weight"] >= _STEERS)).to_numpy(bool) & clear
+
+
+def _joined(tokens: pd.DataFrame) -> str:
+    """A prompt from its tokens, where each piece of a split character shows that character."""
+    runs = groupby(tokens.itertuples(), key=lambda row: row.token)
+    ids = ((text, [row.token_id for row in run]) for text, run in runs)
+    return "".join(text * run.count(run[0]) for text, run in ids)

@@ -21,7 +21,6 @@ from circuit_probe.analyses.predictions.frozen_pass import FrozenPass
 from circuit_probe.analyses.predictions.node_sets import ByUnit, ModelNodes, NodeSet
 from circuit_probe.analyses.predictions.node_writes import calling_projections
 from circuit_probe.analyses.predictions.readout import Readout
-from circuit_probe.analyses.predictions.reference_means import Mean, position_embeddings
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.errors import UnsupportedModelError
 
@@ -45,11 +44,12 @@ class LinearRun:
         nodes: ModelNodes,
         tokens: Int[Tensor, "1 pos"],
         n_bos: int,
-        means: Mapping[NodeSet, Mean],
+        means: Mapping[NodeSet, Float[Tensor, "1 pos ..."]],
         readout: Readout,
     ) -> None:
         self.session, self.nodes, self.tokens, self.readout = session, nodes, tokens, readout
-        self.n_bos, self.length, self._means = n_bos, tokens.shape[1], means
+        self.n_bos, self.length, self.baseline = n_bos, tokens.shape[1], means
+        """Each activation with every node at its mean. At a BOS it is the real one."""
         self.leaves = {
             each for each in nodes.sets if each.sublayer and each.sublayer.kind == "mixer"
         }
@@ -104,8 +104,8 @@ class LinearRun:
         )
 
         real = {each: self.tensor(each, "activation").detach().cpu() for each in sets}
-        self.baseline = {each: self._with_means(each, real[each]) for each in self.nodes.places}
-        """Each activation with every node at its mean. At a BOS it is the real one."""
+        for each, baseline in self.baseline.items():
+            baseline[:, : self.n_bos] = real[each][:, : self.n_bos]
         freezer.rewind()
         self._at_means = FrozenPass(*arguments, self.baseline.__getitem__)
         final_at_means = self._at_means.final.detach()[0].cpu().double()
@@ -132,13 +132,6 @@ class LinearRun:
                 each: self.writes[each].to_stream(deviation.flatten(1), range(self.length))
                 for each, deviation in self.deviation.items()
             }
-
-    def _with_means(self, each: NodeSet, real: Tensor) -> Tensor:
-        baseline = self._means[each].expand_as(real).clone()
-        if each is self.nodes.tokens:
-            baseline += position_embeddings(self.session, self.length)
-        baseline[:, : self.n_bos] = real[:, : self.n_bos]
-        return baseline
 
     def _read_change(self, each: NodeSet) -> Stream:
         """How far the stream that a set reads is from that in the run with every mean."""

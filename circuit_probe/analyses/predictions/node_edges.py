@@ -36,10 +36,11 @@ class FlowEdge(NamedTuple):
 
 
 class Gaze(NamedTuple):
-    """Where a head looks most, and what decided that."""
+    """Where a head looks most outside the BOS, and what decided that."""
 
     key: int
     attention: float
+    bos_attention: float
     directions: dict[str, Stream]
     """For `query` and `key`: a write's dot product with this is its share of the key's margin.
 
@@ -160,12 +161,12 @@ class EdgeFinder:
         pattern = run.tensor(each, "pattern")  # [batch, query, head, key]
         row = pattern[0, head.position, head.unit].detach().cpu()[: run.length]
         key = run.n_bos + int(row[run.n_bos : head.position + 1].argmax())
-        rivals = row > _FAINTEST
+        shares, rivals = (float(row[key]), float(row[: run.n_bos].sum())), row > _FAINTEST
         has_rivals = bool(rivals[key]) and int(rivals.sum()) > 1
         rivals[key] = False
         margin = float(row[key].log() - row[rivals].log().mean()) if has_rivals else 0.0
         if margin <= 0 or not pattern.requires_grad:
-            return Gaze(key, float(row[key]), {})
+            return Gaze(key, *shares, {})
         # The softmax's total cancels in a difference of log attention, which leaves the scores.
         by_log = torch.where(rivals, -1 / rivals.sum(), 0)
         by_log[key] = 1
@@ -179,4 +180,4 @@ class EdgeFinder:
             kind: run.read_gradient(each, tensor, gradient) / margin
             for (kind, tensor), gradient in zip(inputs.items(), gradients, strict=True)
         }
-        return Gaze(key, float(row[key]), directions)
+        return Gaze(key, *shares, directions)

@@ -1,25 +1,29 @@
-"""An explanation in plain words. Every statement is read from its tables."""
+"""An explanation in plain words. Each clause is one cell of its tables, and a large one."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import pandas as pd
 
+from circuit_probe.analyses.results import counted, listing
 from circuit_probe.labels import parse_place
 
 NodeKey = tuple[str, int]
 """A node's label and position."""
 
+FOCUSED = 0.15
+"""A head is said to look at a token only if it gives it this share of its attention."""
+
 _MOST_TOLD = 3
 """How many tokens, heads and other nodes the account names. The tables have the rest."""
 _WORTH_TELLING = 0.1
 """What is below this share of the largest of its kind is left out."""
-_STEERS, _FOCUSED = 0.2, 0.15
-"""A node is said to steer a head if it gives the first share of the strongest key's margin, and the
-head gives that key the second share of its attention."""
+_LARGE_FLOW = 0.05
+"""An edge's flow is told only if it is this share of the lead, and this many logits."""
 _PROMPT_SHOWN = 60
 """Characters, from the prompt's end."""
 
@@ -31,16 +35,24 @@ class PredictionAccount:
         edges: pd.DataFrame,
         tokens: pd.DataFrame,
         checks: pd.DataFrame,
-        attrs: Mapping[str, Any],
+        attrs: Mapping[Hashable, Any],
     ) -> None:
         self._nodes, self._tokens, self._attrs = nodes, tokens, attrs
-        self._edges = edges[edges["source_position"].notna()]
+        self._inner = nodes[nodes["kind"] != "token"]
+        edges = edges.dropna(subset="source_position").sort_values("weight", ascending=False)
+        large = edges["weight"] >= _LARGE_FLOW * max(abs(attrs["value"]), 1)
+        self._flows = edges[edges["kind"].isin(["value", "input"]) & large]
+        # A head is steered by one source in its query and one in its key: the largest.
+        inputs = ["target", "target_position", "kind"]
+        self._steering = edges[edges["steers"]].drop_duplicates(
+            ["target", "target_position", "kind"]
+        )
         self._checks = checks.set_index("condition")
         self._strings: list[str] = tokens["token"].tolist()
 
     def sentences(self) -> list[str]:
         """The first is the headline."""
-        supporting = self._nodes[(self._nodes["effect"] > 0) & (self._nodes["kind"] != "token")]
+        supporting = self._inner[self._inner["effect"] > 0]
         heads = supporting["kind"] == "head"
         chosen = {
             *_strongest(supporting[heads], "effect").index,
@@ -60,23 +72,21 @@ class PredictionAccount:
 
     def _strongest_writer(self) -> pd.Index:
         """The node that gives the logits most, which a backup may leave with a small effect."""
-        nodes, edges = self._nodes, self._edges
-        direct = edges[(edges["target"] == "logits") & (edges["source"] != "embed")]
-        best = direct[direct["weight"] > 0].nlargest(1, "weight")
+        nodes, flows = self._inner, self._flows
+        best = flows[(flows["target"] == "logits") & (flows["source"] != "embed")].head(1)
         return nodes.index[
             nodes["label"].isin(best["source"]) & nodes["position"].isin(best["source_position"])
         ]
 
     def _headline(self) -> str:
-        attrs = self._attrs
-        prompt = "".join(self._strings[attrs["n_bos"] :])
+        attrs, prompt = self._attrs, self._attrs["prompt"]
         prompt = prompt if len(prompt) <= _PROMPT_SHOWN else "…" + prompt[-_PROMPT_SHOWN:]
         rival = "the mean logit" if attrs["against"] is None else _quoted(attrs["against"])
         rank = "its first choice" if attrs["rank"] == 1 else f"ranked {attrs['rank']:,}"
         return (
-            f"After {_quoted(prompt)}, {attrs['model']} puts {_quoted(attrs['token'])} "
-            f"{abs(attrs['value']):.2f} logits {'above' if attrs['value'] >= 0 else 'below'} "
-            f"{rival} (probability {self._checks['probability']['clean']:.2g}, {rank})."
+            f"After {'the chat ' * ('role' in self._tokens)}{_quoted(prompt)}, {attrs['model']} "
+            f"gives {_quoted(attrs['token'])} a lead of {attrs['value']:.2f} logits over {rival} "
+            f"(probability {self._checks['probability']['clean']:.2g}, {rank})."
         )
 
     def _token_flows(self) -> Iterator[str]:
@@ -85,19 +95,16 @@ class PredictionAccount:
             for row in _strongest(self._tokens, "flow").itertuples()
         ]
         if flows:
-            subject = "The largest flows are" if len(flows) > 1 else "The largest flow is"
-            bias = f"Biases and means give {self._attrs['bias']:+.2f}"
-            yield f"{subject} from {_listed(flows)}. {bias}."
+            subject = "flows are" if len(flows) > 1 else "flow is"
+            bias = f"All biases together give {self._attrs['bias']:+.2f}"
+            yield f"Of the tokens, the largest {subject} from {listing(flows)}. {bias}."
 
     def _route(self) -> Iterator[str]:
         """The path from a token to the logits whose weakest edge is the strongest."""
-        edges = self._edges[self._edges["kind"].isin(["value", "input"])]
-        starts = self._nodes[self._nodes["kind"] == "token"]
         widest: dict[NodeKey, tuple[float, list[NodeKey]]] = {
-            key: (float("inf"), [key])
-            for key in zip(starts["label"], starts["position"], strict=True)
+            ("embed", at): (float("inf"), [("embed", at)]) for at in range(len(self._strings))
         }
-        rows, changed = list(edges[edges["weight"] > 0].itertuples()), True
+        rows, changed = list(self._flows.itertuples()), True
         while changed:
             changed = False
             for edge in rows:
@@ -106,95 +113,69 @@ class PredictionAccount:
                 if min(width, edge.weight) > widest.get(target, (0.0,))[0]:
                     widest[target], changed = (min(width, edge.weight), [*path, target]), True
         width, path = widest.get(("logits", len(self._strings) - 1), (0.0, []))
-        if path and width >= _WORTH_TELLING / 2 * abs(self._attrs["value"]):
-            steps = [self._at(path[0][1]), *(label for label, _ in path[1:-1])]
-            yield f"The widest route is {' → '.join(steps)} → {_quoted(self._attrs['token'])}."
+        if path:
+            steps = [self._at(path[0][1]), *(label for label, _ in path[1:-1]), "the logits"]
+            yield f"The widest route is {' → '.join(steps)}, whose smallest flow is {width:+.2f}."
 
     def _node(self, node: Any) -> str:
-        does = []
-        if node.kind == "head":
-            does.append(f"looks at {self._target(node)}{self._steering(node)}")
-        last = len(self._strings) - 1
-        if node.position == last and self._attrs["token"] in node.promotes:
-            whole = [t for t in node.promotes if "\ufffd" not in t or t == self._attrs["token"]]
-            does.append(f"promotes {_listed(list(map(_quoted, whole[:_MOST_TOLD])))}")
-        elif fed := self._fed_by(node):
-            does.append(f"feeds {fed}")
+        does = [*self._gaze(node)] if node.kind == "head" else []
+        token = self._attrs["token"]
+        whole = [t for t in node.promotes if t == token or not re.search("\ufffd|<0x", t)]
+        if node.position == len(self._strings) - 1 and token in whole[:_MOST_TOLD]:
+            does.append(f"promotes {listing(list(map(_quoted, whole[:_MOST_TOLD])))}")
+        else:
+            does += self._feeds(node)
         kind = "" if node.kind in ("sublayer", "error") else f"{node.kind.capitalize()} "
         subject = f"{kind}{node.label} at {self._at(node.position)}"
-        said = ", and ".join(does) or "acts through nodes too weak to be shown"
-        return f"{subject} (effect {node.effect:+.2f}) {said}."
+        said = f" It {'; it '.join(does)}." if does else ""
+        return f"{subject} has an effect of {node.effect:+.2f}.{said}"
 
-    def _target(self, head: Any) -> str:
-        where = {0: "its own token", 1: "the previous token"}.get(head.position - head.attends_to)
-        return f"{where or self._at(head.attends_to)} ({head.attention:.0%} of its attention)"
+    def _gaze(self, head: Any) -> Iterator[str]:
+        if head.bos_attention > head.attention:
+            yield f"rests on the BOS, with {head.bos_attention:.0%} of its attention"
+        if head.attention >= FOCUSED:
+            where = {0: "its own token", 1: "the previous token"}.get(
+                head.position - head.attends_to
+            )
+            causes = [
+                f"{self._name(edge.source, edge.source_position)} in its {edge.kind}"
+                for edge in _at_end(self._steering, "target", head)
+            ]
+            because = f", steered by {listing(causes)}" if causes else ""
+            share = f"{head.attention:.0%} of its attention"
+            yield f"gives {share} to {where or self._at(head.attends_to)}{because}"
 
-    def _steering(self, head: Any) -> str:
-        edges = self._edges
-        into = edges[(edges["target"] == head.label) & (edges["target_position"] == head.position)]
-        if head.attends_to == head.position:  # That a token matches itself explains little.
-            into = into[into["source"] != "embed"]
-        causes = []
-        for kind in ("key", "query"):
-            for edge in into[into["kind"] == kind].nlargest(1, "weight").itertuples():
-                if edge.weight >= _STEERS and head.attention >= _FOCUSED:
-                    causes.append(f"{self._name(edge.source, edge.source_position)} in its {kind}")
-        return f", because of {_listed(causes)}" if causes else ""
-
-    def _fed_by(self, node: Any) -> str:
-        """What a node feeds most. Steering a head counts as that share of what the head does."""
-        edges, nodes = self._edges, self._nodes.set_index(["label", "position"])
-        out = edges[(edges["source"] == node.label) & (edges["source_position"] == node.position)]
-
-        def carried(edge: Any) -> float:
-            if edge.kind in ("value", "input"):
-                return edge.weight
-            head = nodes.loc[edge.target, edge.target_position]
-            if head["attention"] < _FOCUSED or (
-                edge.kind == "key" and edge.source_position != head["attends_to"]
-            ):
-                return 0.0
-            return edge.weight * max(head["effect"], head["flow"])
-
-        def target(edge: Any) -> str:
-            if edge.target == "logits":
-                return "the logits"
-            return edge.target if edge.kind == "input" else f"the {edge.kind} of {edge.target}"
-
-        ranked = sorted(out.itertuples(), key=carried, reverse=True)
-        most = max([0.0, *map(carried, ranked)])
-        flows = [edge for edge in ranked if edge.kind in ("value", "input")][:1]
-        best = [edge for edge in ranked[:2] if carried(edge) > most / 2]
-        best += [e for e in flows if e not in best and carried(e) > _WORTH_TELLING * most]
-        best = sorted(best[:2], key=lambda edge: edge.kind != "input")
-        names = list(dict.fromkeys(map(target, best)))
-        if len(names) > 1 and best[0].kind == best[1].kind != "input":
-            inputs = {"query": "queries", "key": "keys", "value": "values"}[best[0].kind]
-            return f"the {inputs} of {best[0].target} and {best[1].target}"
-        return _listed(names) if names else ""
+    def _feeds(self, node: Any) -> Iterator[str]:
+        """Its largest flow, and the strongest head that it steers."""
+        for edge in _at_end(self._flows, "source", node)[:1]:
+            target = "the logits" if edge.target == "logits" else self._target(edge)
+            yield f"sends a flow of {edge.weight:+.2f} to {target}"
+        ranked = list(zip(self._nodes["label"], self._nodes["position"], strict=True))
+        if steered := _at_end(self._steering, "source", node):
+            edge = min(steered, key=lambda edge: ranked.index((edge.target, edge.target_position)))
+            yield f"steers the {edge.kind} of {self._target(edge)}"
 
     def _opposition(self) -> Iterator[str]:
-        inner = self._nodes[self._nodes["kind"] != "token"]
-        opposing = inner[inner["effect"] < -_WORTH_TELLING * inner["effect"].abs().max()]
+        effects = self._inner["effect"]
+        opposing = self._inner[effects < -_WORTH_TELLING * effects.abs().max()]
         names = [
             f"{node.label} at {self._at(node.position)} ({node.effect:+.2f})"
             for node in _strongest(opposing, "effect").itertuples()
         ]
         if names:
-            yield f"{_listed(names)} {'work' if len(names) > 1 else 'works'} against it."
+            yield f"The lead rises without {listing(names)}."
 
     def _limits(self) -> Iterator[str]:
         attrs = self._attrs
         if count := len(attrs.get("edited", ())) + len(attrs.get("ablated", ())):
-            yield f"This is the model with {count} edit{'s' * (count != 1)} in force."
-        inner = self._nodes[self._nodes["kind"] != "token"].head(_MOST_TOLD)
-        if (inner["position"] == 0).any():
+            yield f"This is the model with {counted(count, 'edit')} in force."
+        if attrs.get("first_from_other_means"):
             yield (
-                "The prompt has no BOS, and models rest their attention on the first token. So a "
-                "node there may matter for any prompt, and not for this one."
+                "An earlier release measured the first token from the other positions' mean, so "
+                "its nodes may top the list for any prompt. Explain this prompt again."
             )
         if leaves := attrs["leaves"]:
-            named = _listed(leaves) if len(leaves) <= _MOST_TOLD else f"{len(leaves)} sublayers"
+            named = listing(leaves) if len(leaves) <= _MOST_TOLD else f"{len(leaves)} sublayers"
             yield (
                 f"{named} cannot be made linear, so a flow of {attrs['untraced']:+.2f} is not "
                 "traced back to the tokens."
@@ -205,9 +186,11 @@ class PredictionAccount:
     def _check(self) -> Iterator[str]:
         values, count = self._checks["value"], len(self._attrs["top_removed"])
         if count:
-            which = "the strongest node" if count == 1 else f"the {count} strongest nodes"
-            sentence = "An effect is how far the lead falls with that node at its mean. "
-            sentence += f"Without {which} after the tokens, the lead is {values['top_removed']:.2f}"
+            which = "node" if count == 1 else f"{count} nodes"
+            sentence = (
+                "An effect is how far the lead falls with that node at its mean. Without the "
+                f"{which} of largest effect after the tokens, it is {values['top_removed']:.2f}"
+            )
             if twins := len(self._attrs["random_removed"]):
                 sentence += f"; without {twins} like them at random, {values['random_removed']:.2f}"
             yield f"{sentence}."
@@ -215,11 +198,21 @@ class PredictionAccount:
     def _name(self, label: str, position: int) -> str:
         return self._at(position) if label == "embed" else label
 
+    def _target(self, edge: Any) -> str:
+        moves = edge.target_position != edge.source_position
+        return f"{edge.target} at {self._at(edge.target_position)}" if moves else edge.target
+
     def _at(self, position: int) -> str:
         """A token, with its position if the prompt has it twice."""
         token = self._strings[position]
         repeated = self._strings.count(token) > 1
         return f"{_quoted(token)}[{position}]" if repeated else _quoted(token)
+
+
+def _at_end(edges: pd.DataFrame, end: str, node: Any) -> list[Any]:
+    """The edges whose `source`, or whose `target`, is this node."""
+    own = (edges[end] == node.label) & (edges[f"{end}_position"] == node.position)
+    return list(edges[own].itertuples())
 
 
 def _strongest(table: pd.DataFrame, column: str) -> pd.DataFrame:
@@ -239,7 +232,3 @@ def _quoted(text: str) -> str:
     """In double quotes, with an escape for whatever a terminal would act on."""
     quoted = json.dumps(text, ensure_ascii=False)
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in quoted)
-
-
-def _listed(items: Sequence[str]) -> str:
-    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"

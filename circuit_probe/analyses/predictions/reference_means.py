@@ -30,7 +30,7 @@ _RANDOM_SHAPE = (16, 32)
 _MOST_REMEMBERED = 8
 """Means are kept for this many models and texts. GPT-2's take 0.2 MB."""
 
-_remembered: dict[bytes, list[Mean]] = {}
+_remembered: dict[tuple[bytes, int], list[Mean]] = {}
 
 
 def reference_prompts(session: Session, reference: PromptsLike | None) -> Prompts:
@@ -51,38 +51,55 @@ def reference_prompts(session: Session, reference: PromptsLike | None) -> Prompt
     return Prompts(ids, settings={"reference": name})
 
 
-def reference_means(session: Session, nodes: ModelNodes, text: Prompts) -> dict[NodeSet, Mean]:
-    """The means in the model itself, without the user's hooks and edits."""
-    key = _fingerprint(session, nodes, text)
-    means = _remembered.pop(key, None) or _measure(session, nodes, text)
-    _remembered[key] = means
-    for old in list(_remembered)[:-_MOST_REMEMBERED]:
-        _remembered.pop(old, None)
-    return dict(zip(nodes.places, means, strict=True))
+def reference_means(
+    session: Session, nodes: ModelNodes, text: Prompts, length: int, *, own_first: bool
+) -> dict[NodeSet, Float[Tensor, "1 pos ..."]]:
+    """Each set's mean at each position, in the model itself, without the user's hooks and edits.
+
+    Whatever token comes first, its activations are many times the size of the rest. So with
+    `own_first`, that position has the mean of the reference's tokens, each run as a first token.
+    """
+    means = first = _remembered_means(session, nodes, text, start=1)
+    if own_first:
+        alone = np.concatenate([ids[1:] for ids in text.ids])[:, None]
+        first = _remembered_means(session, nodes, Prompts(list(alone)), start=0)
+    found = {
+        each: torch.stack([at_first, *[mean] * (length - 1)])[None]
+        for each, at_first, mean in zip(nodes.places, first, means, strict=True)
+    }
+    found[nodes.tokens] += _position_embeddings(session, length)
+    return found
 
 
-def position_embeddings(session: Session, length: int) -> Float[Tensor, "pos d_model"] | float:
+def _position_embeddings(session: Session, length: int) -> Float[Tensor, "pos d_model"]:
     """The part of the embedding that is not the token's, and so belongs to no node."""
     embedding = session.once(Embedding)
     positions = embedding.positions if embedding.additive else None
-    return 0.0 if positions is None else positions[:length].cpu()
+    return torch.zeros(length, 1) if positions is None else positions[:length].cpu()
 
 
-def _measure(session: Session, nodes: ModelNodes, text: Prompts) -> list[Mean]:
-    count = sum(len(ids) - 1 for ids in text.ids)
+def _remembered_means(session: Session, nodes: ModelNodes, text: Prompts, start: int) -> list[Mean]:
+    key = _fingerprint(session, nodes, text), start
+    _remembered[key] = _remembered.pop(key, None) or _measure(session, nodes, text, start)
+    for old in list(_remembered)[:-_MOST_REMEMBERED]:
+        _remembered.pop(old, None)
+    return _remembered[key]
+
+
+def _measure(session: Session, nodes: ModelNodes, text: Prompts, start: int) -> list[Mean]:
+    count = sum(len(ids) - start for ids in text.ids)
     if not count:
         raise InputError("The reference has no token after its first, so there is no mean.")
     sums: dict[NodeSet, Tensor] = {}
 
     def add(each: NodeSet, counted: Bool[Tensor, "batch pos"], x: Tensor) -> None:
         if each is nodes.tokens:
-            x = x.cpu() - positions[: x.shape[1]] if isinstance(positions, Tensor) else x
+            x = x.cpu() - _position_embeddings(session, x.shape[1])
         sums[each] = sums.get(each, 0) + x[counted.to(x.device)].sum(0).cpu().double()
 
-    positions = position_embeddings(session, max(map(len, text.ids)))
     for batch in session.batches(text, "Averaging the reference"):
         counted = batch.mask.clone()
-        counted[:, 0] = False  # The first token's activations are many times the size of the rest.
+        counted[:, :start] = False
         session.run_bare(batch.tokens, [(s.site, partial(add, s, counted)) for s in nodes.places])
     return [(sums[each] / count).to(session.dtype) for each in nodes.places]
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import base64
 import io
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jinja2
 from matplotlib.figure import Figure
 
+from circuit_probe.views.choosing import plot
 from circuit_probe.views.diagrams.circuit_diagram import plot_circuit
 from circuit_probe.views.diagrams.induction_diagram import has_diagram
 from circuit_probe.views.drawable import InductionCircuitLike, TaskCircuitLike, is_induction_circuit
@@ -54,7 +56,9 @@ def induction_page(
     return render(
         "induction.html",
         attrs=circuit.heads.attrs,
-        sentences=circuit._sentences(),
+        sentences=getattr(circuit, "_sentences", None)()
+        if hasattr(circuit, "_sentences")
+        else circuit.sentences(),
         diagram=_diagram(circuit),
         sections=sections,
         notes=notes,
@@ -65,6 +69,17 @@ def induction_page(
             "recordings": [recording.packed() for recording in recordings],
         },
     )
+
+
+def result_fragment(result: Any) -> str:
+    """A result as a notebook shows it: its figure, and its finding in words."""
+    return render("finding.html", sentences=result.sentences(), diagram=svg_url(plot(result)))
+
+
+def result_page(result: Any) -> str:
+    from circuit_probe.views.pages.prediction_page import prediction_page
+
+    return prediction_page(result)
 
 
 def circuit_fragment(

@@ -19,9 +19,8 @@ from circuit_probe.views.diagrams.prediction_layout import (
     linked_edges,
     prediction_grid,
 )
-from circuit_probe.views.diagrams.prediction_plot import draw_prediction
 from circuit_probe.views.pages.page_data import Section
-from circuit_probe.views.pages.pages import render, svg_url
+from circuit_probe.views.pages.pages import render
 
 _MOST_STOPS = 40
 """Of the slider, since each stores an arrangement."""
@@ -29,11 +28,6 @@ _PIXELS = 1.7
 """For each point of the figure."""
 _EDGES_LISTED = 8
 """How many edges of each kind are listed into a node, and out of it. The rest are summed."""
-
-
-def prediction_fragment(explanation: ExplanationLike) -> str:
-    diagram = svg_url(draw_prediction(explanation, False, None))
-    return render("finding.html", sentences=_sentences(explanation), diagram=diagram)
 
 
 def prediction_page(explanation: ExplanationLike) -> str:
@@ -79,7 +73,7 @@ def prediction_page(explanation: ExplanationLike) -> str:
 def _sentences(explanation: ExplanationLike) -> list[str]:
     """A browser would join a token's spaces into one, and break a line at the first."""
     spaces = re.compile(r'(?<= ") +| {2,}')
-    return [spaces.sub(lambda m: "\xa0" * len(m[0]), each) for each in explanation._sentences()]
+    return [spaces.sub(lambda m: "\xa0" * len(m[0]), each) for each in explanation.sentences()]
 
 
 def _stop(explanation: ExplanationLike, edges: pd.DataFrame, size: int) -> dict[str, Any]:

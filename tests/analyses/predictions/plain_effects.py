@@ -47,14 +47,15 @@ class PlainHooks:
 
     def _set_to_mean(self, label, position):
         hook, columns = self._find(label)
-        key = re.sub(r"(?<=[HN])\d+", "", label)
+        key = re.sub(r"(?<=[HN])\d+", "", label), position == 0
         if key not in self.means:
+            ids = self.reference[:, 1:].reshape(-1, 1) if position == 0 else self.reference
             seen = []
-            handle = hook(lambda x: seen.append(x.reshape(*self.reference.shape, -1).clone()) or x)
+            handle = hook(lambda x: seen.append(x.reshape(*ids.shape, -1).clone()) or x)
             with torch.no_grad():
-                self.model(self.reference, use_cache=False)
+                self.model(ids, use_cache=False)
             handle.remove()
-            self.means[key] = seen[0][:, 1:].mean((0, 1))
+            self.means[key] = seen[0][:, min(position, 1) :].mean((0, 1))
 
         def edit(x):
             rows = x.reshape(-1, x.shape[-1]).clone()
@@ -95,10 +96,16 @@ class DenseFrozenRun:
     """`own_modules.GPT` written out with its patterns, scales and gates detached."""
 
     def __init__(self, model, ids, reference):
-        means = [self._run(model, row)[0] for row in reference]
-        means = {name: torch.stack([m[name][1:] for m in means]).mean((0, 1)) for name in means[0]}
+        def mean(rows, start):
+            runs = [self._run(model, row)[0] for row in rows]
+            return {n: torch.stack([run[n][start:] for run in runs]).mean((0, 1)) for n in runs[0]}
+
+        first, rest = mean(reference[:, 1:].reshape(-1, 1), 0), mean(reference, 1)
         self.activations, self.streams, self.scores, self.logits = self._run(model, ids)
-        self.deviations = {n: (x - means[n]).detach() for n, x in self.activations.items()}
+        self.deviations = {
+            name: torch.cat([x[:1] - first[name], x[1:] - rest[name]]).detach()
+            for name, x in self.activations.items()
+        }
         self.model = model
 
     def flows(self, value):

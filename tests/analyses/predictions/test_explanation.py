@@ -1,5 +1,6 @@
 """An explanation as a user meets it: its input, its words, its figure, its file and its command."""
 
+import re
 from pathlib import Path
 
 import own_modules
@@ -7,10 +8,11 @@ import pandas as pd
 import pytest
 import torch
 from builders import letters, random_ids, tiny
-from figures import drawn, legend_of
-from plain_effects import assert_sums
+from figures import drawn
+from plain_effects import PlainHooks, assert_sums, value_of
 
 import circuit_probe as cp
+from circuit_probe.analyses.predictions.explanation import _joined
 
 TABLES = ("nodes", "edges", "tokens", "checks", "examples")
 SAMPLE = Path(__file__).parents[2] / "formats" / "circuits" / "prediction_v1.json"
@@ -32,39 +34,57 @@ def with_corpus():
 
 
 def test_the_account_tells_the_circuit_from_input_to_answer(repeat):
-    headline, flows, route, previous, induction, checks = repeat._sentences()
-    assert headline.startswith('After "abcab", wired-2l puts "c" 10.00 logits above "a" (prob')
-    assert flows.startswith('The largest flow is from "c" (+')
-    assert route == 'The widest route is "c" → L1H0 → "c".'
-    assert "L0H0" in previous and "previous token" in previous and "key of L1H0" in previous
-    assert 'looks at "c" (100% of its attention), because of L0H0 in its key' in induction
-    assert f"the lead is {repeat.checks['value'][1]:.2f}; without 2 like them" in checks
-
-
-def test_the_figure_has_the_prompt_along_the_bottom_and_layers_upward(repeat):
-    figure = cp.plot_circuit(repeat)
-    texts = {text.get_text().split(" ")[0]: text.get_position() for text in drawn(figure).texts}
-    prompt = [t for t in figure.axes[0].texts if t.get_position()[1] == texts["a"][1]]
-    prompt.sort(key=lambda text: text.get_position()[0])
-    assert [text.get_text() for text in prompt] == [*"abcab"]
-    assert texts["a"][1] < texts["L0H0"][1] < texts["L1H0"][1] < texts['"c"'][1]
-    assert [texts["L0H0"][0], texts["L1H0"][0]] == pytest.approx(
-        [prompt[i].get_position()[0] for i in (2, 4)]
+    headline, flows, route, previous, induction, checks = repeat.sentences()
+    assert headline.startswith('After "abcab", wired-2l gives "c" a lead of 10.00 logits over "a"')
+    assert flows.startswith('Of the tokens, the largest flow is from "c" (+')
+    assert route.startswith(
+        'The widest route is "c" → L1H0 → the logits, whose smallest flow is +9'
     )
-    assert {"steers a key", "flow through a head"} <= set(legend_of(figure))
-    assert repeat._repr_html_().count("<li>") == len(repeat._sentences()) - 1
+    assert "L0H0" in previous and "previous token" in previous and "key of L1H0" in previous
+    assert 'gives 100% of its attention to "c", steered by L0H0 in its key' in induction
+    assert f"it is {repeat.checks['value'][1]:.2f}; without 2 like them" in checks
+    assert repeat._repr_html_().count("<li>") == len(repeat.sentences()) - 1
 
 
-def test_a_long_prompt_fits_a_page_and_no_two_labels_overlap():
-    prompt = "def area(width, height):\n    return width * height\n\n" * 3 + "def area(width,"
-    why = cp.explain_prediction("toy-2l", prompt, max_nodes=24)
-    figure = cp.plot_circuit(why)
-    assert figure.get_figwidth() <= 6.9
-    for each in (figure, cp.plot_circuit(why, detail=True)):
-        texts = drawn(each).texts
-        boxes = [text.get_window_extent().padded(-1.5) for text in texts]
-        assert all(box.count_overlaps(boxes) == 1 for box in boxes)
-    assert sum("H" in text.get_text() for text in texts) == (why.nodes["kind"] == "head").sum()
+def test_a_head_that_rests_on_the_bos_is_said_to(wired):
+    wired.blocks[1].attn.W_Q.data *= 0.12
+    why, patterns = cp.explain_prediction(wired, "abcab", "c"), cp.Patterns("L1H0")
+    cp.run(wired, "abcab", patterns)
+    head = why.nodes.query("label == 'L1H0' and position == 5").iloc[0]
+    assert head.bos_attention == pytest.approx(float(patterns.matrix("L1H0")[-1, 0]), abs=1e-4)
+    for bos, own, told in ((0.94, 0.06, False), (0.7, 0.3, True)):
+        why.nodes.loc[head.name, ["bos_attention", "attention"]] = bos, own
+        (said,) = (each for each in why.sentences() if each.startswith("Head L1H0"))
+        assert f"rests on the BOS, with {bos:.0%}" in said and (f"{own:.0%}" in said) == told
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox"])
+def test_every_flow_and_steering_that_is_told_is_a_large_row_of_the_edges(family):
+    why = cp.explain_prediction(tiny(family), [0, 3, 4, 5, 6, 7], max_nodes=24)
+    heads = why.nodes.set_index(["label", "position"])
+    for edge in why.edges[why.edges["steers"]].itertuples():
+        head = heads.loc[edge.target, edge.target_position]
+        assert edge.weight >= 0.2 and head.attention >= 1.5 / (edge.target_position + 1)
+        assert edge.source_position == {"key": head.attends_to, "query": head.name[1]}[edge.kind]
+    told = 0
+    for sentence in why.sentences():
+        own = why.edges[why.edges["source"] == sentence.split()[1]]
+        for flow, target in re.findall(r"sends a flow of (\S+) to (?:the )?(\w+)", sentence):
+            assert float(flow) in own["weight"][own["target"] == target].round(2).tolist()
+            assert float(flow) >= 0.05 * max(abs(why.value), 1) - 0.005
+            told += 1
+        for kind, target in re.findall(r"steers the (\w+) of (\w+)", sentence):
+            assert own["steers"][(own["kind"] == kind) & (own["target"] == target)].any()
+    assert told
+
+
+@pytest.mark.parametrize("prompt", ["It’s John’s dog", "日本語の日日本"])
+def test_the_prompt_is_quoted_as_typed_and_a_lone_byte_by_its_value(wired, prompt):
+    first_byte = wired.tokenizer("日")["input_ids"][0]
+    why = cp.explain_prediction(wired, prompt, first_byte, max_nodes=3)
+    assert why.sentences()[0].startswith(f'After "{prompt}", wired-2l gives "<0xE6>"')
+    assert "\ufffd" not in str(why) + "".join(why.nodes["promotes"].sum())
+    assert _joined(why.tokens[1:]) == prompt  # As it is rebuilt for a file of the first version.
 
 
 def test_each_neuron_gets_its_top_examples(with_corpus):
@@ -90,13 +110,13 @@ def test_it_is_stored_and_read_back_whole(repeat, with_corpus, tmp_path):
         assert (str(again), again.value, again.tokens.attrs) == (str(why), why.value, why.attrs)
     with pytest.raises(cp.InputError, match="must end in .json .* or in .html"):
         cp.export(repeat, tmp_path / "why.csv")
-    with pytest.raises(cp.InputError, match="no format 'mib'"):
+    with pytest.raises(cp.InputError, match="only for a task's circuit"):
         cp.export(repeat, tmp_path / "why.json", format="mib")
 
 
 def test_a_file_of_the_first_version_still_opens(repeat):
     stored = cp.read_circuit(SAMPLE)
-    assert str(stored) == str(repeat)
+    assert str(stored) == str(repeat) and stored.edges["steers"].equals(repeat.edges["steers"])
     assert drawn(cp.plot_circuit(stored)).texts
 
 
@@ -112,16 +132,22 @@ def test_a_chat_is_explained_where_its_reply_goes_on():
         assert_sums(why)
 
 
-def test_the_account_warns_of_nodes_at_the_start_of_a_prompt_with_no_bos(with_corpus):
-    model, _, why = with_corpus
-    assert "no BOS" not in " ".join(why._sentences())
-    assert "no BOS" in " ".join(cp.explain_prediction(model, [3], max_nodes=4)._sentences())
+def test_with_no_bos_the_first_token_is_measured_from_the_first_positions_own_mean():
+    model, ids, reference = tiny("gpt2"), torch.tensor([3, 4]), random_ids(3, 9, high=30, seed=1)
+    model.transformer.wpe.weight.data[0] *= 3  # As in real models, whatever token is there.
+    why = cp.explain_prediction(model, ids, reference=reference, max_nodes=20)
+    plain = PlainHooks(model, reference)
+    assert (why.nodes["position"] == 0).any() and why.nodes["bos_attention"].max() == 0
+    for node in why.nodes.itertuples():
+        without = value_of(plain.logits(ids, [(node.label, node.position)]), why)
+        assert node.effect == pytest.approx(why.value - without, abs=2e-4)
+    assert_sums(why)
 
 
 def test_a_prediction_that_no_node_changes_has_none(wired, tmp_path):
     wired.W_U.data.zero_()
     why = cp.explain_prediction(wired, "ab", "c")
-    assert why.nodes.empty and why.value == 0 and "0.00 logits" in str(why)
+    assert why.nodes.empty and why.value == 0 and "lead of 0.00" in str(why)
     assert drawn(cp.plot_circuit(why)).texts
     cp.export(why, tmp_path / "why.html")
 

@@ -138,7 +138,7 @@ def test_a_repeat_gives_the_induction_circuit(name, prompt, token, previous):
     assert (key["source"].item(), key["source_position"].item()) == (previous, source)
     assert heads.loc[previous, source]["attends_to"] == source - 1
     assert why.tokens["flow"].idxmax() == source
-    assert f"because of {previous} in its key" in " ".join(str(why).split())
+    assert f"{previous} in its key" in " ".join(str(why).split())
     top, random = why.checks["value"][1:]
     assert top < why.value / 2 < random
 

@@ -117,4 +117,4 @@ def test_the_spaces_of_a_token_are_all_shown(browser, tmp_path):
     why.attrs["token"] = "   c"
     cp.export(why, tmp_path / "spaces.html")
     with opened(browser, tmp_path / "spaces.html") as page:
-        assert 'puts "   c"' in page.inner_text(".headline").replace("\xa0", " ")
+        assert 'gives "   c"' in page.inner_text(".headline").replace("\xa0", " ")
