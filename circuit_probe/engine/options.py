@@ -1,19 +1,23 @@
 """The keyword options that many analyses share. Each is declared and explained once, here.
 
 A public function names its set as `**options: Unpack[RunOptions]`, which an editor and a type
-checker expand. At run time they travel together, as one `Options`.
+checker expand. At run time they travel together, as one `Options`. The command makes its flags from
+this file, which therefore imports neither torch nor pandas.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from typing_extensions import TypedDict
 
-from circuit_probe.argument_types import DtypeLike, TokenizerLike
-from circuit_probe.errors import check_choice, check_integer
-from circuit_probe.inputs.prompts.repeats import Period
-from circuit_probe.models.hooks.precision import parse_dtype
+from circuit_probe.errors import InputError, check_choice, check_integer
+
+if TYPE_CHECKING:
+    from circuit_probe.argument_types import DtypeLike, TokenizerLike
+    from circuit_probe.inputs.prompts.repeats import Period
 
 MEANINGS = {
     "n_sequences": "How many sequences of random repeats to draw. 32 if left out.",
@@ -23,6 +27,7 @@ MEANINGS = {
     "prepend_bos": "Whether text starts with a BOS token. `None` follows the model and tokenizer.",
     "truncate": "Cut a prompt that is longer than the model's context, instead of refusing it.",
     "tokenizer": "A tokenizer, or its name or folder, for a model that has none of its own.",
+    "chat_template_kwargs": 'Options of the chat template, such as `{"enable_thinking": False}`.',
     "batch_size": "The most prompts in one forward pass. `None` chooses by the device.",
     "dtype": (
         'The type to compute in; the weights are cast as they are used. `"auto"` loads a named '
@@ -43,13 +48,22 @@ class Options:
     prepend_bos: bool | None = None
     truncate: bool = False
     tokenizer: TokenizerLike | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
     batch_size: int | None = None
     dtype: DtypeLike = "float32"
 
     def __post_init__(self) -> None:
+        from circuit_probe.models.hooks.precision import parse_dtype
+
         parse_dtype(self.dtype)
         check_integer("seed", self.seed, low=0)
         check_choice("prepend_bos", self.prepend_bos, (True, False, None))
+        check_choice("truncate", self.truncate, (True, False))
+        if not isinstance(self.chat_template_kwargs, Mapping | None):
+            raise InputError(
+                f"chat_template_kwargs is {self.chat_template_kwargs!r:.60}, but must be a "
+                'dictionary, such as {"enable_thinking": False}.'
+            )
         if self.batch_size is not None:
             check_integer("batch_size", self.batch_size)
 

@@ -68,7 +68,7 @@ def ablated(
         ...     cp.token_losses(model, "abcab").attrs["ablated"]
         [{'heads': ['L1H0'], 'method': 'zero'}]
     """
-    method = check_method(method)
+    check_method(method)
     places = None if heads is None else parse_places(one_or_many(heads))
 
     def open_block(session: Session) -> tuple[Session, OpenBlock]:

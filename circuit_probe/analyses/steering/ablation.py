@@ -65,9 +65,8 @@ def ablate_heads(
         heads: The heads to ablate, one at a time. `None` is every head.
         prompts: Text or ids on which to measure the loss. `None` is random repeats, on which only
             the tokens that induction can know are counted.
-        method: What replaces the output. `"reference_mean"` (or `"mean"`) is its mean over the
-            reference; `"random_prompt"` (or `"resample"`) its value on another of the reference's
-            prompts; `"zero"` is zeros.
+        method: What replaces the output. `"mean"` is its mean over the reference; `"resample"` its
+            value on another of the reference's prompts; `"zero"` is zeros.
         joint: Ablate all of the heads at once.
         reference: The prompts that give those means or values. `None` is `prompts`.
         by_prompt: Give rows for each prompt.
@@ -87,7 +86,7 @@ def ablate_heads(
         >>> table["loss_change"].round(1).tolist()
         [5.0, 0.0]
     """
-    method = check_method(method)
+    check_method(method)
     session = open_session(model, **options)
     check_choice("where", where, ("all", "induction_predicts"))
     controls, chosen = check_integer("controls", controls, low=0), session.heads(heads)

@@ -110,7 +110,7 @@ def generate(
     columns: dict[str, object] = {"prompt_index": np.array(numbers), "prompt": session.texts(read)}
     for name, written in (("text", plain), ("text_edited", steered))[: 2 if edits else 1]:
         columns[name] = [
-            _continuation(vocabulary, read.ids[i].tolist(), written[i]) for i in numbers
+            continuation(vocabulary, read.ids[i].tolist(), written[i]) for i in numbers
         ]
         columns[f"{name}_ids"] = [written[i] for i in numbers]
     settings = {
@@ -164,12 +164,32 @@ def _warn_of_short_prompts(
                 )
 
 
-def _continuation(vocabulary: Vocabulary, prompt: list[int], new: list[int]) -> str:
+def continuation(vocabulary: Vocabulary, prompt: list[int], new: list[int]) -> str:
     """Decoded after the prompt, since some tokenizers drop the space that starts a text."""
     if vocabulary.tokenizer is None:
         return vocabulary.text(new)
     start, whole = vocabulary.text(prompt), vocabulary.text(prompt + new)
     return whole[len(start) :] if whole.startswith(start) else vocabulary.text(new)
+
+
+def end_ids(session: Session) -> list[int]:
+    """The tokens that end a text."""
+    config = getattr(session.adapter.network, "generation_config", None)
+    named = [getattr(x, "eos_token_id", None) for x in (config, session.vocabulary.tokenizer)]
+    listed = (np.ravel(ids).tolist() for ids in named if ids is not None)
+    return sorted({i for ids in listed for i in ids if i < session.d_vocab})
+
+
+def pads_safely(session: Session) -> bool:
+    """Whether left padding, with a mask and a transformers cache, surely changes nothing."""
+    adapter = session.adapter
+    return (
+        type(adapter) is TransformersAdapter
+        and "position_ids" in inspect.signature(type(adapter.network).forward).parameters
+        and len(session.anatomy.attention) == session.n_layers
+        and not adapter.length_matters
+        and not has_hooks(adapter.modules)
+    )
 
 
 class _Writer:
@@ -180,21 +200,11 @@ class _Writer:
     ) -> None:
         self.session, self.prompts, self.n_new = session, prompts, n_new
         self.temperature, self.bar, self.adapter = temperature, bar, session.adapter
-        config = getattr(self.adapter.network, "generation_config", None)
-        named = [getattr(x, "eos_token_id", None) for x in (config, session.vocabulary.tokenizer)]
-        listed = (np.ravel(ids).tolist() for ids in named if ids is not None)
-        self.ends: list[int] = sorted({i for ids in listed for i in ids if i < session.d_vocab})
+        self.ends = end_ids(session)
 
     def plan(self) -> list[list[int]]:
         """Prompts of unlike length share a batch only where padding surely changes nothing."""
-        session, adapter = self.session, self.adapter
-        pads = (
-            type(adapter) is TransformersAdapter
-            and "position_ids" in inspect.signature(type(adapter.network).forward).parameters
-            and len(session.anatomy.attention) == session.n_layers
-            and not adapter.length_matters
-            and not has_hooks(adapter.modules)
-        )
+        session, adapter, pads = self.session, self.adapter, pads_safely(self.session)
         longest = max(map(len, self.prompts.ids)) + self.n_new
         rows = session.options.batch_size or max(1, session.batch_tokens(longest) // longest)
         opened = watched.get(id(adapter.network))

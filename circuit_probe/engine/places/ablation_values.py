@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from importlib import resources
 from typing import Literal, TypeAlias, get_args
 
 import numpy as np
@@ -23,22 +24,36 @@ from circuit_probe.inputs.prompts.batches import Batch, Ids, Prompts
 from circuit_probe.labels import Head, HeadsLike, by_layer
 from circuit_probe.models.hooks.attention_hooks import Hook
 
-AblationMethod: TypeAlias = Literal["mean", "zero", "resample", "reference_mean", "random_prompt"]
-"""`"reference_mean"` is `"mean"`, and `"random_prompt"` is `"resample"`, by names that
-`cp.evaluate_circuit` does not use for something else."""
-
+AblationMethod: TypeAlias = Literal["mean", "resample", "zero"]
 Slices = Mapping[Site, list[int] | None]
 """What to ablate: by site, its heads or neurons, or `None` for all of it."""
 Replacement = Callable[[Site, list[int] | None, Activation, CurrentRows], Tensor]
 """From a site, some of its units and their present values, to the values that replace them."""
 
 
-def check_method(method: str) -> Literal["mean", "zero", "resample"]:
-    """The method's short name."""
+_RANDOM_SHAPE = (16, 32)
+"""Prompts and tokens for a model with no tokenizer: about as many as the bundled text has."""
+
+
+def reference_prompts(session: Session, reference: PromptsLike | None) -> Prompts:
+    """The user's text; or else the bundled text, or random tokens if there is no tokenizer."""
+    if reference is not None:
+        return Prompts(session.own_prompts(reference).ids, settings={"reference": "given text"})
+    vocabulary, prepend_bos = session.vocabulary, session.options.prepend_bos
+    if vocabulary.tokenizer is None:
+        random = np.random.RandomState(session.options.seed % 2**32)
+        drawn = random.choice(vocabulary.ordinary_ids(), _RANDOM_SHAPE)
+        name, rows = "random tokens", [[*vocabulary.start(prepend_bos), *row] for row in drawn]
+    else:
+        file = resources.files("circuit_probe.inputs.prompts") / "reference_text.txt"
+        lines = file.read_text("utf-8").splitlines()
+        name, rows = "bundled text", vocabulary.encode(lines, prepend_bos=prepend_bos)
+    ids = [np.array(row[: session.n_ctx], dtype=np.int32) for row in rows]
+    return Prompts(ids, settings={"reference": name})
+
+
+def check_method(method: str) -> None:
     check_choice("method", method, get_args(AblationMethod))
-    if method == "zero":
-        return "zero"
-    return "mean" if method in ("mean", "reference_mean") else "resample"
 
 
 def head_slices(heads: Sequence[Head]) -> dict[Site, list[int] | None]:
@@ -68,7 +83,7 @@ def ablation(
 
 def prepare(session: Session, method: str, slices: Slices, reference: Prompts) -> Replacement:
     """Run the reference prompts, and keep what the method needs of them."""
-    method = check_method(method)
+    check_method(method)
     if method == "zero":
         return zeros
     collector: Means | Samples
@@ -89,7 +104,7 @@ def ablator(
     prompts: Prompts,
 ) -> tuple[Callable[[Batch], Hooks] | None, dict[str, object]]:
     """For an option `ablate=`: each batch's hooks, or `None` with no heads; and the settings."""
-    method = check_method(method)
+    check_method(method)
     if heads is None:
         if reference is not None or method != "mean":
             raise InputError("method and reference describe an ablation. Name its heads in ablate.")
@@ -106,31 +121,48 @@ def zeros(site: Site, units: list[int] | None, old: Activation, rows: CurrentRow
 
 
 class Means:
-    """Each site's mean over the reference's tokens, leaving out a BOS."""
+    """Sites' means over the real tokens of some batches. Every reference mean is one of these.
 
-    def __init__(self, sites: Collection[Site], bos_id: int | None) -> None:
-        self._sites, self._bos_id, self._count = sites, bos_id, 0
-        self._sums: dict[Site, Float[Tensor, "unit ..."]] = {}
+    Each of the first `apart` positions has a mean of its own, and all later ones share the last.
+    A first token that is `bos_id` is left out.
+    """
+
+    def __init__(self, sites: Collection[Site], bos_id: int | None = None, apart: int = 0) -> None:
+        self._sites, self._bos_id, self._apart = sites, bos_id, apart
+        self.counts: Int[Tensor, "slot"] = torch.zeros(apart + 1, dtype=torch.long)
+        self._sums: dict[Site, Float[Tensor, "slot ..."]] = {}
 
     def hooks(self, batch: Batch) -> list[tuple[Site, Hook]]:
+        """For one run of this batch."""
         counted = batch.mask.clone()
         if self._bos_id is not None:
             counted[:, 0] &= batch.tokens[:, 0] != self._bos_id
-        self._count += int(counted.sum())
+        slots = torch.arange(counted.shape[1]).clamp(max=self._apart)
+        self.counts.index_add_(0, slots, counted.sum(0).cpu())
 
         def add(site: Site, x: Activation) -> None:
-            total = x[counted.to(x.device)].float().sum(0).cpu().double()
-            self._sums[site] = self._sums.get(site, 0) + total
+            real = counted.to(x.device)[(..., *[None] * (x.ndim - 2))]
+            wide = torch.promote_types(x.dtype, torch.float32)
+            by_position = x.detach().masked_fill(~real, 0).sum(0, dtype=wide).cpu().double()
+            if site not in self._sums:
+                self._sums[site] = by_position.new_zeros(len(self.counts), *x.shape[2:])
+            self._sums[site].index_add_(0, slots, by_position)
 
         return [(site, partial(add, site)) for site in self._sites]
+
+    def __getitem__(self, site: Site) -> Float[Tensor, "slot ..."]:
+        """In float64, on the CPU. A slot that no token fell in is zero."""
+        sums = self._sums[site]
+        return sums / self.counts.clamp(min=1)[(..., *[None] * (sums.ndim - 1))]
 
     def replace(
         self, site: Site, units: list[int] | None, old: Activation, rows: CurrentRows
     ) -> Tensor:
-        if not self._count:
+        """A `Replacement`, by the shared mean."""
+        if not self.counts[-1]:
             raise InputError("The reference has no token after BOS, so there is no mean.")
-        sums = self._sums[site]
-        return ((sums if units is None else sums[units]) / self._count).to(old.dtype)
+        mean = self[site][-1]
+        return (mean if units is None else mean[units]).to(old.dtype)
 
 
 class Samples:

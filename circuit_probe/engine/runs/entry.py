@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import fields
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast, get_args, get_type_hints
 
 import torch
 from typing_extensions import Unpack
@@ -115,8 +115,7 @@ def _with_options_listed(function: Callable[..., Any]) -> tuple[inspect.Signatur
     """The signature with a keyword for each of its `**options`, and the names of those."""
     signature = inspect.signature(function)
     *own, options = signature.parameters.values()
-    # Annotations are text here, such as "Unpack[RunOptions]".
-    declared = function.__globals__[options.annotation.removeprefix("Unpack[").removesuffix("]")]
+    (declared,) = get_args(get_type_hints(function)[options.name])  # `Unpack[RunOptions]`, say.
     shared = [
         inspect.Parameter(
             each.name, options.KEYWORD_ONLY, default=each.default, annotation=each.type

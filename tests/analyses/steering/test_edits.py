@@ -295,15 +295,14 @@ def test_an_edit_of_the_stream_is_made_once_in_a_run_that_resumes_there():
 
 
 @torch.no_grad()
-def test_ablated_takes_any_place_and_either_name_of_a_method():
+def test_ablated_takes_any_place():
     model, tokens = tiny("gpt2"), random_ids(3, 8)
     means = cp.record(model, tokens, ["MLP0", "L1N7"])
     with cp.edited(model, *(cp.Edit(at, set=means[at].mean(0)) for at in means.places)):
         expected = model(tokens).logits
-    for method in ("mean", "reference_mean"):
-        with cp.ablated(model, ["MLP0", "L1N7"], method=method, reference=tokens):
-            torch.testing.assert_close(model(tokens).logits, expected, atol=1e-4, rtol=1e-4)
-    with cp.ablated(model, "L1", method="random_prompt", reference=tokens[:2]):
+    with cp.ablated(model, ["MLP0", "L1N7"], reference=tokens):
+        torch.testing.assert_close(model(tokens).logits, expected, atol=1e-4, rtol=1e-4)
+    with cp.ablated(model, "L1", method="resample", reference=tokens[:2]):
         swapped = model(tokens[:2]).logits
     torch.testing.assert_close(swapped, model(tokens[:2]).logits.flip(0))
 
