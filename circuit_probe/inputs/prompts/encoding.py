@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,11 @@ import pandas as pd
 
 from circuit_probe.argument_types import PromptsLike
 from circuit_probe.errors import InputError, warn
-from circuit_probe.inputs.prompts.batches import Ids, Prompts
+from circuit_probe.inputs.prompts.batches import Ids, Prompts, pack
+from circuit_probe.inputs.prompts.chats import encode_chat
 from circuit_probe.inputs.prompts.containers import Unpadded, as_array, is_chat, is_scalar
 from circuit_probe.inputs.prompts.containers import list_prompts as list_prompts
-from circuit_probe.inputs.prompts.packed_ids import pack
+from circuit_probe.inputs.prompts.padding import refuse_padding
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 
 _CHUNK_CHARACTERS = 2**16
@@ -28,26 +29,33 @@ def read_prompts(
     n_ctx: int | None,
     *,
     prepend_bos: bool | None,
-    truncate: bool,
-    continue_reply: bool = False,
+    truncate: bool | None,
+    name: str = "Prompt {}",
+    continue_reply: bool = True,
 ) -> Prompts:
-    """`continue_reply` leaves a chat's last assistant message open, to read its next token."""
+    """Checked ids for text, chats, ids, or whatever holds them.
+
+    `truncate` is `None` where the caller has no such option. `name` takes a prompt's number, and
+    names it in an error.
+    """
     items = list_prompts(given)
+    texts, roles, cut = None, None, []
+    rows: Iterable[object] = items
     if is_chat(items[0]):
-        items = [vocabulary.chat_text(chat, continue_reply=continue_reply) for chat in items]
-        prepend_bos = bool(prepend_bos)  # The template has a BOS if the model wants one.
-    texts = items if isinstance(items[0], str) else None
-    rows = items if texts is None else encode_texts(texts, vocabulary, n_ctx, prepend_bos)
-    cut = []
+        chats = [encode_chat(chat, vocabulary, prepend_bos) for chat in items]
+        texts, rows = [chat.text for chat in chats], [chat.ids for chat in chats]
+        roles, prepend_bos = [chat.roles.cut(n_ctx) for chat in chats], bool(prepend_bos)
+    elif isinstance(items[0], str):
+        texts, rows = items, encode_texts(items, vocabulary, n_ctx, prepend_bos)
 
     def fitted(index: int, row: object) -> Ids:
-        ids = checked_ids(row, f"Prompt {index}", vocabulary.size)
+        ids = checked_ids(row, name.format(index), vocabulary.size)
         if n_ctx is not None and len(ids) > n_ctx:
             if not truncate:
+                option = "" if truncate is None else ", or pass truncate=True (--truncate)"
                 raise InputError(
-                    f"Prompt {index} has {token_count(ids, n_ctx, texts is not None)} tokens, but "
-                    f"the model's context is {n_ctx}. Shorten it, or pass truncate=True "
-                    "(--truncate)."
+                    f"{name.format(index)} has {token_count(ids, n_ctx, texts is items)} tokens, "
+                    f"but the model's context is {n_ctx}. Shorten it{option}."
                 )
             cut.append(index)
         return ids[:n_ctx]
@@ -55,13 +63,17 @@ def read_prompts(
     ids = pack(fitted(index, row) for index, row in enumerate(rows))
     if cut:
         warn(f"{len(cut)} prompt(s), first prompt {cut[0]}, were cut to {n_ctx} tokens.")
-    if not isinstance(items[0], str | Unpadded) and looks_padded(ids, vocabulary.pad_id):
-        warn(PADDED)
     if texts is None:
+        if not isinstance(items[0], Unpadded):
+            refuse_padding(ids, vocabulary, name=name)
         start = start_of_ids(ids, vocabulary, prepend_bos)
     else:
-        start = vocabulary.bos_settings(prepend_bos)
-    return Prompts(ids, texts, settings={"n_prompts": len(ids), **start, "truncate": truncate})
+        bare = prepend_bos is None and all(map(vocabulary.is_templated, texts))
+        start = vocabulary.bos_settings(False if bare else prepend_bos)
+    settings = {"n_prompts": len(ids), **start, "truncate": bool(truncate)}
+    if roles and vocabulary.chat_template_kwargs:
+        settings["chat_template_kwargs"] = dict(vocabulary.chat_template_kwargs)
+    return Prompts(ids, texts, settings=settings, roles=roles)
 
 
 def start_of_ids(
@@ -71,10 +83,10 @@ def start_of_ids(
     first = int(rows[0][0])
     is_bos = first in (vocabulary.bos_id, *vocabulary.start(None)[:1])
     has_bos = is_bos and all(row[0] == first for row in rows)
-    if prepend_bos not in (None, has_bos) and vocabulary.bos_id is not None:
-        warn(
-            f"Token ids are used exactly as given, so prepend_bos={prepend_bos} has no effect. "
-            "Change the ids, or pass text."
+    if prepend_bos and not has_bos and vocabulary.bos_id is not None:
+        raise InputError(
+            "Token ids are used exactly as given, so prepend_bos=True cannot add a BOS to them. "
+            f"Start each row with {vocabulary.bos_id}, or pass text, or leave prepend_bos out."
         )
     return {"prepend_bos": has_bos, "bos_token_id": first if has_bos else None}
 

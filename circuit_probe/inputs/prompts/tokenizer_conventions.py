@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
@@ -20,6 +22,19 @@ def usual_start(tokenizer: PreTrainedTokenizerBase) -> list[int]:
         return added
     bos = getattr(tokenizer, "bos_token_id", None)
     return [] if bos is None or _opens_turns(tokenizer) else [bos]
+
+
+def chat_openings(tokenizer: PreTrainedTokenizerBase) -> set[str]:
+    """The first line that its template writes, with a system message and without."""
+    openings, mark = set(), "\U000f0000"
+    for roles in (
+        (["user"], ["system", "user"]) if getattr(tokenizer, "chat_template", None) else ()
+    ):
+        chat = [{"role": role, "content": mark} for role in roles]
+        with suppress(ValueError, TypeError, TemplateError):
+            before = tokenizer.apply_chat_template(chat, tokenize=False).partition(mark)[0]
+            openings.add(re.split(r"(?<=\S)\s*(?:\n|$)", before)[0])
+    return {opening for opening in openings if opening.strip()}
 
 
 def is_outgrown(tokenizer: PreTrainedTokenizerBase, size: int) -> bool:

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import re
-from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from jinja2 import TemplateError
-
-from circuit_probe.errors import InputError, first_line, is_integer, warn
+from circuit_probe.errors import InputError, is_integer
 from circuit_probe.inputs.prompts.batches import Ids
-from circuit_probe.inputs.prompts.tokenizer_conventions import is_outgrown, usual_start
+from circuit_probe.inputs.prompts.tokenizer_conventions import (
+    chat_openings,
+    is_outgrown,
+    usual_start,
+)
 
 # Decoding a whole vocabulary takes longer than scoring a toy, so it is done once per tokenizer.
 _decoded: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
@@ -37,7 +37,18 @@ class Vocabulary:
     """Whether text starts with a BOS, if a TransformerLens config says."""
     guessed: bool = False
     """Whether the tokenizer was fetched by the model's name, rather than given."""
-    _checked: bool = field(default=False, init=False, repr=False, compare=False)
+    config_pad_id: int | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+
+    def with_template_options(self, options: Mapping[str, Any] | None) -> Vocabulary:
+        """The same vocabulary, which gives these `chat_template_kwargs` to the chat template."""
+        if options is not None and not isinstance(options, Mapping):
+            raise InputError(
+                f"chat_template_kwargs is {options!r:.60}, but must be a dictionary, such as "
+                '{"enable_thinking": False}.'
+            )
+        same = options == self.chat_template_kwargs
+        return self if same else replace(self, chat_template_kwargs=options)
 
     @cached_property
     def bos_id(self) -> int | None:
@@ -45,9 +56,25 @@ class Vocabulary:
         return next((i for i in named if i is not None and 0 <= i < self.size), None)
 
     @property
+    def eos_id(self) -> int | None:
+        return getattr(self.tokenizer, "eos_token_id", None)
+
+    @property
     def pad_id(self) -> int | None:
         pad = getattr(self.tokenizer, "pad_token_id", None)
-        return getattr(self.tokenizer, "eos_token_id", None) if pad is None else pad
+        return self.eos_id if pad is None else pad
+
+    @cached_property
+    def pad_ids(self) -> set[int]:
+        """The tokens that may have been used to pad a batch."""
+        named = {i for i, token in self._special_tokens.items() if "pad" in token.lower()}
+        return named | {i for i in (self.pad_id, self.eos_id, self.config_pad_id) if i is not None}
+
+    @cached_property
+    def special_ids(self) -> set[int]:
+        """The tokens that stand for no text."""
+        unknown = getattr(self.tokenizer, "unk_token_id", None)
+        return self._special_tokens.keys() - {unknown} | self.pad_ids
 
     @property
     def n_tokens(self) -> int:
@@ -65,9 +92,13 @@ class Vocabulary:
         start = self.start(prepend_bos)
         return {"prepend_bos": bool(start), "bos_token_id": start[0] if start else None}
 
+    def is_templated(self, text: str) -> bool:
+        """Whether text was written by a chat template that does not start as other text does."""
+        return text.startswith(self._bare_chat_openings)
+
     def encode(self, texts: Sequence[str], *, prepend_bos: bool | None) -> list[list[int]]:
-        """Each text's ids, which begin with `start` exactly once."""
-        tokenizer, start = self._text_reader(), self.start(prepend_bos)
+        """Each text's ids, which begin with `start` exactly once, or as a chat's would."""
+        tokenizer, start = self.text_reader(), self.start(prepend_bos)
         try:
             "".join(texts).encode()
         except UnicodeEncodeError as error:
@@ -76,32 +107,16 @@ class Vocabulary:
         encoded = tokenizer(
             list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
         )
-        return [start + _without_prefix(ids, start) for ids in encoded["input_ids"]]
+        return [
+            ids if prepend_bos is None and self.is_templated(text) else _starting_with(start, ids)
+            for text, ids in zip(texts, encoded["input_ids"], strict=True)
+        ]
 
-    def chat_text(self, messages: list[dict[str, Any]], *, continue_reply: bool = False) -> str:
-        """A chat as the model sees it, ready for the assistant's reply.
+    def chat_text(self, messages: list[dict[str, Any]], *, continue_reply: bool = True) -> str:
+        import importlib
 
-        If it ends with a reply already, that turn is closed, or with `continue_reply` left open.
-        """
-        tokenizer, has_reply = self._text_reader(), messages[-1]["role"] == "assistant"
-        if has_reply and continue_reply and messages[-1]["content"] == "":
-            messages, has_reply = messages[:-1], False
-        if not getattr(tokenizer, "chat_template", None):
-            raise InputError(
-                "These prompts are chat messages, but the tokenizer has no chat template. Pass "
-                "text, or a tokenizer= that has one."
-            )
-        try:
-            return tokenizer.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=not has_reply,
-                continue_final_message=has_reply and continue_reply,
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            raise InputError(
-                f"The chat template refused {messages!r:.100}: {first_line(error)}"
-            ) from error
+        chats = importlib.import_module("circuit_probe.inputs.prompts.chats")
+        return chats.chat_text(messages, self)
 
     def find(self, text: str) -> int | None:
         """The id of the one token with this text, if there is one."""
@@ -130,32 +145,18 @@ class Vocabulary:
         return ids
 
     def find_position(self, ids: Sequence[int] | Ids, text: str) -> int | None:
-        """The index of the last token of the text's last occurrence in a prompt, if it has one."""
-        tokenizer, ids = self._text_reader(), [int(i) for i in ids]
-        pieces = self.strings(ids)
-        for start, stop in self._split_characters(ids):
-            pieces[start:stop] = [""] * (stop - start - 1) + [self.text(ids[start:stop])]
-        # The "end" in "<|endoftext|>" is not text, unless that whole token is asked for.
-        added = tokenizer.added_tokens_decoder
-        for index, token in enumerate(ids):
-            if token in added and added[token].special and pieces[index] not in text:
-                pieces[index] = "\0"
-        prompt, ends = "".join(pieces), list(accumulate(map(len, pieces)))
-        if (start := prompt.rfind(text) if text else -1) < 0:
+        try:
+            return self.position_of(ids, text)
+        except InputError:
             return None
-        _warn_if_inside_word(prompt, text, start)
-        if start + len(text) not in ends and text.strip():
-            text = text.rstrip()  # Its last space is the start of the next word's token.
-        return bisect_left(ends, start + len(text))
 
     def position_of(self, ids: Sequence[int] | Ids, text: str, where: str = "The prompt") -> int:
-        """As `find_position`, but text that is absent is refused. `where` names the prompt."""
-        if (found := self.find_position(ids, text)) is None:
-            raise InputError(
-                f"{where} does not contain {text!r:.200}. It is {self.text(list(ids))!r:.400}. "
-                "Give text that is in it, with the same capitals and spaces, or an index."
-            )
-        return found
+        import importlib
+
+        import numpy as np
+
+        found = importlib.import_module("circuit_probe.inputs.prompts.positions")
+        return found.find(found.Span(text), found.Prompt(np.array(ids), self, where=where))[-1]
 
     def single_id(self, token: Any) -> int:
         """The id of a token that is given as an id, or as a string that is one token."""
@@ -193,7 +194,7 @@ class Vocabulary:
     def strings_in_context(self, ids: Sequence[int]) -> list[str]:
         """As `strings`, but each piece of a character that spans tokens shows that character."""
         strings = self.strings(ids)
-        for start, stop in self._split_characters(ids):
+        for start, stop in self.split_characters(ids):
             strings[start:stop] = [self.text(ids[start:stop])] * (stop - start)
         return strings
 
@@ -211,13 +212,49 @@ class Vocabulary:
         special = {self.bos_id, *self.config_special_ids}
         return [i for i in ids if i < self.size and i not in special]
 
+    _split_characters = split_characters
+
+    def text_reader(self) -> Any:
+        """The tokenizer, unless there is none or it seems not to be the model's own."""
+        if self.tokenizer is None:
+            raise InputError(
+                "This model has no tokenizer, so it cannot read text. Pass tokenizer=, or ids."
+            )
+        if self._is_outgrown:
+            raise InputError(
+                f"The embedding has {self.size} rows, but the tokenizer found under the model's "
+                f"name has {len(self.tokenizer)} tokens, and would split any that were added. Pass "
+                f"your own as tokenizer=, or tokenizer={self.tokenizer.name_or_path!r} if it is "
+                "the right one."
+            )
+        return self.tokenizer
+
     @cached_property
     def _usual_start(self) -> list[int]:
         if self.tokenizer is None:
             return self.start(True)
         return [i for i in usual_start(self.tokenizer) if i < self.size]
 
-    def _split_characters(self, ids: Sequence[int]) -> Iterator[tuple[int, int]]:
+    @cached_property
+    def _bare_chat_openings(self) -> tuple[str, ...]:
+        if not (start := self.start(None)) or self.tokenizer is None:
+            return ()
+        return tuple(
+            opening
+            for opening in chat_openings(self.tokenizer)
+            if self.tokenizer(opening, add_special_tokens=False)["input_ids"][: len(start)] != start
+        )
+
+    @cached_property
+    def _special_tokens(self) -> dict[int, str]:
+        added = getattr(self.tokenizer, "added_tokens_decoder", {})
+        return {index: token.content for index, token in added.items() if token.special}
+
+    @cached_property
+    def _is_outgrown(self) -> bool:
+        return self.guessed and is_outgrown(self.tokenizer, self.size)
+
+    def split_characters(self, ids: Sequence[int]) -> Iterator[tuple[int, int]]:
         """The start and stop of each run of tokens that are whole characters only together."""
         strings, start = self.strings(ids), 0
         while start < len(ids):
@@ -229,26 +266,10 @@ class Vocabulary:
                 yield start, stop
             start = stop
 
-    def _text_reader(self) -> Any:
-        """The tokenizer, with a warning the first time if it seems not to be the model's own."""
-        if self.tokenizer is None:
-            raise InputError(
-                "This model has no tokenizer, so it cannot read text. Pass tokenizer=, or ids."
-            )
-        unchecked, self._checked = not self._checked, True
-        if unchecked and self.guessed and is_outgrown(self.tokenizer, self.size):
-            warn(
-                f"The embedding has {self.size} rows, but the tokenizer found under the model's "
-                f"name has {len(self.tokenizer)} tokens, and splits any that were added. Pass "
-                "your own as tokenizer=."
-            )
-        return self.tokenizer
-
     def _readable_ids(self) -> list[int]:
         strings = self._all_strings()
         if _readable.get(self.tokenizer, (0, []))[0] != len(strings):
-            added = self.tokenizer.added_tokens_decoder
-            special = {*self.tokenizer.all_special_ids, *(i for i in added if added[i].special)}
+            special = {*self.tokenizer.all_special_ids, *self._special_tokens}
             ids = [
                 i
                 for i, text in enumerate(strings)
@@ -270,20 +291,10 @@ class Vocabulary:
         return _decoded[self.tokenizer]
 
 
-def _warn_if_inside_word(prompt: str, text: str, start: int) -> None:
-    """In "The key to the keys", someone who asks for "key" hardly means the last word."""
-    as_word = re.compile(r"(?<!\w)" * text[0].isalnum() + re.escape(text) + r"(?!\w)")
-    if text[-1].isalnum() and as_word.search(prompt) and not as_word.match(prompt, start):
-        warn(
-            f"The text {text!r:.60} last occurs inside a longer word, and that position is used. "
-            "To mean the earlier word, add the text that comes before it, or give an index."
-        )
-
-
-def _without_prefix(ids: list[int], prefix: list[int]) -> list[int]:
+def _starting_with(prefix: list[int], ids: list[int]) -> list[int]:
     while prefix and ids[: len(prefix)] == prefix:
         ids = ids[len(prefix) :]
-    return ids
+    return prefix + ids
 
 
 def _unwrapped(token: Any) -> Any:

@@ -1,5 +1,3 @@
-import warnings
-
 import datasets
 import numpy as np
 import pytest
@@ -73,8 +71,8 @@ def test_ids_are_recorded_with_the_start_that_they_have(wired):
             task.encode(Vocabulary(9, None, 0), 9, prepend_bos=None).settings,
         ]
         assert {(s["prepend_bos"], s["bos_token_id"]) for s in settings} == {(bos == 0, bos)}
-        with pytest.warns(UserWarning, match="has no effect"):
-            cp.score_heads(wired, task.clean, prepend_bos=bos is None)
+    with pytest.raises(cp.InputError, match="cannot add a BOS"):
+        cp.score_heads(wired, task.clean, prepend_bos=True)
 
 
 def test_text_that_starts_with_bos_gets_the_tokenizers_own_ids():
@@ -92,29 +90,65 @@ def test_an_embedding_that_outgrew_a_guessed_tokenizer_asks_for_the_real_one(
     tokenizer = pieces(name_or_path=str(tmp_path))
     if stored:
         transformers.GPT2Config(vocab_size=stored).save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="tokenizer="):
+    with pytest.raises(cp.InputError, match="tokenizer="):
         Vocabulary(size, tokenizer, guessed=True).encode(["a"], prepend_bos=None)
     Vocabulary(size, tokenizer).encode(["a"], prepend_bos=None)
     transformers.GPT2Config(vocab_size=16).save_pretrained(tmp_path)
     Vocabulary(16, tokenizer, guessed=True).encode(["a"], prepend_bos=None)
 
 
+EOS, BOTH = {"eos_token": "</s>"}, {"eos_token": "</s>", "bos_token": "</s>"}
+
+
 @pytest.mark.parametrize(
-    ("ids", "padded"),
+    ("special", "ids", "padded"),
     [
-        ([[3, 5, 5], [3, 5, 2]], True),
-        ([[3, 5, 5], [2, 3, 5]], True),
-        ([[3, 5, 2, 2]], True),
-        ([[2, 3, 5], [2, 5, 5]], False),
-        ([[3, 5, 2], [5, 5, 2]], False),
-        ([[3, 5, 5, 5], [3, 5, 2]], False),
+        (EOS, [[3, 5, 5], [3, 5, 2]], True),
+        (EOS, [[3, 5, 5], [2, 3, 5]], True),
+        (EOS, [[3, 5, 2, 2]], True),
+        (EOS, [[3, 5, 2, 2], [3, 5]], True),
+        (BOTH, [[2, 3, 5, 5], [2, 2, 3, 5]], True),
+        (BOTH, [[2, 3, 5, 5], [2, 3, 5, 2]], True),
+        (EOS, [[3, 5, 1, 1]], True),  # Another special token.
+        ({**EOS, "pad_token": "<s>"}, [[3, 5, 1]], True),
+        (BOTH, [[3, 2, 5, 5], [3, 5, 2, 2]], True),
+        (EOS, [[2, 3, 5], [2, 5, 5]], False),
+        (EOS, [[3, 5, 2], [5, 5, 2]], False),
+        (EOS, [[3, 5, 2]], False),
+        (EOS, [[3, 5, 5, 5], [3, 5, 2]], False),
+        (BOTH, [[2, 3, 5], [3, 5, 5]], False),  # One document, cut into rows.
+        (EOS, [[3, 2, 5, 2], [2, 3, 5, 5]], False),  # Packed documents.
+        (BOTH, [[2, 3, 2, 2, 5], [3, 5, 5, 2, 2]], False),  # Packed, each with a BOS and an EOS.
     ],
 )
-def test_even_one_padding_token_gets_a_warning(ids, padded):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert read(ids, pieces(eos_token="</s>")) == ids
-    assert any("look padded" in str(warning.message) for warning in caught) == padded
+def test_padding_with_no_mask_is_refused(special, ids, padded):
+    tokenizer = pieces(**special)
+    masked = {"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]}
+    assert read(masked, tokenizer) == ids
+    if padded:
+        with pytest.raises(cp.InputError, match="looks like padding.*attention_mask"):
+            read(ids, tokenizer)
+    else:
+        assert read(ids, tokenizer) == ids
+
+
+def test_padding_with_zeros_is_told_from_exclamation_marks():
+    tokenizer = transformers.AutoTokenizer.from_pretrained("gpt2")
+    assert read([[15496, 0], [15496, 995]], tokenizer)[0] == tokenizer.encode("Hello!")
+    with pytest.raises(cp.InputError, match="ends with 2 × '!'"):
+        read([[15496, 0, 0]], tokenizer)
+
+
+def test_text_is_found_as_whole_words_before_whole_tokens():
+    tokenizer = transformers.AutoTokenizer.from_pretrained("gpt2")
+    vocabulary = Vocabulary(len(tokenizer), tokenizer)
+    ids = tokenizer.encode("The key to the keys of the Eiffel cathedral 日本")
+    found = {" key": " key", "key ": " key", "Eiffel": " Eiffel", "iff": "iff", "日本": " 日本"}
+    for text, tokens in found.items():
+        span = vocabulary.span_of(ids, text)
+        assert tokenizer.decode(ids[span.start : span.stop]) == tokens
+    with pytest.raises(cp.InputError, match="does not contain ' cat'.*' cathedral'"):
+        vocabulary.span_of(ids, " cat")
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
