@@ -212,8 +212,6 @@ class Vocabulary:
         special = {self.bos_id, *self.config_special_ids}
         return [i for i in ids if i < self.size and i not in special]
 
-    _split_characters = split_characters
-
     def text_reader(self) -> Any:
         """The tokenizer, unless there is none or it seems not to be the model's own."""
         if self.tokenizer is None:
@@ -265,6 +263,8 @@ class Vocabulary:
                 stop = next(whole, stop)
                 yield start, stop
             start = stop
+
+    _split_characters = split_characters
 
     def _readable_ids(self) -> list[int]:
         strings = self._all_strings()
