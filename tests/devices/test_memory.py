@@ -70,6 +70,20 @@ def test_a_large_matrix_is_cast_in_blocks_with_the_same_gradient(monkeypatch):
     assert upcasts.peak == 24 * 4
 
 
+def test_large_casts_take_turns_in_one_block_and_never_overwrite_a_live_copy():
+    generator = torch.Generator().manual_seed(0)
+    first, second = (torch.randn(512, 512, generator=generator).bfloat16().T for _ in range(2))
+    x = torch.randn(3, 512, generator=generator).requires_grad_()
+    row = upcasting.upcast(first, x)[7]
+    freed = upcasting.upcast(second, x).data_ptr()
+    found = upcasting.linear(upcasting.linear(x, first), second)
+    assert upcasting.upcast(first, x).data_ptr() == freed  # Autograd holds no block.
+    assert row.equal(first[7].float())
+    expected = x @ first.float().T @ second.float().T
+    gradients = (torch.autograd.grad(y.square().mean(), x) for y in (found, expected))
+    torch.testing.assert_close(*gradients, atol=1e-2, rtol=1e-4)
+
+
 def test_writing_into_what_a_gradient_needs_is_still_an_error():
     x = torch.ones(3, requires_grad=True)
     with upcasting.remaking_copies():

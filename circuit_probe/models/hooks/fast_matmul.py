@@ -1,12 +1,14 @@
 """Large float32 matrix products on a CPU, by the faster of torch's two libraries.
 
-MKL, the default, does not use AVX-512 on AMD's processors, and oneDNN does. The choice rests on
-the processor and not on a timing, so that one machine always gives the same digits.
+MKL is the default, and oneDNN the other. Which is faster depends on the processor, the threads and
+the shape, so they race once for each kind of product, and the winner serves the whole process. They
+differ only in rounding. With `torch.backends.mkldnn.enabled = False`, the default is always used.
 """
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial
+from timeit import timeit
 from typing import Any
 
 import torch
@@ -14,10 +16,16 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from circuit_probe.models.hooks.changes import Changes, Forward, Mode
+from circuit_probe.models.hooks.changes import Changes, Forward, Mode, unwatched
 
 _LARGE_WEIGHT = 2**18
 """With fewer entries than this, oneDNN's set-up costs more than it saves."""
+_RACED_ROWS = (4, 16, 64, 256, 1024)
+"""A product is judged by the first of these that is at least its number of rows, or by the last."""
+_RACED_ENTRIES = 2**22
+"""A larger weight, such as an unembedding, is judged by one that is cut to this size."""
+_CLEAR_WIN = 1.15
+"""oneDNN must be this many times as fast in each of three rounds, so that noise seldom decides."""
 
 
 def product(left: Float[Tensor, "m k"], right: Float[Tensor, "k n"]) -> Float[Tensor, "m n"]:
@@ -25,9 +33,11 @@ def product(left: Float[Tensor, "m k"], right: Float[Tensor, "k n"]) -> Float[Te
 
 
 def use_faster_products(changes: Changes, embedding: Tensor) -> None:
-    """Send linear layers to oneDNN, if the model is wide enough to gain by it."""
-    if embedding.is_cpu and embedding.shape[1] ** 2 >= _LARGE_WEIGHT and _onednn():
-        changes.enter(_Products())
+    """Send linear layers to oneDNN where that is faster, if it ever is at this model's width."""
+    width, threads = embedding.shape[1], torch.get_num_threads()
+    if embedding.is_cpu and width**2 >= _LARGE_WEIGHT and _has_onednn():
+        if any(_is_faster(rows, width, width, False, threads) for rows in (64, 256)):
+            changes.enter(_Products())
 
 
 class _Products(Mode):
@@ -48,7 +58,9 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return _kernel(gradients[0], ctx.saved_tensors[0].T, None), None, None
+        gradient, weight = gradients[0], ctx.saved_tensors[0].T
+        linear = _kernel if _suits(gradient, weight) else F.linear
+        return linear(gradient, weight, None), None, None
 
 
 def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
@@ -62,7 +74,13 @@ def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     if torch.is_grad_enabled() and any(each.requires_grad for each in fixed):
         return False
     dense = x.layout == weight.layout == torch.strided
-    return dense and (bias is None or bias.shape == weight.shape[:1]) and _onednn()
+    if not (dense and (bias is None or bias.shape == weight.shape[:1]) and _has_onednn()):
+        return False
+    d_out, d_in = weight.shape
+    rows = next((n for n in _RACED_ROWS if n * d_in >= x.numel()), _RACED_ROWS[-1])
+    d_in = min(d_in, _RACED_ENTRIES // 512)
+    d_out = min(d_out, _RACED_ENTRIES // d_in)
+    return _is_faster(rows, d_in, d_out, weight.T.is_contiguous(), torch.get_num_threads())
 
 
 def _kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -72,14 +90,19 @@ def _kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
 
 
-def _onednn() -> bool:
-    return bool(torch.backends.mkldnn.enabled) and _is_faster() and _works()
+def _has_onednn() -> bool:
+    return bool(torch.backends.mkldnn.enabled) and _works()
 
 
 @cache
-def _is_faster() -> bool:
-    processor: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    return "AMD" in processor.get("cpu_name", "") and bool(processor.get("avx512_f"))
+@unwatched()
+def _is_faster(rows: int, d_in: int, d_out: int, transposed: bool, threads: int) -> bool:
+    """Race the two on this shape. `threads` is only part of the cache's key."""
+    ones = partial(torch.ones, dtype=torch.float32, device="cpu")
+    operands = ones(rows, d_in), ones(d_in, d_out).T if transposed else ones(d_out, d_in), None
+    default, onednn = (partial(linear, *operands) for linear in (F.linear, _kernel))
+    onednn()  # It compiles code for each new shape.
+    return all(timeit(default, number=1) > _CLEAR_WIN * timeit(onednn, number=1) for _ in range(3))
 
 
 @cache

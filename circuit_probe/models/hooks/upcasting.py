@@ -7,6 +7,8 @@ and autograd keeps the note instead.
 
 from __future__ import annotations
 
+import weakref
+from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -22,6 +24,10 @@ _CPU_BLOCK = 2**21
 """Entries of a weight that are cast at once on a CPU: 8 MB, which stays in its cache."""
 _ACCELERATOR_BLOCK = 2**24
 """The same on an accelerator, where each block costs a launch: 64 MB."""
+_REUSED_BYTES = range(2**20, 2**25 + 1)
+"""The C allocator keeps freed memory of these sizes, and seldom finds a use for it."""
+_spare: deque[Tensor] = deque(maxlen=2)
+"""Blocks of the largest such size that no copy is using."""
 
 
 def disposable(make: Callable[[], Tensor], made: Tensor | None = None) -> Tensor:
@@ -70,7 +76,27 @@ def remaking_copies() -> torch.autograd.graph.saved_tensors_hooks:
 
 
 def _convert(weight: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    return weight.to(device).to(dtype)  # In this order, the smaller type is the one that travels.
+    weight = weight.to(device)  # In this order, the smaller type is the one that travels.
+    plain = weight.is_cpu and weight.dtype != dtype and not weight.requires_grad
+    if not (plain and weight.numel() * dtype.itemsize in _REUSED_BYTES):
+        return weight.to(dtype)
+    return _in_spare_block(weight, dtype)
+
+
+@unwatched()
+def _in_spare_block(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """`weight.to(dtype)`, in a block that is spare again once the copy and its views are gone."""
+    try:
+        block = _spare.pop()
+    except IndexError:
+        block = torch.empty(_REUSED_BYTES[-1], dtype=torch.uint8, device="cpu")
+    loan = block.numpy()
+    weakref.finalize(loan, _spare.append, block)
+    layout = weight.shape, torch.empty_like(weight, device="meta").stride()
+    # Written through one tensor and given as another, so that autograd sees it as unchanged.
+    written, copy = (torch.frombuffer(loan, dtype=dtype).as_strided(*layout) for _ in range(2))
+    written.copy_(weight)
+    return copy.detach()
 
 
 def _recipe(x: Tensor) -> Callable[[], Tensor]:

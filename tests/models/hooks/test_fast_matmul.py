@@ -35,7 +35,7 @@ def test_either_linear_kernel_gives_the_same_result(kind, monkeypatch):
     model, calls, kernel = MODELS[kind](), [], products._kernel
     expected = results(model)
     monkeypatch.setattr(products, "_LARGE_WEIGHT", 1)
-    monkeypatch.setattr(products, "_is_faster", lambda: True)
+    monkeypatch.setattr(products, "_is_faster", lambda *shape: True)
     monkeypatch.setattr(products, "_kernel", lambda *given: calls.append(1) or kernel(*given))
     for tables in zip(results(model), expected, strict=True):
         pd.testing.assert_frame_equal(*tables, atol=2e-5, rtol=1e-4)
@@ -44,7 +44,7 @@ def test_either_linear_kernel_gives_the_same_result(kind, monkeypatch):
 
 def test_a_product_takes_matrices_laid_out_in_any_way(monkeypatch):
     monkeypatch.setattr(products, "_LARGE_WEIGHT", 1)
-    monkeypatch.setattr(products, "_is_faster", lambda: True)
+    monkeypatch.setattr(products, "_is_faster", lambda *shape: True)
     x = torch.randn(12, 12, generator=torch.Generator().manual_seed(0))
     views = [x[:6, :6].contiguous(), x[:6, :6].contiguous().T, x[::2, ::2], x[0, :6].expand(6, 6)]
     for left in views:
@@ -56,3 +56,12 @@ def test_a_private_kernel_that_has_changed_is_not_used(monkeypatch):
     assert products._works.__wrapped__()
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda x, *_: x)
     assert not products._works.__wrapped__()
+
+
+@pytest.mark.parametrize(("seconds", "wins"), [((2, 1), True), ((1, 2), False), ((1.1, 1), False)])
+def test_only_a_clear_winner_of_the_race_is_used(monkeypatch, seconds, wins):
+    def clock(work, number):
+        return seconds[work.func is products._kernel]
+
+    monkeypatch.setattr(products, "timeit", clock)
+    assert products._is_faster.__wrapped__(4, 8, 8, False, 1) is wins
