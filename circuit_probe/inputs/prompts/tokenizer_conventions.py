@@ -27,11 +27,9 @@ def usual_start(tokenizer: PreTrainedTokenizerBase) -> list[int]:
 def chat_openings(tokenizer: PreTrainedTokenizerBase) -> set[str]:
     """The first line that its template writes, with a system message and without."""
     openings, mark = set(), "\U000f0000"
-    for roles in (
-        (["user"], ["system", "user"]) if getattr(tokenizer, "chat_template", None) else ()
-    ):
+    for roles in (["user"], ["system", "user"]):
         chat = [{"role": role, "content": mark} for role in roles]
-        with suppress(ValueError, TypeError, TemplateError):
+        with suppress(AttributeError, ValueError, TypeError, TemplateError):
             before = tokenizer.apply_chat_template(chat, tokenize=False).partition(mark)[0]
             openings.add(re.split(r"(?<=\S)\s*(?:\n|$)", before)[0])
     return {opening for opening in openings if opening.strip()}

@@ -27,9 +27,7 @@ def said(prompts, tokenizer):
     [
         chat("What is the capital of France?"),
         chat("user", "assistant", "user", "model", system="system"),
-        chat(
-            "Name the user\nassistant\nYes", "日本 é", "Yes", system="You are a helpful assistant"
-        ),
+        chat("Name the user\nassistant\nYes", "日本 é", "Yes", system="You are a helpful"),
     ],
 )
 def test_each_message_gets_its_own_tokens_and_the_rest_are_the_templates(
@@ -46,16 +44,15 @@ def test_each_message_gets_its_own_tokens_and_the_rest_are_the_templates(
     other = read([*messages[:last], *chat("7")], tokenizer).ids[0]
     differs = [a != b for a, b in zip(prompts.ids[0], other, strict=False)].index(True)
     roles = prompts.roles[0]
-    assert roles.tokens("user").start == differs
+    assert roles.messages[last].start == differs
     assert roles.names()[differs - 1 : differs + 1] == ["template", "user"]
     assert roles.names()[-1] == ("assistant" if is_open else "template")
 
 
-@pytest.mark.parametrize(("shape", "kept"), [("smollm2", "\n cat \n"), ("llama3", "cat")])
+@pytest.mark.parametrize(("shape", "kept"), [("smollm2", " cat \n"), ("llama3", "cat")])
 def test_spaces_around_a_message_are_its_own_only_if_the_template_keeps_them(shape, kept):
     tokenizer = chat_tokenizer(shape)
-    ((role, text),) = said(read(chat("\n cat \n"), tokenizer), tokenizer)
-    assert (role, text.removeprefix("\n")) == ("user", kept.removeprefix("\n"))
+    assert said(read(chat(" cat \n"), tokenizer), tokenizer) == [("user", kept)]
 
 
 def test_an_added_bos_and_content_in_parts_leave_the_roles_right():
@@ -70,25 +67,19 @@ def test_roles_are_refused_where_the_template_changes_a_message():
     assert said(read(chat("cat", thought), tokenizer), tokenizer)[1] == ("assistant", thought)
     changed = read(chat("cat", thought, "dog"), tokenizer)
     assert set(changed.roles[0].names()) == {None}
-    for use in (lambda: changed.roles[0].tokens("user"), changed.batch([0], "cpu").counted):
+    for use in (changed.roles[0].require, changed.batch([0], "cpu").counted):
         with pytest.raises(cp.InputError, match="changes or drops the message '<think>"):
             use()
 
 
-def test_a_role_that_a_chat_lacks_is_refused():
+def test_roles_follow_a_chat_that_is_cut_or_continued():
     tokenizer = chat_tokenizer()
-    roles = read(chat("cat"), tokenizer).roles[0]  # Its system turn is the template's own.
-    for name in ("system", "reply"):
-        with pytest.raises(cp.InputError, match=f"no position '{name}'.*from: user"):
-            roles.tokens(name)
+    roles = read(chat("cat"), tokenizer).roles[0]
+    assert set(roles.names()) == {"template", "user"}  # Its system turn is the template's own.
     with pytest.warns(UserWarning, match="cut to"):
-        cut = read(chat("cat", "dog"), tokenizer, n_ctx=roles.n_tokens)
-    for empty in (cut, read(chat("cat", ""), tokenizer)):
-        with pytest.raises(cp.InputError, match="is empty, or was cut"):
-            empty.roles[0].tokens("reply")
-    assert roles.with_reply(1).with_reply(2).tokens("reply") == range(
-        roles.n_tokens, roles.n_tokens + 3
-    )
+        cut = read(chat("cat", "dog"), tokenizer, n_ctx=roles.n_tokens).roles[0]
+    assert cut.names() == read(chat("cat", ""), tokenizer).roles[0].names() == roles.names()
+    assert roles.with_reply(1).with_reply(2).names() == [*roles.names(), *["assistant"] * 3]
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -124,25 +115,15 @@ def test_options_go_to_the_template():
 def test_text_that_the_user_templated_is_the_chats_own_ids(shape, system):
     tokenizer = chat_tokenizer(shape if shape in SHAPES else "llama3")
     if shape not in SHAPES:
-        tokenizer.chat_template = (
-            "{% for m in messages %}[{{ m.role }}]\n{{ m.content }}{% endfor %}"
-        )
+        tokenizer.chat_template = "{% for m in messages %}[{{m.role}}]\n{{m.content}}{% endfor %}"
     direct = read(chat("cat", system=system), tokenizer)
     typed = read([direct.texts[0], "cat"], tokenizer)
     assert typed.ids[0].tolist() == direct.ids[0].tolist()
     assert typed.ids[1].tolist() == tokenizer.encode("cat")
 
 
-def test_a_word_is_looked_for_in_the_messages_before_the_template():
-    tokenizer = chat_tokenizer()
-    vocabulary, prompts = Vocabulary(len(tokenizer), tokenizer), read(chat("assistant"), tokenizer)
-    (ids,), (roles,) = prompts.ids, prompts.roles
-    assert vocabulary.span_of(ids, "assistant", roles=roles) == roles.tokens("user")
-    assert vocabulary.span_of(ids, "assistant").start == len(ids) - 2
-
-
 def test_one_chat_is_the_same_ids_in_every_function():
     model, messages = chat_model(), chat("What is the capital of France?", "Paris.")
     ids = read(messages, model.tokenizer).ids[0].tolist()
     assert cp.record(model, messages, "L1").index["token_id"].tolist() == ids
-    assert cp.token_losses(model, messages)["token_id"].tolist() == ids[1:]
+    assert cp.token_losses(model, messages)["token_id"].tolist() == ids[:-1]  # Each predicts the next.

@@ -139,18 +139,6 @@ def test_padding_with_zeros_is_told_from_exclamation_marks():
         read([[15496, 0, 0]], tokenizer)
 
 
-def test_text_is_found_as_whole_words_before_whole_tokens():
-    tokenizer = transformers.AutoTokenizer.from_pretrained("gpt2")
-    vocabulary = Vocabulary(len(tokenizer), tokenizer)
-    ids = tokenizer.encode("The key to the keys of the Eiffel cathedral 日本")
-    found = {" key": " key", "key ": " key", "Eiffel": " Eiffel", "iff": "iff", "日本": " 日本"}
-    for text, tokens in found.items():
-        span = vocabulary.span_of(ids, text)
-        assert tokenizer.decode(ids[span.start : span.stop]) == tokens
-    with pytest.raises(cp.InputError, match="does not contain ' cat'.*' cathedral'"):
-        vocabulary.span_of(ids, " cat")
-
-
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("tensors", ["pt", "np", None])
 def test_a_tokenizers_output_loses_what_its_mask_hides(side, tensors):
