@@ -15,6 +15,7 @@ from typing import Any, TypeVar, cast
 F = TypeVar("F", bound=Callable[..., Any])
 
 _PACKAGE = str(Path(__file__).parent)
+_SWITCHES = {"bool": (True, False), "bool | None": (True, False, None)}
 
 held_warnings: ContextVar[list[str] | None] = ContextVar("held_warnings", default=None)
 """Where `warn` puts its messages instead, while a sweep runs a job. The sweep adds the step."""
@@ -46,14 +47,23 @@ class UnknownOption(InputError, TypeError):
 
 
 def known_options(function: F) -> F:
-    """Answer a mistyped option with the nearest right one."""
-    names = inspect.signature(function).parameters
+    """Answer a mistyped option with the nearest right one, and check those that are switches.
+
+    Python would take the text `"False"` as true.
+    """
+    parameters = inspect.signature(function).parameters
+    names = [name for name, each in parameters.items() if each.kind != each.VAR_POSITIONAL]
+    called = function.__qualname__.removesuffix(".__init__")
 
     @functools.wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        for name in kwargs.keys() - names.keys():
-            called = function.__qualname__.removesuffix(".__init__")
-            raise UnknownOption(f"{called} has no option {name!r}.{nearest(name, names)}")
+        for name, value in kwargs.items():
+            if name not in parameters:
+                raise UnknownOption(f"{called} has no option {name!r}.{nearest(name, names)}")
+            if name not in names:
+                raise UnknownOption(f"{called} takes its {name} as arguments with no keyword.")
+            if choices := _SWITCHES.get(str(parameters[name].annotation)):
+                check_choice(name, value, choices)
         return function(*args, **kwargs)
 
     return cast(F, checked)

@@ -10,8 +10,8 @@
 | `L3.F17`, `L3.F`, `L3.error` | a feature of the dictionary at `L3`; all; what they leave out |
 | `logits` | the model's output, as the target of an edge |
 
-This file knows no model. To add a kind of place, give it a label here, and in `runtime/places.py`
-say which activation it is.
+This file knows no model. To add a kind of place, give it a label here, and say which activation
+it is in `engine/places/places.py`.
 """
 
 from __future__ import annotations
@@ -48,13 +48,8 @@ _LABELS = {
 }
 """How each kind of place is written. `{unit?}` is left out to mean all of them."""
 
-_ALSO_READ = [
-    ("head", "{layer}.{unit}"),
-    ("attention", "L{layer}.attention"),
-    ("mlp", "L{layer}.mlp"),
-    ("mixer", "L{layer}.mixer"),
-]
-"""Other spellings: TransformerLens's for a head, and those of `cp.attribute_logits`."""
+_LENS_HEAD = ("head", "{layer}.{unit}")
+"""How TransformerLens and most papers write a head. It is read, and never written."""
 
 
 def _pattern(spelling: str) -> re.Pattern[str]:
@@ -68,7 +63,7 @@ def _pattern(spelling: str) -> re.Pattern[str]:
     return re.compile(filled, re.IGNORECASE)
 
 
-_PATTERNS = [(kind, _pattern(spelling)) for kind, spelling in (*_LABELS.items(), *_ALSO_READ)]
+_PATTERNS = [(kind, _pattern(spelling)) for kind, spelling in (*_LABELS.items(), _LENS_HEAD)]
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ def test_a_label_is_read_in_either_case_and_written_back(label):
 
 
 def test_other_spellings_name_the_same_places():
-    found = parse_places(["L5.mlp", "MLP5", "5.10", (5, 10), "L5H10"])
+    found = parse_places(["mlp5", "MLP5", "5.10", (5, 10), "L5H10"])
     assert [place.label for place in found] == ["MLP5", "L5H10"]
 
 
