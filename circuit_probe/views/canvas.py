@@ -114,6 +114,8 @@ def message(ax: Axes | None, text: str) -> Figure:
     figure, (axis,) = panels(ax, (COLUMN, 0.8))
     axis.set_axis_off()
     axis.text(0.5, 0.5, text, ha="center", va="center", wrap=True, size=TEXT, **LITERAL)
+    if ax is None:
+        figure.set_label("nothing")  # So that a page can leave it out.
     return figure
 
 

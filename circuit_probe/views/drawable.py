@@ -6,7 +6,7 @@ The results' own classes are in the layers above, which this folder may not impo
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, Protocol, TypeGuard
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeGuard
 
 import pandas as pd
 
@@ -16,7 +16,28 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class TaskCircuitLike(Protocol):
+class ResultLike(Protocol):
+    """Any `cp.Result`."""
+
+    kind: ClassVar[str]
+
+    @property
+    def attrs(self) -> dict[Hashable, Any]: ...
+
+    def sentences(self) -> list[str]: ...
+
+
+class ExplanationLike(ResultLike, Protocol):
+    """The result of `cp.explain_prediction`."""
+
+    nodes: pd.DataFrame
+    edges: pd.DataFrame
+    tokens: pd.DataFrame
+    checks: pd.DataFrame
+    examples: pd.DataFrame
+
+
+class TaskCircuitLike(ResultLike, Protocol):
     """The result of `cp.find_circuit`."""
 
     edges: pd.DataFrame
@@ -29,12 +50,7 @@ class TaskCircuitLike(Protocol):
     scores: pd.DataFrame
     example: dict[str, Any]
 
-    @property
-    def attrs(self) -> dict[Hashable, Any]: ...
-
     def at(self, n_edges: int, /) -> pd.DataFrame: ...
-
-    def sentences(self) -> list[str]: ...
 
 
 class CurveResult(Protocol):
@@ -45,13 +61,11 @@ class CurveResult(Protocol):
     checks: pd.DataFrame
 
 
-class InductionCircuitLike(Protocol):
+class InductionCircuitLike(ResultLike, Protocol):
     """The result of `cp.find_induction_circuit`."""
 
     heads: pd.DataFrame
     edges: pd.DataFrame
-
-    def _sentences(self) -> list[str]: ...
 
 
 class PatternsLike(Protocol):
