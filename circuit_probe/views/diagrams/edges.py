@@ -121,7 +121,7 @@ def _level(label: str) -> tuple[float, bool, str]:
 
 
 def _node_box(label: str, facts: dict[str, object]) -> Box:
-    lines = [Words(label, 7)]
+    lines = [Words(label, 6.5)]
     if pd.notna(position := facts.get("position")):
         lines.append(Words(plain(position, 10), colour=SOFT_INK))
     fill, lane = ROLES.get(str(facts.get("role")), ROLES[""]), 0 if _level(label)[1] else None

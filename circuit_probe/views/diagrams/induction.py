@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 import pandas as pd
@@ -40,12 +41,9 @@ def induction_drawing(circuit: InductionCircuitLike, rejected: bool = False) -> 
     left = {n: _box(heads.loc[n], 0, ["previous_token"]) for n in sorted(sources, key=parse_head)}
     fed = heads[heads["role"].isin(_FED)]
     right = {n: _box(head, 1, ["induction", "direct_logit"]) for n, head in fed.iterrows()}
-    rows: list[list[Box]] = [[] for _ in range(max(len(left), len(right)) + 1)]
-    for column, boxes in enumerate((left, right)):
-        for place, box in enumerate(boxes.values()):
-            rows[1 + int((place + 0.5) * (len(rows) - 1) / len(boxes))].append(box)
-        heading = [Words(text, 6.5, SOFT_INK) for text in _HEADINGS[column]]
-        rows[0] += [Box(heading, "", column)] * bool(boxes)
+    columns = [list(boxes.values())[::-1] for boxes in (left, right) if boxes]
+    rows = [list(filter(None, row)) for row in zip_longest(*columns)]
+    rows.append([_heading(column[0].column or 0) for column in columns])
 
     arrows = [
         replace(_line(edge.kind, edge.fall), source=left[edge.source_label], target=right[edge.label])
@@ -57,13 +55,17 @@ def induction_drawing(circuit: InductionCircuitLike, rejected: bool = False) -> 
     if len(few):
         legend["rejected" + f", {len(few)} of {len(failed)}" * (few is not failed)] = _REJECTED
     rise = float(np.clip(110 / len(rows) - 12, 2, 12))
-    named = [("", row) for row in reversed(rows)]
+    named = [("", row) for row in rows]
     return lay_out(Diagram(named, arrows, legend, routing="across", rises=(rise,)))
+
+
+def _heading(column: int) -> Box:
+    return Box([Words(text, 6.5, SOFT_INK) for text in _HEADINGS[column]], "", column)
 
 
 def _box(head: pd.Series, column: int, names: list[str]) -> Box:
     values = [number(head[name], signed=name == "direct_logit") for name in names]
-    text = "  ".join([f"{head.name:<6}", *(f"{value:>4}" for value in values)])
+    text = " ".join([f"{head.name:<6}", *(f"{value:>4}" for value in values)])
     label = str(head.name)
     return Box([Words(text, 6.5, mono=True)], ROLES[head["role"]], column, label, "node", label)
 

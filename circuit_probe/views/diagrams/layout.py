@@ -20,11 +20,12 @@ from circuit_probe.views.lettering import Prompt
 NARROW, WIDE, TALLEST = 72 * COLUMN, 72 * PAGE, 72 * 8.0
 """A drawing has one of two widths, unless it cannot fit. It tries to leave room for a caption."""
 
-_GAP, _LANE = 4, 18  # Between two boxes of a row; and between two columns, for arrows to pass.
+_GAP, _LANE = 4, 24  # Between two boxes of a row; and between two columns, for arrows to pass.
 _MARGIN, _NAMES = 10, 22  # At each side; and on the left, where rows have names.
 _LENGTHS = (80, 40, 28, 20, 14, 9, 5, 1)  # Characters of the prompt between two columns.
+_FEW_WORDS = 9
 _FEW_ARROWS = 40  # More need the width of a page.
-_BAND = "#F6F6F6"
+_BAND = "#F3F3F3"
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Diagram:
     asides: dict[str, list[Box]] = field(default_factory=dict)
     """Boxes that no arrow joins, by their heading."""
     routing: Routing = "bundled"
-    rises: tuple[float, ...] = (20, 14)
+    rises: tuple[float, ...] = (20, 16, 12)
     """From a box to the one above. The first that lets the drawing fit a page is taken."""
 
     @property
@@ -77,10 +78,9 @@ def lay_out(diagram: Diagram) -> Drawing:
     bands = []
     for token in tokens:
         if above := [box for box in diagram.boxes[len(tokens) :] if box.column == token.column]:
-            reach = max(token.x - box.left for box in above) + 2
             height = max(box.top for box in above) + 2 - token.top
             middle = token.top + height / 2
-            bands.append(Box([], _BAND, x=token.x, y=middle, width=2 * reach, height=height))
+            bands.append(Box([], _BAND, x=token.x, y=middle, width=token.width, height=height))
     words += [line for box in boxes if not box.fill for line in box.placed_lines()]
     framed = [box for box in boxes if box.fill]
     drawing = Drawing(width, 0, top, bands, diagram.arrows[::-1], framed, words)
@@ -90,22 +90,24 @@ def lay_out(diagram: Diagram) -> Drawing:
 
 def fits_a_page(diagram: Diagram) -> bool:
     """Whether its columns can stand side by side, with a few words of the prompt between them."""
-    return bool(_packed(diagram, _between(diagram, 9), tight=False)[-1] <= WIDE)
+    return bool(_packed(diagram, _between(diagram, _FEW_WORDS), _GAP)[-1] <= WIDE)
 
 
 def _place_columns(diagram: Diagram) -> tuple[float, list[Words]]:
     """Set each box's `x`. Returns the drawing's width, and the text between the columns."""
-    least = _packed(diagram, _between(diagram, _LENGTHS[-1]), tight=False)[-1]
+    needed = _packed(diagram, _between(diagram, _FEW_WORDS), _GAP)[-1]
+    width = NARROW if needed <= NARROW else WIDE
     for length in _LENGTHS:  # Once it is the boxes that do not fit, shorter text would not help.
         texts = _between(diagram, length)
-        loose, tight = (_packed(diagram, texts, tight) for tight in (False, True))
-        if loose[-1] <= max(WIDE, least + 12) and tight[-1] <= WIDE:
+        loose, close, tight = (_packed(diagram, texts, lane) for lane in (_LANE, _GAP, None))
+        if close[-1] <= max(width, needed) and tight[-1] <= width:
             break
-    width = NARROW if loose[-1] <= NARROW else max(WIDE, tight[-1])
+    width, least = max(width, tight[-1]), close if close[-1] <= width else tight
     if loose[-1] <= width:
-        centres = loose[:-1] + (width - loose[-1]) * _shares(len(loose) - 1)
+        shares = np.linspace(0.1, 0.9, len(loose) - 1) if len(loose) > 2 else 0.5
+        centres = loose[:-1] + (width - loose[-1]) * shares
     else:  # Both keep a row's boxes apart, and so does anything between the two.
-        centres = tight + (loose - tight) * (width - tight[-1]) / (loose[-1] - tight[-1])
+        centres = least + (loose - least) * (width - least[-1]) / (loose[-1] - least[-1])
     for column, centre in zip(_columns(diagram), centres, strict=False):
         for _, row in diagram.rows:
             own = [box for box in row if box.column == column]
@@ -120,10 +122,6 @@ def _place_columns(diagram: Diagram) -> tuple[float, list[Words]]:
     for text, left, right in zip(texts, edges[::2], edges[1::2], strict=True):
         text.x, text.y = (left + right) / 2, max(box.height for box in tokens) - 4.5
     return width, [text for text in texts if text.text]
-
-
-def _shares(count: int) -> np.ndarray:
-    return np.linspace(0.1, 0.9, count) if count > 1 else np.array([0.5])
 
 
 def _columns(diagram: Diagram) -> list[int]:
@@ -142,23 +140,25 @@ def _between(diagram: Diagram, length: int) -> list[Words]:
     return [Words(text, 6.5, SOFT_INK) for text in texts]
 
 
-def _packed(diagram: Diagram, texts: list[Words], tight: bool) -> np.ndarray:
+def _packed(diagram: Diagram, texts: list[Words], lane: float | None) -> np.ndarray:
     """The middle of each column, as far left as it can go, and then the width that all need.
 
-    A box may hang over the tokens beside its own. If `tight`, it may hang over other boxes too.
+    A box may hang over the tokens beside its own, and with no `lane` over other boxes too.
     """
-    filled, centres = np.full(len(diagram.rows), diagram.left - _GAP, float), []
+    filled, centres, reaches = np.full(len(diagram.rows), diagram.left - _GAP, float), [], []
     room = iter([text.width + _GAP if text.text else 0 for text in texts])
     for column in _columns(diagram):
         spans = np.array([_span([b for b in row if b.column == column]) for _, row in diagram.rows])
         used = spans > 0
         filled[0] += next(room, 0) if used[0] else 0
-        centres.append((filled + _GAP + spans / 2)[used].max())
+        on_top = not used[:-1].any()  # Only arrows run up this column.
+        centres.append(filled.max() + _GAP if on_top else (filled + _GAP + spans / 2)[used].max())
         filled[used] = centres[-1] + spans[used] / 2
-        if not tight and used[1:].any():
-            filled[1:] = filled[1:][used[1:]].max() + _LANE - _GAP
+        reaches.append(filled[1:][used[1:]].max(initial=0))
+        if lane is not None and reaches[-1]:
+            filled[1:-1] = reaches[-1] + lane - _GAP
     filled[0] += next(room, 0)
-    return np.array([*centres, filled.max() + (_MARGIN if tight else 0)])
+    return np.array([*centres, max(filled[0], filled[-1], *reaches) + _GAP])
 
 
 def _spread_rows(diagram: Diagram) -> float:
@@ -202,18 +202,23 @@ def _stack(diagram: Diagram, rise: float) -> float:
     for arrow in diagram.arrows:
         sources[arrow.target].add(arrow.source)
     placed: list[Box] = []
+    tokens = diagram.rows[0][1] if diagram.prompt else []
     for index, (name, row) in enumerate(diagram.rows):
         bottom, above_all = 2.0, name or index == len(diagram.rows) - 1
         for box, below in ((box, below) for box in row for below in placed):
             touches = abs(below.x - box.x) < (below.width + box.width) / 2 + 3
-            if touches or below.column == box.column or (diagram.prompt and below in diagram.rows[0][1]):
+            if touches or below.column == box.column or below in tokens:
                 bottom = max(bottom, below.top + rise)
-            elif above_all or (below in sources[box] and diagram.routing != "across"):
+            elif above_all or below in sources[box]:
                 bottom = max(bottom, below.top + rise / 4)
         tallest = max((box.height for box in row), default=0)
         for box in row:
             box.y = bottom + (tallest / 2 if index else tallest - box.height / 2)
         placed += row
+    for column in _columns(diagram) if diagram.routing == "across" else ():
+        *own, heading = [box for box in placed if box.column == column]
+        for index, box in enumerate(own):  # Spread evenly, under the column's heading.
+            box.y = (index + 0.5) * (heading.top - heading.height) / len(own)
     return max(box.top for box in placed)
 
 
@@ -224,7 +229,7 @@ def _place_asides(asides: dict[str, list[Box]], boxes: list[Box], top: float) ->
         threes = [listed[start : start + 3] for start in range(0, len(listed), 3)]
         for row in ([Box([Words(heading, 6.5)], fill="")], *threes):
             for place, box in enumerate(row):
-                box.x, box.y = 2 + place * (box.width + 2) + box.width / 2, y - box.height / 2
+                box.x, box.y = 4 + place * (box.width + 2) + box.width / 2, y - box.height / 2
             y -= max(box.height for box in row) + 2 * bool(row[0].fill)
             placed += row
         y -= 3
