@@ -105,7 +105,9 @@ def _by_layer(
         arrows.append(arrow)
     arrows[0].source.strongest = True
     rows = [(level[2], levels[level]) for level in sorted(levels)]
-    note = "Under a node's name is where it mainly acts." * any(len(b.lines) > 1 for b in boxes.values())
+    note = "Under a node's name is where it mainly acts." * any(
+        len(b.lines) > 1 for b in boxes.values()
+    )
     note += f" The strongest {len(drawn)} of {len(edges):,} edges." * (len(drawn) < len(edges))
     return Diagram(rows, arrows, role_legend(list(boxes.values())), note), drawn
 

@@ -35,7 +35,7 @@ def has_groups(circuit: TaskCircuitLike) -> bool:
 def group_drawing(circuit: TaskCircuitLike, on_paper: bool = False) -> Drawing:
     figure = _GroupFigure(circuit, on_paper)
     room = (WIDE - 50) / max(figure.groups["position"].map(figure.column).nunique(), 1) - 36
-    drawing = lay_out(figure.diagram(float(np.clip(room, 74, 86))))
+    drawing = lay_out(figure.diagram(float(np.clip(room, 74, 84))))
     return drawing if drawing.top <= TALLEST else lay_out(figure.diagram(_FLAT_BOX))
 
 
@@ -62,7 +62,9 @@ class _GroupFigure:
         self.groups = _upwards(groups[~is_minor], drawn)
 
     def column(self, position: object) -> int:
-        name = str(int(position) if isinstance(position, float) and pd.notna(position) else position)
+        name = str(
+            int(position) if isinstance(position, float) and pd.notna(position) else position
+        )
         own = [index for index, each in enumerate(self.names) if each == name != "unnamed"]
         return max(own, default=_NOWHERE)
 
@@ -154,7 +156,9 @@ class _GroupFigure:
 
     def _title(self, row: Any, width: float) -> list[Words]:
         words = (row.group[0].upper() + row.group[1:]).split()
-        return wrapped((self.prompt.word(word, 40) for word in words), width - 6, size=6.5, bold=True)[:3]
+        return wrapped(
+            (self.prompt.word(word, 40) for word in words), width - 6, size=6.5, bold=True
+        )[:3]
 
     def _answer(self, width: float) -> list[Words]:
         sides = [self.circuit.example.get(side) for side in ("answers", "wrong")]

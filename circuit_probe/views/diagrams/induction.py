@@ -46,7 +46,9 @@ def induction_drawing(circuit: InductionCircuitLike, rejected: bool = False) -> 
     rows.append([_heading(column[0].column or 0) for column in columns])
 
     arrows = [
-        replace(_line(edge.kind, edge.fall), source=left[edge.source_label], target=right[edge.label])
+        replace(
+            _line(edge.kind, edge.fall), source=left[edge.source_label], target=right[edge.label]
+        )
         for edge in drawn.itertuples()
     ]
     legend = role_legend([*left.values(), *right.values()])

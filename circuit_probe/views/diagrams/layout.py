@@ -14,7 +14,15 @@ import numpy as np
 
 from circuit_probe.views.canvas import COLUMN, PAGE
 from circuit_probe.views.diagrams.routing import Router, Routing
-from circuit_probe.views.diagrams.shapes import LEADING, SOFT_INK, Arrow, Box, Drawing, Words, wrapped
+from circuit_probe.views.diagrams.shapes import (
+    LEADING,
+    SOFT_INK,
+    Arrow,
+    Box,
+    Drawing,
+    Words,
+    wrapped,
+)
 from circuit_probe.views.lettering import Prompt
 
 NARROW, WIDE, TALLEST = 72 * COLUMN, 72 * PAGE, 72 * 8.0
@@ -25,7 +33,7 @@ _MARGIN, _NAMES = 10, 22  # At each side; and on the left, where rows have names
 _LENGTHS = (80, 40, 28, 20, 14, 9, 5, 1)  # Characters of the prompt between two columns.
 _FEW_WORDS = 9
 _FEW_ARROWS = 40  # More need the width of a page.
-_BAND = "#F3F3F3"
+_BAND = "#F5F5F5"
 
 
 @dataclass
@@ -60,8 +68,9 @@ def lay_out(diagram: Diagram) -> Drawing:
     for rise in diagram.rises:
         if (top := _stack(diagram, rise)) <= TALLEST - 50:
             break
-    heights = {name: row[0].y for name, row in reversed(diagram.rows) if name and row}
-    words += [Words(name, 7, SOFT_INK, left=True, x=2, y=y) for name, y in heights.items()]
+    heights = [(name, row[0].y) for name, row in reversed(diagram.rows) if name]
+    for name, y in heights if in_columns else dict(heights).items():
+        words.append(Words(name, 7, SOFT_INK, left=True, x=2, y=y))
     boxes += _place_asides(diagram.asides, boxes, top)
     top = max(box.top for box in boxes) + 4
 
@@ -79,8 +88,10 @@ def lay_out(diagram: Diagram) -> Drawing:
     for token in tokens:
         if above := [box for box in diagram.boxes[len(tokens) :] if box.column == token.column]:
             height = max(box.top for box in above) + 2 - token.top
-            middle = token.top + height / 2
-            bands.append(Box([], _BAND, x=token.x, y=middle, width=token.width, height=height))
+            wide = max(box.width for box in above) + 4 if diagram.routing == "apart" else 12
+            bands.append(
+                Box([], _BAND, x=token.x, y=token.top + height / 2, width=wide, height=height)
+            )
     words += [line for box in boxes if not box.fill for line in box.placed_lines()]
     framed = [box for box in boxes if box.fill]
     drawing = Drawing(width, 0, top, bands, diagram.arrows[::-1], framed, words)
@@ -97,10 +108,12 @@ def _place_columns(diagram: Diagram) -> tuple[float, list[Words]]:
     """Set each box's `x`. Returns the drawing's width, and the text between the columns."""
     needed = _packed(diagram, _between(diagram, _FEW_WORDS), _GAP)[-1]
     width = NARROW if needed <= NARROW else WIDE
-    for length in _LENGTHS:  # Once it is the boxes that do not fit, shorter text would not help.
+    for length in _LENGTHS:
         texts = _between(diagram, length)
         loose, close, tight = (_packed(diagram, texts, lane) for lane in (_LANE, _GAP, None))
-        if close[-1] <= max(width, needed) and tight[-1] <= width:
+        # Text gives way to the lanes, until little is left or it is the boxes that do not fit.
+        helps = (loose if length > 14 else close)[-1] > max(width, needed)
+        if not helps and tight[-1] <= width:
             break
     width, least = max(width, tight[-1]), close if close[-1] <= width else tight
     if loose[-1] <= width:

@@ -103,7 +103,11 @@ def paint(drawing: Drawing, ax: Axes | None) -> Figure:
         frame = FancyBboxPatch(corner, box.width, box.height, shape, fc=box.fill, zorder=2, **edge)
         axis.add_artist(frame)
     marks = [arrow.mark for arrow in drawing.arrows if arrow.mark]
-    for words in [*drawing.words, *marks, *(w for box in drawing.boxes for w in box.placed_lines())]:
+    for words in [
+        *drawing.words,
+        *marks,
+        *(w for box in drawing.boxes for w in box.placed_lines()),
+    ]:
         style: Style = {"size": words.size * scale, "color": words.colour, "zorder": 4, **LITERAL}
         style |= font(words.bold, words.mono) | {"ha": "left" if words.left else "center"}
         halo = [withStroke(linewidth=2.5 * scale, foreground="white")] * words.halo

@@ -133,7 +133,9 @@ def _node_box(node: Any, prompt: Prompt, attrs: dict[Any, Any], largest: float) 
             words = dict.fromkeys(prompt.word(each, 8, spaced=False) for each in promoted)
             lines.append(Words("↑ " + ", ".join(words), colour=SOFT_INK))
     depth = 0.4 + 1.3 * (abs(node.effect) / (largest or 1)) ** 0.5  # Paler for a smaller effect.
-    fill = to_hex(tuple((1 - depth * (1 - np.array(to_rgb(_FILLS[node.effect > 0][1])))).clip(0, 1)))
+    fill = to_hex(
+        tuple((1 - depth * (1 - np.array(to_rgb(_FILLS[node.effect > 0][1])))).clip(0, 1))
+    )
     title = f"{node.label} at {token} [{node.position}], effect {effect}"
     box = Box(lines, fill, node.position, f"{node.label}@{node.position}", "node", title)
     box.radius, box.strongest = 6 if node.kind == "head" else 1.5, node.Index == 0

@@ -98,10 +98,14 @@ class Router:
         if self._how == "across":
             ports = [(side * half, -offset * box.height, side, 0, 0)]
         elif self._how == "bundled":
-            ports = [(offset * box.width, rim, way, side * 1.0, 12 * abs(way)) for way in (0, -1, 1)]
+            ports = [
+                (offset * box.width, rim, way, side * 1.0, 12 * abs(way)) for way in (0, -1, 1)
+            ]
             # An arrow goes round a column on its left, unless the column is the last thing there.
             outer = 1 if box.x > _CELL * len(self._cost) - 70 else -1
-            ports += [(way * half, offset * box.height, way, 0, 50 - 4 * way * outer) for way in (-1, 1)]
+            ports += [
+                (way * half, offset * box.height, way, 0, 50 - 4 * way * outer) for way in (-1, 1)
+            ]
         else:
             spread = np.linspace(4 - half, half - 4, 2 * int(box.width / 24) + 3)
             ports = [(x, rim, 0, side, 0.01 * abs(x)) for x in spread]
