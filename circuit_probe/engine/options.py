@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from typing_extensions import TypedDict
 
-from circuit_probe.errors import InputError, check_choice, check_integer
+from circuit_probe.errors import check_choice, check_integer
 
 if TYPE_CHECKING:
     from circuit_probe.argument_types import DtypeLike, TokenizerLike
@@ -59,11 +59,6 @@ class Options:
         check_integer("seed", self.seed, low=0)
         check_choice("prepend_bos", self.prepend_bos, (True, False, None))
         check_choice("truncate", self.truncate, (True, False))
-        if not isinstance(self.chat_template_kwargs, Mapping | None):
-            raise InputError(
-                f"chat_template_kwargs is {self.chat_template_kwargs!r:.60}, but must be a "
-                'dictionary, such as {"enable_thinking": False}.'
-            )
         if self.batch_size is not None:
             check_integer("batch_size", self.batch_size)
 
@@ -85,6 +80,7 @@ class TokenizingOptions(_Tokenizer, total=False):
     """For a call that only turns text into ids."""
 
     prepend_bos: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 class WeightOptions(TypedDict, total=False):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from importlib import resources
 from typing import Literal, TypeAlias, get_args
 
 import numpy as np
@@ -21,6 +20,7 @@ from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.sites import Hooks, Site
 from circuit_probe.errors import InputError, check_choice
 from circuit_probe.inputs.prompts.batches import Batch, Ids, Prompts
+from circuit_probe.inputs.prompts.reference import bundled_reference
 from circuit_probe.labels import Head, HeadsLike, by_layer
 from circuit_probe.models.hooks.attention_hooks import Hook
 
@@ -31,25 +31,12 @@ Replacement = Callable[[Site, list[int] | None, Activation, CurrentRows], Tensor
 """From a site, some of its units and their present values, to the values that replace them."""
 
 
-_RANDOM_SHAPE = (16, 32)
-"""Prompts and tokens for a model with no tokenizer: about as many as the bundled text has."""
-
-
 def reference_prompts(session: Session, reference: PromptsLike | None) -> Prompts:
     """The user's text; or else the bundled text, or random tokens if there is no tokenizer."""
     if reference is not None:
         return Prompts(session.own_prompts(reference).ids, settings={"reference": "given text"})
-    vocabulary, prepend_bos = session.vocabulary, session.options.prepend_bos
-    if vocabulary.tokenizer is None:
-        random = np.random.RandomState(session.options.seed % 2**32)
-        drawn = random.choice(vocabulary.ordinary_ids(), _RANDOM_SHAPE)
-        name, rows = "random tokens", [[*vocabulary.start(prepend_bos), *row] for row in drawn]
-    else:
-        file = resources.files("circuit_probe.inputs.prompts") / "reference_text.txt"
-        lines = file.read_text("utf-8").splitlines()
-        name, rows = "bundled text", vocabulary.encode(lines, prepend_bos=prepend_bos)
-    ids = [np.array(row[: session.n_ctx], dtype=np.int32) for row in rows]
-    return Prompts(ids, settings={"reference": name})
+    prepend_bos, seed = session.options.prepend_bos, session.options.seed
+    return bundled_reference(session.vocabulary, session.n_ctx, prepend_bos=prepend_bos, seed=seed)
 
 
 def check_method(method: str) -> None:

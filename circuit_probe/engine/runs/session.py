@@ -6,6 +6,7 @@ import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -47,11 +48,12 @@ class Session(PreparedModel):
     def with_options(self, **changed: Unpack[ScoringOptions]) -> Session:
         other = copy.copy(self)
         other.options = replace(self.options, **changed)
+        vars(other).pop("vocabulary", None)
         return other
 
-    @property
+    @cached_property
     def vocabulary(self) -> Vocabulary:
-        return self.once(_vocabulary)
+        return self.once(_vocabulary).with_template_options(self.options.chat_template_kwargs)
 
     @property
     def token_frequencies(self) -> Tensor | None:

@@ -18,21 +18,29 @@ from __future__ import annotations
 
 import re
 import unicodedata
+import zlib
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from circuit_probe.errors import InputError, check_integer, is_integer, known_options, nearest
-from circuit_probe.inputs.prompts.batches import Ids
+from circuit_probe.inputs.prompts.batches import Ids, Prompts
+from circuit_probe.inputs.prompts.chats import chat_text
+from circuit_probe.inputs.prompts.containers import as_array
+from circuit_probe.inputs.prompts.roles import Message, Roles
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 
 NAMES = ("end", "prompt", "system", "user", "reply", "generated")
 ENDLESS = 2**31
 """The stop of a range that takes in every token still to be generated."""
+_LONGEST_NOTE = 1000
+"""pandas copies a table's `attrs` at every step, so longer lists are named by a checksum."""
 
 
 @dataclass(init=False, unsafe_hash=True)
@@ -81,8 +89,8 @@ class Prompt:
     vocabulary: Vocabulary
     number: int = 0
     """Its place among the prompts, for positions that are each prompt's own."""
-    roles: Sequence[str] | np.ndarray | None = None
-    """In a chat, each token's role."""
+    roles: Roles | None = None
+    """Where its messages are, if it was given as a chat."""
     n_prompt: int | None = None
     """Where the reply starts, if an answer is appended to the prompt or is to be generated."""
     named: Mapping[str, Any] = field(default_factory=dict)
@@ -99,6 +107,17 @@ class Prompt:
     def name(self) -> str:
         return self.where or f"Prompt {self.number}"
 
+    @cached_property
+    def chat(self) -> Roles | None:
+        """Its roles; or if it came as text or ids, those that the template's markers show."""
+        return self.roles or roles_of_ids(self.ids[: self.length].tolist(), self.vocabulary)
+
+
+def each_prompt(prompts: Prompts, vocabulary: Vocabulary) -> Iterator[Prompt]:
+    """Prompts that have been read, ready to have positions found in them."""
+    for number, ids in enumerate(prompts.ids):
+        yield Prompt(ids, vocabulary, number, prompts.roles[number] if prompts.roles else None)
+
 
 @dataclass(frozen=True)
 class Positions:
@@ -113,8 +132,9 @@ class Positions:
     mask_width: int | None = None
     """How many columns they had, if they came as a boolean mask."""
 
-    def __iter__(self) -> Any:
-        return iter(self.own or self.shared)
+    def __iter__(self) -> Iterator[Position]:
+        """Every entry, whichever prompt it is for."""
+        return iter(self.shared or [each for row in self.own for each in row])
 
     @property
     def n_own(self) -> int:
@@ -147,6 +167,23 @@ class Positions:
                 f"{[[index] for index in listed]!r:.80}. For all of them in every prompt, write "
                 f"the set {{{str(listed)[1:-1]:.60}}}."
             )
+
+    def fitted(self, prompts: Prompts, vocabulary: Vocabulary, given: object = None) -> Positions:
+        """Checked against the prompts, as they were read and as the user had `given` them."""
+        self.check_count(len(prompts))
+        if self.mask_width is None:
+            return self
+        if isinstance(given, Mapping) and "attention_mask" in given:
+            rows = [as_array(row) for row in given["attention_mask"]]
+            if len({row.shape for row in rows}) == 1:
+                return self.without_padding(np.atleast_2d(rows) != 0)
+        lengths = set(map(len, prompts.ids))
+        if len(lengths) > 1 and getattr(vocabulary.tokenizer, "padding_side", None) == "left":
+            raise InputError(
+                "positions is a mask, and the tokenizer pads on the left, so its columns may not "
+                "be positions. Pass the tokenizer's output as the prompts, or lists of indices."
+            )
+        return self.without_padding(np.ones((len(prompts), max(lengths)), bool))
 
     def without_padding(self, real: np.ndarray) -> Positions:
         """A boolean mask has the padded batch's columns. `real` is `[prompt, column]`."""
@@ -183,7 +220,10 @@ class Positions:
 
     def plain(self) -> Any:
         """`written`, as values that JSON can hold, for a table's `attrs`."""
-        return _plain(self.written())
+        plain = _plain(self.written())
+        if len(text := repr(plain)) > _LONGEST_NOTE and isinstance(plain[0], list):
+            return f"<each prompt's own, {zlib.crc32(text.encode()):08x}>"
+        return plain
 
 
 def read_positions(given: object, names: Collection[str] = ()) -> Positions | None:
@@ -319,10 +359,11 @@ def find(position: Position, prompt: Prompt) -> range:
         return found if isinstance(found, range) else range(int(found), int(found) + 1)
     if position in ("system", "user"):
         return _last_message(str(position), prompt)
-    in_chat = prompt.n_prompt is None and prompt.roles is not None and "assistant" in prompt.roles
-    if position in ("reply", "generated") and in_chat:
+    is_reply = position in ("reply", "generated") and prompt.n_prompt is None and prompt.chat
+    if is_reply and any(message.role == "assistant" for message in is_reply.messages):
         reply, shift = _last_message("assistant", prompt), position == "generated"
-        return range(reply.start - shift, reply.stop - shift)
+        if reply:
+            return range(reply.start - shift, reply.stop - shift)
     if (bounds := bounds_of(position)) is None:
         return _find_text(str(position), prompt)[-1:]
     start, start_from_end, stop, stop_from_end, step = bounds
@@ -353,31 +394,26 @@ _BOUNDS: dict[str, Bounds] = {
 
 
 def _last_message(role: str, prompt: Prompt) -> range:
-    roles = [] if prompt.roles is None else list(prompt.roles)
-    if role not in roles:
-        cause = "is not a chat" if prompt.roles is None else f"has no {role} message"
+    chat = prompt.chat
+    if chat is None or not (found := [each for each in chat.messages if each.role == role]):
+        cause = "is not a chat" if chat is None else f"has no {role} message"
         raise InputError(
             f"{prompt.name} {cause}, so it has no position {role!r}. For the word, write "
             f"cp.Span({role!r})."
         )
-    start = stop = len(roles) - roles[::-1].index(role)
-    while start and roles[start - 1] == role:
-        start -= 1
-    return range(start, stop)
+    chat.require(prompt.name)
+    return range(found[-1].start, found[-1].stop)
 
 
 def _find_text(text: str, prompt: Prompt) -> range:
     """A chat's messages are searched before its template, and a prompt before its answer."""
     vocabulary, ids = prompt.vocabulary, prompt.ids.tolist()
-    vocabulary.encode([text], prepend_bos=False)  # It refuses a model with no tokenizer.
-    pieces, added = vocabulary.strings(ids), vocabulary.tokenizer.added_tokens_decoder
-    for start, stop in vocabulary._split_characters(ids):
-        pieces[start:stop] = [""] * (stop - start - 1) + [vocabulary.text(ids[start:stop])]
+    pieces = _pieces(ids, vocabulary)
     # The "end" in "<|endoftext|>" is not text, unless that whole token is asked for.
     for index, token in enumerate(ids):
-        if token in added and added[token].special and pieces[index] not in text:
+        if token in vocabulary.special_ids and pieces[index] not in text:
             pieces[index] = "\0"
-    roles = [] if prompt.roles is None else list(prompt.roles)[: prompt.length]
+    roles = prompt.chat.names() if prompt.chat else []
     messages = ["\0" if role == "template" else x for x, role in zip(pieces, roles, strict=False)]
     for searched in (messages, pieces[: prompt.length], pieces):
         if found := _last_occurrence(text, searched):
@@ -394,6 +430,22 @@ def _find_text(text: str, prompt: Prompt) -> range:
     )
 
 
+def _pieces(ids: list[int], vocabulary: Vocabulary) -> list[str]:
+    """Each token's text. A character of several tokens goes with the last of them."""
+    vocabulary.text_reader()  # It refuses a model with no tokenizer.
+    pieces = vocabulary.strings(ids)
+    for start, stop in vocabulary.split_characters(ids):
+        pieces[start:stop] = [""] * (stop - start - 1) + [vocabulary.text(ids[start:stop])]
+    return pieces
+
+
+def _tokens_at(start: int, stop: int, ends: list[int]) -> range:
+    """The tokens that hold these characters, given where each of the `_pieces` ends."""
+    first = bisect_right(ends, start)
+    first = bisect_left(ends, ends[first - 1]) + 1 if first and ends[first - 1] else 0
+    return range(first, bisect_left(ends, stop) + 1)
+
+
 def _last_occurrence(text: str, pieces: list[str]) -> range | None:
     """As a whole word; failing that as whole tokens inside one, like the "32" of "1732"."""
     whole, ends = "".join(pieces), list(accumulate(map(len, pieces)))
@@ -402,16 +454,14 @@ def _last_occurrence(text: str, pieces: list[str]) -> range | None:
         stop = start + len(text)
         if stop not in ends and text.strip():
             stop = start + len(text.rstrip())  # Its last space starts the next word's token.
-        first, last = bisect_right(ends, start), bisect_left(ends, stop)
-        skipped = whole[ends[first] - len(pieces[first]) : start]
-        while first and not pieces[first - 1]:  # The other bytes of its first character.
-            first -= 1
+        tokens = _tokens_at(start, stop, ends)
         if not _splits_word(whole, start) and not _splits_word(whole, stop):
-            return range(first, last + 1)
+            return tokens
+        skipped = whole[ends[tokens.start] - len(pieces[tokens.start]) : start]
         # Whoever asks for " cat" does not mean " cathedral", however that is tokenized.
         starts_word = (skipped + text)[0].isspace() and whole[stop : stop + 1].isalpha()
         if stop in ends and not skipped.strip() and not starts_word:
-            inside_a_word = inside_a_word or range(first, last + 1)
+            inside_a_word = inside_a_word or tokens
     return inside_a_word
 
 
@@ -420,6 +470,60 @@ def _splits_word(text: str, at: int) -> bool:
     around = text[max(at - 1, 0) : at + 1]
     narrow = all(unicodedata.east_asian_width(each) != "W" for each in around)
     return len(around) == 2 and around.isalnum() and narrow
+
+
+def roles_of_ids(ids: list[int], vocabulary: Vocabulary) -> Roles | None:
+    """The messages of a chat that the user put through the template, or `None` if it is no chat.
+
+    A message runs from what the template writes before it, to the next special token or marker.
+    A system message that the template puts inside the user's turn counts as the user's.
+    """
+    if not (openers := _openers(vocabulary)):
+        return None
+    pieces = _pieces(ids, vocabulary)
+    text, ends = "".join(pieces), list(accumulate(map(len, pieces)))
+    found = list(re.finditer("|".join(map(re.escape, openers)), text))
+    special = [
+        end - len(x)
+        for i, x, end in zip(ids, pieces, ends, strict=True)
+        if i in vocabulary.special_ids
+    ]
+    stops, messages = sorted({*special, *(each.start() for each in found), len(text)}), []
+    for opener in found:
+        start, stop = opener.end(), stops[bisect_left(stops, opener.end())]
+        if start < stop:
+            tokens = _tokens_at(start, stop, ends)
+            messages.append(Message(openers[opener[0]], tokens.start, tokens.stop))
+    is_chat = any(message.role == "user" for message in messages)
+    return Roles(len(ids), tuple(messages)) if is_chat else None
+
+
+_known_openers: WeakKeyDictionary[Any, dict[str, dict[str, str]]] = WeakKeyDictionary()
+
+
+def _openers(vocabulary: Vocabulary) -> dict[str, str]:
+    """What the template writes before a message, longest first, with that message's role."""
+    if not (template := getattr(vocabulary.tokenizer, "chat_template", None)):
+        return {}
+
+    def around(*roles: str) -> list[str]:
+        chat = [{"role": role, "content": "\ue000"} for role in roles]
+        try:
+            pieces = chat_text(chat, vocabulary).split("\ue000")
+        except InputError:
+            pieces = []
+        return pieces if len(pieces) == len(roles) + 1 else [""] * (len(roles) + 1)
+
+    known = _known_openers.setdefault(vocabulary.tokenizer, {})
+    if (key := repr((template, vocabulary.chat_template_kwargs))) not in known:
+        first, answer, again, last = around("user", "assistant", "user")
+        user = next(again[i:] for i in range(len(again) + 1) if first.endswith(again[i:]))
+        system, after_system, _ = around("system", "user")
+        found = {system: "system"} if after_system.endswith(user) else {}
+        found |= dict.fromkeys([first, again, user], "user")
+        found |= dict.fromkeys([answer, last, around("user", "assistant")[1]], "assistant")
+        known[key] = {x: found[x] for x in sorted(found, key=len, reverse=True) if x.strip()}
+    return known[key]
 
 
 def _each_prompts_own(rows: list[list[Any]], names: Collection[str]) -> Positions:
@@ -437,7 +541,8 @@ def _each_prompts_own(rows: list[list[Any]], names: Collection[str]) -> Position
             )
     if not any(found.own):
         raise InputError("positions chooses no token in any prompt. Choose some, or leave it out.")
-    return replace(found, own=tuple(tuple(_own(x, i) for x in row) for i, row in enumerate(found)))
+    rows = list(map(list, found.own))
+    return replace(found, own=tuple(tuple(_own(x, i) for x in row) for i, row in enumerate(rows)))
 
 
 def _from_text(text: str) -> Position:

@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from chat_templates import SHAPES, chat, chat_tokenizer
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from circuit_probe.errors import InputError
+from circuit_probe.inputs.prompts.chats import encode_chat
 from circuit_probe.inputs.prompts.positions import (
     Prompt,
     Span,
@@ -97,18 +99,38 @@ def test_a_mask_has_the_columns_of_the_padded_batch():
         mask.without_padding(np.ones((2, 4), bool))
 
 
-def test_roles_and_replies():
-    roles = ["template", "user", "template", "assistant", "template", "user", "user", "template"]
-    pieces = "user| hi| bot| yes| user| a| user| user"
-    chat = prompt(pieces, roles=roles)
-    for positions, expected in [("user", [5, 6]), ("reply", [3]), ("generated", [2])]:
-        assert read_positions(positions).indices(chat) == expected
-    assert read_positions(Span("user")).indices(chat) == [6]  # Not the template's.
+@pytest.mark.parametrize("as_ids", [False, True])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_roles_and_replies_of_a_chat_and_of_its_ids(shape, as_ids):
+    vocabulary = Vocabulary(416, chat_tokenizer(shape))
+
+    def chosen(positions, messages, after=""):
+        _, ids, roles = encode_chat(messages, vocabulary)
+        ids += vocabulary.encode([after], prepend_bos=False)[0]
+        one = Prompt(np.array(ids), vocabulary, roles=None if as_ids else roles)
+        found = read_positions(positions).indices(one)
+        return vocabulary.text([ids[i] for i in found]), found
+
+    turns = chat("Yes", "No", "Name the assistant", "\u732b user", system="Be brief.")
+    assert chosen("user", turns)[0] == chosen("user", turns[:-1])[0] == "Name the assistant"
+    assert chosen("reply", turns[:-1])[0] == "No"
+    text, reply = chosen("reply", turns)
+    assert text == "\u732b user" and chosen("generated", turns)[1] == [i - 1 for i in reply]
+    assert chosen("reply", turns, vocabulary.tokenizer.eos_token + "\n")[1] == reply
+    assert chosen("assistant", turns)[1] == chosen("user", turns)[1][-1:]  # Not the template's.
+    assert chosen("user", chat("cat dog"))[0] == "cat dog"
+    if not (as_ids and shape == "gemma"):
+        assert chosen("system", turns)[0] == "Be brief."
     with pytest.raises(InputError, match="has no system message"):
-        read_positions("system").indices(chat)
-    answered = prompt(pieces + "| x| y", roles=roles, n_prompt=8)
+        chosen("system", chat("Yes"))
+    with pytest.raises(InputError, match="has no reply"):
+        chosen("reply", chat("Yes"))
+
+
+def test_an_answer_is_the_reply_and_no_part_of_the_prompt():
+    answered = prompt("The| key| is| x| y", n_prompt=3)
     found = read_positions(["end", -1, "reply", "generated"]).by_name([answered])
-    assert found == {"end": [[7]], -1: [[7]], "reply": [[8, 9]], "generated": [[7, 8]]}
+    assert found == {"end": [[2]], -1: [[2]], "reply": [[3, 4]], "generated": [[2, 3]]}
 
 
 def test_flags_and_a_tasks_names():
