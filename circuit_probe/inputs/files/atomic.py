@@ -24,7 +24,7 @@ PathLike = str | os.PathLike[str]
 
 # A draft's name says which machine and process wrote it, so that a dead writer's can be cleared.
 _HOST = f"{zlib.crc32(socket.gethostname().encode()):08x}"
-_DRAFT = re.compile(r"\.(?:(\w{8})-(\d{1,9})-)?[0-9a-f]{32}\.partial")
+_DRAFT = re.compile(r"\.(\w{8})-(\d{1,9})-[0-9a-f]{32}\.partial")
 _ABANDONED_SECONDS = 24 * 3600  # No write takes a day.
 
 

@@ -34,17 +34,13 @@ def require(header: Sequence[str], names: Sequence[str], where: str, fix: str) -
     return found[0]
 
 
-def mistyped(cell: str, names: Sequence[str]) -> str | None:
-    """The column name that this header cell is a misspelling of, if any.
+def nearest_column(header: Sequence[str], names: Sequence[str]) -> str:
+    """A sentence to end a message with, if a column looks like one of these names, mistyped.
 
     A looser match would offer `clean_answer` for `wrong_answer`, which is worse than no hint.
     """
-    standard = {standard_name(name): name for name in names}
-    close = difflib.get_close_matches(standard_name(cell[:100]), standard, n=1, cutoff=0.8)
-    return standard[close[0]] if close else None
-
-
-def nearest_column(header: Sequence[str], names: Sequence[str]) -> str:
-    """A sentence to end a message with, if a column looks like one of these names, mistyped."""
-    slips = [cell for cell in header[:1000] if mistyped(cell, names)]
-    return f" Did you mean {slips[0]!r}?" if slips else ""
+    standard = list(map(standard_name, names))
+    for cell in header[:1000]:
+        if difflib.get_close_matches(standard_name(cell[:100]), standard, cutoff=0.8):
+            return f" Did you mean {cell!r}?"
+    return ""

@@ -15,7 +15,7 @@ from contextlib import suppress
 import numpy as np
 import pandas as pd
 
-from circuit_probe.errors import InputError, warn
+from circuit_probe.errors import InputError
 from circuit_probe.inputs.files.atomic import PathLike
 from circuit_probe.inputs.files.sheets import Unquoted, escape, split_rows, unescape
 from circuit_probe.inputs.files.text import json_value
@@ -23,7 +23,7 @@ from circuit_probe.inputs.files.text import json_value
 TEXT_COLUMNS = {
     *("prompt", "token", "next_token", "query_token", "key_token", "source", "destination"),
     *("output", "label", "source_label", "model", "path"),
-    *("attended_token", "query_source", "key_source"),
+    *("attended_token", "query_source", "key_source", "reply_token"),
 }
 """These hold text even where a spreadsheet has dropped the quotes around a "7"."""
 
@@ -34,6 +34,7 @@ _PLAIN_NAME = re.compile(r"\w+")
 _INTEGER = re.compile(r"-?(0|[1-9]\d*)")
 _FLOAT = re.compile(r"-?((0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?|inf)")
 _CONSTANTS = {"": None, "True": True, "False": False, "TRUE": True, "FALSE": False}
+_WITH_COMMA = re.compile(r"-?[\d.]+,[\d,.]+([eE][+-]?\d+)?")
 _MISSING = {"NA", "NaN", "nan"}  # What R and others write for a missing number.
 _ROWS_AT_ONCE = 50_000  # So that a large table is never all in memory as text.
 
@@ -47,7 +48,7 @@ def format_lines(table: pd.DataFrame, delimiter: str) -> Iterator[str]:
 
 
 def read_columns(lines: Iterator[str], delimiter: str, path: PathLike) -> dict[str, list[object]]:
-    numbered = {row.line: row.marked() for row in split_rows(lines, delimiter, path)}
+    numbered = {row.line: row.cells or [Unquoted()] for row in split_rows(lines, delimiter, path)}
     header, rows = numbered.pop(1, []), []
     _check_header(header, delimiter, path)
     for line, row in numbered.items():
@@ -69,7 +70,7 @@ def read_columns(lines: Iterator[str], delimiter: str, path: PathLike) -> dict[s
     }
 
 
-def parse_cell(cell: str) -> object:
+def _parse_cell(cell: str) -> object:
     """The number, truth value or missing value that a cell spells; or else the cell."""
     if _INTEGER.fullmatch(cell):
         return int(cell)
@@ -90,25 +91,25 @@ def _check_header(header: list[str], delimiter: str, path: PathLike) -> None:
 
 def _parse_column(cells: list[str], name: str, path: PathLike) -> list[object]:
     """A column in which a spreadsheet has dropped the quotes is text if any cell is."""
-    values = [parse_cell(c) if isinstance(c, Unquoted) else unescape(c) for c in cells]
+    values = [_parse_cell(c) if isinstance(c, Unquoted) else unescape(c) for c in cells]
     if name in _LIST_COLUMNS and all(cell.startswith("[") for cell in cells if cell):
         with suppress(ValueError, RecursionError):
             return [json.loads(cell) if cell else None for cell in cells]
     words = [value for value in values if isinstance(value, Unquoted)]
     is_text = isinstance(name, Unquoted) and name in TEXT_COLUMNS
-    if words and not is_text and any(type(value) in (int, float) for value in values):
-        if set(words) <= _MISSING:
+    if not is_text and (kinds := {int, float} & set(map(type, values))):
+        odd = [word for word in words if word not in _MISSING]
+        if words and not odd:
             return [None if isinstance(value, Unquoted) else value for value in values]
         if name in _INDICES_OR_NAMES:
             return [unescape(value) if isinstance(value, Unquoted) else value for value in values]
-        odd: str = next(word for word in words if word not in _MISSING)
-        warn(
-            f"{path}, column {name!r}, has {odd!r:.40} among numbers, so the whole column was "
-            "read as text."
-        )
-    elif not words and {float, str} <= set(map(type, values)):
-        odd = next(value for value in values if isinstance(value, str))
-        warn(f"{path}, column {name!r}, has the text {odd!r:.40} among numbers.")
+        # Words among integers are likely tokens. Among measurements, they are damage.
+        damaged = odd if float in kinds and 2 * len(odd) <= len(cells) else []
+        if damaged := damaged or [c for c in cells if float in kinds and _WITH_COMMA.fullmatch(c)]:
+            raise InputError(
+                f"{path}, column {name!r}, has {damaged[0]!r:.40} among numbers. Write a number "
+                "such as 1234.5, leave the cell empty, or put every cell of the column in quotes."
+            )
     if is_text or words:
         return [None if v is None else unescape(c) for c, v in zip(cells, values, strict=True)]
     return values

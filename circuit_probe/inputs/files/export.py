@@ -12,7 +12,7 @@ import pandas as pd
 from circuit_probe.errors import InputError, nearest
 from circuit_probe.inputs.files import delimited, parquet
 from circuit_probe.inputs.files.atomic import PathLike, replacing, user_path
-from circuit_probe.inputs.files.text import json_lines, json_value, lines_of, read_utf8
+from circuit_probe.inputs.files.text import json_lines, json_value, lines_of, read_text
 
 SUFFIXES = (".parquet", ".csv", ".tsv", ".jsonl")
 
@@ -31,19 +31,20 @@ _STRING_OR_CONSTANT = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|NaN|Infinity')
 
 @runtime_checkable
 class Storable(Protocol):
-    """A result that is more than one table, such as a circuit, and writes its own file."""
+    """A `cp.Result`, which writes its own file."""
 
-    def write_to(self, path: PathLike, format: str | None) -> None: ...
+    def write_to(self, path: PathLike, format: str | None = None) -> None: ...
 
 
 def export(table: pd.DataFrame | Storable, path: PathLike, *, format: str | None = None) -> None:
-    """Write a table, a circuit or a prediction's explanation to a file, whole or not at all.
+    """Write a table, or a result such as a circuit, to a file, whole or not at all.
 
     Args:
-        table: Any DataFrame, for `read_table`; an index with names or labels is kept. Or the
-            result of `find_circuit` or `explain_prediction`, for `read_circuit`.
-        path: A table's suffix gives its format: `.parquet`, which alone keeps `attrs`, `.csv`,
-            `.tsv` or `.jsonl`. The others are `.json`. Missing folders are made.
+        table: Any DataFrame, for `read_table`; an index with names or labels is kept. Or any
+            `cp.Result`, for `read_circuit`.
+        path: The file. A table's suffix gives its format: `.parquet`, which alone keeps `attrs`,
+            `.csv`, `.tsv` or `.jsonl`. A result's is `.json`, or `.html` for its page. Missing
+            folders are made.
         format: `"mib"` writes a circuit as the graph that EAP-IG and the MIB benchmark read.
 
     Example:
@@ -53,8 +54,8 @@ def export(table: pd.DataFrame | Storable, path: PathLike, *, format: str | None
         if isinstance(table, Storable):
             return table.write_to(path, format)
         raise InputError(
-            f"table is a {type(table).__name__}, but must be a pandas DataFrame, a task's circuit "
-            "or an explanation. Pass one of its tables, such as a task's .table()."
+            f"table is a {type(table).__name__}, but must be a pandas DataFrame, or a result such "
+            "as a circuit. For a task, pass its .table()."
         )
     suffix = table_format(path)
     if format is not None:
@@ -101,7 +102,7 @@ def read_table(path: PathLike) -> pd.DataFrame:
     suffix = table_format(path)
     if suffix == ".parquet":
         return parquet.read(user_path(path))
-    lines = lines_of(read_utf8(path), keep_ends=True)
+    lines = lines_of(read_text(path).encode(), keep_ends=True)
     if suffix == ".jsonl":
         columns = _json_columns(lines, path)
     else:
@@ -143,9 +144,9 @@ def _typed(name: str, values: list[object]) -> pd.Series:
 
 def _json_columns(lines: Iterator[str], path: PathLike) -> dict[str, list[object]]:
     rows = []
-    for where, row in json_lines(lines, path):
+    for number, row in json_lines(lines, path):
         if not isinstance(row, dict):
-            raise InputError(f"{where}: each line must be a JSON object.")
+            raise InputError(f"{path}, line {number}: each line must be a JSON object.")
         rows.append(row)
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: [row.get(name) for row in rows] for name in names}

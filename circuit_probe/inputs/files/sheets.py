@@ -9,13 +9,13 @@ from __future__ import annotations
 import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice, pairwise, tee
+from itertools import chain, islice, pairwise, tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from circuit_probe.errors import InputError, warn
+from circuit_probe.errors import InputError
 from circuit_probe.inputs.files.atomic import PathLike
-from circuit_probe.inputs.files.columns import matches
+from circuit_probe.inputs.files.columns import matches, nearest_column
 from circuit_probe.inputs.files.text import lines_of
 
 _DELIMITERS = ",;\t|"
@@ -35,18 +35,13 @@ def unescape(text: str) -> str:
     return text[1:] if text.startswith("'") and _FORMULA_START.match(text, 1) else str(text)
 
 
-def is_escaped(text: str) -> bool:
-    """Whether `escape` could have written this."""
-    return escape(unescape(text)) == text
-
-
 class Unquoted(str):
     """A cell that was not in quotation marks, and so may be a number."""
 
 
 class SheetRow(NamedTuple):
     line: int
-    cells: list[str]
+    cells: list[str]  # Each is `Unquoted`, unless it had quotation marks.
     source: str  # The row as it stands in the file.
 
     @property
@@ -58,15 +53,6 @@ class SheetRow(NamedTuple):
     def is_prose(self) -> bool:
         """Whether a space follows a separator, as it does a comma in a sentence."""
         return any(cell.startswith(" ") for cell in self.cells[1:])
-
-    def marked(self) -> list[str]:
-        """The cells, each `Unquoted` unless it had quotation marks, which `csv` does not tell."""
-        cells, at = [], 0
-        for cell in self.cells or [""]:
-            quoted = self.source.startswith('"', at)
-            cells.append(cell if quoted else Unquoted(cell))
-            at += len(cell) + 1 + quoted * (2 + cell.count('"'))
-        return cells
 
 
 def split_rows(
@@ -80,7 +66,7 @@ def split_rows(
     try:
         for cells in reader:
             source = "".join(islice(behind, reader.line_num - done))
-            yield SheetRow(first_line + done, [cell.replace(_NUL, "\0") for cell in cells], source)
+            yield SheetRow(first_line + done, _as_written(cells, source, reader.dialect), source)
             done = reader.line_num
     except csv.Error as error:
         raise InputError(
@@ -88,91 +74,132 @@ def split_rows(
         ) from error
 
 
-class Sheet:
-    """A file whose header is the row that has one of these names. With none, `header` is empty.
+def read_sheet(
+    data: bytes, path: PathLike, names: Sequence[str], fix: str, header_needed: bool
+) -> tuple[list[str], list[SheetRow], str]:
+    """The header, which has one of these names; the rows under it; and the separator.
 
-    Line ends inside a cell become `\\n`, unless `keep_ends`: they mostly follow the system that
-    saved the file, and not its author.
+    `fix` is the advice if there is no such header. Unless one is needed, a single column of
+    sentences may do without it.
     """
+    delimiters = "\t" * (Path(path).suffix.lower() == ".tsv") + _DELIMITERS
+    if declared := re.match(rb'"?sep=([ -~\t])"?[,;]*(?=[\r\n])', data, re.IGNORECASE):
+        data, delimiters = data[declared.end() :], declared[1].decode()  # Excel's convention.
+    # Line ends inside a cell mostly follow the system. In a file with Unix's, any other is meant.
+    lines = list(lines_of(data, keep_ends=bool(re.match(rb"[^\r\n]*\n", data))))
+    samples = {
+        each: [r for r in split_rows(lines[:_SAMPLE_LINES], each, path, strict=False) if r.width]
+        for each in delimiters
+    }
+    ranks = {
+        (each, index): _header_rank(rows, index)
+        for each, rows in samples.items()
+        for index, row in enumerate(rows[: _TITLE_ROWS + 1])
+        if matches(row.cells, names) and _lies_under_titles(rows, index, names)
+    }
+    if ranks:
+        delimiter, index = max(ranks, key=ranks.__getitem__)
+        line, header, source = samples[delimiter][index]
+        start = line + source.rstrip("\n").count("\n")
+    elif not header_needed and all(map(_are_sentences, samples.values())):
+        delimiter, header, start = delimiters[0], [names[0]], 0
+    else:
+        first = max((rows[0].cells for rows in samples.values() if rows), key=len, default=[])
+        raise InputError(
+            f"{path} needs a header with the column {names[0]}, but starts with {first!r:.200}. "
+            f"{fix}.{nearest_column(first, names)}"
+        )
+    return header, list(_body(lines[start:], start + 1, header, delimiter, path, names)), delimiter
 
-    def __init__(
-        self, data: bytes, path: PathLike, names: Sequence[str], keep_ends: bool = False
-    ) -> None:
-        delimiters = "\t" * (Path(path).suffix.lower() == ".tsv") + _DELIMITERS
-        if declared := re.match(rb'"?sep=([ -~\t])"?[,;]*(?=[\r\n])', data, re.IGNORECASE):
-            data, delimiters = data[declared.end() :], declared[1].decode()  # Excel's convention.
-        self._data, self._keep_ends, self.path = data, keep_ends, path
-        top = list(islice(lines_of(data, keep_ends), _SAMPLE_LINES))
-        self.samples = {
-            each: [row for row in split_rows(top, each, path, strict=False) if row.width]
-            for each in delimiters
-        }
-        """The first rows that are not blank, as each separator splits them, the usual one first."""
-        ranks = {
-            (each, index): _header_rank(rows, index)
-            for each, rows in self.samples.items()
-            for index, row in enumerate(rows[: _TITLE_ROWS + 1])
-            if matches(row.cells, names) and _lies_under_titles(rows, index, names)
-        }
-        self.delimiter, self.header, self.body_line = delimiters[0], list[str](), 1
-        if ranks:
-            self.delimiter, index = max(ranks, key=ranks.__getitem__)
-            line, self.header, source = self.samples[self.delimiter][index]
-            self.body_line = line + source.rstrip("\n").count("\n") + 1
-            if index:
-                warn(f"{path}: the {index} row(s) above the header on line {line} were skipped.")
 
-    def body(self) -> Iterator[str]:
-        """The lines under the header, of which the first is number `body_line`."""
-        return islice(lines_of(self._data, self._keep_ends), self.body_line - 1, None)
+def _body(
+    lines: list[str],
+    first_line: int,
+    header: list[str],
+    delimiter: str,
+    path: PathLike,
+    names: Sequence[str],
+) -> Iterator[SheetRow]:
+    """The rows that are not blank, each with a cell for every column."""
+    # A header with a space after each separator shows that one such space belongs to no cell.
+    dialect: dict[str, Any] = {"skipinitialspace": all(n.startswith(" ") for n in header[1:])}
+    if delimiter == "\t":
+        dialect = {"quoting": _tab_quoting(lines, first_line, len(header), path)}
+    if len(header) == 1:
+        yield from _one_column(iter(lines), first_line, delimiter, path)
+        return
+    n_named, key_is_first = SheetRow(0, header, "").width, matches(header, names) == [0]
+    for row in split_rows(lines, delimiter, path, first_line, **dialect):
+        if not (width := row.width) or list(map(str.strip, row.cells)) == [*map(str.strip, header)]:
+            continue
+        # Any cell may be the one that a short row lacks, unless it has only the first.
+        is_short = len(row.cells) < n_named and not (len(row.cells) == 1 and key_is_first)
+        if is_short or width > len(header):
+            fix = f"Put double quotes around a cell that contains {delimiter!r}."
+            raise InputError(
+                f"{path}, line {row.line}: {len(row.cells)} cells under a header of {len(header)}. "
+                + ("Complete the row: an empty cell needs its separator too." if is_short else fix)
+            )
+        yield row._replace(cells=row.cells + [Unquoted()] * (len(header) - len(row.cells)))
 
-    def rows(self, needed: Sequence[int]) -> Iterator[SheetRow]:
-        """The rows that are not blank. One that lacks a `needed` column is refused."""
-        header, short = self.header, []
-        # A header with a space after each separator shows that such spaces belong to no cell.
-        dialect: dict[str, Any] = {"skipinitialspace": all(n.startswith(" ") for n in header[1:])}
-        if self.delimiter == "\t":
-            dialect = {} if self.check_quoting() else {"quoting": csv.QUOTE_NONE}
-        for row in split_rows(self.body(), self.delimiter, self.path, self.body_line, **dialect):
-            if not (width := row.width) or row.cells == header:
-                continue
-            if len(row.cells) <= max(needed) or width > len(header):
-                fix = f"Put double quotes around a cell that contains {self.delimiter!r}."
-                raise InputError(
-                    f"{self.path}, line {row.line}: {len(row.cells)} cells under a header of "
-                    f"{len(header)}. {fix if width > len(header) else 'Complete the row.'}"
-                )
-            if any(map(str.strip, header[len(row.cells) :])):
-                short.append(row.line)
+
+def _one_column(
+    lines: Iterator[str], number: int, delimiter: str, path: PathLike
+) -> Iterator[SheetRow]:
+    """With one column, a line that is not one quoted cell is the cell as it stands."""
+    for line in lines:
+        row = SheetRow(number, [Unquoted(text := line.rstrip("\r\n"))], line)
+        is_one_cell = re.fullmatch(r'"[^"]*(""[^"]*)*"', text.rstrip(delimiter))
+        if line.startswith('"') and (is_one_cell or line.count('"') % 2):
+            row = next(split_rows(chain([line], lines), delimiter, path, number))
+            if row.width > 1:
+                raise InputError(f"{path}, line {number}: a quotation mark is misplaced.")
+        if text.strip(delimiter + " \t"):
             yield row
-        if short:
-            warn(
-                f"{self.path}: {len(short)} row(s), first line {short[0]}, have fewer cells than "
-                "the header. The missing ones were taken to be the last."
-            )
+        number += row.source.count("\n")
 
-    def check_quoting(self) -> bool:
-        """Whether a tab-separated file quotes its cells as CSV does. Many have no quoting."""
-        joined_at, text_types = None, set()
-        try:
-            for row in split_rows(self.body(), "\t", self.path, self.body_line):
-                lines = [line.split("\t") for line in row.source.split("\n") if line.strip()]
-                if len(lines) > 1 and all(len(c) == len(self.header) and c[0] for c in lines):
-                    joined_at = joined_at or row.line
-                else:
-                    text_types |= {type(c) for c in row.marked() if c and not _NUMBER.fullmatch(c)}
-        except InputError:
-            return False
-        # Where all other text is quoted too, the quotation marks are surely the writer's.
-        if joined_at and text_types != {str}:
-            doubt = (
-                f"{self.path}, line {joined_at}: a quotation mark joins lines that each look "
-                "like a row. Save the file as CSV or JSON, which leave no doubt."
-            )
-            if len(self.header) > 1:
-                raise InputError(doubt)
-            warn(doubt)
-        return True
+
+def _as_written(cells: list[str], source: str, dialect: Any) -> list[str]:
+    """Restore what `csv` does not tell: which cells had no quotes, and their own leading spaces."""
+    written, at = list[str](), 0
+    for cell in cells:
+        start = at
+        while dialect.skipinitialspace and source.startswith(" ", at):
+            at += 1
+        quoted = dialect.quoting != csv.QUOTE_NONE and source.startswith('"', at)
+        spaces, cell = source[start + bool(written) : at], cell.replace(_NUL, "\0")
+        written.append(cell if quoted else Unquoted(spaces + cell))
+        at += len(cell) + 1 + quoted * (2 + cell.count('"'))
+    return written
+
+
+def _tab_quoting(lines: list[str], first_line: int, n_columns: int, path: PathLike) -> int:
+    """Whether a tab-separated file quotes its cells as CSV does. Many have no quoting."""
+    joined_at, text_types = None, set()
+    try:
+        for row in split_rows(lines, "\t", path, first_line):
+            parts = [line.split("\t") for line in row.source.split("\n") if line.strip()]
+            if len(parts) > 1 and all(len(cells) == n_columns and cells[0] for cells in parts):
+                joined_at = joined_at or row.line
+            else:
+                text_types |= {type(c) for c in row.cells if c and not _NUMBER.fullmatch(c)}
+    except InputError:
+        return csv.QUOTE_NONE
+    # Where all other text is quoted too, the quotation marks are surely the writer's.
+    if joined_at and Unquoted in text_types:
+        raise InputError(
+            f"{path}, line {joined_at}: a quotation mark joins lines that each look like a row. "
+            "Save the file as CSV or JSON, which leave no doubt."
+        )
+    return csv.QUOTE_MINIMAL
+
+
+def _are_sentences(rows: list[SheetRow]) -> bool:
+    """Whether these are one column of text, with nothing at the top that could be its name."""
+    if not rows or 2 * sum(row.width > 1 and not row.is_prose for row in rows) > len(rows):
+        return False
+    first, *others = (len(row.source.split()) for row in rows[:3])
+    return first > max(3, rows[0].width) and 1 not in others
 
 
 def _lies_under_titles(rows: list[SheetRow], index: int, names: Sequence[str]) -> bool:

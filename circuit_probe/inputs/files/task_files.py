@@ -1,4 +1,4 @@
-"""A task as columns, and the files that hold them."""
+"""A task as columns, and a user's table as the arguments of a task."""
 
 from __future__ import annotations
 
@@ -8,40 +8,54 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from circuit_probe.errors import InputError, is_integer, nearest, warn
+from circuit_probe.errors import InputError, is_integer, nearest
 from circuit_probe.inputs.files.atomic import PathLike
-from circuit_probe.inputs.files.columns import matches, mistyped, require, standard_name
-from circuit_probe.inputs.files.user_tables import POSITION, Columns, list_in, read_user_columns
+from circuit_probe.inputs.files.columns import matches, nearest_column, require, standard_name
+from circuit_probe.inputs.files.sheets import Unquoted
+from circuit_probe.inputs.files.text import parse_json
+from circuit_probe.inputs.files.user_tables import (
+    Columns,
+    UserTable,
+    chat_in,
+    list_in,
+    read_columns,
+)
 
 FUNCTION = "function"
 """What stands for a metric that a file cannot hold."""
 
+_SETTINGS = ("metric", "unequal", "long_answers", "reply_tokens", "chat_template_kwargs")
+"""These have one value for the whole task."""
 # Each argument of `Task`, and the names that its column may have.
 _NAMES = {
     "clean": ("clean", "clean_ids", "clean_messages"),
     "corrupt": ("corrupt", "corrupted", "corrupt_ids", "corrupt_messages"),
-    "answers": ("answers", "answer", "correct_idx"),
-    "wrong": ("wrong", "wrong_answers", "wrong_answer", "incorrect_idx"),
-    "metric": ("metric",),
-    "unequal": ("unequal",),
-    "long_answers": ("long_answers",),
-}
+    "answers": ("answers", "answer", "answer_ids", "answer_id", "correct_idx"),
+    "wrong": ("wrong", "wrong_answers", "wrong_answer", "wrong_ids", "wrong_id", "incorrect_idx"),
+} | {name: (name,) for name in _SETTINGS}
 _FIELD_OF = {name: field for field, names in _NAMES.items() for name in names}
-_SETTINGS = ("metric", "unequal", "long_answers")  # These have one value for the whole task.
+_POSITION, _SPAN = "position_", "span:"  # What a position's column, and a span's cell, start with.
+_NOT_TEXT = ("_ids", "_id", "_idx", "_messages")
+_BOOKKEEPING = re.compile(
+    r"(pair_|prompt_)?(id|idx|index|number)|n|no|row|notes?|comments?|source|split|template"
+    r"|category|kind|type|group|unnamed.*|.*_pos(ition)?s?"
+)
+"""The names of columns that surely hold no answers."""
 _NUMBER = re.compile(r"\s*[-+]?\d{1,18}(\.0+|(\.\d+)?E\+\d\d)?\s*")
 _ITEM_OF_COLUMN = re.compile(r"(.+)\[(\d{1,9})\]")  # As in "answers[0]".
-_SPAN = re.compile(r".*\b(\d\d)(\d\d)\D+\1")  # As in "from 1732 to 17".
+_YEARS = re.compile(r".*\b(\d\d)(\d\d)\D+\1")  # As in "from 1732 to 17".
 
 
 def task_columns(fields: Mapping[str, Any]) -> Columns:
     """Columns that mean the same in every format: text that looks like a number is in a list."""
     first = fields["clean"][0]
     form = "" if isinstance(first, str) else "_ids" if isinstance(first[0], int) else "_messages"
-    columns = {side + form: fields[side] for side in ("clean", "corrupt")}
-    if form == "_messages":
-        columns = {name: list(map(json.dumps, chats)) for name, chats in columns.items()}
+    columns = {
+        side + form: list(map(json.dumps, fields[side])) if form == "_messages" else fields[side]
+        for side in ("clean", "corrupt")
+    }
     for name in ("answers", "wrong"):
-        if rows := fields[name]:
+        if rows := fields.get(name):
             if len({type(token) for row in rows for token in row}) > 1:
                 columns[name] = list(map(json.dumps, rows))
             else:
@@ -50,11 +64,18 @@ def task_columns(fields: Mapping[str, Any]) -> Columns:
     n_pairs = len(fields["clean"])
     columns["metric"] = [fields["metric"]] * n_pairs
     for name, places in fields["positions"].items():
-        plain = all(_is_word(at) and _integer(at) is at for at in places)
-        columns[POSITION + name] = [
-            at if plain or is_integer(at) else json.dumps([at]) for at in places
+        plain = all(
+            _is_word(at) and _integer(at) is at and not at.startswith(_SPAN) for at in places
+        )
+        spans = all(isinstance(at, dict) and list(at) == ["span"] for at in places)
+        columns[_POSITION + name] = [
+            _SPAN + at["span"] if spans else at if plain or is_integer(at) else json.dumps([at])
+            for at in places
         ]
-    return columns | {name: [fields[name]] * n_pairs for name in _SETTINGS[1:] if name in fields}
+    for name in _SETTINGS[1:]:
+        if (value := fields.get(name)) is not None:
+            columns[name] = [json.dumps(value) if isinstance(value, dict) else value] * n_pairs
+    return columns
 
 
 def read_task_file(
@@ -62,55 +83,32 @@ def read_task_file(
 ) -> dict[str, Any]:
     """The arguments of `Task`. Those of the `settings` that are not `None` replace the file's."""
     own_names = _checked_names(own_names)
-    columns = _renamed(_read(path, own_names), own_names, path)
-    header, fields = list(columns), dict[str, Any]()
-    if not any(columns.values()):
+    keys = [
+        _ITEM_OF_COLUMN.sub(r"\1", n) for ours, n in own_names.items() if _role(ours) == "clean"
+    ]
+    table = read_columns(path, "task", keys or _NAMES["clean"], _naming_fix("clean"))
+    if not table.numbers:
         raise InputError(f"{path} holds no pairs.")
-    for field, names in _NAMES.items():
-        if field in ("clean", "corrupt") or matches(header, names):
-            name = header[require(header, names, str(path), _naming_fix(field))]
-            fields[field] = _values(name, columns[name], field, path)
-            if field in ("answers", "wrong"):
-                _check_numbers(name, columns[name], field, fields["clean"], path)
-            if others := [n for n in header if n != name and standard_name(n) in names]:
-                warn(
-                    f"{path}: the column {name!r} was read, and not {others[0]!r}. To choose, pass "
-                    f"columns={{{standard_name(others[0])!r}: {others[0]!r}}} (--columns)."
-                )
-    fields["positions"] = {
-        name.strip()[len(POSITION) :]: _positions(name, cells, path)
-        for name, cells in columns.items()
-        if standard_name(name).startswith(POSITION)
-    }
-
-    if _read_spans(fields, columns, path):
-        fields["metric"] = ["prob_diff"]
-    for name in _SETTINGS:
-        stored = sorted({str(cell).strip() for cell in fields.pop(name, []) if cell})
-        if settings[name] is None and (len(stored) > 1 or FUNCTION in stored):
-            raise InputError(f"{path} gives the {name} as {' and '.join(stored)}. Pass {name}=.")
-        if settings[name] is not None or stored:
-            fields[name] = stored[0] if settings[name] is None else settings[name]
-    _check_unread(fields, [name for name in header if not _is_known(name)], path)
-    if "metric" not in fields and looks_like_right_and_wrong(fields):
-        fields["metric"] = "log_prob"
-        name = header[matches(header, _NAMES["answers"])[0]]
-        warn(
-            f"{path}: every pair has two answers and no wrong one, so both count as right. If the "
-            f'second is wrong, pass columns={{"answers": "{name}[0]", "wrong": "{name}[1]"}} '
-            '(--columns). If both are right, pass metric="log_prob".'
-        )
+    columns = _renamed(_flattened(table, own_names), own_names, path)
+    fields: dict[str, Any] = {"positions": {}}
+    for name, cells in columns.items():
+        if _role(name).startswith(_POSITION):
+            fields["positions"][name.strip()[len(_POSITION) :]] = _positions(name, cells, path)
+    for field in _NAMES:
+        if settings.get(field) is not None:
+            fields[field] = settings[field]
+        elif (name := _column_for(field, columns, path)) is None:
+            continue
+        elif field in ("clean", "corrupt"):
+            fields[field] = _ids(name, columns[name], field, path) or [*map(chat_in, columns[name])]
+        elif field in ("answers", "wrong"):
+            fields[field] = _answers(name, columns[name], field, fields["clean"], path)
+        elif (value := _setting(field, columns[name], path)) is not None:
+            fields[field] = value
+    fields = _greater_than(fields, columns, path) or fields
+    if "metric" not in fields:
+        _check_nothing_was_missed(fields, list(columns), path)
     return fields
-
-
-def looks_like_right_and_wrong(fields: Mapping[str, Any]) -> bool:
-    """Whether each pair's answers may be `[right, wrong]`, as many notebooks write them."""
-    rows = fields.get("answers") or [None]
-    two_each = all(isinstance(row, list) and len(row) == 2 for row in rows)
-    if not two_each or fields.get("wrong"):
-        return False
-    is_one_answer = fields.get("long_answers") == "first" and is_integer(rows[0][0])
-    return not is_one_answer and any(str(a).strip() != str(b).strip() for a, b in rows)
 
 
 def _checked_names(given: Mapping[str, str] | str | None) -> dict[str, str]:
@@ -130,22 +128,27 @@ def _checked_names(given: Mapping[str, str] | str | None) -> dict[str, str]:
         if not isinstance(ours, str) or not _is_known(ours):
             raise InputError(
                 f"columns has the key {ours!r}, but the keys are {', '.join(_NAMES)} and "
-                f"{POSITION}NAME; the file's own names are the values.{nearest(ours, _FIELD_OF)}"
+                f"{_POSITION}NAME; the file's own names are the values.{nearest(ours, _FIELD_OF)}"
             )
     return dict(given)
 
 
-def _read(path: PathLike, own_names: dict[str, str]) -> Columns:
-    theirs = {ours: _ITEM_OF_COLUMN.sub(r"\1", name) for ours, name in own_names.items()}
-    named = [*theirs.values(), *own_names.values()]
-    clean = [name for ours, name in theirs.items() if standard_name(ours) in _NAMES["clean"]]
-    return read_user_columns(
-        path,
-        "task",
-        clean or _NAMES["clean"],
-        is_used=lambda name: _is_known(name) or bool(matches([name], named)),
-        fix=_naming_fix("clean"),
-    )
+def _flattened(table: UserTable, own_names: dict[str, str]) -> Columns:
+    """With a column for each entry of `positions`, and for each value that serves every pair."""
+    columns, beside = dict(table.columns), dict(table.beside)
+    if isinstance(beside.get("positions"), dict):
+        beside |= {_POSITION + name: at for name, at in beside["positions"].items()}
+    if any(isinstance(cell, dict) for cell in columns.get("positions", ())):
+        cells = [cell if isinstance(cell, dict) else {} for cell in columns.pop("positions")]
+        columns |= {
+            _POSITION + n: [c.get(n) for c in cells] for n in {k: 0 for c in cells for k in c}
+        }
+    for name, value in beside.items():
+        if value is not None and (_is_known(name) or matches([name], list(own_names.values()))):
+            columns.setdefault(
+                name, value if isinstance(value, list) else [value] * len(table.numbers)
+            )
+    return columns
 
 
 def _renamed(columns: Columns, own_names: dict[str, str], path: PathLike) -> Columns:
@@ -170,81 +173,110 @@ def _item(cell: object, index: int, name: str, path: PathLike) -> object:
     if not isinstance(cell, list) or index >= len(cell):
         raise InputError(f"{path}: columns names {name}, but a cell there is {cell!r:.60}.")
     item = cell[index]
-    return (
-        [item] if is_integer(item) or (isinstance(item, str) and _NUMBER.fullmatch(item)) else item
-    )
+    return [item] if is_integer(_integer(item)) else item
 
 
-def _values(name: str, cells: list[Any], field: str, path: PathLike) -> list[Any]:
-    name = standard_name(name)
-    if name.endswith(("_ids", "_idx", "_messages")):
-        values = [_integer(list_in(cell)) for cell in cells]
-        if odd := [index for index, value in enumerate(values) if isinstance(value, str)]:
+def _column_for(field: str, columns: Columns, path: PathLike) -> str | None:
+    """Text is read before its ids. Two columns of one form must agree."""
+    header = list(columns)
+    if field not in ("clean", "corrupt") and not matches(header, _NAMES[field]):
+        return None
+    name = header[require(header, _NAMES[field], str(path), _naming_fix(field))]
+    for other in header:
+        same_form = standard_name(other).endswith(_NOT_TEXT) == standard_name(name).endswith(
+            _NOT_TEXT
+        )
+        if _role(other) == field and same_form and columns[other] != columns[name]:
             raise InputError(
-                f"{path}: Pair {odd[0]}: {name} is {values[odd[0]]!r:.60}, but must hold token "
-                f"ids. For text, name the column {field}."
+                f"{path}: {name!r} and {other!r} both give the {field}, and differ. Choose one, as "
+                f"with columns={{{standard_name(other)!r}: {other!r}}} (--columns)."
             )
-        return values
-    return list(map(list_in, cells)) if field in ("answers", "wrong") else cells
+    return name
 
 
-def _check_numbers(name: str, cells: list[Any], field: str, clean: Any, path: PathLike) -> None:
-    """After "1+1=", the answer 2 could be a text or an id."""
-    start, ids = f"{path}: the numbers under {name} were read as", _NAMES[field][-1]
-    if standard_name(name) == ids:
-        return
-    as_ids = list(filter(is_integer, cells))
-    if as_ids and any(isinstance(prompt, str) for prompt in clean):
-        warn(
-            f"{start} token ids. If they are, name the column {ids}. If they are text, store "
-            f'them as such: "{as_ids[0]}", or " {as_ids[0]}" with its space.'
+def _ids(name: str, cells: list[Any], field: str, path: PathLike) -> list[Any] | None:
+    """The values of a column whose name says that it holds ids, or messages."""
+    if not standard_name(name).endswith(_NOT_TEXT):
+        return None
+    values = [_integer(list_in(cell)) for cell in cells]
+    if odd := [index for index, value in enumerate(values) if isinstance(value, str)]:
+        raise InputError(
+            f"{path}: Pair {odd[0]}: {name} is {values[odd[0]]!r:.60}, but must hold token ids, "
+            f"or messages as JSON. For text, name the column {field}."
         )
-    elif as_text := [cell for cell in cells if isinstance(cell, str) and cell.isdecimal()]:
-        warn(f"{start} text, such as {as_text[0]!r}. If they are token ids, name the column {ids}.")
+    return values
 
 
-def _check_unread(fields: dict[str, Any], unread: list[str], path: PathLike) -> None:
-    """Warn of columns that were probably meant to count. Only a misspelling gets a hint."""
-    for name in unread:
-        if (meant := mistyped(name, list(_FIELD_OF))) and _FIELD_OF[meant] not in fields:
-            field = _FIELD_OF[meant]
-            warn(
-                f"{path} has no column named {field}, so the task has none. Did you mean {name!r}?"
-            )
-            unread = [other for other in unread if other != name]
-    like_answers = [n for n in unread if re.search("answer|wrong|correct", standard_name(n))]
-    if "answers" not in fields and "metric" not in fields and unread:
-        warn(
-            f"{path} has no column named answers, only {unread!r:.200}: the metric is kl. "
-            f"{_naming_fix('answers')}."
+def _answers(
+    name: str, cells: list[Any], field: str, clean: list[Any], path: PathLike
+) -> list[Any]:
+    """After "1+1=", a bare 2 could be a text or an id."""
+    if ids := _ids(name, cells, field, path):
+        return ids
+    bare = [c for c in cells if isinstance(c, Unquoted) and re.fullmatch(r"(0|[1-9]\d*)(\.0)?", c)]
+    # In CSV, numbers among other text are text too.
+    numbers = bare if len(bare) == len(cells) else list(filter(is_integer, cells))
+    if numbers and isinstance(clean[0], list) and all(map(is_integer, clean[0])):
+        return [_integer(cell) if isinstance(cell, Unquoted) else cell for cell in cells]
+    if numbers:
+        ids_name = "answer_ids" if field == "answers" else "wrong_ids"
+        raise InputError(
+            f"{path}: the numbers under {name}, such as {numbers[0]}, may be text or token ids. "
+            f"For ids, name the column {ids_name}, or pass columns={{{ids_name!r}: {name!r}}} "
+            f'(--columns). For text, put each in quotation marks: "{numbers[0]}", or '
+            f'" {numbers[0]}" with its space; in a spreadsheet, type ["{numbers[0]}"].'
         )
-    elif like_answers and "wrong" not in fields and "metric" not in fields:
-        warn(
-            f"{path} has no column named wrong, and {like_answers!r:.200} was not read. "
-            f"{_naming_fix('wrong')}."
+    return [list_in(str(cell) if isinstance(cell, str) else cell) for cell in cells]
+
+
+def _positions(name: str, cells: list[Any], path: PathLike) -> list[object]:
+    """Indices, spans, or text to find. Text that could be taken for either is in a list of one."""
+    values = [_integer(list_in(str(c) if isinstance(c, str) else c)) for c in cells]
+    values = [
+        {"span": at.removeprefix(_SPAN)} if isinstance(at, str) and at.startswith(_SPAN) else at
+        for at in values
+    ]
+    texts = [index for index, value in enumerate(values) if isinstance(value, str)]
+    if texts and any(map(is_integer, values)):  # More likely a damaged number than text.
+        raise InputError(
+            f"{path}: Pair {texts[0]}: {name} is {values[texts[0]]!r:.60}, among indices. Give an "
+            'integer; or, for text to find, write such cells as lists, like ["1732"].'
         )
-    like_positions = [n for n in unread if re.search(r"(^|_)pos(ition)?s?(_|$)", standard_name(n))]
-    if like_positions and not fields["positions"]:
-        warn(f"{path}: {like_positions!r:.200} was not read. {_naming_fix(POSITION + 'subject')}.")
+    return [value[0] if isinstance(value, list) and len(value) == 1 else value for value in values]
 
 
-def _read_spans(fields: dict[str, Any], columns: Columns, path: PathLike) -> bool:
+def _setting(name: str, cells: list[Any], path: PathLike) -> object:
+    """The one value that a column gives the whole task, or `None` if it is blank."""
+    texts = (
+        json.dumps(c) if isinstance(c, dict) else str(c).strip() for c in cells if c is not None
+    )
+    stored = sorted(set(texts) - {""})
+    if len(stored) > 1 or FUNCTION in stored:
+        raise InputError(f"{path} gives the {name} as {' and '.join(stored)}. Pass {name}=.")
+    if stored and name == "chat_template_kwargs":
+        return parse_json(stored[0], f"{path}, column {name}")
+    return _integer(stored[0]) if stored else None
+
+
+def _greater_than(
+    fields: dict[str, Any], columns: Columns, path: PathLike
+) -> dict[str, Any] | None:
     """EAP-IG's greater-than file gives the first year's last two digits, in place of answers.
 
     If this is such a file, the later years become the answers, and the others the wrong tokens.
     """
     header = list(columns)
     found = matches(header, ("correct_idx", "label"))
-    if "wrong" in fields or not found or matches(header, ("answers", "answer")):
-        return False
+    if "wrong" in fields or not found or matches(header, _NAMES["answers"][:-1]):
+        return None
     years = list(map(_integer, columns[header[found[0]]]))
-    spans = [_SPAN.fullmatch(text) if isinstance(text, str) else None for text in fields["clean"]]
+    spans = [_YEARS.fullmatch(text) if isinstance(text, str) else None for text in fields["clean"]]
     fits = [
         span is not None and is_integer(year) and year == int(span[2])
         for span, year in zip(spans, years, strict=False)
     ]
     if sum(fits) <= len(spans) / 2:
-        return False
+        return None
     if not all(fits):
         odd = fits.index(False)
         raise InputError(
@@ -252,9 +284,22 @@ def _read_spans(fields: dict[str, Any], columns: Columns, path: PathLike) -> boo
             f"{fields['clean'][odd]!r:.200}. In the other pairs it is the first year's last two "
             "digits, and the prompt ends with that century. Correct the pair, or remove it."
         )
-    fields["answers"] = [[f"{later:02}" for later in range(year + 1, 100)] for year in years]
-    fields["wrong"] = [[f"{rest:02}" for rest in range(year + 1)] for year in years]
-    return True
+    answers = [[f"{later:02}" for later in range(year + 1, 100)] for year in years]
+    wrong = [[f"{rest:02}" for rest in range(year + 1)] for year in years]
+    return {"metric": "prob_diff"} | fields | {"answers": answers, "wrong": wrong}
+
+
+def _check_nothing_was_missed(fields: dict[str, Any], header: list[str], path: PathLike) -> None:
+    """Which answers a task has decides its metric, so a column that holds them must not be lost."""
+    unread = [n for n in header if not _is_known(n) and not _BOOKKEEPING.fullmatch(_role(n))]
+    missing = "wrong" if "answers" in fields else "answers"
+    if unread and missing not in fields and "reply_tokens" not in fields:
+        metric = "log_prob" if missing == "wrong" else "kl"
+        raise InputError(
+            f"{path} has no column named {missing}, and {unread!r:.200} would not be read. "
+            f"{_naming_fix(missing)}. If the task has none, pass metric={metric!r} (--metric)."
+            + nearest_column(unread, _NAMES[missing])
+        )
 
 
 def _naming_fix(field: str) -> str:
@@ -267,25 +312,13 @@ def _role(name: str) -> str:
 
 
 def _is_known(name: str) -> bool:
-    return _role(name) in _NAMES or _role(name).startswith(POSITION)
+    return _role(name) in _NAMES or _role(name).startswith(_POSITION)
 
 
 def _is_word(token: object) -> bool:
     """Whether this is text that would read back as text from any format."""
     plain = isinstance(token, str) and token.isprintable() and token.strip()
     return bool(plain) and not str(token).isdecimal() and list_in(token) is token
-
-
-def _positions(name: str, cells: list[Any], path: PathLike) -> list[object]:
-    """Indices, or text to find. Text that could be taken for an index is in a list of one."""
-    values = [_integer(list_in(cell)) for cell in cells]
-    texts = [index for index, value in enumerate(values) if isinstance(value, str)]
-    if texts and any(map(is_integer, values)):  # More likely a damaged number than text.
-        raise InputError(
-            f"{path}: Pair {texts[0]}: {name} is {values[texts[0]]!r:.60}, among indices. Give an "
-            'integer; or, for text to find, write such cells as lists, like ["1732"].'
-        )
-    return [value[0] if isinstance(value, list) and len(value) == 1 else value for value in values]
 
 
 def _integer(cell: object) -> Any:

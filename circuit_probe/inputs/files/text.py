@@ -2,46 +2,38 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from circuit_probe.errors import InputError, warn
+import webencodings
+
+from circuit_probe.errors import InputError
 from circuit_probe.inputs.files.atomic import PathLike, user_path
 
 MAX_DEPTH = 100  # Deeper JSON would fail later, in `repr` or `copy`, and far from its cause.
 
 
 def read_text(path: PathLike) -> str:
-    """UTF-8, UTF-16 or UTF-32; failing those, Windows-1252 with a warning."""
-    return read_utf8(path).decode()
-
-
-def read_utf8(path: PathLike) -> bytes:
-    """A file's text in UTF-8. As one `str`, a single emoji would make it four times the size."""
+    """UTF-8, or UTF-16 with its mark. Other encodings cannot be told apart, so none is guessed."""
     try:
-        data = user_path(path).read_bytes()
+        return webencodings.decode(user_path(path).read_bytes(), "utf-8", errors="strict")[0]
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    try:
-        blocks = (data[at : at + 2**20] for at in range(0, len(data), 2**20))
-        return b"".join(text.encode() for text in codecs.iterdecode(blocks, _unicode_form(data)))
     except UnicodeDecodeError as error:
-        # Valid multi-byte characters beside the bad byte mean a damaged or mixed UTF-8 file.
-        legacy = b"\0" not in data and data.decode("utf-8", "ignore").isascii()
-        if not legacy or "\ufffd" in (text := data.decode("cp1252", "replace")):
-            near = error.object[error.start : error.start + 20]
-            raise InputError(
-                f"{path} is not text in one known encoding (see {near!r}). Save it as UTF-8."
-            ) from error
-    warn(f"{path} is not UTF-8, so it was read as Windows-1252.")
-    return text.encode()
+        near = error.object[error.start : error.start + 20]
+        raise InputError(
+            f"{path} is not Unicode text (see {near!r}). Save it as UTF-8: in Excel, as the type "
+            '"CSV UTF-8"; or with iconv -f ITS_ENCODING -t UTF-8.'
+        ) from error
 
 
 def lines_of(data: bytes, keep_ends: bool = False) -> Iterator[str]:
-    """Each line with its end, which becomes `\\n` unless it is kept."""
+    """Each line of UTF-8 with its end, which becomes `\\n` unless it is kept.
+
+    Files are held as bytes, since one emoji would make a `str` four times the size.
+    """
     return io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="" if keep_ends else None)
 
 
@@ -69,12 +61,11 @@ def read_json_object(path: PathLike) -> dict[str, Any]:
     return value
 
 
-def json_lines(lines: Iterable[str], path: PathLike) -> Iterator[tuple[str, Any]]:
-    """Each line as (where it is, its value)."""
+def json_lines(lines: Iterable[str], path: PathLike) -> Iterator[tuple[int, Any]]:
+    """The number and the value of each line that is not blank."""
     for number, line in enumerate(lines, start=1):
         if line.strip():
-            where = f"{path}, line {number}"
-            yield where, parse_json(line.rstrip("\r\n"), where)
+            yield number, parse_json(line.rstrip("\r\n"), f"{path}, line {number}")
 
 
 def json_value(value: object) -> object:
@@ -96,13 +87,3 @@ def _is_deep(value: object) -> bool:
         inner = (item for v in level for item in (v.values() if isinstance(v, dict) else v))
         level = [item for item in inner if isinstance(item, list | dict)]
     return bool(level)
-
-
-def _unicode_form(data: bytes) -> str:
-    # UTF-16 without a mark shows as a zero in every other byte.
-    even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)
-    if not (found := json.detect_encoding(data)).endswith(("8", "-le", "-be")):
-        return found
-    if max(even, odd) > min(len(data), 4096) / 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"

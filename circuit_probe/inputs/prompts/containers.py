@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from circuit_probe.errors import InputError, warn
+from circuit_probe.errors import InputError
 from circuit_probe.inputs.files.columns import matches
-from circuit_probe.inputs.files.prompt_files import SUFFIXES, read_prompt_file
+from circuit_probe.inputs.files.prompt_files import read_prompt_file
+from circuit_probe.inputs.files.user_tables import SUFFIXES
 
 _FIELDS = ("input_ids", "prompt", "text", "messages")  # Where prompts are, in order of preference.
 _COLUMN_FIX = "Name that column prompt, or read the file yourself and pass the column as a list"
@@ -24,14 +25,10 @@ class Unpadded(list[int]):
 
 def list_prompts(given: object) -> list[Any]:
     """All strings, all chats (lists of messages), or all sequences of ids."""
+    _refuse_file_names(given)
     items = _as_list(given)
     if any(isinstance(item, str) for item in items):
         items = [checked_text(item, f"Prompt {index}") for index, item in enumerate(items)]
-        if path := next(filter(_names_file, items[:100]), None):
-            warn(
-                f"The prompt {path!r} is the name of a file, and is scored as text. To read the "
-                "file, pass it as a pathlib.Path (--prompts)."
-            )
     elif any(map(is_chat, items)):
         items = [_checked_chat(item, index) for index, item in enumerate(items)]
     return items
@@ -128,7 +125,21 @@ def _checked_chat(item: Any, index: int) -> list[dict[str, Any]]:
     return [dict(message) for message in item]
 
 
-def _names_file(text: str) -> bool:
+def _refuse_file_names(given: object) -> None:
     """A bare word, such as "data" or "README", is more likely meant as a word."""
-    like_path = text.lower().endswith(SUFFIXES) or "/" in text or os.sep in text
-    return like_path and os.path.isfile(os.path.expanduser(text.replace("\0", " ")))
+
+    def names_file(text: object) -> bool:
+        if not isinstance(text, str):
+            return False
+        has_suffix = text.lower().endswith((".txt", *SUFFIXES))
+        exists = os.path.isfile(os.path.expanduser(text.replace("\0", " ")))
+        mistyped = has_suffix and text is given and len(text.split()) == 1
+        return mistyped or (exists and (has_suffix or "/" in text or os.sep in text))
+
+    listed = given if isinstance(given, list | tuple) else [given]
+    if listed and all(map(names_file, listed)):
+        raise InputError(
+            f"The prompt {listed[0]!r:.200} is the name of a file. To read the file, pass "
+            f"pathlib.Path({listed[0]!r:.200}) (--prompts). To use the name as text, pass "
+            '{"text": [the name]}.'
+        )
