@@ -47,10 +47,10 @@ def read_prompt_file(
     for row, prompt in enumerate(prompts):
         is_chat = isinstance(prompt, list) and prompt and isinstance(prompt[0], dict)
         if not is_chat and not (isinstance(prompt, str) and prompt.strip()):
+            found = "missing" if prompt is None else repr(prompt)
             raise InputError(
-                f"{table.where(row)}: the prompt is {'missing' if prompt is None else repr(prompt):.60}, "
-                "but must be text that is not blank, or a chat. Fill it in, or remove it: to skip "
-                "it would renumber the others."
+                f"{table.where(row)}: the prompt is {found:.60}, but must be a chat, or text that "
+                "is not blank. Fill it in or remove it: to skip it would renumber the others."
             )
     if not group_column:
         return PromptFile(prompts, None)

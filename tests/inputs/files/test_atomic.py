@@ -36,7 +36,7 @@ def test_drafts_of_dead_writers_are_cleared_and_others_are_kept(tmp_path):
     unused = next(pid for pid in range(10**6, 10**7) if not psutil.pid_exists(pid))
     with replacing(tmp_path / "slow.csv") as live:
         dead = live.with_name(live.name.replace(f"-{os.getpid()}-", f"-{unused}-"))
-        elsewhere, old = (tmp_path / f".{digit * 32}.partial" for digit in "01")
+        elsewhere, old = (tmp_path / f".00000000-1-{digit * 32}.partial" for digit in "01")
         for draft in (dead, elsewhere, old, tmp_path / ".mine.partial"):
             draft.touch()
         os.utime(old, (0, 0))

@@ -5,11 +5,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import assume, given, settings
+from chat_templates import chat
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import circuit_probe as cp
 from circuit_probe.inputs.files.prompt_files import read_prompt_file
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 FORMATS = ["parquet", "csv", "tsv", "jsonl"]
 TRICKY = [
@@ -69,8 +72,6 @@ def test_a_table_reads_back_as_it_was(tmp_path, suffix, texts):
     texts=st.lists(st.text(CHARACTERS), min_size=1, max_size=3),
 )
 def test_a_lone_column_of_any_name_and_text_reads_back(tmp_path, suffix, name, texts):
-    # A file in which more than one byte in eight is zero is taken for UTF-16.
-    assume(8 * (whole := name + "".join(texts)).count("\0") <= len(whole))
     cp.export(pd.DataFrame({name: texts}), tmp_path / f"t.{suffix}")
     assert cp.read_table(tmp_path / f"t.{suffix}").to_dict("list") == {name: texts}
 
@@ -130,7 +131,6 @@ CSV = 'id,prompt\n1,"café, café"\n2," ""NA"" "\n3,007\n'
 SEMICOLONS = 'id;Prompt\n1;café, café\n;\n2;" ""NA"" "\n3;007\n'
 
 
-@pytest.mark.filterwarnings("ignore:.*(Windows-1252|above the header)")
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -151,20 +151,30 @@ SEMICOLONS = 'id;Prompt\n1;café, café\n;\n2;" ""NA"" "\n3;007\n'
     ids=range(13),
 )
 def test_a_prompt_file_reads_the_same_however_it_was_saved(tmp_path, name, text):
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         for newline in ("\n", "\r\n", "\r"):
             (tmp_path / name).write_bytes(text.replace("\n", newline).encode(encoding))
             assert read_prompt_file(tmp_path / name).prompts == PROMPTS, (encoding, newline)
 
 
-@pytest.mark.parametrize(
-    "prompts",
-    [["Hello, world", "again", "a; b"], ["Hello, world, hello", "Yes, no, yes"], ["one, two"]],
-)
-def test_in_one_column_with_no_header_every_row_is_a_prompt(tmp_path, prompts):
+@pytest.mark.parametrize("encoding", ["cp1251", "shift_jis", "utf-16-le", "utf-32"])
+def test_no_other_encoding_is_guessed(tmp_path, encoding):
+    (tmp_path / "p.txt").write_bytes("Привет, мир\n".encode(encoding))
+    with pytest.raises(cp.InputError, match="Save it as UTF-8"):
+        read_prompt_file(tmp_path / "p.txt")
+
+
+def test_one_column_of_sentences_needs_no_header(tmp_path):
+    prompts = ["Hello, world, hello again", "Yes, no; yes", "and again", "a"]
     (tmp_path / "p.csv").write_text("\n".join(prompts))
-    with pytest.warns(UserWarning, match="every row is a prompt"):
-        assert read_prompt_file(tmp_path / "p.csv").prompts == prompts
+    assert read_prompt_file(tmp_path / "p.csv").prompts == prompts
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_a_prompt_file_may_hold_chats(tmp_path, suffix):
+    chats = [chat("a", system="b"), chat("c")]
+    cp.export(pd.DataFrame({"messages": chats, "label": [1, 0]}), tmp_path / f"p.{suffix}")
+    assert read_prompt_file(tmp_path / f"p.{suffix}", group_column="label") == (chats, ["1", "0"])
 
 
 @pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl"])
@@ -174,12 +184,12 @@ def test_an_exported_table_is_a_prompt_file(tmp_path, suffix):
     assert read_prompt_file(tmp_path / f"p.{suffix}").prompts == prompts
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
     ("name", "text", "prompts"),
     [
         ("p.csv", ",prompt,kind\n0,foo foo,text\n1,bar bar,code\n", ["foo foo", "bar bar"]),
         ("p.csv", ",prompt,kind\nx,foo,text\n", ["foo"]),
+        ("p.csv", "prompt,note\nfoo\nbar,x\n", ["foo", "bar"]),
         ("p.csv", "prompt\ntext\nprompt\n", ["text", "prompt"]),
         ("p.tsv", 'id\tprompt\n1\t"a\n2\tb\n', ['"a', "b"]),
         ("p.tsv", 'id\tprompt\n1\t"a\nb\tc"\n2\t"d"\n', ["a\nb\tc", "d"]),
@@ -189,13 +199,6 @@ def test_an_exported_table_is_a_prompt_file(tmp_path, suffix):
 def test_every_row_is_a_prompt_whatever_it_says(tmp_path, name, text, prompts):
     (tmp_path / name).write_text(text)
     assert read_prompt_file(tmp_path / name).prompts == prompts
-
-
-@pytest.mark.parametrize(("row", "message"), [("2,,x", "no prompt"), ("2,b", "fewer cells")])
-def test_an_odd_row_is_not_passed_over_in_silence(tmp_path, row, message):
-    (tmp_path / "p.csv").write_text(f"id,prompt,kind\n1,a,x\n{row}\n")
-    with pytest.warns(UserWarning, match=f"line 3, have {message}"):
-        read_prompt_file(tmp_path / "p.csv")
 
 
 def test_columns_can_be_chosen(tmp_path):
@@ -213,9 +216,15 @@ def test_columns_can_be_chosen(tmp_path):
         ("p.csv", "id,prompt\n1,a, b\n", "line 2: 3 cells"),
         ("p.csv", 'id,prompt\n1,"a\n2,b\n', "line 2: a quotation mark"),
         ("p.csv", "prompt,prompt\na,b\n", "2 columns"),
+        ("p.csv", "id,prompt,kind\n1,a,x\nThe dog ran,b\n", "line 3: 2 cells"),
+        ("p.csv", "id,prompt,kind\n1,a,x\n2,,x\n", "line 3: the prompt is ''"),
+        ("p.json", '["a", "", "b"]', "item 2: the prompt is ''.*renumber"),
+        ("p.jsonl", '{"text": "a"}\n{"text": " "}\n', "line 2: the prompt is ' '"),
+        ("p.csv", "sentence\nThe cat sat on the mat.\n", "'sentence'.*--column"),
+        ("p.csv", "The prompts of my study\n\nsentence\nThe cat sat on the mat.\n", "--column"),
         ("p.csv", "prompt\n", "no prompts"),
         ("p.txt", "", "no prompts"),
-        ("p.jsonl", '"a"\n{"prompt": null}\n', "line 2: the prompt is null"),
+        ("p.jsonl", '"a"\n{"prompt": null}\n', "line 2: the prompt is missing"),
         ("p.jsonl", '"a"\n{"prompt"\n', "line 2: not valid JSON"),
         ("p.json", '["a", 7]', "item 2"),
         ("p.xlsx", "PK", "must end in"),
@@ -251,10 +260,10 @@ def test_a_table_saved_again_by_another_program_keeps_its_numbers_and_text(text,
 
 def test_numbers_never_turn_into_text_in_silence(tmp_path):
     (tmp_path / "t.csv").write_text("layer,induction\n0,0.5\n1,#DIV/0!\n")
-    with pytest.warns(UserWarning, match="'induction', has '#DIV/0!' among numbers"):
+    with pytest.raises(cp.InputError, match="'induction', has '#DIV/0!' among numbers"):
         cp.read_table(tmp_path / "t.csv")
     (tmp_path / "t.csv").write_text('layer,loss\n0,0.5\n1,"1,234.5"\n')
-    with pytest.warns(UserWarning, match="'1,234.5' among numbers"):
+    with pytest.raises(cp.InputError, match="'1,234.5' among numbers"):
         cp.read_table(tmp_path / "t.csv")
     (tmp_path / "t.csv").write_text("layer, induction\n0, 0.5\n")
     with pytest.raises(cp.InputError, match="spaces beside its separators"):

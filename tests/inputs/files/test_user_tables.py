@@ -10,7 +10,7 @@ from circuit_probe.inputs.files.prompt_files import read_prompt_file
 from circuit_probe.inputs.files.user_tables import read_user_table
 from circuit_probe.inputs.prompts.containers import list_prompts
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*above the header")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 EDGES = {"source": ["L0H5", "embed"], "target": ["L1H2.k", "logits"], "position": [-1, None]}
 ROWS = [dict(zip(EDGES, row, strict=True)) for row in zip(*EDGES.values(), strict=True)]
@@ -55,7 +55,19 @@ def test_an_unclear_table_of_edges_names_the_cause(tmp_path, text, message):
         read_user_table(tmp_path / "e.csv", ["source"])
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("text", "scores"),
+    [
+        ("source;score\na;0,95\nb;1,234\nc;-1,5E-03", [0.95, 1.234, -0.0015]),
+        ('source,score\na,"0,95"\nb,−2\nc,.5', [0.95, -2, 0.5]),
+        ("source\tscore\na\t1,234\nb\t5", ["1,234", 5]),  # Thousands, or a fraction?
+    ],
+)
+def test_a_decimal_comma_is_read_where_it_can_mean_nothing_else(tmp_path, text, scores):
+    (tmp_path / "e.csv").write_text(text, encoding="utf-8")
+    assert read_user_table(tmp_path / "e.csv", ["source"])["score"].tolist() == scores
+
+
 @pytest.mark.parametrize(
     ("header", "second"),
     [

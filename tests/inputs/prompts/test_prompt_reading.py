@@ -179,11 +179,13 @@ def test_chats_go_through_the_template():
         list_prompts([question, [1, 2]])
 
 
-def test_a_path_is_read_and_a_string_that_names_a_file_warns(tmp_path):
+def test_a_path_is_read_and_a_string_that_names_a_file_is_refused(tmp_path):
     (tmp_path / "p.txt").write_text("one\ntwo\n")
     assert list_prompts(tmp_path / "p.txt") == ["one", "two"]
-    with pytest.warns(UserWarning, match="name of a file"):
-        assert list_prompts(str(tmp_path / "p.txt")) == [str(tmp_path / "p.txt")]
+    for name in (str(tmp_path / "p.txt"), [str(tmp_path / "p.txt")], "mistyped.csv"):
+        with pytest.raises(cp.InputError, match="name of a file.*pathlib.Path"):
+            list_prompts(name)
+    assert list_prompts({"text": ["a.csv"]}) + list_prompts("Open a.csv") == ["a.csv", "Open a.csv"]
     assert len(list_prompts(["a/" * 5000, "~nobody-here/\0"])) == 2
 
 
