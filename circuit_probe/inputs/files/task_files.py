@@ -35,7 +35,6 @@ _NAMES = {
 } | {name: (name,) for name in _SETTINGS}
 _FIELD_OF = {name: field for field, names in _NAMES.items() for name in names}
 _POSITION, _SPAN = "position_", "span:"  # What a position's column, and a span's cell, start with.
-_NOT_TEXT = ("_ids", "_id", "_idx", "_messages")
 _BOOKKEEPING = re.compile(
     r"(pair_|prompt_)?(id|idx|index|number)|n|no|row|notes?|comments?|source|split|template"
     r"|category|kind|type|group|unnamed.*|.*_pos(ition)?s?"
@@ -64,14 +63,7 @@ def task_columns(fields: Mapping[str, Any]) -> Columns:
     n_pairs = len(fields["clean"])
     columns["metric"] = [fields["metric"]] * n_pairs
     for name, places in fields["positions"].items():
-        plain = all(
-            _is_word(at) and _integer(at) is at and not at.startswith(_SPAN) for at in places
-        )
-        spans = all(isinstance(at, dict) and list(at) == ["span"] for at in places)
-        columns[_POSITION + name] = [
-            _SPAN + at["span"] if spans else at if plain or is_integer(at) else json.dumps([at])
-            for at in places
-        ]
+        columns[_POSITION + name] = _position_cells(places)
     for name in _SETTINGS[1:]:
         if (value := fields.get(name)) is not None:
             columns[name] = [json.dumps(value) if isinstance(value, dict) else value] * n_pairs
@@ -83,10 +75,9 @@ def read_task_file(
 ) -> dict[str, Any]:
     """The arguments of `Task`. Those of the `settings` that are not `None` replace the file's."""
     own_names = _checked_names(own_names)
-    keys = [
-        _ITEM_OF_COLUMN.sub(r"\1", n) for ours, n in own_names.items() if _role(ours) == "clean"
-    ]
-    table = read_columns(path, "task", keys or _NAMES["clean"], _naming_fix("clean"))
+    clean = [theirs for ours, theirs in own_names.items() if _role(ours) == "clean"]
+    keys = [_ITEM_OF_COLUMN.sub(r"\1", name) for name in clean] or _NAMES["clean"]
+    table = read_columns(path, "task", keys, _naming_fix("clean"))
     if not table.numbers:
         raise InputError(f"{path} holds no pairs.")
     columns = _renamed(_flattened(table, own_names), own_names, path)
@@ -105,10 +96,19 @@ def read_task_file(
             fields[field] = _answers(name, columns[name], field, fields["clean"], path)
         elif (value := _setting(field, columns[name], path)) is not None:
             fields[field] = value
-    fields = _greater_than(fields, columns, path) or fields
+    fields = _greater_than(fields, columns, path)
     if "metric" not in fields:
         _check_nothing_was_missed(fields, list(columns), path)
     return fields
+
+
+def looks_like_right_and_wrong(fields: Mapping[str, Any]) -> bool:
+    rows = fields.get("answers") or [None]
+    two_each = all(isinstance(row, list) and len(row) == 2 for row in rows)
+    if not two_each or fields.get("wrong"):
+        return False
+    is_one_answer = fields.get("long_answers") == "first" and is_integer(rows[0][0])
+    return not is_one_answer and any(str(a).strip() != str(b).strip() for a, b in rows)
 
 
 def _checked_names(given: Mapping[str, str] | str | None) -> dict[str, str]:
@@ -140,14 +140,12 @@ def _flattened(table: UserTable, own_names: dict[str, str]) -> Columns:
         beside |= {_POSITION + name: at for name, at in beside["positions"].items()}
     if any(isinstance(cell, dict) for cell in columns.get("positions", ())):
         cells = [cell if isinstance(cell, dict) else {} for cell in columns.pop("positions")]
-        columns |= {
-            _POSITION + n: [c.get(n) for c in cells] for n in {k: 0 for c in cells for k in c}
-        }
+        for name in dict.fromkeys(name for cell in cells for name in cell):
+            columns[_POSITION + name] = [cell.get(name) for cell in cells]
     for name, value in beside.items():
         if value is not None and (_is_known(name) or matches([name], list(own_names.values()))):
-            columns.setdefault(
-                name, value if isinstance(value, list) else [value] * len(table.numbers)
-            )
+            for_each = value if isinstance(value, list) else [value] * len(table.numbers)
+            columns.setdefault(name, for_each)
     return columns
 
 
@@ -183,9 +181,7 @@ def _column_for(field: str, columns: Columns, path: PathLike) -> str | None:
         return None
     name = header[require(header, _NAMES[field], str(path), _naming_fix(field))]
     for other in header:
-        same_form = standard_name(other).endswith(_NOT_TEXT) == standard_name(name).endswith(
-            _NOT_TEXT
-        )
+        same_form = _holds_text(other) == _holds_text(name)
         if _role(other) == field and same_form and columns[other] != columns[name]:
             raise InputError(
                 f"{path}: {name!r} and {other!r} both give the {field}, and differ. Choose one, as "
@@ -196,7 +192,7 @@ def _column_for(field: str, columns: Columns, path: PathLike) -> str | None:
 
 def _ids(name: str, cells: list[Any], field: str, path: PathLike) -> list[Any] | None:
     """The values of a column whose name says that it holds ids, or messages."""
-    if not standard_name(name).endswith(_NOT_TEXT):
+    if _holds_text(name):
         return None
     values = [_integer(list_in(cell)) for cell in cells]
     if odd := [index for index, value in enumerate(values) if isinstance(value, str)]:
@@ -207,9 +203,7 @@ def _ids(name: str, cells: list[Any], field: str, path: PathLike) -> list[Any] |
     return values
 
 
-def _answers(
-    name: str, cells: list[Any], field: str, clean: list[Any], path: PathLike
-) -> list[Any]:
+def _answers(name: str, cells: list[Any], field: str, clean: Any, path: PathLike) -> list[Any]:
     """After "1+1=", a bare 2 could be a text or an id."""
     if ids := _ids(name, cells, field, path):
         return ids
@@ -227,6 +221,14 @@ def _answers(
             f'" {numbers[0]}" with its space; in a spreadsheet, type ["{numbers[0]}"].'
         )
     return [list_in(str(cell) if isinstance(cell, str) else cell) for cell in cells]
+
+
+def _position_cells(places: list[Any]) -> list[Any]:
+    if all(isinstance(at, dict) and _is_word(at.get("span")) for at in places):
+        return [_SPAN + at["span"] for at in places]
+    if all(_is_word(at) and _integer(at) is at and not at.startswith(_SPAN) for at in places):
+        return places
+    return [at if is_integer(at) else json.dumps([at]) for at in places]
 
 
 def _positions(name: str, cells: list[Any], path: PathLike) -> list[object]:
@@ -247,10 +249,8 @@ def _positions(name: str, cells: list[Any], path: PathLike) -> list[object]:
 
 def _setting(name: str, cells: list[Any], path: PathLike) -> object:
     """The one value that a column gives the whole task, or `None` if it is blank."""
-    texts = (
-        json.dumps(c) if isinstance(c, dict) else str(c).strip() for c in cells if c is not None
-    )
-    stored = sorted(set(texts) - {""})
+    texts = (json.dumps(cell) if isinstance(cell, dict) else cell for cell in cells)
+    stored = sorted({str(text).strip() for text in texts if text is not None} - {""})
     if len(stored) > 1 or FUNCTION in stored:
         raise InputError(f"{path} gives the {name} as {' and '.join(stored)}. Pass {name}=.")
     if stored and name == "chat_template_kwargs":
@@ -258,9 +258,7 @@ def _setting(name: str, cells: list[Any], path: PathLike) -> object:
     return _integer(stored[0]) if stored else None
 
 
-def _greater_than(
-    fields: dict[str, Any], columns: Columns, path: PathLike
-) -> dict[str, Any] | None:
+def _greater_than(fields: dict[str, Any], columns: Columns, path: PathLike) -> dict[str, Any]:
     """EAP-IG's greater-than file gives the first year's last two digits, in place of answers.
 
     If this is such a file, the later years become the answers, and the others the wrong tokens.
@@ -268,7 +266,7 @@ def _greater_than(
     header = list(columns)
     found = matches(header, ("correct_idx", "label"))
     if "wrong" in fields or not found or matches(header, _NAMES["answers"][:-1]):
-        return None
+        return fields
     years = list(map(_integer, columns[header[found[0]]]))
     spans = [_YEARS.fullmatch(text) if isinstance(text, str) else None for text in fields["clean"]]
     fits = [
@@ -276,7 +274,7 @@ def _greater_than(
         for span, year in zip(spans, years, strict=False)
     ]
     if sum(fits) <= len(spans) / 2:
-        return None
+        return fields
     if not all(fits):
         odd = fits.index(False)
         raise InputError(
@@ -309,6 +307,10 @@ def _naming_fix(field: str) -> str:
 def _role(name: str) -> str:
     """What a column is for: an argument of `Task`, or else its own name."""
     return _FIELD_OF.get(standard_name(name), standard_name(name))
+
+
+def _holds_text(name: str) -> bool:
+    return not standard_name(name).endswith(("_ids", "_id", "_idx", "_messages"))
 
 
 def _is_known(name: str) -> bool:

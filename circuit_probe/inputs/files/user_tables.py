@@ -127,11 +127,8 @@ def _value_of(cell: object, decimal_comma: bool) -> object:
         return cell
     text = cell.strip()
     if _NUMBER.fullmatch(number := text.replace("−", "-")) and (decimal_comma or "," not in text):
-        return (
-            int(number)
-            if re.fullmatch(r"[-+]?\d{1,18}", number)
-            else float(number.replace(",", "."))
-        )
+        is_whole = re.fullmatch(r"[-+]?\d{1,18}", number)
+        return int(number) if is_whole else float(number.replace(",", "."))
     return _CONSTANTS.get(text.lower(), list_in(text))
 
 
@@ -191,13 +188,9 @@ def _rows_in(whole: dict[str, Any], keys: Sequence[str]) -> tuple[list[Any], dic
     if found := matches(names, keys):
         first = whole[names[found[0]]]
         if isinstance(first, dict):  # As pandas writes a table: each column by its index.
-            fits = {
-                n: v for n, v in whole.items() if isinstance(v, dict) and v.keys() == first.keys()
-            }
-            whole, first = (
-                whole | {n: list(map(v.get, first)) for n, v in fits.items()},
-                list(first),
-            )
+            fit = {n: v for n, v in whole.items() if isinstance(v, dict) and set(v) == set(first)}
+            whole = whole | {n: list(map(cells.get, first)) for n, cells in fit.items()}
+            first = list(first)
         if not isinstance(first, list) or not all(isinstance(cell, str | list) for cell in first):
             return [whole], {}
         columns = {n: v for n, v in whole.items() if isinstance(v, list) and len(v) == len(first)}

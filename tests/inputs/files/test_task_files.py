@@ -68,12 +68,12 @@ def test_numbers_are_ids_only_where_the_column_says_so(tmp_path):
     file = tmp_path / "t.csv"
     file.write_text(",clean,corrupted,corrupted_hard,correct_idx,incorrect_idx\n0,a,b,c,12,13.0\n")
     assert cp.read_task(file) == cp.Task("a", "b", 12, 13)
-    for header, cell, answer in [
+    for name, cell, answer in [
         ("answer", "07", "07"),
         ("answer", '"7"', "7"),
         ("answer_id", 7, 7),
     ]:
-        file.write_text(f"clean,corrupt,{header}\n5+2=,5+1=,{cell}\n")
+        file.write_text(f"clean,corrupt,{name}\n5+2=,5+1=,{cell}\n")
         assert cp.read_task(file).answers == [[answer]]
     file.write_text("clean,corrupt,answer\n5+2=,5+1=,7\n")
     (other := tmp_path / "t.json").write_text('{"clean": "5+2=", "corrupt": "5+1=", "answer": 7}')

@@ -126,4 +126,6 @@ def test_one_chat_is_the_same_ids_in_every_function():
     model, messages = chat_model(), chat("What is the capital of France?", "Paris.")
     ids = read(messages, model.tokenizer).ids[0].tolist()
     assert cp.record(model, messages, "L1").index["token_id"].tolist() == ids
-    assert cp.token_losses(model, messages)["token_id"].tolist() == ids[:-1]  # Each predicts the next.
+    assert (
+        cp.token_losses(model, messages)["token_id"].tolist() == ids[:-1]
+    )  # Each predicts the next.
