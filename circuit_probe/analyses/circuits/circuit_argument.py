@@ -4,34 +4,33 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
+import circuit_probe
+from circuit_probe.analyses.circuits.account.positions import tokens_at
 from circuit_probe.analyses.circuits.edges.circuit_runner import EdgePositions, TaskTokens
+from circuit_probe.analyses.circuits.mib_graph import is_mib_graph
 from circuit_probe.analyses.circuits.result import Circuit, split_positions
-from circuit_probe.analyses.circuits.storage import is_circuit_file, read_circuit_fields
 from circuit_probe.analyses.patching.nodes import Edges, Nodes
 from circuit_probe.analyses.patching.paired_task import PairedTask
+from circuit_probe.analyses.results import Result
 from circuit_probe.engine.runs.session import Session
-from circuit_probe.errors import InputError, nearest, warn
+from circuit_probe.errors import InputError, nearest
+from circuit_probe.inputs.files.atomic import user_path
+from circuit_probe.inputs.files.result_files import FORMAT
+from circuit_probe.inputs.files.text import read_json
 from circuit_probe.inputs.files.user_tables import read_user_table
 from circuit_probe.labels import Place, PlaceLike, as_place, one_or_many
-
-
-class _Finding(Protocol):
-    """The result of a search, which shows itself in a notebook."""
-
-    def _repr_html_(self) -> str: ...
-
 
 EdgeLike: TypeAlias = str | tuple[PlaceLike, str]
 """`"L0H5->L1H2.k"` or `("L0H5", "L1H2.k")`."""
 CircuitLike: TypeAlias = (
-    _Finding | pd.DataFrame | os.PathLike[str] | EdgeLike | Iterable[EdgeLike | PlaceLike]
+    Result | pd.DataFrame | os.PathLike[str] | EdgeLike | Iterable[EdgeLike | PlaceLike]
 )
 """A circuit that was found, a table or its file, or a list of edges or of nodes."""
 
@@ -41,18 +40,23 @@ _KEEP_COLUMNS = ("keep", "kept", "include", "included", "in_circuit", "in_graph"
 _UNIT_COLUMNS = ("neuron", "feature")
 _PARTS_OF_HEADS = {"query", "key", "value", "pattern", "q", "k", "v"}
 _DESCRIPTIVE = re.compile(
-    r"(model_)?effect.*|.*_sem|estimate|score|size|layer|head|site|role|group|attends_to"
-    r"|promotes|acts_at|name|notes?|comments?|index|unnamed.*|"
+    r".*(layer|head|index|neuron|feature)|.*effect.*|.*_sem|exact|estimate|score|stability|size|rank"
+    r"|position|attends_to|acts_at|id|unnamed.*|"
 )
-"""Columns that cannot restrict a circuit: those of our own tables, notes, and a saved index."""
+"""Columns whose zeros and ones mark nothing as kept: our own tables', and a saved index."""
+_MARK = re.compile(
+    r"[01](\.0)?|true|false|y(es)?|no?|keep|kept|drop(ped)?|pruned|in|out|x|nan|none|"
+)
+"""What people write to mark a row as in or out."""
 
 
 def circuit_table(session: Session, given: object) -> pd.DataFrame:
     """`checked_table`, for one model. A circuit that was found in another shape is refused."""
     given = _opened(given)
-    if isinstance(given, Circuit):
+    table = checked_table(given)
+    if isinstance(given, Result):
         _check_same_shape(session, given.attrs)
-    return checked_table(given)
+    return table
 
 
 def checked_table(given: object) -> pd.DataFrame:
@@ -64,18 +68,21 @@ def checked_table(given: object) -> pd.DataFrame:
         given = _from_mapping(given)
     if isinstance(given, pd.DataFrame):
         return _checked(given)
-    if isinstance(heads := getattr(given, "heads", None), pd.DataFrame):  # An induction circuit.
-        return heads.loc[heads["role"] != "", ["label"]]
-    for name in ("edges", "nodes"):
-        if isinstance(table := getattr(given, name, None), pd.DataFrame):
-            return _checked(table)
-    return _from_list(one_or_many(given))
+    return _from_result(given) if isinstance(given, Result) else _from_list(one_or_many(given))
 
 
-def read_circuit_file(path: str | os.PathLike[str]) -> Circuit | pd.DataFrame:
+def is_circuit_file(given: object) -> bool:
+    """Whether this is the path of a stored result or a MIB graph, and not of a user's own table."""
+    if not isinstance(given, str | os.PathLike) or user_path(given).suffix.lower() != ".json":
+        return False
+    found = read_json(given)
+    return isinstance(found, dict) and (found.get("format") == FORMAT or is_mib_graph(found))
+
+
+def read_circuit_file(path: str | os.PathLike[str]) -> Result | pd.DataFrame:
     if is_circuit_file(path):
-        return Circuit(**read_circuit_fields(path))
-    return read_user_table(path, key_columns=("source", "label", "place"))
+        return circuit_probe.read_circuit(path)
+    return read_user_table(path, key_columns=("source", "label"))
 
 
 def read_edges(nodes: Nodes, table: pd.DataFrame) -> Edges:
@@ -106,19 +113,13 @@ def row_positions(
     """For each row, the tokens at which it is kept. `None` is all of them."""
     if by_position and "acts_at" in table:
         cells = table["acts_at"].tolist()
-        if cells and all(tokens_at(paired, cell) is None for cell in cells):
+        if cells and all(_tokens_of(paired, cell) is None for cell in cells):
             raise InputError(
                 "by_position=True needs positions, and this circuit's acts_at is empty, as in a "
                 "MIB graph. Leave by_position out."
             )
     elif "position" in table:
         cells = table["position"].tolist()
-        if "attends_to" in table:
-            warn(
-                "This is a found circuit's table of nodes, and its position column keeps each node "
-                'only where it acts most. Pass its "label" column to keep them everywhere, or the '
-                "circuit itself to keep its edges."
-            )
         for cell in cells:
             if isinstance(cell, Iterable) and not isinstance(cell, str):
                 raise InputError(
@@ -131,25 +132,8 @@ def row_positions(
         return [None] * len(table)
     # Thousands of rows may have the same few cells.
     distinct = {repr(cell): cell for cell in cells}
-    tokens = {key: tokens_at(paired, cell) for key, cell in distinct.items()}
+    tokens = {key: _tokens_of(paired, cell) for key, cell in distinct.items()}
     return [tokens[repr(cell)] for cell in cells]
-
-
-def tokens_at(paired: PairedTask, cell: object) -> TaskTokens | None:
-    """From one position, a list of them, or text like `"io, 3"`. An empty cell is `None`."""
-    positions: Sequence[object]
-    if isinstance(cell, str):
-        positions = [cell] if cell in paired.ids.positions else split_positions(cell)
-    elif isinstance(cell, Iterable):
-        positions = list(cell)
-    else:
-        positions = [] if pd.isna(cell) else [cell]
-    if not positions:
-        return None
-    tokens = np.zeros((len(paired), paired.lengths.max()), bool)
-    for position in positions:
-        tokens[np.arange(len(paired)), paired.position(position)] = True
-    return tokens
 
 
 def model_shape(session: Session) -> dict[str, object]:
@@ -160,6 +144,33 @@ def model_shape(session: Session) -> dict[str, object]:
         "d_model": int(session.stream.embedded.shape[-1]),
         "model_nodes": list(session.once(Nodes).sources),
     }
+
+
+def _tokens_of(paired: PairedTask, cell: Any) -> TaskTokens | None:
+    """From one position, a list of them, or text like `"io, 3"`. An empty cell is `None`."""
+    if isinstance(cell, str):
+        cell = [cell] if cell in paired.ids.positions else split_positions(cell)
+    elif not isinstance(cell, Iterable):
+        cell = [] if pd.isna(cell) else [cell]
+    return tokens_at(paired, cell) if len(cell) else None
+
+
+def _from_result(result: Result) -> pd.DataFrame:
+    if isinstance(result, Circuit):
+        if result.edges.empty:
+            raise InputError("This circuit has no edge. For its best n edges, pass circuit.at(n).")
+        return _checked(result.edges)
+    if result.kind == "neurons":
+        return _checked(result.tables["nodes"])
+    if result.kind == "induction":
+        return result.tables["heads"].query("role != ''")[["label"]]
+    advice = "cp.find_circuit finds one."
+    if result.kind == "prediction":
+        advice = (
+            "It explains one prompt, and its .checks test it. To test its nodes on a task, pass "
+            'their labels, from .nodes["label"]. For the circuit of a task, call cp.find_circuit.'
+        )
+    raise InputError(f"This {type(result).__name__} is not a circuit. {advice}")
 
 
 def _opened(given: object) -> object:
@@ -204,7 +215,7 @@ def _is_kept(value: object, what: str) -> bool:
 
 
 def _checked(given: pd.DataFrame) -> pd.DataFrame:
-    """Use each column that could restrict the circuit, or refuse it, or say that it is ignored."""
+    """Use each column that could restrict the circuit, or refuse it."""
     if named := [name for name in given.index.names if name is not None and name not in given]:
         given = given.reset_index(named)
     names = [str(name).strip().casefold() for name in given.columns]
@@ -221,28 +232,37 @@ def _checked(given: pd.DataFrame) -> pd.DataFrame:
         kept = [_is_kept(x, f"A value in the column {name!r}") for x in table.pop(name)]
         table = table[np.array(kept, bool)]
     if "source" in table or ("target" in table and "label" not in table):
-        used = ["source", "target"]
-        if missing := [name for name in used if name not in table]:
+        if missing := [name for name in ("source", "target") if name not in table]:
             hint = nearest(missing[0], names)
             raise InputError(f"The table of edges has no column {missing[0]!r}.{hint}")
     else:
-        used, table = ["label", "place", *_UNIT_COLUMNS], table.assign(label=_labels(table))
-    if "position" in table:  # A token beside it only says what is there.
-        used += ["position", "token"]
-    others = [x for x in table if x not in used and not _DESCRIPTIVE.fullmatch(x)]
-    if positional := [name for name in others if re.search(r"(^|[\W_])pos", name)]:
-        raise InputError(
-            f"The circuit's table has the column {positional[0]!r}, which cannot be used. Name it "
-            "position, if it says where each node or source is kept; or else drop it."
-        )
-    if others:
-        warn(f"Every row of the circuit's table is kept, whatever its {', '.join(others[:5])}.")
+        table = table.assign(label=_labels(table))
+    for name in (name for name in table if not _DESCRIPTIVE.fullmatch(name)):
+        _refuse_if_restricting(table, name)
+    if "attends_to" in table:  # A found circuit's position only says where a node acts most.
+        return table.drop(columns="position", errors="ignore")
     return table
 
 
+def _refuse_if_restricting(table: pd.DataFrame, name: str) -> None:
+    # A token beside a position only says what is there.
+    if re.search(r"(^|[\W_])pos", name) or (name == "token" and "position" not in table):
+        raise InputError(
+            f"The circuit's table has the column {name!r}, which cannot be used. Name it "
+            "position, if it says where each node or source is kept; or else drop it."
+        )
+    values = {str(value).strip().casefold() for value in table[name]} if name != "token" else set()
+    if len(values) > 1 and all(map(_MARK.fullmatch, values)):
+        raise InputError(
+            f"The column {name!r} of the circuit's table marks some rows, and could mean to keep "
+            "them or to drop them. Give a column keep instead, which is true of the rows to keep; "
+            "or pass only those rows. To keep every row, drop the column."
+        )
+
+
 def _labels(table: pd.DataFrame) -> pd.Series:
-    """`cp.patch` labels a key by its head, and a neuron by its MLP."""
-    if "label" not in table and "place" not in table:
+    """A table may name a neuron by its MLP and its number, or a feature likewise."""
+    if "label" not in table:
         raise InputError(
             "A circuit's table needs the columns source and target, or the column label."
             + nearest("label", table.columns)
@@ -250,11 +270,9 @@ def _labels(table: pd.DataFrame) -> pd.Series:
     sites = {str(site).casefold() for site in table.get("site", ())}
     if parts := sites & _PARTS_OF_HEADS:
         raise InputError(
-            f"These rows are of site={parts.pop()!r}, which is only a part of a head. Pass their "
-            '"label" column to keep the whole heads.'
+            f"These rows are of site={parts.pop()!r}, which is only a part of a head. List whole "
+            'heads, such as "L3H0", or the edges into those inputs.'
         )
-    if "place" in table:
-        return table["place"]
     labels = table["label"].tolist()
     for kind in (name for name in _UNIT_COLUMNS if name in table):
         labels = [_unit_label(*row, kind) for row in zip(labels, table[kind], strict=True)]
@@ -285,5 +303,5 @@ def _check_same_shape(session: Session, attrs: Mapping[Hashable, object]) -> Non
             f"This circuit is of {attrs.get('model') or 'a model'}, with {attrs.get('n_layers')} "
             f"layers of {attrs.get('n_heads')} heads and a width of {attrs.get('d_model')}, and "
             f"{session.name} has another shape. To test the edges of the same names anyway, pass "
-            "circuit.edges."
+            "circuit.edges; for nodes, their labels."
         )

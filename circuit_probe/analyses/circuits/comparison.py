@@ -5,16 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Hashable, Mapping
 from functools import cache
-from math import lgamma
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from circuit_probe.analyses.circuits.circuit_argument import checked_table, read_circuit_file
-from circuit_probe.analyses.circuits.edge_order import HEAD_INPUTS, can_feed, node_of
+from circuit_probe.analyses.circuits.mib_graph import can_feed, node_of
 from circuit_probe.analyses.circuits.result import Circuit
-from circuit_probe.errors import InputError, warn
+from circuit_probe.engine.runs.head_weights import INPUTS
+from circuit_probe.errors import InputError
 from circuit_probe.inputs.files.atomic import PathLike
 from circuit_probe.labels import Place, parse_place
 from circuit_probe.tables import make_table, versions
@@ -27,15 +27,16 @@ def compare_circuits(first: EdgeCircuitLike, second: EdgeCircuitLike) -> pd.Data
     """Set two circuits side by side, edge by edge: from two seeds, tasks or checkpoints.
 
     Args:
-        first, second: What `cp.find_circuit` or `cp.read_circuit` gave, or a table with `source`
-            and `target`, or the file of either. Their models must have the same shape.
+        first: What `cp.find_circuit` or `cp.read_circuit` gave, or a table with `source`
+            and `target`, or the file of either.
+        second: Another, of a model with the same shape.
 
     Returns:
         A row for each edge of either, largest effect first: `source`, `target`, `effect_first`,
         `effect_second`, `in_first` and `in_second`. An effect is NaN where the edge is absent or
         was not measured. `attrs["overlap"]` is the shared edges as a share of all these rows.
         `attrs["chance"]` is the mean overlap of random circuits of the same sizes, among the
-        nodes that these two use. `cp.plot_circuit` draws the table.
+        nodes that these two use. `cp.plot` draws the table.
 
     Example:
         >>> import pandas as pd
@@ -95,20 +96,18 @@ def as_circuit(given: EdgeCircuitLike) -> Circuit:
 
 
 def _effects(edges: pd.DataFrame, parallel: bool) -> dict[tuple[Place, Place], float]:
-    place, effects = cache(parse_place), edges.get("effect", [np.nan] * len(edges))
-    found, unread = {}, []
-    for source, target, effect in zip(edges["source"], edges["target"], effects, strict=True):
+    place, found = cache(parse_place), {}
+    for source, target, effect in edges[["source", "target", "effect"]].to_numpy():
         ends = place(source), place(target)
         if not can_feed(*ends, parallel):
             raise InputError(f'{source}→{target} is not an edge. Write ("L0H1", "L1H2.k").')
-        found[ends] = float(pd.to_numeric(effect, errors="coerce"))
-        if isinstance(effect, str) and effect and np.isnan(found[ends]):
-            unread.append(effect)
-    if unread:
-        warn(
-            f"{len(unread)} effect(s) are not numbers, such as {unread[0]!r:.60}, and count as not "
-            "measured. Write them like -0.25."
-        )
+        try:
+            found[ends] = np.nan if pd.isna(effect) or effect == "" else float(effect)
+        except ValueError:
+            raise InputError(
+                f"The effect of {source}→{target} is {effect!r:.60}, which is not a number. Write "
+                "it like -0.25, or leave it empty."
+            ) from None
     return found
 
 
@@ -128,18 +127,14 @@ def _n_possible(edges: list[tuple[Place, Place]], parallel: bool) -> int:
     nodes = {node_of(end) for edge in edges for end in edge}
     targets = [node for node in nodes if node.kind != "head"]
     heads = nodes.difference(targets)
-    targets += [Place(kind, head.layer, head.unit) for head in heads for kind in HEAD_INPUTS]
+    targets += [Place(kind, head.layer, head.unit) for head in heads for kind in INPUTS]
     return sum(can_feed(source, target, parallel) for source in nodes for target in targets)
-
-
-@np.vectorize
-def _log_choose(n: int, k: int) -> float:
-    return lgamma(n + 1) - lgamma(k + 1) - lgamma(n - k + 1)
 
 
 def _chance(n_first: int, n_second: int, *, n_possible: int) -> float:
     """The number that two random sets share is hypergeometric, so the mean overlap is exact."""
-    shared = np.arange(max(0, n_first + n_second - n_possible), min(n_first, n_second) + 1)
-    ways = _log_choose(n_first, shared) + _log_choose(n_possible - n_first, n_second - shared)
-    probabilities = np.exp(ways - _log_choose(n_possible, n_second))
+    from scipy.stats import hypergeom  # Slow to import.
+
+    shared = np.arange(min(n_first, n_second) + 1)
+    probabilities = hypergeom.pmf(shared, n_possible, n_first, n_second)
     return float(probabilities @ (shared / (n_first + n_second - shared)))

@@ -22,26 +22,29 @@ from circuit_probe.analyses.circuits.circuit_argument import (
 )
 from circuit_probe.analyses.circuits.edges.circuit_runner import CircuitRunner
 from circuit_probe.analyses.circuits.edges.edge_checks import check_batch, check_size, checked_graph
-from circuit_probe.analyses.circuits.edges.faithfulness import kl_divergence, summarise
-from circuit_probe.analyses.circuits.edges.measuring import falls_without, measure_circuits
-from circuit_probe.analyses.circuits.edges.node_circuits import NodeCircuit
-from circuit_probe.analyses.circuits.edges.runner_cache import Runners
+from circuit_probe.analyses.circuits.edges.measuring import (
+    Runners,
+    falls_without,
+    kl_divergence,
+    measure_circuits,
+    summarise,
+)
+from circuit_probe.analyses.circuits.node_circuit import NodeCircuit, named_nodes, require_a_fall
 from circuit_probe.analyses.circuits.result import Circuit
 from circuit_probe.analyses.patching.nodes import Nodes
 from circuit_probe.analyses.patching.pair_batch import PairBatch
 from circuit_probe.analyses.patching.paired_task import PairedTask
 from circuit_probe.analyses.patching.task_argument import TaskLike
 from circuit_probe.engine.options import TaskOptions
+from circuit_probe.engine.places.ablation_values import Means
 from circuit_probe.engine.runs.entry import Model, analysis, open_session
 from circuit_probe.engine.runs.session import Session
+from circuit_probe.engine.runs.shortcuts import Shortcut
 from circuit_probe.engine.sites import Site
-from circuit_probe.errors import InputError, check_choice
+from circuit_probe.errors import check_choice
 from circuit_probe.inputs.prompts.batches import Prompts
 from circuit_probe.progress import track
 from circuit_probe.tables import make_table
-
-_Means = Mapping[Site, Float[Tensor, "slot ..."]]
-"""A slot is a position; or, where prompts differ in length, position 0 and then all the rest."""
 
 
 @analysis
@@ -50,7 +53,7 @@ def evaluate_circuit(
     task: TaskLike,
     circuit: CircuitLike,
     *,
-    method: Literal["corrupt", "corrupt_mean", "resample", "mean"] = "resample",
+    method: Literal["resample", "mean"] = "resample",
     by_position: bool = False,
     **options: Unpack[TaskOptions],
 ) -> pd.DataFrame:
@@ -59,12 +62,13 @@ def evaluate_circuit(
     Args:
         model: A live model, or whatever `cp.load` takes.
         task: A `Task`, its file, or the name of a built-in one.
-        circuit: What `find_circuit`, `find_induction_circuit` or `find_neurons` found; or edges or
-            nodes, as a list, a table or its file. A table has `source` and `target`, or `label`,
-            and a column `position` keeps a row only there. A node is a head, an MLP, a mixer, a
-            neuron or a feature.
-        method: What replaces the rest. `"corrupt"`, or `"resample"`, is its value in the pair's
-            corrupt run. `"corrupt_mean"`, or `"mean"`, is its mean over all the corrupt prompts.
+        circuit: The circuit to test. It is what `find_circuit`, `find_induction_circuit` or
+            `find_neurons` found; or edges or nodes, as a list, a table or its file. A table has
+            `source` and `target`, or `label`. A column `position` keeps a row only there, unless
+            it is a found circuit's `nodes`. A node is a head, an MLP, a mixer, a neuron or a
+            feature.
+        method: What replaces the rest. `"resample"` is its value in the pair's corrupt run, and
+            `"mean"` its mean over all the corrupt prompts.
         by_position: Keep each edge or node only at the positions in its `acts_at`.
         **options: `prepend_bos`, `tokenizer`, `batch_size`, `dtype`.
 
@@ -80,7 +84,7 @@ def evaluate_circuit(
         1.0
     """
     session = open_session(model, **options)
-    check_choice("method", method, ("corrupt", "corrupt_mean", "resample", "mean"))
+    check_choice("method", method, ("resample", "mean"))
     check_choice("by_position", by_position, (True, False))
     paired, nodes = PairedTask(session, task), session.once(Nodes)
     table = circuit_table(session, circuit)
@@ -92,9 +96,9 @@ def evaluate_circuit(
         size, outputs = int(edges.sum()), graph.output_sites()
         sites = [*graph.sites(), *graph.input_sites()]
     else:
-        kept = NodeCircuit(session, table["label"].tolist(), at)
-        size, outputs, sites = kept.size, kept.sites, kept.sites
-    means = _means(paired, outputs) if method.endswith("mean") else None
+        kept, size = named_nodes(session, table["label"].tolist(), at)
+        outputs = sites = list(kept.kept)
+    means = _corrupt_means(paired, outputs) if method == "mean" else None
 
     def measure(batch: PairBatch) -> Float[Tensor, "3 pair"]:
         """The circuit's metric, its KL divergence, and the empty circuit's metric."""
@@ -104,21 +108,16 @@ def evaluate_circuit(
             runner = CircuitRunner(graph, batch, donor)
             finals = (runner.run(edges, only_at).final, runner.base_final, runner.clean_final)
             logits, empty, clean = graph.readout.logits(torch.stack(finals))
-        elif donor is None:
-            logits, empty, clean = kept.logits(batch, batch.corrupt.at, batch.live)
         else:
-            logits, empty, clean = kept.logits(batch, donor, batch.mask)
+            logits, empty, clean = _node_logits(kept, batch, donor)
         found = (batch.metric(logits), kl_divergence(clean, logits), batch.metric(empty))
         return batch.metric.finite(torch.stack(found))
 
     values, kl, empty = found = np.empty((3, len(paired)))
     for indices in track(paired.plan(), "Running the circuit"):
         found[:, indices] = measure(PairBatch(paired, indices, sites)).numpy()
-    if abs((paired.clean - empty).mean()) <= 1e-5 * np.abs([paired.clean, empty]).mean():
-        raise InputError(
-            "The empty circuit gives the clean metric, so faithfulness is not defined. Do the "
-            "prompts differ only in their last token, whose embedding a circuit of nodes keeps?"
-        )
+    advice = "Do twins differ only in their last token, whose embedding a circuit of nodes keeps?"
+    require_a_fall(paired.clean, empty, advice)
     row = {
         "size": size,
         "clean": paired.clean.mean(),
@@ -144,32 +143,33 @@ def group_effects(session: Session, task: TaskLike, circuit: Circuit) -> pd.Data
     return make_table({"group": circuit.groups["group"].to_numpy(), **effects}, attrs)
 
 
-def _means(paired: PairedTask, sites: list[Site]) -> _Means:
-    """Over the corrupt prompts."""
-    session = paired.session
-    sums: dict[Site, Tensor] = {}
-    n_slots = int(paired.lengths[0]) if paired.one_length else 2
-    counts = torch.zeros(n_slots)
+def _node_logits(
+    circuit: NodeCircuit, batch: PairBatch, means: Mapping[Site, Tensor] | None
+) -> list[Float[Tensor, "read d_vocab"]]:
+    """Of the circuit, of no node at all, and of the whole model."""
+    run = partial(batch.session.run, batch.clean.tokens, logits_at=batch.flat(batch.read_at))
+    clean = run(shortcut=Shortcut(batch.memory, batch.session.n_layers - 1))
+    if not circuit.kept:
+        return [clean] * 3
+    donor, differing = (batch.corrupt.at, batch.live) if means is None else (means, batch.mask)
+    variants = (each.edits(batch, donor, differing) for each in (circuit, circuit.emptied()))
+    edited = (each for variant in variants for each in batch.edited([variant]))
+    return [*(run(each.hooks, shortcut=each.shortcut) for each in edited), clean]
 
-    def add(site: Site, weights: Float[Tensor, "batch pos slot"], x: Tensor) -> None:
-        x = x.to(session.trial.dtype)
-        total = torch.einsum("bps,bp...->s...", weights.to(x), x)
-        sums[site] = sums.get(site, 0) + total.cpu().double()
 
-    prompts = Prompts(paired.ids.corrupt)
+def _corrupt_means(paired: PairedTask, sites: list[Site]) -> dict[Site, Float[Tensor, "slot ..."]]:
+    """A slot is a position; or, if prompts differ in length, position 0 and then all the rest."""
+    session, prompts = paired.session, Prompts(paired.ids.corrupt)
+    means = Means(sites, apart=int(paired.lengths[0]) - 1 if paired.one_length else 1)
     plan = list(session.plan(prompts, paired.budget, unpadded=paired.customised))
     for indices in track(plan, "Taking means"):
         batch = prompts.batch(indices, session.device)
-        slot = torch.arange(batch.mask.shape[1]).clamp(max=n_slots - 1)
-        weights = batch.mask.cpu()[..., None] & (slot[:, None] == torch.arange(n_slots))
-        counts += weights.sum((0, 1))
-        session.run(batch.tokens, [(site, partial(add, site, weights)) for site in sites])
-    return {
-        site: (total.movedim(0, -1) / counts.clamp(min=1)).movedim(-1, 0).to(session.trial.dtype)
-        for site, total in sums.items()
-    }
+        session.run(batch.tokens, means.hooks(batch))
+    return {site: means[site].to(session.trial.dtype) for site in sites}
 
 
-def _by_position(means: _Means, batch: PairBatch) -> dict[Site, Float[Tensor, "1 pos ..."]]:
+def _by_position(
+    means: Mapping[Site, Float[Tensor, "slot ..."]], batch: PairBatch
+) -> dict[Site, Float[Tensor, "1 pos ..."]]:
     positions = torch.arange(batch.mask.shape[1])
     return {site: mean[None, positions.clamp(max=len(mean) - 1)] for site, mean in means.items()}

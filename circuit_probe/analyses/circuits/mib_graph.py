@@ -4,7 +4,8 @@
      "nodes": {"a5.h5": {"in_graph": true}, ...},
      "edges": {"a5.h5->a8.h6<v>": {"score": 0.7, "in_graph": true}, ...}}
 
-Its `input`, `a5.h5`, `m3` and `a8.h6<v>` are our `embed`, `L5H5`, `MLP3` and `L8H6.v`.
+Its `input`, `a5.h5`, `m3` and `a8.h6<v>` are our `embed`, `L5H5`, `MLP3` and `L8H6.v`. There is
+no model here, so which edges exist is judged from their labels alone.
 """
 
 from __future__ import annotations
@@ -15,11 +16,10 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from circuit_probe.analyses.circuits.edge_order import HEAD_INPUTS, can_feed, node_of
-from circuit_probe.errors import InputError, is_integer, warn
+from circuit_probe.engine.runs.head_weights import INPUTS
+from circuit_probe.errors import InputError, is_integer
 from circuit_probe.inputs.files.atomic import PathLike
 from circuit_probe.labels import Place, parse_place
 from circuit_probe.tables import make_table
@@ -27,10 +27,27 @@ from circuit_probe.tables import make_table
 SHAPE = ("n_layers", "n_heads", "parallel_attn_mlp", "d_model")
 """The keys of `cfg`, which a circuit's `attrs` have too."""
 
+_SOURCE_KINDS = ("embed", "head", "mlp", "mixer")
+_TARGET_KINDS = (*INPUTS, "mlp", "mixer", "logits")
 _NAME = re.compile(r"a(\d{1,9})\.h(\d{1,9})(?:<([qkv])>)?|m(\d{1,9})")
 _ENDS = {"input": Place("embed"), "logits": Place("logits")}
 _MAX_NODES = 100_000
 """Several times the heads of the largest models. A `cfg` with more is damaged."""
+
+
+def can_feed(source: Place, target: Place, parallel: bool) -> bool:
+    """Whether that edge exists. In a `parallel` block, an MLP does not read its layer's heads."""
+    if source.kind not in _SOURCE_KINDS or target.kind not in _TARGET_KINDS:
+        return False
+    if source.layer is None or target.layer is None:  # The embedding, or the logits.
+        return True
+    in_one_block = source.kind != "mlp" and target.kind == "mlp" and not parallel
+    return source.layer < target.layer or (source.layer == target.layer and in_one_block)
+
+
+def node_of(target: Place) -> Place:
+    """The head whose query, key or value this is. Any other target is its own node."""
+    return Place("head", target.layer, target.unit) if target.kind in INPUTS else target
 
 
 def is_mib_graph(document: Mapping[str, Any]) -> bool:
@@ -45,9 +62,8 @@ def to_mib_graph(edges: pd.DataFrame, scores: pd.DataFrame) -> dict[str, Any]:
             "A MIB graph needs every edge's score and the model's shape, which this circuit lacks. "
             "Export it without format=."
         )
-    values = scores["score"].to_numpy(float)
-    if attrs.get("format") != "mib":  # MIB may rank by size, and our scores rank by value.
-        values = values - values.min() + 1
+    # MIB takes the top n by score, so edges that join our circuit together get one score.
+    values = scores["score"] if attrs.get("format") == "mib" else len(scores) + 1 - scores["size"]
     kept = set(zip(edges["source"], edges["target"], strict=True))
     place = cache(parse_place)
     used = {node_of(place(label)) for edge in kept for label in edge}
@@ -102,14 +118,12 @@ def from_mib_graph(document: Mapping[str, Any], path: PathLike) -> dict[str, pd.
             f"{path} has no edge in its graph, and no scores of edges. If it is a circuit of "
             "nodes, give cp.evaluate_circuit their labels, such as L5H5 for a5.h5."
         )
-    if kept.empty:
-        warn(f"{path} has scores, but no edge in its graph. Use .at(n) for its n largest edges.")
+    # Edges with one score join together, so that no size depends on their order in the file.
+    sizes = ranked["score"].abs().rank(method="max", ascending=False)
+    ranked = ranked.assign(size=sizes.astype(int))
     attrs = {"model": str(path), "format": "mib", "settings": {}, "n_edges": len(table), **cfg}
-    unmeasured = {"effect": np.nan, "effect_sem": np.nan, "acts_at": ""}
-    return {
-        "edges": make_table(kept[["source", "target"]].assign(**unmeasured), attrs),
-        "scores": make_table(ranked.assign(size=np.arange(len(ranked)) + 1), attrs),
-    }
+    edges = kept[["source", "target"]].assign(acts_at="")
+    return {"edges": make_table(edges, attrs), "scores": make_table(ranked, attrs)}
 
 
 def _nodes(cfg: Mapping[Any, Any]) -> list[Place]:
@@ -126,7 +140,7 @@ def _name(place: Place) -> str:
         return "input" if place.kind == "embed" else "logits"
     if place.kind == "mlp":
         return f"m{place.layer}"
-    return f"a{place.layer}.h{place.unit}" + f"<{place.kind[0]}>" * (place.kind in HEAD_INPUTS)
+    return f"a{place.layer}.h{place.unit}" + f"<{place.kind[0]}>" * (place.kind in INPUTS)
 
 
 def _place(name: str) -> Place | None:
@@ -135,7 +149,7 @@ def _place(name: str) -> Place | None:
     layer, head, letter, mlp = match.groups()
     if mlp is not None:
         return Place("mlp", int(mlp))
-    return Place(HEAD_INPUTS["qkv".index(letter)] if letter else "head", int(layer), int(head))
+    return Place(INPUTS["qkv".index(letter)] if letter else "head", int(layer), int(head))
 
 
 def _checked_cfg(cfg: object, path: PathLike) -> dict[str, Any]:

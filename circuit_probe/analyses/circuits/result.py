@@ -2,72 +2,82 @@
 
 from __future__ import annotations
 
-import textwrap
-from collections.abc import Hashable, Sequence
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
+import numpy as np
 import pandas as pd
+from torch import Tensor
 
-from circuit_probe.analyses.circuits.storage import write_circuit
-from circuit_probe.errors import check_integer
-from circuit_probe.inputs.files.atomic import PathLike
+from circuit_probe.analyses.circuits.mib_graph import to_mib_graph
+from circuit_probe.analyses.results import Result, counted, listing, two_places
+from circuit_probe.errors import InputError, check_choice, check_integer
+from circuit_probe.inputs.files.atomic import PathLike, write_text
+from circuit_probe.inputs.files.result_files import StoredResult, check_json_path
+from circuit_probe.inputs.files.task_files import FUNCTION
 from circuit_probe.inputs.tasks.task import Task
+from circuit_probe.tables import make_table
 
 Position = int | str
 """A name from the task, or else a token's index: from the end, where prompts differ in length."""
+UNNAMED = "unnamed"
+"""The position of the tokens that have no name, and no index that is theirs in every pair."""
+MINOR = 0.1
+"""A group with a smaller effect than this is only listed."""
 
 COLUMNS = {
     name: columns.split()
     for name, columns in {
-        "edges": "source target effect effect_sem acts_at",
+        "edges": "source target effect effect_sem acts_at exact stability",
         "nodes": "label layer head effect position attends_to role effect_sem acts_at group "
         "model_effect model_effect_sem",
         "curve": "size faithfulness faithfulness_sem error kl",
         "checks": "condition faithfulness faithfulness_sem error kl n_pairs",
         "pairs": "prompt_index held_out clean corrupt circuit",
         "groups": "group name nodes position attends_to effect effect_sem model_effect "
-        "model_effect_sem role sentence",
-        "group_edges": "source target kind n_edges effect effect_sem position",
+        "model_effect_sem role sentence acts_at minor",
+        "group_edges": "source target kind n_edges effect effect_sem position target_position "
+        "source_nodes exact stability",
         "left_out": "label position attends_to model_effect model_effect_sem role",
-        "scores": "source target score size",
+        "scores": "source target rank score size stability",
     }.items()
 }
 """Each table of a `Circuit`, and its columns."""
 
 _LISTED = 8
-"""The account names at most this many of the nodes that were left out."""
-_WIDTH = 100
-
-
-def _empty(name: str) -> pd.DataFrame:
-    return pd.DataFrame(columns=COLUMNS[name])
+"""The account names at most this many minor groups, and nodes that were left out."""
 
 
 @dataclass(repr=False, eq=False)
-class Circuit:
+class Circuit(Result):
     """What `cp.find_circuit` found. Print it for the finding in words.
 
-    Every figure is measured on held-out pairs, and every effect is exact and a share of the gap.
-    An `effect` is the fall in the circuit's metric when that part alone leaves the circuit. A
-    `model_effect` is the fall in the whole model's when that part takes its corrupt output.
+    Every figure is measured on held-out pairs, and every effect is a share of the gap. An `effect`
+    is the fall in the circuit's metric when that part alone leaves the circuit. A `model_effect`
+    is the fall in the whole model's when that part takes its corrupt output. All are exact, but
+    where a column `exact` is false: in a large circuit, an effect under 0.01 may be an estimate.
 
     Attributes:
         edges: `source`, `target`, `effect`, and the positions of the source that it `acts_at`.
+            After a search with several seeds, `stability` is the share of them that chose it.
         nodes: Each source's `label`, `effect`, `model_effect` and `group`; the `position` at
             which it acts most, and all that it `acts_at`; and a head's `attends_to` and `role`.
         curve: The `faithfulness`, `error` and `kl` of the search's circuits, by `size`.
         checks: The same by `condition`: the `circuit`, all edges `without_circuit`, `random`
             circuits of its size, and the circuit with each edge only `at_positions` where it acts.
         pairs: Each pair's `clean`, `corrupt` and `circuit` metric, and whether it was `held_out`.
-        groups: Nodes that do one job, from the input to the answer: a short title (`group`), the
-            job in words (`name`), its `nodes`, and their `effect` and `model_effect` together.
-        group_edges: The edges between two groups, by the `kind` of input that they feed.
+        groups: Alike nodes, from the input to the answer: a short title (`group`), the job in
+            words (`name`), its `nodes`, and their `effect` and `model_effect` together. Each has
+            the group's `position`, `attends_to` and `role`. The account only lists a `minor` one.
+        group_edges: The edges between two groups, by the `kind` of input that they feed, the
+            `position` at which their `source_nodes` write, and the `target_position` that reads it.
         left_out: The nodes outside the circuit whose `model_effect` is at least 0.1 in size.
-        scores: Every edge of the model, best first: its learned `score`, which is not an effect,
-            and the `size` of the smallest circuit that holds it.
-        example: One pair as tokens (`clean`, `corrupt`), its `answers`, `wrong` and `positions`.
+        scores: Every edge of the model, by `rank` from 1, with the `size` of the smallest circuit
+            that holds it. Its learned `score` is not an effect, and its sign means nothing.
+        example: One pair as tokens (`clean`, `corrupt`), its `answers`, `wrong` and `positions`;
+            and for each clean token its position (`names`), and in a chat its role (`roles`).
         task: The task that was searched.
         why_none: Why no circuit was found, if none was.
 
@@ -82,28 +92,34 @@ class Circuit:
         >>> circuit.write_to("circuit.json")
     """
 
+    kind = "circuit"
+    columns = dict.fromkeys(COLUMNS, ()) | {"edges": ("source", "target")}
+
     edges: pd.DataFrame
-    nodes: pd.DataFrame = field(default_factory=partial(_empty, "nodes"))
-    curve: pd.DataFrame = field(default_factory=partial(_empty, "curve"))
-    checks: pd.DataFrame = field(default_factory=partial(_empty, "checks"))
-    pairs: pd.DataFrame = field(default_factory=partial(_empty, "pairs"))
-    groups: pd.DataFrame = field(default_factory=partial(_empty, "groups"))
-    group_edges: pd.DataFrame = field(default_factory=partial(_empty, "group_edges"))
-    left_out: pd.DataFrame = field(default_factory=partial(_empty, "left_out"))
-    scores: pd.DataFrame = field(default_factory=partial(_empty, "scores"))
+    nodes: pd.DataFrame = field(default_factory=pd.DataFrame)
+    curve: pd.DataFrame = field(default_factory=pd.DataFrame)
+    checks: pd.DataFrame = field(default_factory=pd.DataFrame)
+    pairs: pd.DataFrame = field(default_factory=pd.DataFrame)
+    groups: pd.DataFrame = field(default_factory=pd.DataFrame)
+    group_edges: pd.DataFrame = field(default_factory=pd.DataFrame)
+    left_out: pd.DataFrame = field(default_factory=pd.DataFrame)
+    scores: pd.DataFrame = field(default_factory=pd.DataFrame)
     example: dict[str, Any] = field(default_factory=dict)
     task: Task | None = None
     why_none: str = ""
+
+    def __post_init__(self) -> None:
+        """Add the columns that were not measured, as in a circuit from another tool."""
+        if "rank" not in self.scores:
+            self.scores = self.scores.assign(rank=np.arange(len(self.scores)) + 1)
+        for name, table in self.tables.items():
+            if missing := [column for column in COLUMNS[name] if column not in table]:
+                setattr(self, name, table.assign(**dict.fromkeys(missing, np.nan)))
 
     @property
     def found(self) -> bool:
         """Whether there is a circuit. If not, `why_none` says why."""
         return not self.why_none
-
-    @property
-    def attrs(self) -> dict[Hashable, Any]:
-        """The model, the settings, and the mean clean and corrupt metrics."""
-        return self.edges.attrs
 
     def at(self, n_edges: int) -> pd.DataFrame:
         """Give the search's circuit of another size.
@@ -121,12 +137,14 @@ class Circuit:
         """Tell the finding, as printing does.
 
         Returns:
-            The headline, the checks, a sentence for each group, and what was left out.
+            The headline, a sentence for each main group, what is minor or left out, and the checks.
         """
         attrs = self.attrs
         if self.checks.empty and self.found:  # It was read from a file that has only edges.
-            edges = _count(len(self.edges), "edge")
-            return [f"A circuit of {edges}, not yet tested.", "Pass it to cp.evaluate_circuit."]
+            edges = counted(len(self.edges), "edge")
+            what = "it" if len(self.edges) else ".at(n), its best n edges,"
+            advice = f"Pass {what} to cp.evaluate_circuit."
+            return [f"A circuit of {edges}, not yet tested.", advice]
         metric = (
             f"The metric ({attrs['settings']['metric']}) is {attrs['clean']:.2f} on the clean "
             f"prompts and {attrs['corrupt']:.2f} on the corrupt ones."
@@ -135,20 +153,21 @@ class Circuit:
             return [f"No circuit was found in {attrs['model']}.", self.why_none, metric]
         checks = self.checks.set_index("condition")
         whole, heads = checks.loc["circuit"], int(self.nodes["head"].notna().sum())
-        spread = "" if pd.isna(whole["faithfulness_sem"]) else f" ± {whole['faithfulness_sem']:.2f}"
         kept = checks["faithfulness"].map(two_places)
         n_held_out, n_effects = int(whole["n_pairs"]), attrs["n_effect_pairs"]
         on = "" if n_effects == n_held_out else f", on {n_effects} of those pairs"
         n_distinct = attrs.get("n_distinct_held_out", n_held_out)
         copies = "" if n_distinct == n_held_out else f" ({n_distinct} distinct)"
+        main = self.groups.loc[~self.groups["minor"], "sentence"]
         return [
-            f"{attrs['model']} has a circuit of {_count(len(self.edges), 'edge')}, of "
-            f"{attrs['n_edges']:,}, through {_count(heads, 'head')}. Its faithfulness is "
-            f"{kept['circuit']}{spread} on {_count(n_held_out, 'held-out pair')}{copies}.",
+            f"{attrs['model']} has a circuit of {counted(len(self.edges), 'edge')}, of "
+            f"{attrs['n_edges']:,}, through {counted(heads, 'head')}. Its faithfulness is "
+            f"{two_places(whole['faithfulness'], whole['faithfulness_sem'])} on "
+            f"{counted(n_held_out, 'held-out pair')}{copies}.",
             *self._doubts(whole["faithfulness"], checks.loc["random", "faithfulness"]),
             f"From input to answer, with the share of the gap that is lost without each step{on}:",
-            *(f"{step}. {text}" for step, text in enumerate(self.groups["sentence"], 1)),
-            *self._left_out(),
+            *(f"{step}. {text}" for step, text in enumerate(main, 1)),
+            *self._lesser_parts(),
             f"A pair's error is {whole['error']:.2f} of the gap, and the KL divergence "
             f"{whole['kl']:.2f}. Kept only where it acts, the circuit has {kept['at_positions']}; "
             f"all other edges have {kept['without_circuit']}, and random circuits "
@@ -156,26 +175,19 @@ class Circuit:
             metric,
         ]
 
-    _sentences = sentences
-
     def write_to(self, path: PathLike, format: str | None = None) -> None:
         """Write this to a file, as `cp.export` does.
 
         Args:
-            path: A `.json` file, which `cp.read_circuit` reads.
-            format: `"mib"` writes only the edges and scores, as the graph of EAP-IG and MIB.
+            path: A `.json` file, for `cp.read_circuit`, or an `.html` page that works offline.
+            format: `"mib"` writes only the edges and their ranking, as EAP-IG's and MIB's graph.
         """
-        write_circuit(vars(self), path, format)
-
-    def __repr__(self) -> str:
-        headline, *rest = self.sentences()
-        indented = partial(textwrap.fill, initial_indent="  ", subsequent_indent="     ")
-        return "\n".join([textwrap.fill(headline, _WIDTH), *(indented(s, _WIDTH) for s in rest)])
-
-    def _repr_html_(self) -> str:
-        from circuit_probe.views.pages.pages import circuit_fragment  # Slow to import.
-
-        return circuit_fragment(self, self.sentences())
+        check_choice("format", format, (None, "mib"))
+        if format is None:
+            super().write_to(path)
+        else:
+            check_json_path(path)
+            write_text(path, json.dumps(to_mib_graph(self.edges, self.scores)) + "\n")
 
     def _doubts(self, faithfulness: float, of_random: float) -> list[str]:
         attrs, doubts = self.attrs, []
@@ -191,27 +203,62 @@ class Circuit:
             )
         if attrs["n_distinct_pairs"] < attrs["n_pairs_needed"]:
             doubts.append(
-                f"The task has only {_count(attrs['n_distinct_pairs'], 'distinct pair')}, and a "
+                f"The task has only {counted(attrs['n_distinct_pairs'], 'distinct pair')}, and a "
                 f"model of this size wants {attrs['n_pairs_needed']}. With so few, the circuit may "
                 "fit these pairs and not others."
             )
         return doubts
 
-    def _left_out(self) -> list[str]:
-        named = []
-        for node in self.left_out.to_dict("records")[:_LISTED]:
-            where = [f"at {position_words(node['position'], self.example['clean'])}"]
-            if not pd.isna(node["attends_to"]):
-                where.append(
-                    f"looks at {position_words(node['attends_to'], self.example['clean'])}"
-                )
-            role = ["a negative mover"] if node["role"] == "suppressor" else []
-            about = ", ".join([two_places(node["model_effect"]), *role, *where])
-            named.append(f"{node['label']} ({about})")
-        if not named:
-            return []
-        named += [f"{more} more"] if (more := len(self.left_out) - len(named)) else []
-        return [f"Left out, though they matter in the whole model: {listing(named)}."]
+    def _lesser_parts(self) -> list[str]:
+        minor = self.groups[self.groups["minor"]].sort_values("effect", key=abs, ascending=False)
+        lists = {
+            "Weaker groups": [f"{x.group} ({two_places(x.effect)})" for x in minor.itertuples()],
+            "Left out, though they matter in the whole model": [
+                self._node_words(node) for node in self.left_out.to_dict("records")
+            ],
+        }
+        return [f"{title}: {some(named, _LISTED)}." for title, named in lists.items() if named]
+
+    def _node_words(self, node: Mapping[Any, Any]) -> str:
+        words = [two_places(node["model_effect"])]
+        if node["role"] == "suppressor":
+            words.append("a suppressor")
+        for verb, position in (("at", node["position"]), ("looks at", node["attends_to"])):
+            if not pd.isna(position):
+                words.append(f"{verb} {position_words(position, self.example['clean'])}")
+        return f"{node['label']} ({', '.join(words)})"
+
+    def _values(self) -> dict[str, Any]:
+        task = self.task
+        arguments = task and task.arguments() | {"metric": task.metric_name}
+        return super()._values() | {"task": arguments, "task_name": task and task.name}
+
+    @classmethod
+    def _migrated(cls, stored: StoredResult) -> StoredResult:
+        values = stored.values
+        name, arguments = values.pop("task_name"), values["task"]
+        if arguments is not None:
+            if arguments["metric"] == FUNCTION:
+                arguments["metric"] = _lost_metric
+            values["task"] = Task(**arguments)
+            values["task"].name = name
+        if stored.version == 1 and values["example"]:
+            _add_to_version_1(stored.tables, values["example"])
+        return stored
+
+
+def make_circuit(
+    tables: Mapping[str, pd.DataFrame],
+    attrs: Mapping[str, Any],
+    example: dict[str, Any],
+    task: Task,
+    why_none: str,
+) -> Circuit:
+    """From the tables that a search made, whose `scores` are in the order of their rank."""
+    whole = Circuit(**{"edges": pd.DataFrame(), **tables})
+    whole.edges = whole.edges.sort_values("effect", key=abs, ascending=False, kind="stable")
+    final = {name: make_table(x[COLUMNS[name]], attrs) for name, x in whole.tables.items()}
+    return Circuit(**final, example=example, task=task, why_none=why_none)
 
 
 def join_positions(positions: Sequence[Position]) -> str:
@@ -226,16 +273,36 @@ def split_positions(text: str) -> list[Position]:
 
 def position_words(position: Position, tokens: Sequence[str]) -> str:
     """A name as it is, and an index with the example's token there."""
-    return position if isinstance(position, str) else f"{int(position)} ({tokens[int(position)]!r})"
+    if isinstance(position, str):
+        return "unnamed tokens" if position == UNNAMED else position
+    return f"{int(position)} ({tokens[int(position)]!r})"
 
 
-def listing(words: Sequence[str]) -> str:
-    return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)
+def some(words: Sequence[str], most: int) -> str:
+    """Such as `a, b and 3 more`."""
+    return listing([*words[:most], f"{len(words) - most} more"] if len(words) > most else words)
 
 
-def two_places(value: float) -> str:
-    return f"{round(value, 2) + 0.0:.2f}"  # Adding zero turns −0 into 0.
+def _add_to_version_1(tables: dict[str, pd.DataFrame], example: dict[str, Any]) -> None:
+    """Fill in what follows from such a file's tables. Its groups and their words stay as stored."""
+    groups, connections, n = tables["groups"], tables["group_edges"], len(example["clean"])
+    from_end = any(isinstance(at, int) and at < 0 for at in tables["nodes"]["position"])
+    named = {at: name for name, at in reversed(example["positions"].items())} | {n - 1: "end"}
+    example |= {"names": [named.get(i, i - n * from_end) for i in range(n)], "roles": None}
+    groups["acts_at"] = ["" if pd.isna(at) else str(at) for at in groups["position"]]
+    groups["minor"] = groups["effect"].astype(float).abs() < MINOR
+    homes, ends = dict(zip(groups["group"], groups["position"], strict=True)), []
+    for row in connections.itertuples():
+        start = row.position
+        end = homes[row.target] if row.kind in ("key", "value") else start
+        indices = [example["positions"].get(at, at) for at in (start, end)]
+        ends.append(end if pd.notna(end) and indices[0] % n <= indices[1] % n else None)
+    connections["target_position"] = pd.Series(ends, dtype=object)
+    tables["edges"]["exact"] = connections["exact"] = True
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def _lost_metric(logits: Tensor, prompt_index: Tensor) -> NoReturn:
+    raise InputError(
+        "This task's metric was a function, which a file cannot hold. Give it again, with "
+        'cp.Task(**circuit.task.arguments() | {"metric": your_function}).'
+    )

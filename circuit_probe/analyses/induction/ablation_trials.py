@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_probe.analyses.induction.direct_logits import DirectLogits, DirectPath
+from circuit_probe.analyses.induction.direct_logits import HeadLogits, HeadPath
 from circuit_probe.engine.following.pass_runner import check_finite
 from circuit_probe.engine.places.ablation_values import Replacement, ablation
 from circuit_probe.engine.runs.next_token_loss import counted_positions, per_sequence, run_losses
@@ -47,13 +47,13 @@ class TrialRunner:
     replacement: Replacement
 
     def measure_drops(
-        self, trials: Sequence[Trial], readers: Sequence[Head], path: DirectPath | None
+        self, trials: Sequence[Trial], readers: Sequence[Head], path: HeadPath | None
     ) -> Float[np.ndarray, "sequence"]:
         """Fill in the trials' losses and the readers' drops, and return the clean losses."""
         session, clean = self.session, np.empty(len(self.prompts))
         for batch, due in self._batches(trials, "Testing heads"):
             at, rows = counted_positions(batch, self.prompts), batch.prompt_index.tolist()
-            direct = None if path is None else DirectLogits(path, batch, at, [*by_layer(readers)])
+            direct = None if path is None else HeadLogits(path, batch, at, [*by_layer(readers)])
             comparison, memory = _Comparison(batch, readers, direct), session.memory()
             losses = run_losses(session, batch, at, comparison.clean(), remember=memory)
             clean[rows] = per_sequence(losses)
@@ -94,7 +94,7 @@ class TrialRunner:
 class _Comparison:
     """Gives reading heads one input from an ablated run, and the other two from the clean run."""
 
-    def __init__(self, batch: Batch, heads: Sequence[Head], direct: DirectLogits | None) -> None:
+    def __init__(self, batch: Batch, heads: Sequence[Head], direct: HeadLogits | None) -> None:
         self._batch, self._heads, self._direct = batch, by_layer(heads), direct
         self._targets = induction_targets(batch.tokens, batch.mask)
         self._clean: dict[int, tuple[Attention, Float[np.ndarray, "batch head"]]] = {}

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 import pandas as pd
 
 from circuit_probe.analyses.induction import head_roles
+from circuit_probe.analyses.results import Result, counted, two_places
 from circuit_probe.tables import margin
 
 _LISTED = 8
@@ -23,7 +24,7 @@ _TWO_LAYERS = "Induction needs two layers of attention"
 
 
 @dataclass(repr=False, eq=False)
-class InductionCircuit:
+class InductionCircuit(Result):
     """What `cp.find_induction_circuit` found. Print it for an account in words.
 
     Attributes:
@@ -39,8 +40,8 @@ class InductionCircuit:
         joint: Each induction head's drops with all previous-token heads ablated together.
         losses: The `loss` on repeats in each `condition`, with the heads that were `ablated`. It is
             NaN where there was no head to ablate.
-        _untested, _unreadable: For the account: how many sources were not tested, and why the
-            weights could not be read.
+        n_untested: How many weaker candidate sources were not tested.
+        why_no_weights: Why the weights could not be read, if they could not.
 
     Example:
         >>> circuit = cp.find_induction_circuit("wired-2l", n_sequences=2, seq_len=21)
@@ -48,29 +49,28 @@ class InductionCircuit:
         [['L0H0', 'L1H0']]
     """
 
+    kind = "induction"
+    columns: ClassVar = {
+        "heads": ("label", "role", "induction", "previous_token", "direct_logit", "borderline"),
+        "edges": ("source_label", "label", "kind", "verified", "key_drop"),
+        "joint": ("label", "key_drop", "query_drop"),
+        "losses": ("condition", "loss"),
+    }
+
     heads: pd.DataFrame
     edges: pd.DataFrame
     joint: pd.DataFrame
     losses: pd.DataFrame
-    _untested: int = 0
-    _unreadable: str | None = None
+    n_untested: int = 0
+    why_no_weights: str = ""
 
-    def __repr__(self) -> str:
-        headline, *rest = self._sentences()
-        lines = [textwrap.fill(headline, 100)]
-        lines += [
-            textwrap.fill(s, 100, initial_indent="  ", subsequent_indent="    ") for s in rest
-        ]
-        return "\n".join(lines)
+    def sentences(self) -> list[str]:
+        """Tell the finding, as printing does.
 
-    def _repr_html_(self) -> str:
-        from circuit_probe.views.pages.pages import circuit_fragment
-
-        return circuit_fragment(self, self._sentences())
-
-    def _sentences(self) -> list[str]:
-        """The finding, then its evidence."""
-        model, settings = self.heads.attrs["model"], self.heads.attrs["settings"]
+        Returns:
+            The headline, the heads of each role, the edges, and the losses.
+        """
+        model, settings = self.attrs["model"], self.attrs["settings"]
         if self.heads.empty:
             return [
                 f"{model} has no induction heads: it has no attention layers.",
@@ -91,7 +91,8 @@ class InductionCircuit:
             best = self.heads.loc[self.heads["induction"].idxmax()]
             opening.append(
                 f"The best induction score is {best['induction']:.2f} ({best['label']}). Chance is "
-                f"{best['induction_chance']:.2f}, and a role needs {settings['min_score']:g}."
+                f"{best['induction_chance']:.2f}, and a role needs {settings['min_score']:g}, "
+                "and a clear margin over chance."
             )
         return [
             *opening,
@@ -102,7 +103,7 @@ class InductionCircuit:
         ]
 
     def _headline(self, model: str) -> str:
-        count = _count((self.heads["role"] == "induction").sum(), "induction head")
+        count = counted((self.heads["role"] == "induction").sum(), "induction head")
         verified = self._to_induction_heads().query("verified")
         if verified.empty:
             return f"{model} has {count}, but no single earlier head was shown to feed the keys."
@@ -146,13 +147,13 @@ class InductionCircuit:
             f"{_listed(edges)}. Feeding queries or values instead: {kinds.isin(['q', 'v']).sum()}. "
             f"Rejected: {(kinds == '').sum()}."
         )
-        if self._untested:
-            yield f"Not tested: {_count(self._untested, 'weaker candidate source')}."
+        if self.n_untested:
+            yield f"Not tested: {counted(self.n_untested, 'weaker candidate source')}."
         if not self.joint.empty:
             yield (
                 "Without all previous-token heads, the mean fall is "
                 f"{self.joint['key_drop'].mean():.2f} through the keys and "
-                f"{round(self.joint['query_drop'].mean(), 2) + 0:.2f} through the queries."
+                f"{two_places(self.joint['query_drop'].mean())} through the queries."
             )
 
     def _departures(self) -> str:
@@ -190,7 +191,7 @@ class InductionCircuit:
             "clean": "clean",
             "previous_token_ablated": "without the previous-token heads",
             "induction_ablated": "without the induction heads",
-            "control": f"without {_count(controls, 'control head')}",
+            "control": f"without {counted(controls, 'control head')}",
             "suppressor_ablated": "without the suppressors",
         }
         parts = [f"{loss:.2f} {words[name]}" for name, loss in rows["loss"].dropna().items()]
@@ -198,14 +199,10 @@ class InductionCircuit:
         return f"Loss on repeats, in nats: {', '.join(parts)}.{short if controls < wanted else ''}"
 
     def _limits(self) -> Iterator[str]:
-        if self._unreadable:
-            yield f"Only the causal tests were run. {self._unreadable}"
+        if self.why_no_weights:
+            yield f"Only the causal tests were run. {self.why_no_weights}"
         if self.heads["direct_logit"].isna().all():
             yield "No direct logit can be read in this model, so roles rest on the loss alone."
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def _listed(items: Iterable[str], most: int = _LISTED) -> str:

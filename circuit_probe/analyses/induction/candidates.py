@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_probe.analyses.induction.direct_logits import DirectLogits, DirectPath
+from circuit_probe.analyses.induction.direct_logits import HeadLogits, HeadPath
 from circuit_probe.engine.places.ablation_values import Replacement
 from circuit_probe.engine.row_positions import RowPositions
 from circuit_probe.engine.runs.head_weights import INPUTS
@@ -58,7 +58,7 @@ def estimate_effects(
     prompts: Prompts,
     readers: Mapping[Head, float],
     replacement: Replacement,
-    path: DirectPath | None,
+    path: HeadPath | None,
 ) -> dict[Head, float]:
     """Estimate from gradients what each earlier head's ablation would cost the readers.
 
@@ -74,7 +74,7 @@ def estimate_effects(
     totals = torch.zeros(len(INPUTS), len(sources))
     for batch in session.batches(prompts, "Looking for sources"):
         layers, at = by_layer(readers), counted_positions(batch, prompts)
-        direct = None if path is None else DirectLogits(path, batch, at, list(layers))
+        direct = None if path is None else HeadLogits(path, batch, at, list(layers))
         run = _GradientRun(
             session, batch, list(by_layer(sources)), list(layers), replacement, direct
         )
@@ -105,7 +105,7 @@ class _GradientRun:
         source_layers: list[int],
         reader_layers: list[int],
         replacement: Replacement,
-        direct: DirectLogits | None,
+        direct: HeadLogits | None,
     ) -> None:
         self.inputs: dict[Site, Tensor] = {}
         self.views = Recording()

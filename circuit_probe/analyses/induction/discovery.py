@@ -21,7 +21,7 @@ from circuit_probe.analyses.induction import head_roles
 from circuit_probe.analyses.induction.ablation_trials import Trial, TrialRunner
 from circuit_probe.analyses.induction.account import InductionCircuit
 from circuit_probe.analyses.induction.candidates import Evidence, candidates, estimate_effects
-from circuit_probe.analyses.induction.direct_logits import DirectLogits, DirectPath
+from circuit_probe.analyses.induction.direct_logits import HeadLogits, HeadPath
 from circuit_probe.analyses.induction.edge_tables import edge_table, joint_table
 from circuit_probe.analyses.steering.ablation_controls import draw_controls
 from circuit_probe.analyses.weights.composition import Composer
@@ -86,7 +86,7 @@ def find_induction_circuit(
         "max_sources": check_integer("max_sources", max_sources, low=0),
     }
     choosing, fresh, few = _sequences(session, thresholds)
-    n, path = len(fresh), _attempt(lambda: DirectPath(session), [])
+    n, path = len(fresh), _attempt(lambda: HeadPath(session), [])
     refusals: list[str] = []
     heads, means = _measure(session, choosing, path)
     copying = _attempt(lambda: _copying(session), refusals) or {}
@@ -127,8 +127,8 @@ def find_induction_circuit(
         edges=make_table(edges, attrs),
         joint=make_table(joint, attrs),
         losses=make_table(_losses(clean, conditions | later), attrs),
-        _untested=len(ranked) - len(sources),
-        _unreadable=next(iter(refusals), None),
+        n_untested=len(ranked) - len(sources),
+        why_no_weights=next(iter(refusals), ""),
     )
 
 
@@ -156,7 +156,7 @@ def _sequences(session: Session, thresholds: dict[str, float]) -> tuple[Prompts,
 
 
 def _measure(
-    session: Session, prompts: Prompts, path: DirectPath | None
+    session: Session, prompts: Prompts, path: HeadPath | None
 ) -> tuple[pd.DataFrame, Means]:
     """Every head's scores, direct logit and mean output, from one run."""
     layers = session.layers(None)
@@ -166,7 +166,7 @@ def _measure(
 
     def forward(batch: Batch, hooks: Hooks) -> None:
         at = counted_positions(batch, prompts)
-        direct = None if path is None else DirectLogits(path, batch, at, layers)
+        direct = None if path is None else HeadLogits(path, batch, at, layers)
         session.run(batch.tokens, [*hooks, *means.hooks(batch), *(direct.hooks if direct else [])])
         for column, layer in enumerate(layers):
             logits[batch.prompt_index.tolist(), column] = direct.of_heads(layer) if direct else None

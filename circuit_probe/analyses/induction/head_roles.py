@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import product
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,11 +20,19 @@ _BORDERLINE = 0.99
 """The confidence level of the intervals within which a role must not change."""
 
 
+def clear_of_chance(attention: Any, chance: Any) -> Any:
+    """Whether it is twice what even attention gives, or half way from that to all of it."""
+    return attention >= np.minimum(2 * chance, (1 + chance) / 2)
+
+
 def attention_roles(heads: pd.DataFrame, min_score: float) -> np.ndarray:
     """By attention alone: the higher of the two scores, if that reaches `min_score`."""
-    higher = np.where(heads["induction"] >= heads["previous_token"], "induction", "previous_token")
-    reached = np.maximum(heads["induction"], heads["previous_token"]) >= min_score
-    return np.where(reached, higher, "").astype(object)
+    induction, previous = (
+        heads[name].where(clear_of_chance(heads[name], heads[f"{name}_chance"]), -1)
+        for name in ("induction", "previous_token")
+    )
+    higher = np.where(induction >= previous, "induction", "previous_token")
+    return np.where(np.maximum(induction, previous) >= min_score, higher, "").astype(object)
 
 
 def roles(heads: pd.DataFrame, min_score: float) -> np.ndarray:

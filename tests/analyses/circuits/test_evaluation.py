@@ -44,10 +44,20 @@ def test_every_form_of_one_circuit_gives_one_result(toy, tmp_path):
     assert len(cp.score_edges(toy, TASK, steps=1, only=tmp_path / "edges.parquet")) == 3
 
 
-def test_each_way_to_replace_has_a_name_of_its_own(toy):
-    names = ("corrupt", "resample", "corrupt_mean", "mean")
-    corrupt, resample, corrupt_mean, mean = (kept(toy, NODES, method=name) for name in names)
-    assert corrupt == resample != corrupt_mean == mean
+def test_the_two_ways_to_replace_differ_and_have_one_name_each(toy):
+    assert (
+        kept(toy, NODES) == kept(toy, NODES, method="resample") != kept(toy, NODES, method="mean")
+    )
+    with pytest.raises(cp.InputError, match="one of 'resample', 'mean'"):
+        kept(toy, NODES, method="corrupt_mean")
+
+
+def test_an_explanation_is_refused_with_the_call_to_use(wired, tmp_path):
+    why = cp.explain_prediction(wired, "abcab")
+    cp.export(why, tmp_path / "why.json")
+    for given in (why, tmp_path / "why.json"):
+        with pytest.raises(cp.InputError, match="Explanation is not a circuit.*cp.find_circuit"):
+            cp.evaluate_circuit(wired, "induction", given)
 
 
 def test_an_induction_circuit_is_its_heads(wired):
@@ -62,10 +72,6 @@ def test_positions_restrict_nodes_under_any_usual_name(toy):
     assert expected != kept(toy, NODES) == kept(toy, NODES.assign(acts_at=at))
     assert kept(toy, NODES.assign(Position=at)) == kept(toy, NODES.assign(pos=at)) == expected
     assert kept(toy, NODES.assign(acts_at=[["middle"], "end"]), by_position=True) == expected
-    with pytest.warns(UserWarning, match='keeps each node only where.*"label" column'):
-        assert kept(toy, NODES.assign(position=at, attends_to=0)) == expected
-    with pytest.warns(UserWarning, match="whatever its chosen"):
-        kept(toy, NODES.assign(chosen=["yes", "no"]))
 
 
 @torch.no_grad()
@@ -171,6 +177,10 @@ def test_twins_of_different_lengths_are_matched_from_the_end(family):
         (NODES.assign(neuron=[3, 4]), "neuron 3 beside the label 'L0H1'"),
         (pd.DataFrame({"label": ["MLP0"], "neuron": ["all"]}), "name no one node"),
         (pd.DataFrame({"label": ["L0N3"], "neuron": [4]}), "name no one node"),
+        (EDGES.assign(selected=[True, False, True]), "'selected' .* marks some rows"),
+        (EDGES.assign(Active=[1, 0, 1]), "'active' .* marks some rows"),
+        (NODES.assign(pruned=["yes", "no"]), "'pruned' .* marks some rows"),
+        (NODES.assign(token="end"), "'token', which cannot be used"),
         (NODES.assign(keep=["y", "n"]), "must be True or False"),
         ({"L0H1": 0.3}, "must be True or False"),
         (["L0H1", "L0H1->logits"], "is not an edge"),
@@ -184,15 +194,16 @@ def test_what_cannot_be_used_is_refused(toy, circuit, message):
 
 
 def test_whatever_narrows_a_table_is_used_or_named(tmp_path):
-    units = {"label": ["L0.mlp", "MLP1", "L1", "L0H1"], "neuron": [3, None, None, None]}
+    units = {"label": ["MLP0", "MLP1", "L1", "L0H1"], "neuron": [3, None, None, None]}
     units["feature"] = [None, 17, 2, None]
     assert checked_table(units)["label"].tolist() == ["L0N3", "MLP1.F17", "L1.F2", "L0H1"]
     indexed = NODES.assign(position=[2, 3]).set_index("position")
     assert checked_table(indexed)["position"].tolist() == [2, 3]
     (tmp_path / "heads.csv").write_text("label,keep\nL0H1,false\nL1H2,true\n")
     assert checked_table(tmp_path / "heads.csv")["label"].tolist() == ["L1H2"]
-    with pytest.warns(UserWarning, match="whatever its token"):
-        checked_table(NODES.assign(token="end"))
+    # Rows that were chosen already, and columns that mark nothing, are ordinary.
+    ordinary = EDGES.assign(selected=True, source_layer=[0, 0, 1], weight=[0, 0.5, 1], note="mine")
+    assert len(checked_table(ordinary.assign(exact=[True, False, True]))) == 3
 
 
 def test_a_circuit_of_another_model_and_positions_that_are_not_there_are_refused(toy):

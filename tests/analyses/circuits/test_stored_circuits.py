@@ -44,11 +44,37 @@ def test_a_stored_circuit_comes_back_whole_and_needs_no_model(circuit, tmp_path)
     assert cp.plot_circuit(read).axes
 
 
-def test_the_sample_of_version_1_opens_and_still_does_its_task():
-    read = cp.read_circuit(SAMPLES / "circuit_v1.json")
+@pytest.mark.parametrize("name", ["circuit_v1.json", "circuit_v2.json"])
+def test_the_sample_of_each_version_opens_and_still_does_its_task(name):
+    read = cp.read_circuit(SAMPLES / name)
     assert pairs(read.edges) == pairs(read.at(3)) == WIRED and "3 edges" in str(read)
-    found = cp.evaluate_circuit("wired-2l", read.task, SAMPLES / "circuit_v1.json")
+    assert read.group_edges["target_position"].tolist() == ["b", "end", "end"]
+    assert read.scores["rank"].tolist() == list(range(1, 82)) and read.edges["exact"].all()
+    assert (
+        read.example["names"][:4] == [0, 1, "a", "b"]
+        and read.groups["sentence"][1] in read.sentences()[-4]
+    )
+    found = cp.evaluate_circuit("wired-2l", read.task, SAMPLES / name)
     assert found["faithfulness"].item() == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:.*(does not do this task|higher on the corrupt)")
+@pytest.mark.parametrize("kind", ["neurons", "induction"])
+def test_neurons_and_induction_circuits_are_stored_and_read_back(kind, wired, tmp_path):
+    if kind == "neurons":
+        model, task = tiny("llama"), random_task((6,) * 4)
+        found = cp.find_neurons(model, task, top_k=2)
+    else:
+        model, task = wired, cp.make_task("induction", wired, n=2)
+        found = cp.find_induction_circuit(wired, n_sequences=2, seq_len=21)
+    cp.export(found, tmp_path / "c.json")
+    read, sample = map(cp.read_circuit, (tmp_path / "c.json", SAMPLES / f"{kind}_v2.json"))
+    for name, table in found.tables.items():
+        pd.testing.assert_frame_equal(read.tables[name], table, check_exact=True)
+        assert set(sample.tables[name]) <= set(table)
+    assert str(read) == str(found) and type(sample) is type(found) and sample.sentences()
+    tested = (cp.evaluate_circuit(model, task, each) for each in (found, tmp_path / "c.json"))
+    pd.testing.assert_frame_equal(*tested)
 
 
 def test_a_search_that_found_nothing_is_stored_too(tmp_path):
@@ -75,7 +101,7 @@ def test_a_metric_that_is_a_function_is_not_replaced_by_another(circuit, tmp_pat
         (lambda text: text.replace('"tables"', '"table"'), "damaged: it has no 'tables'"),
         (lambda text: text.replace('"float64"', '"os.system"', 1), "unknown type"),
         (lambda text: text.replace('"values": ["', '"values": [0, "', 1), "damaged"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "Upgrade"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 99'), "Upgrade"),
         (lambda text: "[]", "JSON object"),
         (lambda text: '{"n_layers": 2}', "not a result"),
     ],
@@ -128,8 +154,12 @@ def test_a_mib_graph_has_exactly_the_nodes_and_edges_of_eap_ig(tmp_path, family,
     assert min(edge["score"] for edge in graph["edges"].values()) > 0
     read = cp.read_circuit(tmp_path / "mib.json")
     assert pairs(read.edges) == pairs(found.edges)
-    ours, theirs = (each.scores.set_index(["source", "target"])["score"] for each in (found, read))
-    assert np.ptp(theirs - ours) < 1e-9
+    # MIB's apply_topn takes the n largest scores, with or without their signs.
+    scores = np.sort([edge["score"] for edge in graph["edges"].values()])[::-1]
+    for n in found.scores["size"].unique():
+        assert n == len(scores) or scores[n - 1] > scores[n]
+    for n in range(40):
+        assert pairs(read.at(n)) == pairs(found.at(n))
 
 
 def test_a_mib_graph_keeps_the_circuits_nodes_and_edges(circuit, tmp_path):
@@ -190,8 +220,10 @@ def test_a_kept_edge_with_no_score_is_written_again(tmp_path):
 def test_a_mib_graph_of_scores_alone_says_how_to_choose_edges(tmp_path):
     text = (SAMPLES / "mib_graph.json").read_text().replace("true", "false")
     (tmp_path / "g.json").write_text(text)
-    with pytest.warns(UserWarning, match=r"\.at\(n\)"):
-        assert pairs(cp.read_circuit(tmp_path / "g.json").at(3)) == WIRED
+    read = cp.read_circuit(tmp_path / "g.json")
+    assert pairs(read.at(3)) == WIRED and ".at(n)" in str(read)
+    with pytest.raises(cp.InputError, match=r"no edge.*\.at\(n\)"):
+        cp.evaluate_circuit("wired-2l", "induction", read)
     (tmp_path / "g.json").write_text(json.dumps(json.loads(text) | {"edges": {}}))
     with pytest.raises(cp.InputError, match="circuit of nodes"):
         cp.read_circuit(tmp_path / "g.json")
@@ -209,10 +241,14 @@ def test_overlap_is_counted_and_chance_is_the_mean_over_all_such_circuits():
     assert (table.attrs["overlap"], table.attrs["chance"]) == pytest.approx((1 / 4, chance))
 
 
-def test_effects_that_are_not_numbers_are_named(tmp_path):
-    (tmp_path / "edges.csv").write_text("source;target;effect\nL0H0;logits;0,25\n")
-    with pytest.warns(UserWarning, match="not numbers, such as '0,25'"):
-        cp.compare_circuits(tmp_path / "edges.csv", edge_table("L0H0 logits"))
+def test_decimal_commas_are_read_and_effects_that_are_no_numbers_are_refused(tmp_path):
+    (tmp_path / "edges.csv").write_text("source;target;effect\nL0H0;logits;0,95\n")
+    both = cp.compare_circuits(tmp_path / "edges.csv", edge_table("L0H0 logits"))
+    assert both["effect_first"].item() == 0.95
+    with pytest.raises(cp.InputError, match="'high', which is not a number"):
+        cp.compare_circuits(
+            edge_table("L0H0 logits").assign(effect="high"), both[["source", "target"]]
+        )
 
 
 def test_what_cannot_be_compared_is_refused(circuit):

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from builders import random_toy
 
 import circuit_probe as cp
 from circuit_probe.analyses.induction.ablation_trials import Trial
@@ -49,6 +50,15 @@ def test_min_score_decides_which_heads_have_a_role(faint):
         assert 0.4 < heads["induction"][4] < 0.7 and heads["role"][4] == role
 
 
+@torch.no_grad()
+def test_even_attention_on_short_sequences_earns_no_role():
+    model = random_toy(bos_token_id=0)
+    model.blocks[0].attn.W_Q.zero_(), model.blocks[0].attn.b_Q.zero_()
+    heads = cp.find_induction_circuit(model, n_sequences=2, seq_len=7, min_score=0.2).heads
+    first = heads.query("layer == 0")
+    assert (first["previous_token"] > 0.2).all() and (first["role"] == "").all()
+
+
 def test_min_drop_decides_which_edges_are_verified(faint):
     for min_drop, verified in ((0.4, True), (0.7, False)):
         edges = cp.find_induction_circuit(faint, min_drop=min_drop, **SMALL).edges
@@ -78,7 +88,7 @@ def table(induction=0.9, direct=(1, 0), loss=(0, 0), previous=0.0):
     }
     columns = {}
     for name, (mean, sem) in measures.items():
-        columns |= {name: [mean], f"{name}_sem": [sem], f"{name}_n": [5]}
+        columns |= {name: [mean], f"{name}_sem": [sem], f"{name}_n": [5], f"{name}_chance": 0.02}
     return pd.DataFrame(columns)
 
 

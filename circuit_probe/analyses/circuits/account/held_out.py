@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import compress
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
+from jaxtyping import Float
 
-from circuit_probe.analyses.circuits.account.grouping import (
-    describe_groups,
-    group_nodes,
-    group_sentence,
-)
+from circuit_probe.analyses.circuits.account.grouping import group_nodes, tell_groups
 from circuit_probe.analyses.circuits.account.model_effects import WholeModel
-from circuit_probe.analyses.circuits.account.node_roles import HeadRole, describe_heads
-from circuit_probe.analyses.circuits.account.positions import ByPosition, Positions
-from circuit_probe.analyses.circuits.account.random_circuits import random_circuit
-from circuit_probe.analyses.circuits.edges.faithfulness import summarise
+from circuit_probe.analyses.circuits.account.node_roles import Look, head_role, measure_looks
+from circuit_probe.analyses.circuits.account.positions import (
+    ByPosition,
+    Positions,
+    edge_gradients,
+    tokens_at,
+)
 from circuit_probe.analyses.circuits.edges.measuring import (
     Measured,
+    Runners,
     falls_without,
     measure_circuits,
+    summarise,
 )
-from circuit_probe.analyses.circuits.edges.runner_cache import Runners
 from circuit_probe.analyses.circuits.result import Position, join_positions
-from circuit_probe.analyses.patching.nodes import Edges
+from circuit_probe.analyses.patching.effect_shares import Shares
+from circuit_probe.analyses.patching.nodes import Edges, Flags, Nodes
 from circuit_probe.analyses.patching.paired_task import PairedTask
 from circuit_probe.engine.runs.head_weights import INPUTS
+from circuit_probe.tables import make_table
 
 N_RANDOM = 5
 """The control is the mean of this many random circuits."""
@@ -37,36 +44,125 @@ _WORTH_PATCHING = 0.025
 """An estimate this large gets an exact patch. Gradients often give only a third of an effect."""
 _ALWAYS_PATCHED = 16
 """With at most this many nodes outside the circuit, all are patched."""
-_MAIN_POSITION = 1 / 3
+_STRONG = 1 / 3
 """A sentence names the positions that have this share of a node's strongest one."""
+_ALWAYS_EXACT = 64
+"""So many of the strongest edges get an exact effect, which takes a run of the circuit each."""
+_NEGLIGIBLE = 0.01
+"""Any other edge or connection keeps its gradient's estimate, if that is smaller than this."""
+_CONNECTION = ["source", "target", "kind", "position", "target_position"]
 
 
-class HeldOut:
-    """`sample` is the held-out pairs on which each part's exact effect is measured."""
+def describe(
+    runners: Runners,
+    held_out: list[int],
+    sample: list[int],
+    edges: Edges,
+    acting: ByPosition,
+    whole: Measured,
+    seed: int,
+    stability: Float[np.ndarray, "target source"] | None = None,
+) -> dict[str, pd.DataFrame]:
+    """A `Circuit`'s `checks`, `edges`, `nodes`, `left_out`, `groups` and `group_edges`.
 
-    def __init__(
-        self,
-        runners: Runners,
-        sample: list[int],
-        edges: Edges,
-        positions: Positions,
-        acting: ByPosition,
-    ) -> None:
-        """`acting` is from `where_edges_act`."""
-        self.runners, self.paired, self.nodes = runners, runners.paired, runners.graph.nodes
-        self.sample, self.edges, self.positions, self.acting = sample, edges, positions, acting
-        self.target, self.source = edges.nonzero()
-        self.sources: list[int] = np.unique(self.source).tolist()
+    `whole` is the circuit's result on the `held_out` pairs. Each part's exact effect is measured
+    on the `sample` of those. `acting` is from `where_edges_act`.
+    """
+    circuit = _Described(runners, sample, edges, acting)
+    checks = circuit.checks(held_out, whole, seed)
+    edge_table = circuit.edge_table().assign(
+        stability=np.nan if stability is None else stability[edges]
+    )
+    nodes, left_out = circuit.node_tables(edge_table)
+    groups = circuit.group_table(nodes)
+    titles = {x: row.group for row in groups.itertuples() for x in row.nodes.split(", ")}
+    nodes["group"] = nodes["label"].map(titles)
+    connections = circuit.connection_table(edge_table, nodes, groups["group"].tolist())
+    return {
+        "checks": checks,
+        "edges": edge_table,
+        "nodes": nodes,
+        "left_out": left_out,
+        "groups": tell_groups(groups, connections, example_of(runners.paired, sample)["clean"]),
+        "group_edges": connections,
+    }
+
+
+class HeldOut:  # TEMPORARY
+    def __init__(self, runners: Any, sample: Any, edges: Any, _: Any, acting: Any) -> None:
+        self._given = runners, sample, edges, acting
 
     def checks(self, pairs: list[int], whole: Measured, seed: int) -> pd.DataFrame:
-        """`whole` is the circuit's result on `pairs`. Its two controls use only the sample."""
+        self._tables = describe(self._given[0], pairs, *self._given[1:], whole, seed)
+        return self._tables["checks"]
+
+    def tables(self, _: object) -> dict[str, pd.DataFrame]:
+        return self._tables
+
+
+def example_of(paired: PairedTask, pairs: list[int]) -> dict[str, Any]:
+    """A `Circuit`'s `example`: of these pairs, the one with the median gap."""
+    pair = pairs[np.argsort((paired.clean - paired.corrupt)[pairs])[len(pairs) // 2]]
+    ids, strings, positions = paired.ids, paired.session.vocabulary.strings, Positions(paired)
+    return {
+        "prompt_index": int(ids.pair_index[pair]),
+        "clean": strings(ids.clean[pair].tolist()),
+        "corrupt": strings(ids.corrupt[pair].tolist()),
+        "answers": strings(ids.answers[pair]) if ids.answers else [],
+        "wrong": strings(ids.wrong[pair]) if ids.wrong else [],
+        "positions": {name: int(at[pair]) for name, at in ids.positions.items()},
+        "names": [positions.names[each] for each in positions.column[pair] if each >= 0],
+        "roles": None,
+    }
+
+
+def random_circuit(nodes: Nodes, size: int, random: np.random.Generator) -> Edges:
+    """Connected, of this size: random paths from the logits back, then edges among their nodes."""
+    edges = np.zeros_like(nodes.edges)
+    while (room := size - int(edges.sum())) > 0:
+        path, target = np.zeros_like(edges), len(edges) - 1
+        while source := random.choice(np.flatnonzero(nodes.edges[target])):
+            path[target, source] = True
+            target = random.choice(np.flatnonzero(nodes.owner == source))
+        path[target, 0] = True
+        if (path & ~edges).sum() <= room:
+            edges |= path
+            continue
+        inside = edges.any(0) | (np.arange(edges.shape[1]) == 0)
+        readers = inside[nodes.owner] | (nodes.owner < 0)
+        spare = np.flatnonzero(nodes.edges & ~edges & inside & readers[:, None])
+        if not spare.size and room == 1:  # One edge cannot bring in a node, so start again.
+            edges[:] = False
+        edges.flat[random.permutation(spare)[:room]] = True
+    return edges
+
+
+class _Described:
+    """Makes the tables, in the order of its methods. Those of nodes are indexed by source."""
+
+    def __init__(
+        self, runners: Runners, sample: list[int], edges: Edges, acting: ByPosition
+    ) -> None:
+        self.runners, self.paired, self.nodes = runners, runners.paired, runners.graph.nodes
+        self.sample, self.edges, self.acting = sample, edges, acting
+        self.positions = Positions(self.paired)
+        self.whole_model = WholeModel(runners.graph, self.paired, sample)
+        self.target, self.source = edges.nonzero()
+        self.reader = self.nodes.owner[self.target]
+        """For each edge, the node that it feeds; −1 for the logits."""
+        self.sources: list[int] = np.unique(self.source).tolist()
+        self.looks: dict[int, dict[Position, Look]] = {}
+        self._fallen: dict[bytes, Sequence[float]] = {}
+
+    def checks(self, pairs: list[int], whole: Measured, seed: int) -> pd.DataFrame:
+        """The two controls use only the sample."""
         random, size = np.random.default_rng(seed), len(self.source)
         controls = [random_circuit(self.nodes, size, random) for _ in range(N_RANDOM)]
         rivals = [self.nodes.edges & ~self.edges, *controls]
         rest, *chance = measure_circuits(self.runners, self.sample, rivals)
         metric, kl = np.mean([(each.metric, each.kl) for each in chance], 0)
         ends = zip(self.target.tolist(), self.source.tolist(), strict=True)
-        tokens = (self.positions.tokens(self.positions.listed(row)) for row in self.acting)
+        tokens = (tokens_at(self.paired, self.positions.listed(row)) for row in self.acting)
         only_at = dict(zip(ends, tokens, strict=True))
         (at_positions,) = measure_circuits(self.runners, pairs, [self.edges], only_at)
         rows = [
@@ -77,115 +173,144 @@ class HeldOut:
         ]
         return pd.DataFrame([{"condition": c, **row, "n_pairs": len(on)} for c, row, on in rows])
 
-    def tables(self, tokens: list[str]) -> dict[str, pd.DataFrame]:
-        """`edges`, `nodes`, `groups`, `group_edges` and `left_out`. `tokens` is an example's."""
-        size, whole_model = (
-            len(self.source),
-            WholeModel(self.runners.graph, self.paired, self.sample),
+    def edge_table(self) -> pd.DataFrame:
+        def kind(target: int, reader: int) -> str:
+            is_head = reader >= 0 and self.nodes.heads[reader] is not None
+            return INPUTS[self.nodes.kind_of(target)] if is_head else "input"
+
+        return self._falls_or_estimates(list(np.eye(len(self.source), dtype=bool))).assign(
+            **self.nodes.table(self.edges),
+            acts_at=[join_positions(self.positions.listed(row)) for row in self.acting],
+            kind=list(map(kind, self.target, self.reader)),
         )
-        each_edge = np.arange(size) == np.arange(size)[:, None]
-        falls = self._falls([*each_edge, *(self.source == source for source in self.sources)])
-        acts_at = [join_positions(self.positions.listed(row)) for row in self.acting]
-        edges = falls[:size].assign(**self.nodes.table(self.edges), acts_at=acts_at)
-        nodes, left_out = self._nodes(whole_model, falls[size:].reset_index(drop=True))
-        groups, group_edges = self._groups(whole_model, nodes, edges, tokens)
-        titles = {
-            x: title for title, text in groups[["group", "nodes"]].values for x in text.split(", ")
-        }
-        nodes["group"] = nodes["label"].map(titles)
-        found = {"edges": edges, "nodes": nodes, "groups": groups, "group_edges": group_edges}
-        return found | {"left_out": left_out}
 
-    def _falls(self, parts: list[np.ndarray]) -> pd.DataFrame:
-        """Each part is a flag for each of the circuit's edges."""
-        shares = falls_without(self.runners, self.sample, self.edges, parts)
-        return pd.DataFrame({name: values.numpy() for name, values in shares.columns().items()})
-
-    def _nodes(
-        self, whole_model: WholeModel, falls: pd.DataFrame
-    ) -> tuple[pd.DataFrame, pd.DataFrame]:
+    def node_tables(self, edges: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
         """The circuit's nodes, and those left out."""
         nodes, positions = self.nodes, self.positions
-        estimates, by_position = whole_model.estimates(positions)
+        estimates, acting, of_values = self.whole_model.estimates(positions)
         outside = [source for source in range(len(nodes.sources)) if source not in self.sources]
         if len(outside) > _ALWAYS_PATCHED:
-            outside = [source for source in outside if abs(estimates[source]) >= _WORTH_PATCHING]
+            outside = [s for s in outside if abs(estimates[s].sum()) >= _WORTH_PATCHING]
         tried = sorted([*self.sources, *outside])
-        effects = whole_model.effects([[source] for source in tried]).columns("model_effect")
-        table = pd.DataFrame({name: values.numpy() for name, values in effects.items()}, tried)
-        table = table[
-            table.index.isin(self.sources) | (table["model_effect"].abs() >= MIN_LEFT_OUT)
-        ]
+        table = self.whole_model.effects([[source] for source in tried]).set_axis(tried)
+        table = table[np.isin(tried, self.sources) | (table["model_effect"].abs() >= MIN_LEFT_OUT)]
+        falls = self._falls([self.source == source for source in self.sources])
         table = table.join(falls.set_axis(self.sources))
         sources: list[int] = table.index.tolist()
 
-        for source in self.sources:
-            by_position[source] = self.acting[self.source == source].sum(0)
-        at = {source: positions.main(by_position[source]) for source in sources}
+        acting[self.sources] = [self._acting_of(source) for source in self.sources]
+        main = {source: positions.main(acting[source]) for source in sources}
+        at = {s: positions.listed(acting[s]) if s in self.sources else [main[s]] for s in sources}
+        self.looks = measure_looks(self.paired, positions, self.sample, at)
         # A head that acts mostly through later ones is no mover, whatever else it writes.
-        totals = table["effect"].fillna(table["model_effect"]).abs()
-        parts = zip(sources, whole_model.direct_effects(sources), totals, strict=True)
-        direct = {source: effect for source, effect, total in parts if abs(effect) >= total / 2}
-        heads = describe_heads(self.paired, positions, self.sample, at, direct)
-        roles = [heads.get(source, HeadRole()) for source in sources]
-        rows = by_position[sources]
-        main = np.where(rows >= _MAIN_POSITION * rows.max(1, keepdims=True), rows, 0)
-        table = table.assign(
-            label=[nodes.sources[source] for source in sources],
-            layer=pd.array([nodes.layers[source] for source in sources], dtype="Int64"),
-            head=pd.array([nodes.heads[source] for source in sources], dtype="Int64"),
-            position=pd.Series(at, dtype=object),
-            attends_to=pd.Series([each.attends_to for each in roles], sources, dtype=object),
-            role=[each.role for each in roles],
-            acts_at=[join_positions(positions.listed(row)) for row in rows],
-            main_positions=[positions.listed(row) for row in main],
-        )
+        direct = self.whole_model.direct_effects(sources)
+        direct[np.abs(direct) < table["effect"].fillna(table["model_effect"]).abs() / 2] = 0
+        rows = []
+        for source, to_logits in zip(sources, direct, strict=True):
+            looks_at, role, sizes = None, "", acting[source]
+            if source in self.looks:
+                carried = of_values[source] / (estimates[source].sum() or np.inf)
+                look = self.looks[source][main[source]]
+                looks_at, role = head_role(positions, main[source], look, to_logits, carried)
+            rows.append(
+                {
+                    "label": nodes.sources[source],
+                    "layer": nodes.layers[source],
+                    "head": nodes.heads[source],
+                    "position": main[source],
+                    "attends_to": looks_at,
+                    "role": role,
+                    "acts_at": join_positions(at[source]),
+                    "strong_at": positions.listed(sizes * (sizes >= _STRONG * sizes.max())),
+                }
+            )
+        table = table.join(pd.DataFrame(rows, sources, dtype=object))
+        table = table.astype({"layer": "Int64", "head": "Int64"})
+        table.loc[self._inhibiting(table, edges), "role"] = "inhibition"
         left_out = table.drop(self.sources).sort_values("model_effect", key=abs, ascending=False)
-        return table.loc[self.sources].reset_index(drop=True), left_out
+        return table.loc[self.sources], left_out
 
-    def _groups(
-        self, whole_model: WholeModel, nodes: pd.DataFrame, edges: pd.DataFrame, tokens: list[str]
-    ) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """The groups, and the edges between them."""
-        members = group_nodes(nodes, edges)
-        parts = [[self.sources[row] for row in rows] for rows in members]
-        group_of = {source: group for group, part in enumerate(parts) for source in part} | {-1: -1}
-        ends = pd.DataFrame(
-            {
-                "source": [group_of[source] for source in self.source.tolist()],
-                "target": [group_of[reader] for reader in self.nodes.owner[self.target].tolist()],
-                "kind": [self._kind(target) for target in self.target.tolist()],
-            }
-        )
-        bundles = ends.drop_duplicates().sort_values(["source", "target"], ignore_index=True)
-        in_bundle = [(ends.values == row).all(1) for row in bundles.values]
-        falls = self._falls([*(np.isin(self.source, part) for part in parts), *in_bundle])
-        positions = [self.positions.main(self.acting[rows].sum(0)) for rows in in_bundle]
-        bundles = bundles.join(falls[len(parts) :].reset_index(drop=True)).assign(
-            n_edges=[int(rows.sum()) for rows in in_bundle],
-            position=pd.Series(positions, dtype=object),
-        )
-        is_wrong = partial(_holds_wrong_answer, self.paired, self.sample)
-        groups = describe_groups(nodes, members, bundles, tokens, is_wrong).join(falls)
-        for name, values in whole_model.effects(parts).columns("model_effect").items():
-            groups[name] = values.numpy()
-        groups["sentence"] = [
-            group_sentence(title, labels.split(", "), effect, name)
-            for title, labels, effect, name in groups[["group", "nodes", "effect", "name"]].values
-        ]
-        titles = np.array([*groups["group"], "logits"], dtype=object)
-        return groups, bundles.assign(
-            source=titles[bundles["source"]], target=titles[bundles["target"]]
+    def group_table(self, nodes: pd.DataFrame) -> pd.DataFrame:
+        groups = group_nodes(nodes)
+        parts = [[self.nodes.source(x) for x in text.split(", ")] for text in groups["nodes"]]
+        # A lone node's effect is known already.
+        effects = nodes.loc[[part[0] for part in parts], ["model_effect", "model_effect_sem"]]
+        effects = effects.reset_index(drop=True)
+        if several := [row for row, part in enumerate(parts) if len(part) > 1]:
+            effects.loc[several] = self.whole_model.effects([parts[i] for i in several]).to_numpy()
+        return groups.join(effects).join(self._falls([np.isin(self.source, x) for x in parts]))
+
+    def connection_table(
+        self, edges: pd.DataFrame, nodes: pd.DataFrame, order: list[str]
+    ) -> pd.DataFrame:
+        titles, order = {**nodes["group"], -1: "logits"}, [*order, "logits"]
+        members: dict[tuple[Any, ...], list[int]] = {}
+        for edge, (source, reader) in enumerate(zip(self.source, self.reader, strict=True)):
+            kind, start = edges["kind"][edge], self.positions.main(self.acting[edge])
+            key = titles[source], titles[reader], kind, start, self._read_at(reader, kind, start)
+            members.setdefault(key, []).append(edge)
+        keys = sorted(members, key=lambda key: (order.index(key[0]), order.index(key[1])))
+        parts = [np.isin(range(len(edges)), members[key]) for key in keys]
+        return pd.DataFrame(keys, columns=_CONNECTION, dtype=object).assign(
+            **self._falls_or_estimates(parts),
+            n_edges=[int(part.sum()) for part in parts],
+            source_nodes=[", ".join(edges["source"][part].unique()) for part in parts],
+            stability=[edges["stability"][part].mean() for part in parts],
         )
 
-    def _kind(self, target: int) -> str:
-        reader = self.nodes.owner[target]
-        is_head = reader >= 0 and self.nodes.heads[reader] is not None
-        return INPUTS[self.nodes.kind_of(target)] if is_head else "input"
+    def _falls(self, parts: list[Flags]) -> pd.DataFrame:
+        """Each part has a flag for each edge. Many a node or connection is one edge, or a group."""
+        if new := {x.tobytes(): x for x in parts if x.tobytes() not in self._fallen}:
+            shares = falls_without(self.runners, self.sample, self.edges, list(new.values()))
+            self._fallen.update(zip(new, make_table(shares.columns(), {}).to_numpy(), strict=True))
+        rows = [self._fallen[part.tobytes()] for part in parts]
+        return pd.DataFrame(rows, columns=["effect", "effect_sem"])
 
+    def _falls_or_estimates(self, parts: list[Flags]) -> pd.DataFrame:
+        weak = np.argsort(np.argsort(-self.acting.sum(1))) >= _ALWAYS_EXACT
+        table = pd.DataFrame(np.nan, range(len(parts)), ["effect", "effect_sem"])
+        if weak.any():
+            shares, gaps = Shares(self.paired.groups), self.paired.clean - self.paired.corrupt
+            estimates = torch.tensor(np.stack([self._gradients[part].sum(0) for part in parts]))
+            shares.add(estimates, torch.tensor(gaps[self.sample]), self.sample)
+            table = make_table(shares.columns(), {})
+        exact = (table["effect"].abs() >= _NEGLIGIBLE) | np.array([(~weak[x]).any() for x in parts])
+        table.loc[exact] = self._falls(list(compress(parts, exact))).to_numpy()
+        return table.assign(exact=exact)
 
-def _holds_wrong_answer(paired: PairedTask, pairs: list[int], position: Position) -> bool:
-    """Whether the token there is a wrong answer, in most of these pairs."""
-    ids, at = paired.ids, paired.position(position)
-    found = [bool(ids.wrong and ids.clean[pair][at[pair]] in ids.wrong[pair]) for pair in pairs]
-    return bool(np.mean(found) > 0.5)
+    @cached_property
+    def _gradients(self) -> Float[np.ndarray, "edge pair"]:
+        found = np.zeros((len(self.source), len(self.paired)))
+        for runner in self.runners.of(self.sample):
+            np.add.at(found.T, runner.pair, edge_gradients(runner, self.edges, 1).T)
+        return found[:, self.sample]
+
+    def _acting_of(self, source: int) -> ByPosition:
+        return self.acting[self.source == source].sum(0)
+
+    def _read_at(self, reader: int, kind: str, start: Position) -> Position | None:
+        """Where a node acts on what an edge brings it at `start`, if there is one such position."""
+        is_mixer = reader >= 0 and self.nodes.stage_of(reader).sublayer.kind == "mixer"
+        if kind not in ("key", "value") and not is_mixer:  # These read only their own position.
+            return start
+        names, weights = self.positions.names, self._acting_of(reader)
+        for column in np.flatnonzero(weights):
+            weights[column] *= self.positions.seen_from(names[column])[names.index(start)]
+            if not is_mixer:  # A key may matter though it is not looked at in the clean run.
+                on_start = self.looks[reader][names[column]][0, :2, names.index(start)].sum()
+                weights[column] *= on_start + 1e-6
+        return self.positions.main(weights) if weights.any() else None
+
+    def _inhibiting(self, nodes: pd.DataFrame, edges: pd.DataFrame) -> list[int]:
+        """The heads that read a wrong answer, and mostly tell movers' queries not to look at it."""
+        ids, found = self.paired.ids, []
+        movers = nodes.index[nodes["role"] == "mover"]
+        steering = np.isin(self.reader, movers) & (edges["kind"] == "query")
+        for source, looks_at in nodes.loc[nodes["role"] == "", "attends_to"].dropna().items():
+            sizes = edges["effect"].abs() * (self.source == source)
+            if ids.wrong and sizes[steering].sum() > sizes.sum() / 2:
+                there = tokens_at(self.paired, [looks_at])
+                read = {i: ids.clean[i][np.flatnonzero(there[i])] for i in self.sample}
+                if np.mean([np.isin(read[i], ids.wrong[i]).all() for i in read]) > 0.5:
+                    found.append(source)
+        return found

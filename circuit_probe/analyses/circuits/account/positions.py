@@ -1,22 +1,24 @@
-"""Where in the prompt a circuit's edges and nodes act."""
+"""The positions by which a circuit is told, and those at which its edges act."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from circuit_probe.analyses.circuits.edges.circuit_runner import TaskTokens
-from circuit_probe.analyses.circuits.edges.runner_cache import Runners
-from circuit_probe.analyses.circuits.result import Position
+from circuit_probe.analyses.circuits.edges.circuit_runner import CircuitRunner, TaskTokens
+from circuit_probe.analyses.circuits.edges.measuring import Runners
+from circuit_probe.analyses.circuits.result import UNNAMED, Position
 from circuit_probe.analyses.patching.nodes import Edges
 from circuit_probe.analyses.patching.paired_task import PairedTask
+from circuit_probe.progress import Bar
 
 POSITIONS_AN_EDGE = 2
 """The most positions that an edge is said to act at, on average over the circuit."""
 MIN_SHARE = 0.03
 """A position with less than this share of an edge's strongest one is not listed."""
-
 NEAR_TIE = 0.75
 """Of the positions where a node has this share of its greatest effect, the first named wins."""
 
@@ -29,21 +31,24 @@ ByPosition = Float[np.ndarray, "... position"]
 
 
 class Positions:
-    """Gives each token of the clean prompts one position: a name from the task, or else an index.
+    """Gives each token of the clean prompts exactly one position.
 
-    Where prompts differ in length, indices count from the end. Only those that every prompt has
-    are used, so the middle of a long prompt may have none.
+    That is `end`, or else the first of the task's names for it. An index is a position only if
+    it falls on a token with no other name in every pair. Where prompts differ in length, indices
+    from the end are tried first. The tokens that remain are all `unnamed`.
     """
 
     def __init__(self, paired: PairedTask) -> None:
-        self._paired, shortest = paired, int(paired.lengths.min())
-        indices = range(shortest) if paired.one_length else [*range(shortest), *range(-shortest, 0)]
-        named = [name for name in reversed(paired.ids.positions) if name != "end"]
-        self.names: list[Position] = [*indices, *named, "end"]
-        """Of several that fall on one token, the last is used."""
-        self._column = np.full((len(paired), paired.lengths.max()), len(self.names))
-        for column, name in enumerate(self.names):
-            self._column[np.arange(len(paired)), paired.position(name)] = column
+        shortest = int(paired.lengths.min())
+        from_end = range(-1, -shortest - 1, -1) if np.ptp(paired.lengths) else ()
+        self.names: list[Position] = []
+        self.column: Int[np.ndarray, "pair pos"] = np.full((len(paired), paired.lengths.max()), -1)
+        """Where in `names` each token's position is; −1 for padding."""
+        for name in ("end", *paired.ids.positions, *from_end, *reversed(range(shortest)), UNNAMED):
+            tokens, free = tokens_at(paired, [name]), self.column < 0
+            if free[tokens].any() if isinstance(name, str) else free[tokens].all():
+                self.column[tokens & free] = len(self.names)
+                self.names.append(name)
 
     def totals(
         self,
@@ -51,43 +56,70 @@ class Positions:
         pair: Int[np.ndarray, "token"],
         index: Int[np.ndarray, "token"],
     ) -> ByPosition:
-        """Sum some tokens' values by position."""
-        return values @ (self._column[pair, index, None] == np.arange(len(self.names)))
-
-    def strongest(self, values: ByPosition) -> Position:
-        """With nothing to choose by, it is the end."""
-        return self.names[-1 - int(values[::-1].argmax())]
+        """Sum some tokens' values by position. Padding counts for none."""
+        found = torch.zeros(*values.shape[:-1], 1 + len(self.names), dtype=torch.float64)
+        slots = torch.from_numpy(1 + self.column[pair, index])
+        return found.index_add_(-1, slots, torch.from_numpy(values).double())[..., 1:].numpy()
 
     def main(self, values: ByPosition) -> Position:
-        """The strongest, but noise does not decide a near tie."""
-        return self.strongest(values >= NEAR_TIE * values.max())
+        """The strongest, but noise does not decide a near tie. With no value, it is the end."""
+        return self.names[int(np.argmax(values >= NEAR_TIE * values.max()))]
 
     def listed(self, values: ByPosition) -> list[Position]:
         """The positions whose values are above zero, the greatest first."""
-        order = len(values) - 1 - np.argsort(-values[::-1], kind="stable")
+        order = np.argsort(-values, kind="stable")
         return [self.names[column] for column in order if values[column] > 0] or ["end"]
 
-    def tokens(self, positions: list[Position]) -> TaskTokens:
-        found = np.zeros(self._column.shape, bool)
-        for position in positions:
-            found[np.arange(len(found)), self._paired.position(position)] = True
-        return found
+    def seen_from(self, position: Position) -> Bool[np.ndarray, "position"]:
+        """The positions that in no pair lie wholly after this one, and so can be read from it."""
+        here = self.column == self.names.index(position)
+        pairs = np.flatnonzero(here.any(1))
+        up_to = here[pairs, ::-1].cumsum(1)[:, ::-1] > 0
+        earlier, anywhere = np.zeros((2, len(pairs), len(self.names) + 1), bool)
+        rows = np.indices(up_to.shape)[0]
+        anywhere[rows, self.column[pairs]] = True
+        earlier[rows[up_to], self.column[pairs][up_to]] = True
+        return ((earlier == anywhere).all(0) & earlier.any(0))[:-1]
+
+
+def tokens_at(paired: PairedTask, positions: Iterable[object]) -> TaskTokens:
+    """The tokens of the clean prompts at any of these positions."""
+    real = np.arange(paired.lengths.max()) < paired.lengths[:, None]
+    found = np.zeros_like(real)
+    for position in positions:
+        if position == UNNAMED and UNNAMED not in paired.ids.positions:
+            found |= real & ~tokens_at(paired, paired.ids.positions)
+        else:
+            found[np.arange(len(paired)), paired.position(position)] = True
+    return found
+
+
+def edge_gradients(
+    runner: CircuitRunner, edges: Edges, mask: float
+) -> Float[np.ndarray, "edge token"]:
+    """The metric's gradient by each edge's mask at each token, where all have this mask."""
+    run = runner.run(mask * edges, gradients=True)
+    with torch.enable_grad():
+        metric = runner.measure(run.final)
+    (pull,) = torch.autograd.grad(metric, run.final, torch.ones_like(metric))
+    found = np.zeros((int(edges.sum()), len(runner.pair)))
+    found[run.mask[edges] != 0] = runner.mask_gradient(run, pull).cpu().numpy()
+    return found
 
 
 def where_edges_act(
-    runners: Runners, pairs: list[int], edges: Edges, positions: Positions
+    runners: Runners, pairs: list[int], edges: Edges, _: object = None
 ) -> Float[np.ndarray, "edge position"]:
     """The size of each edge's gradient where it acts, and zero at every other position."""
+    positions = Positions(runners.paired)
     found = np.zeros((int(edges.sum()), len(positions.names)))
     masks = np.linspace(1, _FAINTEST, np.clip(_RUNS // len(pairs), 3, 12), endpoint=False)
-    for runner in runners.of(pairs):
-        for mask in masks:
-            run = runner.run(mask * edges, gradients=True)
-            with torch.enable_grad():
-                metric = runner.measure(run.final)
-            (pull,) = torch.autograd.grad(metric, run.final, torch.ones_like(metric))
-            sizes = runner.mask_gradient(run, pull).abs().cpu().numpy()
-            found[run.mask[edges] != 0] += positions.totals(sizes, runner.pair, runner.position)
+    with Bar("Finding where edges act", len(pairs) * len(masks)) as bar:
+        for runner in runners.of(pairs):
+            for mask in masks:
+                sizes = np.abs(edge_gradients(runner, edges, mask))
+                found += positions.totals(sizes, runner.pair, runner.position)
+                bar.advance(len(runner))
     # Each edge keeps its strongest position, and the largest of all the others fill the allowance.
     first = np.arange(found.shape[1]) == found.argmax(1)[:, None]
     others = np.where(~first & (found >= MIN_SHARE * found.max(1, keepdims=True)), found, 0)

@@ -9,8 +9,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -20,11 +20,16 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from typing_extensions import Unpack
 
+from circuit_probe.analyses.circuits.account.positions import Positions
+from circuit_probe.analyses.circuits.circuit_argument import model_shape
+from circuit_probe.analyses.circuits.edges.measuring import summarise
 from circuit_probe.analyses.circuits.neurons.neuron_circuit import NeuronCircuit
-from circuit_probe.analyses.circuits.neurons.promotion import promoted_tokens
+from circuit_probe.analyses.circuits.node_circuit import NodeCircuit, _at, require_a_fall
+from circuit_probe.analyses.circuits.result import Position
+from circuit_probe.analyses.induction.direct_logits import DirectPath
 from circuit_probe.analyses.patching.effect_shares import Shares
 from circuit_probe.analyses.patching.gradients import EMBEDDING, integrated_gradients
-from circuit_probe.analyses.patching.pair_batch import PairBatch, pair_batches
+from circuit_probe.analyses.patching.pair_batch import pair_batches
 from circuit_probe.analyses.patching.paired_task import PairedTask
 from circuit_probe.analyses.patching.patch_effects import (
     changes_by,
@@ -33,11 +38,13 @@ from circuit_probe.analyses.patching.patch_effects import (
 )
 from circuit_probe.analyses.patching.patch_sites import PatchSite, patch_sites
 from circuit_probe.analyses.patching.task_argument import TaskLike
-from circuit_probe.argument_types import PositionLike
 from circuit_probe.engine.options import SeededTaskOptions
-from circuit_probe.engine.runs.edits import SiteEdit
+from circuit_probe.engine.places.places import site_of
 from circuit_probe.engine.runs.entry import Model, analysis, open_session
-from circuit_probe.errors import InputError, check_choice, check_integer
+from circuit_probe.engine.runs.session import Session
+from circuit_probe.engine.sites import Recording
+from circuit_probe.errors import UnsupportedModelError, check_choice, check_integer
+from circuit_probe.labels import Place
 from circuit_probe.progress import Bar
 from circuit_probe.tables import make_table
 
@@ -48,6 +55,9 @@ _N_RANDOM = 5
 """How many random sets of neurons the control averages."""
 _ACTS_SHARE = 0.8
 """A neuron acts at the fewest positions that hold this much of its estimate, in size."""
+_N_PROMOTED = 5
+_AT_ONCE = 256
+"""Neurons whose promoted tokens are found together. Each takes a row of logits."""
 
 Kept = Bool[Tensor, "node"]
 """One truth value for each neuron of the model, layer after layer."""
@@ -68,7 +78,7 @@ def find_neurons(
         model: A live model, or a name or path to load.
         task: A `cp.Task`, its file, or the name of a built-in one. Half of it is held out.
         top_k: How many neurons to keep.
-        site: `"feature"` ranks the features and errors of `cp.with_features` instead.
+        site: What to rank. `"feature"` is the features and errors of `cp.with_features`.
         **options: `seed`, `prepend_bos`, `tokenizer`, `batch_size`, `dtype`.
 
     Returns:
@@ -89,14 +99,13 @@ def find_neurons(
     n_nodes, seed = sum(map(len, sites)), session.options.seed
     top_k = min(check_integer("top_k", top_k), n_nodes)
     paired.refuse_above_limit(top_k, "Lower top_k.")
-    ranked, held_out = paired.split(seed)
+    (ranked, held_out), positions = paired.split(seed), Positions(paired)
 
     sizes = sorted({top_k, *(size for size in _CURVE_SIZES if size < n_nodes)})
     n_runs = len(sizes) + 3 + _N_RANDOM + top_k
     with Bar(f"Finding {site}s", 3 * _STEPS * len(ranked) + n_runs * len(held_out)) as bar:
-        positions, estimates = _estimate(paired, sites, ranked, bar)
-        order = estimates.sum(1).abs().argsort(descending=True, stable=True)
-        rank = order.argsort()
+        estimates = _estimate(paired, sites, positions, ranked, bar)
+        rank = estimates.sum(1).abs().argsort(descending=True, stable=True).argsort()
         top = rank < top_k
         errors = torch.cat([torch.full((len(each),), each.units is None) for each in sites])
         conditions = {
@@ -106,15 +115,19 @@ def find_neurons(
             **({"errors": [errors]} if errors.any() else {}),
         }
         groups = [[rank < 0], *([rank < size] for size in sizes), *conditions.values()]
-        empty, *metrics = _run_circuits(paired, sites, groups, held_out, bar)
+        (empty,), *metrics = _run_circuits(paired, sites, groups, held_out, bar)
+        require_a_fall(paired.clean[held_out], empty, f"No {site} carries this task.")
         chosen = _chosen(sites, top)
         effects = _exact_effects(paired, chosen, held_out, bar)
 
-    rows = [_faithfulness(paired, held_out, each, empty) for each in metrics]
+    # The random sets are averaged, but their errors must not cancel.
+    rows = [
+        summarise(paired, held_out, group.mean(0), empty=empty)
+        | {"error": np.mean([summarise(paired, held_out, each)["error"] for each in group])}
+        for group in metrics
+    ]
     attrs = paired.attrs(site=site, top_k=top_k, seed=seed) | {
-        "n_layers": session.n_layers,
-        "n_heads": session.n_heads,
-        "d_model": int(session.stream.embedded.shape[-1]),
+        **model_shape(session),
         "n_nodes": n_nodes,
         "n_distinct_held_out": paired.count_distinct(held_out),
         "held_out": paired.ids.pair_index[held_out].tolist(),
@@ -122,6 +135,7 @@ def find_neurons(
         "held_out_corrupt": float(paired.corrupt[held_out].mean()),
         "empty": float(empty.mean()),
     }
+    promoted = [tokens for each in chosen for tokens in _promoted(session, each)]
     nodes = {
         "label": [place for each in chosen for place in each.places],
         "layer": [each.site.layer for each in chosen for _ in range(len(each))],
@@ -129,9 +143,7 @@ def find_neurons(
         "acts_at": pd.Series([_acts_at(row, positions) for row in estimates[top]], dtype=object),
         "estimate": estimates[top].sum(1),
         **effects.columns(),
-        "promotes": pd.Series(
-            [tokens for each in chosen for tokens in promoted_tokens(session, each)], dtype=object
-        ),
+        "promotes": pd.Series(promoted, dtype=object),
     }
     return NeuronCircuit(
         make_table(make_table(nodes, attrs).iloc[rank[top].argsort().numpy()], attrs),
@@ -141,43 +153,29 @@ def find_neurons(
 
 
 def _estimate(
-    paired: PairedTask, sites: list[PatchSite], pairs: list[int], bar: Bar
-) -> tuple[list[PositionLike], Float[Tensor, "node position"]]:
-    """Each neuron's share of the gap by integrated gradients, at each position that can differ."""
-    totals: dict[PositionLike, Tensor] = {}
+    paired: PairedTask, sites: list[PatchSite], positions: Positions, pairs: list[int], bar: Bar
+) -> Float[Tensor, "node position"]:
+    """Each neuron's share of the gap by integrated gradients, at each position."""
+    totals = torch.zeros(sum(map(len, sites)), len(positions.names), dtype=torch.float64)
     watched, gap = [each.site for each in sites], 0.0
     for batch in pair_batches(paired, {*watched, EMBEDDING}, "clean", pairs):
-        spans = _position_spans(batch)
+        spans = torch.stack(
+            [_at(batch, positions.column == i) for i in range(len(positions.names))]
+        )
+        differing = (spans & batch.live).flatten(1).any(1)
         gradients = integrated_gradients(batch, watched, _STEPS)
-        changes = estimated_changes(batch, sites, gradients, torch.stack(list(spans.values())))
-        summed = torch.cat([each.sum(2) for each in changes])
-        for name, column in zip(spans, summed.T, strict=True):
-            totals[name] = totals.get(name, 0) + column
+        changes = estimated_changes(batch, sites, gradients, spans[differing])
+        totals[:, differing] += torch.cat([each.sum(2) for each in changes])
         gap += float(batch.gaps.sum())
         bar.advance(3 * _STEPS * len(batch))  # A step costs about three runs.
         del batch, gradients
-    # The batch's base is the clean run, so its changes are falls.
-    return list(totals), torch.stack(list(totals.values()), 1) / -gap
+    return totals / -gap  # The batch's base is the clean run, so its changes are falls.
 
 
-def _position_spans(batch: PairBatch) -> dict[PositionLike, Bool[Tensor, "batch pos"]]:
-    """Give each token one position: its name, or else its index, from the end if lengths vary."""
-    paired, left = batch.paired, batch.live
-    longest = batch.mask.shape[1]
-    indices = range(-longest, 0) if np.ptp(paired.lengths) else range(longest)
-    positions = paired.positions(list(paired.ids.positions))
-    positions |= {i: paired.lengths * (i < 0) + i for i in indices}
-    spans = {}
-    for name, at in positions.items():
-        if (span := batch.at(at) & left).any():
-            spans[name], left = span, left & ~span
-    return spans
-
-
-def _acts_at(estimates: Float[Tensor, "position"], names: list[PositionLike]) -> list[PositionLike]:
+def _acts_at(estimates: Float[Tensor, "position"], positions: Positions) -> list[Position]:
     sizes, order = estimates.abs().sort(descending=True, stable=True)
     needed = sizes.cumsum(0) - sizes < _ACTS_SHARE * sizes.sum()
-    return [names[index] for index in order[needed].tolist()]
+    return [positions.names[index] for index in order[needed].tolist()]
 
 
 def _random_like(top: Kept, sites: list[PatchSite], seed: int) -> list[Kept]:
@@ -193,42 +191,18 @@ def _run_circuits(
     paired: PairedTask, sites: list[PatchSite], groups: list[list[Kept]], pairs: list[int], bar: Bar
 ) -> list[Float[np.ndarray, "circuit pair"]]:
     """The metric of the clean prompts, with every neuron corrupt but those that a circuit keeps."""
-    circuits = [kept.split(list(map(len, sites))) for group in groups for kept in group]
+    layered = (kept.split(list(map(len, sites))) for group in groups for kept in group)
+    circuits = [
+        NodeCircuit({each.site: [(kept, None)] for each, kept in zip(sites, layers, strict=True)})
+        for layers in layered
+    ]
     metrics = np.empty((len(circuits), len(paired)))
     for batch in pair_batches(paired, [each.site for each in sites], "clean", pairs):
-        corrupt = batch.corrupt.at
-        variants = [
-            [
-                SiteEdit(each.site, partial(_keep, kept, corrupt[each.site]), where=batch.live)
-                for each, kept in zip(sites, circuit, strict=True)
-            ]
-            for circuit in circuits
-        ]
-        metrics[:, batch.indices] = changes_by(batch, variants, bar) + batch.clean.metric
-        del batch, corrupt, variants
+        for row, circuit in zip(metrics, circuits, strict=True):
+            edits = circuit.edits(batch, batch.corrupt.at, batch.live)
+            row[batch.indices] = changes_by(batch, [edits], bar)[0] + batch.clean.metric
+        del batch, edits
     return np.split(metrics[:, pairs], np.cumsum(list(map(len, groups)))[:-1])
-
-
-def _keep(kept: Kept, corrupt: Tensor, x: Tensor) -> Tensor:
-    return x.where(kept.to(x.device), corrupt)
-
-
-def _faithfulness(
-    paired: PairedTask,
-    pairs: list[int],
-    metrics: Float[np.ndarray, "circuit pair"],
-    empty: Float[np.ndarray, "1 pair"],
-) -> dict[str, float]:
-    """The mean over some circuits."""
-    clean, corrupt, shares = paired.clean[pairs], paired.corrupt[pairs], Shares(paired.groups)
-    if abs((clean - empty).mean()) <= 1e-6 * np.abs(clean).mean():
-        raise InputError(
-            "Making all of them corrupt leaves the metric as it is, so none carries this task. Try "
-            'cp.patch with site="head".'
-        )
-    shares.add(torch.tensor(metrics.mean(0) - empty[0]), torch.tensor(clean - empty[0]), pairs)
-    found = {name: float(value) for name, value in shares.columns("faithfulness").items()}
-    return found | {"error": float(np.abs(metrics - clean).mean() / abs((clean - corrupt).mean()))}
 
 
 def _exact_effects(
@@ -249,3 +223,30 @@ def _chosen(sites: list[PatchSite], top: Kept) -> list[PatchSite]:
         for each, kept in layers
         if kept.any()
     ]
+
+
+def _promoted(session: Session, chosen: PatchSite) -> list[list[str]]:
+    """For each unit, the tokens whose logits its write raises most, by the direct path.
+
+    There are none for a dictionary's error, or if the unembedding cannot be read.
+    """
+    with suppress(UnsupportedModelError):
+        if chosen.units is not None:
+            path, parts = session.once(DirectPath), torch.tensor(chosen.units).split(_AT_ONCE)
+            ids = (path.promoted(_writes(session, chosen, units), _N_PROMOTED) for units in parts)
+            return [session.vocabulary.strings(row) for part in ids for row in part]
+    return [[] for _ in range(len(chosen))]
+
+
+def _writes(session: Session, chosen: PatchSite, units: Tensor) -> Float[Tensor, "unit d_model"]:
+    """What the model writes with one unit at 1 and the rest at 0, minus that with all at 0."""
+
+    def one_each(x: Tensor) -> Tensor:
+        on = torch.cat([torch.tensor([-1]), units])[:, None] == torch.arange(x.shape[2])
+        return on[:, None].to(x)
+
+    site, kept = site_of(session, chosen.whole.of or Place("mlp", chosen.whole.layer)), Recording()
+    tokens = session.trial.tokens[:1, :1].repeat(1 + len(units), 1)
+    hooks = [(chosen.site, one_each), *kept.hooks([site])]
+    session.run_bare(tokens, hooks, shortcut=session.only(site.layer))
+    return kept[site][1:, 0] - kept[site][0, 0]

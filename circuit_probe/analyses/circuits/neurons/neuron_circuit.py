@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import textwrap
-from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar
 
 import pandas as pd
+
+from circuit_probe.analyses.circuits.result import UNNAMED
+from circuit_probe.analyses.results import Result, counted, listing, two_places
 
 _MOST_TOLD = 5
 """How many neurons the account describes. The rest are in the table."""
@@ -16,7 +17,7 @@ _FEW_PAIRS = 16
 
 
 @dataclass(repr=False, eq=False)
-class NeuronCircuit:
+class NeuronCircuit(Result):
     """The neurons that carry a task. Printing it gives the finding in words.
 
     Attributes:
@@ -38,30 +39,31 @@ class NeuronCircuit:
         ['circuit', 'without_circuit', 'random']
     """
 
+    kind = "neurons"
+    columns: ClassVar = {
+        "nodes": ("label", "acts_at", "estimate", "effect", "promotes"),
+        "curve": ("size", "faithfulness", "faithfulness_sem"),
+        "checks": ("condition", "faithfulness", "faithfulness_sem"),
+    }
+
     nodes: pd.DataFrame
     curve: pd.DataFrame
     checks: pd.DataFrame
 
-    @property
-    def attrs(self) -> dict[Hashable, Any]:
-        """The model, the settings, the mean metrics, and the `held_out` pairs."""
-        return self.nodes.attrs
+    def sentences(self) -> list[str]:
+        """Tell the finding, as printing does.
 
-    def __repr__(self) -> str:
-        headline, *rest = self._sentences()
-        lines = [textwrap.fill(s, 100, initial_indent="  ", subsequent_indent="    ") for s in rest]
-        return "\n".join([textwrap.fill(headline, 100), *lines])
-
-    def _sentences(self) -> list[str]:
+        Returns:
+            The headline, the checks, and a sentence for each of the strongest neurons.
+        """
         attrs, checks = self.attrs, self.checks.set_index("condition")["faithfulness"]
         noun, n_pairs = attrs["settings"]["site"], attrs["n_distinct_held_out"]
-        sem = self.checks["faithfulness_sem"][0]
-        kept = _share(checks["circuit"]) + ("" if pd.isna(sem) else f" ± {sem:.2f}")
+        kept = two_places(checks["circuit"], self.checks["faithfulness_sem"][0])
         sentences = [
             f"In {attrs['model']}, the top {len(self.nodes):,} of {attrs['n_nodes']:,} {noun}s "
-            f"have a faithfulness of {kept} on {n_pairs:,} held-out pair{'s' * (n_pairs != 1)}.",
-            f"All the others together have {_share(checks['without_circuit'])}, and as many random "
-            f"ones {_share(checks['random'])}.",
+            f"have a faithfulness of {kept} on {counted(n_pairs, 'held-out pair')}.",
+            f"All the others together have {two_places(checks['without_circuit'])}, and as many "
+            f"random ones {two_places(checks['random'])}.",
             f"Faithfulness is the share of what all {noun}s do, with attention left as it is: on "
             f"those pairs, they take the metric ({attrs['settings']['metric']}) from "
             f"{attrs['empty']:.2f} to {attrs['held_out_clean']:.2f}. The corrupt prompts have "
@@ -72,20 +74,17 @@ class NeuronCircuit:
         if "errors" in checks:
             sentences.append(
                 f"The dictionaries' errors, which no feature explains, alone have "
-                f"{_share(checks['errors'])}."
+                f"{two_places(checks['errors'])}."
             )
         if n_pairs < _FEW_PAIRS:
             sentences.append("That is few pairs. More would make the choice and the test surer.")
         strongest = self.nodes.sort_values("effect", key=abs, ascending=False)[:_MOST_TOLD]
         for node in strongest.itertuples():
-            where = f", at {' and '.join(map(str, node.acts_at))}" if node.acts_at else ""
+            places = ["unnamed tokens" if at == UNNAMED else str(at) for at in node.acts_at]
+            where = f", at {listing(places)}" if places else ""
             tokens = ", ".join(map(repr, node.promotes[:3]))
-            promotes = f", and promotes {tokens}" if tokens else ""
+            promotes = f", and when positive it promotes {tokens}" if tokens else ""
             sentences.append(
-                f"{node.label} has an effect of {_share(node.effect)}{where}{promotes}."
+                f"{node.label} has an effect of {two_places(node.effect)}{where}{promotes}."
             )
         return sentences
-
-
-def _share(value: float) -> str:
-    return f"{round(value, 2) + 0:.2f}"  # Adding zero turns −0 into 0.
