@@ -120,6 +120,12 @@ class Dataflow(Mode):
             changes.wrap(module, partial(self._enter, module))
         changes.enter(self)
 
+    def release(self) -> None:
+        """Drop the activations, which the graph's cycles would keep until garbage is collected."""
+        self._by_id.clear()
+        for held in (*self.nodes, *self.root.all()):
+            vars(held).clear()
+
     def node(self, tensor: Tensor | None) -> Node | None:
         return self._by_id.get(id(tensor), (None, None))[1]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
@@ -55,13 +56,14 @@ class Trace:
             return False
 
     def stream(self) -> Stream:
+        """Ask only once: a stream that is found keeps what it needs, and the rest is freed."""
         try:
             if cause := next(self._detours(), None):
                 raise NoStream(cause)
             sublayers: list[Sublayer] = []
             for layer, visit in enumerate(self.blocks):
                 sublayers += BlockSplitter(self.run, layer, visit).sublayers(len(sublayers))
-            return self._ends(sublayers)
+            found = self._ends(sublayers)
         except NoStream as error:
             adapter = self.run.trial.adapter
             raise unsupported(
@@ -69,6 +71,9 @@ class Trace:
                 f"{error}",
                 adapter.advice("blocks" if self._has_gaps() else None),
             ) from None
+        self.resumable, self.blocks = True, [copy.copy(visit) for visit in self.blocks]
+        self.run.flow.release()
+        return found
 
     def _has_gaps(self) -> bool:
         """Whether something acts on the stream between layers, as if one had been missed."""

@@ -10,8 +10,8 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -60,14 +60,25 @@ def linear(
     bias = None if bias is None else bias.to(x)
     if weight.dtype == x.dtype and weight.device == x.device and "remake" not in vars(weight):
         return F.linear(x, weight, bias)
-    rows = max(1, (_CPU_BLOCK if x.is_cpu else _ACCELERATOR_BLOCK) // weight.shape[1])
-    with remaking_copies() if x.requires_grad else nullcontext():
-        if len(weight) <= rows:
-            return F.linear(x, upcast(weight, x), bias)
-        blocks = weight.split(rows)
-        biases = [None] * len(blocks) if bias is None else bias.split(rows)
-        outputs = [F.linear(x, upcast(w, x), b) for w, b in zip(blocks, biases, strict=True)]
-    return torch.cat(outputs, dim=-1)
+    product = _InBlocks.apply(x, weight)
+    return product if bias is None else product + bias
+
+
+class _InBlocks(torch.autograd.Function):
+    """`x @ weight.T`. The weight gets no gradient, and no cast of it is kept."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.get_weight = _recipe(weight)
+        rows = max(1, (_CPU_BLOCK if x.is_cpu else _ACCELERATOR_BLOCK) // weight.shape[1])
+        result = x.new_empty(*x.shape[:-1], len(weight))
+        for block, part in zip(weight.split(rows), result.split(rows, -1), strict=True):
+            part.copy_(F.linear(x, _convert(block, x.device, x.dtype)))
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return _InBlocks.apply(gradients[0], ctx.get_weight().T), None
 
 
 def remaking_copies() -> torch.autograd.graph.saved_tensors_hooks:
