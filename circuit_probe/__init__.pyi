@@ -71,7 +71,7 @@ from .models.loading.opening import save as save
 from .models.toys.transformer import AttentionOnlyTransformer as AttentionOnlyTransformer
 from .version import __version__ as __version__
 from .views.choosing import plot as plot
-from .views.diagrams.circuit_diagram import plot_circuit as plot_circuit
+from .views.diagrams.painting import plot_circuit as plot_circuit
 from .views.plots.attribution_plots import plot_attribution as plot_attribution
 from .views.plots.attribution_plots import plot_lens as plot_lens
 from .views.plots.composition_plot import plot_composition as plot_composition

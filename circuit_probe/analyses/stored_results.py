@@ -56,9 +56,6 @@ def read_circuit(path: PathLike) -> Any:
         raise InputError(f"{path} holds an unknown kind of result, {stored.kind!r:.60}. Upgrade.")
     kind: type[Result] = getattr(circuit_probe, _CLASSES[stored.kind])
     if not issubclass(kind, Result):  # TEMPORARY
-        if stored.kind == "circuit":
-            storage = __import__("circuit_probe.analyses.circuits.storage", fromlist=["x"])
-            return Circuit(**storage.read_circuit_fields(path, document))
         old = __import__("circuit_probe.analyses.predictions.explanation", fromlist=["x"])
         return old.stored_explanation(stored, path)
     return kind._from_stored(stored, path)
