@@ -21,7 +21,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuit_probe.analyses.circuits.edges.edge_graph import Graph, NodeInputs, StreamRows, Taps
@@ -86,6 +86,8 @@ class CircuitRunner:
         self._embed = rows(batch.clean.at[graph.first]) - rows(base.at[graph.first])
         self._streams = {s: graph.stream(base.at, s, self.tokens) for s in self.nodes.stages}
         self._outputs = {s: rows(base.at[s.site]) for s in self.nodes.stages}
+        self._widths = dict.fromkeys(self.nodes.stages, len(self.tokens))
+        """A stage is computed for at most its first so many tokens."""
         self._inputs = Recording({site: base.at[site] for site in graph.input_sites()})
         self._ids, self._memory = base.tokens, _shapes_only(base.memory)
 
@@ -102,14 +104,23 @@ class CircuitRunner:
         held = (self._streams, self._outputs, self._inputs)
         return sum(x.numel() * x.element_size() for each in held for x in each.values())
 
-    def narrowed(self, tokens: TaskTokens) -> CircuitRunner:
-        """A faster runner, in which only these tokens and the ends can leave their base values."""
-        wanted = tokens[self.pair, self.position] | (np.arange(len(self.row)) < len(self))
-        other, kept = copy.copy(self), torch.from_numpy(np.flatnonzero(wanted))
-        other.row, other.position = self.row[wanted], self.position[wanted]
+    def narrowed(self, depths: Int[np.ndarray, "pair pos"]) -> CircuitRunner:
+        """A faster runner, in which each token leaves its base values only so far into the model.
+
+        A depth of 0 is nowhere, 1 is in the embedding, 2 is in the first stage too, and so on.
+        """
+        depth = depths[self.pair, self.position]
+        depth[: len(self)] = len(self.nodes.stages) + 1
+        order = np.argsort(-depth, kind="stable")[: np.count_nonzero(depth)]
+        other, kept = copy.copy(self), torch.from_numpy(order)
+        other.row, other.position = self.row[order], self.position[order]
         other.tokens, other._embed = self.tokens[kept], self._embed[kept]
-        other._streams = {stage: x[kept] for stage, x in self._streams.items()}
-        other._outputs = {stage: x[kept] for stage, x in self._outputs.items()}
+        other._widths = {s: int((depth > i).sum()) for i, s in enumerate(self.nodes.stages, 1)}
+        other._outputs = {s: self._outputs[s][kept[:n]] for s, n in other._widths.items()}
+        other._streams = {
+            s: self._streams[s][kept[: n if s.sublayer.kind == "mlp" else None]]
+            for s, n in other._widths.items()
+        }
         return other
 
     def run(
@@ -133,7 +144,7 @@ class CircuitRunner:
         taps, n_tokens = Taps(), {}
         for stage in self.nodes.stages:
             if nodes := np.flatnonzero(computed[stage.sources]).tolist():
-                n = len(self.tokens) if everywhere[stage.sources][nodes].any() else len(self)
+                n = self._widths[stage] if everywhere[stage.sources][nodes].any() else len(self)
                 n_tokens[stage.sublayer] = n
                 inputs = partial(self._inputs_of, run, stage, nodes, n, gradients)
                 self.graph.feed(
@@ -227,9 +238,9 @@ class CircuitRunner:
             for source in np.flatnonzero(run.mask[target]).tolist():
                 write = run.writes[source][:n]
                 if (kept := run.only_at.get((target, source))) is not None:
-                    here = kept[self.pair[:n], self.position[:n], None]
+                    here = kept[self.pair, self.position, None][: len(write)]
                     write = write * torch.from_numpy(here).to(write.device)
-                x.add_(write, alpha=float(run.mask[target, source]))
+                x[: len(write)].add_(write, alpha=float(run.mask[target, source]))
         return inputs
 
     def _keep_writes(

@@ -123,12 +123,12 @@ class Graph:
             return (new - old)[None]
         wiring, chosen = self.heads(stage), slice(None) if nodes is None else nodes
         output, after = wiring.output, wiring.after
-        W_O = _of_heads(output.weight.unflatten(0, (new.shape[1], -1)), nodes, new)
+        W_O = output.weight.unflatten(0, (new.shape[1], -1))
         if after.gain is None:
-            written = (new - old)[:, chosen].transpose(0, 1) @ W_O
+            written = _by_head((new - old)[:, chosen].transpose(0, 1), W_O, nodes)
         else:
             now, then = (after.scale(output(z.flatten(1)))[..., None] for z in (new, old))
-            written = (new / now - old / then)[:, chosen].transpose(0, 1) @ W_O
+            written = _by_head((new / now - old / then)[:, chosen].transpose(0, 1), W_O, nodes)
             written = written + (1 / now - 1 / then)[:, 0] * output.bias.to(new) / new.shape[1]
             written = after.centred(written) * after.gain.to(new)
         return written if wiring.heads.gain == 1 else written * wiring.heads.gain
@@ -187,7 +187,7 @@ class Graph:
                 wire, group = wiring.wires[kind], wiring.group if kind else 1
                 if heads and wire.projection == part:
                     own, n = [head // group for head in heads], x.shape[1]
-                    moved = (norm(x) - normed()[:n]) @ _of_heads(wiring.reader(kind)[0], own, x)
+                    moved = _by_head(norm(x) - normed()[:n], wiring.reader(kind)[0], own)
                     member = torch.tensor([head % group for head in heads])[:, None]
                     shift[member, :n, wire.columns[own]] = moved.mT.to(shift)
             whole = old.flatten(0, 1).expand(shares, -1, -1)
@@ -217,13 +217,13 @@ class Graph:
         return [Site(s.kind, s.layer) for s in seen if s.layer == stage.sublayer.layer]
 
 
-def _of_heads(
-    weight: Float[Tensor, "head d_in d_out"], heads: list[int] | None, like: Tensor
-) -> Float[Tensor, "chosen d_in d_out"]:
-    """Some heads' weights, in the type of `like`. Autograd keeps no copy in a wider type."""
+def _by_head(
+    x: Float[Tensor, "chosen token d_in"],
+    weight: Float[Tensor, "head d_in d_out"],
+    heads: list[int] | None,
+) -> Float[Tensor, "chosen token d_out"]:
+    """Each chosen head's input times its weights. Autograd keeps no copy in a wider type."""
     if heads is None or heads == list(range(len(weight))):
-        return upcast(weight, like)
-    # Copying them in the order in which they lie in memory is far faster.
-    transposed = weight.stride(1) < weight.stride(2)
-    chosen = torch.stack([weight[head].T if transposed else weight[head] for head in heads])
-    return upcast(chosen, like).mT if transposed else upcast(chosen, like)
+        return x @ upcast(weight, x)
+    # Gathering the weights for one product would take longer than the products do.
+    return torch.stack([own @ upcast(weight[h], x) for own, h in zip(x, heads, strict=True)])

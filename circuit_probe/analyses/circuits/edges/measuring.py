@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuit_probe.analyses.circuits.edges.circuit_runner import CircuitRunner, EdgePositions
@@ -19,7 +19,7 @@ from circuit_probe.analyses.patching.pair_batch import PairBatch
 from circuit_probe.analyses.patching.paired_task import PairedTask, PairValues
 from circuit_probe.progress import Bar
 
-_SHARE_OF_ROOM = 1.25
+_SHARE_OF_ROOM = 3.5
 """Of `session.room.bytes`. On a CPU, that holds GPT-2's runs of about 2,500 tokens."""
 
 
@@ -32,6 +32,8 @@ class Runners:
         self._kept: dict[tuple[int, ...], CircuitRunner] = {}
         self._room = _SHARE_OF_ROOM * paired.session.room.bytes
         self._checked: set[int] = set()
+        self.depths: Int[np.ndarray, "pair pos"] | None = None
+        """If set, its runners are `narrowed` to these, and so are not exact."""
 
     def of(self, pairs: list[int]) -> Iterator[CircuitRunner]:
         parts = (sorted(self._apart.intersection(pairs)), sorted(set(pairs) - self._apart))
@@ -54,6 +56,8 @@ class Runners:
 
     def keep(self, batch: PairBatch) -> CircuitRunner:
         runner = CircuitRunner(self.graph, batch)
+        if self.depths is not None:
+            runner = runner.narrowed(self.depths)
         if runner.n_bytes <= self._room:
             self._room -= runner.n_bytes
             self._kept[tuple(batch.indices)] = runner
