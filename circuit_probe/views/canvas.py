@@ -91,8 +91,12 @@ def entitle(axis: Axes, title: str) -> None:
     axis.set_title(title, size=TEXT, pad=4, **place, **LITERAL)
 
 
-def entitle_figure(figure: Figure, title: str) -> None:
-    figure.suptitle(title, size=TEXT + 1, wrap=True, **LITERAL)
+def finish(figure: Figure, unused: Sequence[Axes], title: str) -> None:
+    """Hide the panels that are left over, and give the whole figure its title, if any."""
+    for axis in unused:
+        axis.set_axis_off()
+    if title:
+        figure.suptitle(title, size=TEXT + 1, wrap=True, **LITERAL)
 
 
 def legend(figure: Figure, ax: Axes | None, entries: Sequence[LegendEntry], columns: int) -> None:

@@ -9,36 +9,53 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from circuit_probe.errors import InputError, known_options
-from circuit_probe.views.diagrams.circuit_diagram import plot_circuit
+from circuit_probe.views.diagrams.painting import plot_circuit
 from circuit_probe.views.plots.attribution_plots import plot_attribution, plot_lens
 from circuit_probe.views.plots.composition_plot import plot_composition
+from circuit_probe.views.plots.direction_plots import plot_directions, plot_steering
 from circuit_probe.views.plots.effect_plots import plot_effects
+from circuit_probe.views.plots.facets import plain_table
 from circuit_probe.views.plots.faithfulness_plot import plot_faithfulness
 from circuit_probe.views.plots.head_plots import plot_ablation, plot_explanation, plot_profile
 from circuit_probe.views.plots.pattern_plot import plot_pattern
 from circuit_probe.views.plots.score_plots import plot_scores
 from circuit_probe.views.plots.sweep_plot import plot_sweep
+from circuit_probe.views.plots.text_plots import (
+    plot_comparison,
+    plot_divergence,
+    plot_gaps,
+    plot_parts,
+)
 from circuit_probe.views.plots.token_plots import plot_examples, plot_token_losses
 
 FIGURES: dict[str, Callable[..., Figure]] = {
-    "kind:circuit": plot_circuit,
-    "kind:induction": plot_circuit,
-    "kind:prediction": plot_circuit,
-    "kind:neurons": plot_faithfulness,
-    "kind:patterns": plot_pattern,
+    "<circuit>": plot_circuit,
+    "<induction>": plot_circuit,
+    "<prediction>": plot_circuit,
+    "<neurons>": plot_effects,
+    "<steering>": plot_steering,
+    "<comparison>": plot_comparison,
+    "<patterns>": plot_pattern,
     "query_pos key_pos": plot_pattern,
-    "several:step": plot_sweep,
+    "step <several>": plot_sweep,
     "model jobs": plot_sweep,
     "model does_task": plot_sweep,
     "source target effect_first": plot_circuit,
     "source target acts_at": plot_circuit,
+    "accuracy accuracy_shuffled": plot_directions,
+    "strength shift fluent": plot_steering,
+    "token kl": plot_divergence,
+    "difference effect": plot_parts,
     "effect": plot_effects,
     "source target": plot_circuit,
     "size faithfulness": plot_faithfulness,
+    "prompt_index gap": plot_gaps,
     "kind excess": plot_composition,
-    "label induction": plot_scores,
-    "label previous_token": plot_scores,
-    "label duplicate_token": plot_scores,
+    "induction": plot_scores,
+    "previous_token": plot_scores,
+    "duplicate_token": plot_scores,
+    "copying": plot_scores,
+    "qk_rank": plot_scores,
     "next_token loss": plot_token_losses,
     "label loss_change": plot_ablation,
     "query_source key_source": plot_explanation,
@@ -47,18 +64,22 @@ FIGURES: dict[str, Callable[..., Figure]] = {
     "label logit": plot_attribution,
     "input_token probability": plot_lens,
 }
-"""What each figure needs, first match first: a result's kind, or a table's columns."""
+"""What each figure needs: a table's columns, or a result's `<kind>`. The first match is drawn.
+
+`<several>` asks for more than one training step.
+"""
 
 
 def plot(result: object, **options: Any) -> Figure:
     """Draw a result or a table, with the figure that suits it.
 
     A table is known by its columns alone, so a filtered one will do, or one read from a CSV file.
-    To choose the figure yourself, call one of the `plot_` functions.
+    To choose another figure, such as a circuit's faithfulness, call its `plot_` function.
 
     Args:
         result: Any `cp.Result`, a `cp.Patterns` pass that has been run, or one of our tables.
-        options: Those of the `plot_` function that draws it, such as `ax=`, `top_k=` or `head=`.
+        **options: `ax`, to draw into axes of your own instead of a new figure; and any other
+            option of the `plot_` function that draws it, such as `top_k` or `head`.
 
     Returns:
         A matplotlib figure.
@@ -66,16 +87,17 @@ def plot(result: object, **options: Any) -> Figure:
     Example:
         >>> cp.plot(cp.score_heads("wired-2l", "abcabc")).savefig("scores.pdf")
     """
-    has = _features(result)
+    if isinstance(result, pd.Series | pd.DataFrame):
+        table = plain_table(result, [], "the call")
+        has = {*table, *["<several>"] * ("step" in table and table["step"].nunique() > 1)}
+        refusal = f"There is no figure for a table with the columns {list(table)}."
+    else:
+        has = {"<patterns>" if hasattr(result, "matrix") else f"<{getattr(result, 'kind', '')}>"}
+        refusal = (
+            f"cp.plot draws a result, a table or a cp.Patterns pass, not a {type(result).__name__}."
+            " Read a file with cp.read_circuit or cp.read_table, and call another pass's .table()."
+        )
     for needs, figure in FIGURES.items():
         if has >= set(needs.split()):
             return known_options(figure)(result, **options)
-    raise InputError(f"There is no figure for a {type(result).__name__}.")
-
-
-def _features(result: object) -> set[str]:
-    if isinstance(result, pd.Series | pd.DataFrame):
-        table = pd.DataFrame(result)
-        several = "step" in table and table["step"].nunique() > 1
-        return {*table, *table.index.names, *["several:step"] * several}
-    return {f"kind:{'patterns' if hasattr(result, 'matrix') else getattr(result, 'kind', '')}"}
+    raise InputError(refusal)

@@ -77,6 +77,8 @@ class PatternsLike(Protocol):
 
     def tokens(self, prompt: int, /) -> list[str]: ...
 
+    def table(self, top_k: int | None) -> pd.DataFrame: ...
+
 
 def is_induction_circuit(result: object) -> TypeGuard[InductionCircuitLike]:
     return hasattr(result, "heads")

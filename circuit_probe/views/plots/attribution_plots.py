@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 
 from circuit_probe.errors import InputError, check_integer
 from circuit_probe.views.canvas import COLUMN, PAGE, LegendEntry, entitle, legend, panels
-from circuit_probe.views.lettering import token_style, visible
+from circuit_probe.views.lettering import cut, token_style, visible
 from circuit_probe.views.plots.facets import plain_table, title_of
 from circuit_probe.views.plots.marks import (
     colour_bar,
@@ -68,6 +68,7 @@ def plot_lens(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
 
     Args:
         table: From `cp.logit_lens`. Its last 12 positions are drawn; select rows for others.
+            A chat's template is left out, but for its last token.
         ax: Axes to draw into, instead of a new figure.
 
     Returns:
@@ -78,6 +79,10 @@ def plot_lens(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
     """
     columns = ["layer", "position", "token", "probability", "input_token"]
     table = plain_table(table, columns, "cp.logit_lens")
+    if "role" in table:  # Of a chat's template, only the last token, which predicts the reply.
+        table = table[
+            ~table["role"].isin(["template"]) | (table["position"] == table["position"].max())
+        ]
     positions = sorted(set(table["position"]))
     best = table[table["position"].isin(positions[-_MOST_POSITIONS:])]
     best = best.sort_values("probability", ascending=False).drop_duplicates(["layer", "position"])
@@ -96,13 +101,12 @@ def plot_lens(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
     inputs = best.groupby("position")["input_token"].first()
     names = [f"{_fitted(token)}\n{position}" for position, token in inputs.items()]
     axis.set_xticks(range(len(names)), names, size=6, **token_style())
-    cut = f", the last {len(names)} of {len(positions):,}" if len(names) < len(positions) else ""
-    axis.set(xlabel=f"Input token and its position{cut}", ylabel="Layers passed")
+    some = f", the last {len(names)} of {len(positions):,}" if len(names) < len(positions) else ""
+    axis.set(xlabel=f"Input token and its position{some}", ylabel="Layers passed")
     entitle(axis, title_of(table))
     colour_bar(image, [axis], "Probability")
     return figure
 
 
 def _fitted(token: str) -> str:
-    shown = visible(str(token))
-    return shown if len(shown) <= _CELL_CHARACTERS else shown[: _CELL_CHARACTERS - 1] + "…"
+    return cut(visible(str(token)), _CELL_CHARACTERS)

@@ -9,9 +9,16 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
 from circuit_probe.errors import InputError
-from circuit_probe.views.canvas import COLUMN, PAGE, entitle, entitle_figure, panels
-from circuit_probe.views.lettering import Style, plain, token_style, visible
-from circuit_probe.views.plots.facets import FACET_TITLES, facets, plain_table, require_numbers
+from circuit_probe.views.canvas import COLUMN, PAGE, entitle, finish, panels
+from circuit_probe.views.drawable import CurveResult
+from circuit_probe.views.lettering import FOLDED, Style, plain, token_style, visible
+from circuit_probe.views.plots.facets import (
+    FACET_TITLES,
+    facets,
+    plain_table,
+    require_numbers,
+    template_stretches,
+)
 from circuit_probe.views.plots.marks import (
     colour_bar,
     colour_scale,
@@ -24,22 +31,26 @@ from circuit_probe.views.plots.marks import (
 
 _ORIGIN = "cp.patch or cp.patch_paths"
 _LABEL = "Share of the gap"
+_ACROSS = {"position": "Position", "reply_index": "Token of the reply", "prompt_index": "Pair"}
+_ESTIMATES = ("gradient", "integrated")
 _MOST_ROWS = 36  # Of a grid, so that each has room for its name.
 _MOST_POSITIONS = 56  # As many tokens as can be named across a page.
 _MOST_BARS = 24
 _BARS_UNDER_A_GRID = 8
 
 
-def plot_effects(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
+def plot_effects(table: pd.DataFrame | CurveResult, *, ax: Axes | None = None) -> Figure:
     """Draw the effects of patching, on a scale centred on zero.
 
-    Heads are a grid of layers by heads, with the strongest as bars under it. A table by position
-    or by prompt is a grid of nodes by those, and one by both is averaged over prompts. The rest
-    are bars. Where there are too many nodes, the strongest are drawn, and the figure says so.
+    Heads are a grid of layers by heads, with the strongest as bars under it. A table by position,
+    by a reply's token or by prompt is a grid of nodes by those, and is averaged over prompts if
+    it has both. The rest are bars. Where there are too many nodes, the strongest are drawn. A
+    stretch of a chat's template is one column, with its largest effect. A hatched cell was not
+    measured. The figure says each of these, and which effects are estimates.
 
     Args:
         table: From `cp.patch`, `cp.patch_paths`, `cp.score_edges` or `cp.find_directions`, or
-            the `.nodes` of `cp.find_neurons`.
+            the result of `cp.find_neurons`.
         ax: Axes to draw into, instead of a new figure.
 
     Returns:
@@ -49,12 +60,17 @@ def plot_effects(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
         >>> task = cp.make_task("induction", "toy-2l", n=4)
         >>> figure = cp.plot_effects(cp.patch("toy-2l", task, "head"))
     """
-    table = plain_table(table, ["effect"], _ORIGIN)
+    table = plain_table(getattr(table, "nodes", table), ["effect"], _ORIGIN)
     require_numbers(table, "effect")
-    table = table.assign(node=_node_names(table))
-    title, by_facet = facets(table, FACET_TITLES | {"site": "{}"}, ax)
+    table = table.assign(node=_node_names(table), exact=_is_exact(table))
+    if table["exact"].nunique() > 1:
+        table["node"] = table["node"].where(
+            table.groupby("node")["exact"].transform("all"), "≈" + table["node"]
+        )
+    both = {"reply_index": "reply token {}"} if "position" in table else {}
+    title, by_facet = facets(table, FACET_TITLES | {"site": "{}"} | both, ax)
     title = ", ".join(filter(None, [title, *_method_in_words(table)]))
-    keys = [key for key in ("node", "position", "prompt_index", "seed") if key in table]
+    keys = [key for key in ("node", *_ACROSS, "seed") if key in table]
     if any(rows.duplicated(keys).any() for rows in by_facet.values()):
         raise InputError("The table has a node twice. Draw each call's table on its own.")
 
@@ -73,13 +89,17 @@ def plot_effects(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
         entitle(axis, plain(facet) if facet else title)
     if ranked:
         _draw_nodes(axes[1], table, _BARS_UNDER_A_GRID)
-    for axis in axes[len(by_facet) + ranked :]:
-        axis.set_axis_off()
     if images:
         colour_bar(next(iter(images.values())), list(images), _LABEL)
-    if len(by_facet) > 1:
-        entitle_figure(figure, title)
+    finish(figure, axes[len(by_facet) + ranked :], title if len(by_facet) > 1 else "")
     return figure
+
+
+def _is_exact(table: pd.DataFrame) -> pd.Series | bool:
+    if "exact" in table:
+        return table["exact"].astype(bool) | table["effect"].isna() & table["exact"].any()
+    # An earlier release had no such column. Beside an `estimate`, its `effect` was exact.
+    return "estimate" in table or table.attrs.get("settings", {}).get("method") not in _ESTIMATES
 
 
 def _method_in_words(table: pd.DataFrame) -> list[str | None]:
@@ -87,74 +107,79 @@ def _method_in_words(table: pd.DataFrame) -> list[str | None]:
     targets, window = settings.get("targets"), settings.get("window", 1)
     if "random" in table and table["random"].notna().any():  # The control of `find_directions`.
         return [f"one direction\nrandom ones: at most {table['random'].abs().max():.2g}"]
-    if "estimate" in table:  # Whatever method chose these rows, `effect` is then exact.
-        return []
+    estimated = "≈: estimated" if table["exact"].any() else "estimated"
     return [
         f"{window} layers at a time" if window > 1 else None,
         targets and f"paths into {targets[0] if len(targets) == 1 else f'{len(targets)} targets'}",
         {"denoise": "denoising", "noise": "noising"}.get(settings.get("direction", "")),
-        None if settings.get("method", "exact") == "exact" else "estimated",
+        None if table["exact"].all() else estimated,
     ]
 
 
 def _node_names(table: pd.DataFrame) -> pd.Series:
     if "source" in table and "target" in table:
         return table["source"].astype(str) + " → " + table["target"].astype(str)
-    if "place" in table and ("neuron" in table or "label" not in table):
-        return table["place"].astype(str)
-    if "label" in table:
-        names = table["label"].astype(str)
-        if not names.str.startswith("MLP").any():  # Only there does a neuron lack its number.
-            return names
+    # An earlier release gave a neuron its MLP's `label`, and had the neuron's own in `place`.
+    if "neuron" in table and "layer" in table:
+        unit, mark = table["neuron"], "N"
+    elif name := next((name for name in ("place", "label") if name in table), None):
+        return table[name].astype(str)
     else:
-        names = "L" + plain_table(table, ["layer"], _ORIGIN)["layer"].astype(str)
-        names += _numbered(table, "head", "H")
-    return names + _numbered(table, "neuron", " #")
-
-
-def _numbered(table: pd.DataFrame, column: str, mark: str) -> pd.Series | str:
-    if column not in table:
-        return ""
-    return table[column].astype(object).map(lambda n: "" if pd.isna(n) else f"{mark}{int(n)}")
+        unit, mark = table.get("head", pd.Series(np.nan, table.index)), "H"
+    layers = plain_table(table, ["layer"], _ORIGIN)["layer"]
+    names = "L" + layers.astype("Int64").astype(str) + mark + unit.astype("Int64").astype(str)
+    return names.where(unit.notna(), table.get("label", "L" + layers.astype(str)))
 
 
 def _grid(rows: pd.DataFrame) -> pd.DataFrame | None:
     """The effects as a grid whose axes carry the figure's labels. `None` where bars suit better."""
-    across = next((key for key in ("position", "prompt_index") if key in rows), None)
-    if across is None or rows[across].isna().all():
-        if not {"layer", "head"} <= set(rows) or rows["head"].isna().any() or "source" in rows:
+    across = next((key for key in _ACROSS if key in rows and rows[key].notna().any()), None)
+    if across is None:
+        of_heads = {"layer", "head"} <= set(rows) and rows["head"].notna().all()
+        if not of_heads or "source" in rows or rows["exact"].nunique() > 1:
             return None
         heads = rows.astype({"layer": int, "head": int})
         return head_grid(heads, "effect").rename_axis(index="Layer", columns="Head")
 
-    rows = rows.sort_values([key for key in ("layer", "head") if key in rows], kind="stable")
+    order = rows.sort_values([key for key in ("layer", "head") if key in rows], kind="stable")
     grid = rows.groupby(["node", across], sort=False)["effect"].mean().unstack()
-    grid = grid.reindex(index=rows["node"].unique(), columns=_in_order(rows[across].dropna()))
-    side = ""
+    grid, side, under = grid.reindex(order["node"].unique()), "", _ACROSS[across]
+    if across != "prompt_index" and "prompt_index" in rows:
+        under += ", mean over pairs"
+    if across == "position":
+        grid, under = _by_position(grid, rows, under)
+    elif across == "reply_index":
+        grid = grid.sort_index(axis=1)
+        if "prompt_index" in rows:  # A shorter reply adds nothing, so that the parts still sum.
+            grid *= rows.groupby(across)["prompt_index"].nunique() / rows["prompt_index"].nunique()
+        tokens = rows.groupby(across)["reply_token"].first()
+        grid = grid.rename(columns=lambda at: _position_name(at, tokens[at]))
+    else:
+        grid = grid.sort_index(axis=1)
     if len(grid) > _MOST_ROWS:
         side = f"The strongest {_MOST_ROWS} of {len(grid):,}"
         grid = grid[grid.index.isin(grid.abs().max(axis=1).nlargest(_MOST_ROWS).index)]
-    if across == "prompt_index":
-        return grid.rename_axis(index=side, columns="Pair")
-    if "token" in rows and len(grid.columns) <= _MOST_POSITIONS:
-        tokens = rows.groupby("position")["token"].first().dropna()
-        grid = grid.rename(columns=lambda at: _position_name(at, tokens.get(at)))
-    mean = ", mean over pairs" if "prompt_index" in rows else ""
-    return grid.rename_axis(index=side, columns=f"Position{mean}")
+    return grid.rename_axis(index=side, columns=under)
 
 
-def _in_order(positions: pd.Series) -> list[int | str]:
+def _by_position(grid: pd.DataFrame, rows: pd.DataFrame, under: str) -> tuple[pd.DataFrame, str]:
     """Indices in the order of the prompt, and names in the order of the table."""
-    found = list(positions.sort_index().unique())
-    if any(isinstance(position, str) for position in found):
-        return found
-    return sorted(found, key=lambda index: (index < 0, index))
+    stretches, columns = template_stretches(rows), {}
+    named = "token" in rows and stretches.nunique() <= _MOST_POSITIONS
+    tokens = rows.groupby("position")["token"].first().dropna() if named else {}
+    for first, own in stretches.groupby(stretches, sort=False):
+        high, low = grid[own.index].max(axis=1), grid[own.index].min(axis=1)
+        name = f"{FOLDED} {first}–{own.index[-1]}"
+        name = name if len(own) > 1 else _position_name(first, tokens.get(first))
+        columns[name] = high.where(high >= -low, low)
+    folded = f"\n{FOLDED}: the template, by its largest effect" * (len(columns) < len(stretches))
+    return pd.DataFrame(columns), under + folded
 
 
-def _position_name(position: int | str, token: str | None) -> str:
+def _position_name(position: int | str, token: object) -> str:
     if isinstance(position, str):
         return plain(position)
-    return f"{visible(token)} {position:>2}" if token is not None else str(position)
+    return str(position) if pd.isna(token) else f"{visible(str(token))} {position:>2}"
 
 
 def _canvas(
@@ -164,7 +189,7 @@ def _canvas(
         len(grids[facet]) if facet in grids else min(rows["node"].nunique(), _MOST_BARS)
         for facet, rows in by_facet.items()
     )
-    upright = any(grid.columns.name.startswith("Position") for grid in grids.values())
+    upright = any(grid.columns.name not in ("Head", "Pair") for grid in grids.values())
     height = min(0.125 * max(lines, 7), 4.5) + (1.3 if upright else 0.7)
     if ranked:
         return panels(ax, (COLUMN, height + 1.4), 2, 1, height_ratios=[height - 0.7, 1])
@@ -175,9 +200,10 @@ def _canvas(
 
 
 def _draw_grid(axis: Axes, grid: pd.DataFrame, scale: Style) -> AxesImage:
-    upright = grid.columns.name.startswith("Position")
+    upright = grid.columns.name not in ("Head", "Pair")
     image = draw_grid(axis, grid, scale, (_MOST_ROWS, _MOST_POSITIONS if upright else 12))
-    axis.set(xlabel=grid.columns.name, ylabel=grid.index.name)
+    blank = "\nHatched: not measured" * bool(grid.isna().any(axis=None))
+    axis.set(xlabel=grid.columns.name + blank, ylabel=grid.index.name)
     crowded = len(grid.columns) * max(len(str(name)) for name in grid.columns) > 30
     for text in axis.get_xticklabels() if upright else ():
         text.set(rotation=90 if crowded else 0, **token_style())

@@ -93,3 +93,17 @@ def facets(
             f"figure has room for {most}. Select some, or average them to one row a head."
         )
     return title, dict(list(table.groupby(names, sort=False)))
+
+
+def template_stretches(rows: pd.DataFrame) -> pd.Series:
+    """By `position`, the one that stands for it: its own, or the first of its stretch of template.
+
+    The last position is never folded away, since that is where a chat's answer is read.
+    """
+    roles = rows.assign(role=rows.get("role")).groupby("position", sort=False)["role"].first()
+    if any(isinstance(position, str) for position in roles.index):
+        return roles.index.to_series()
+    roles = roles.loc[sorted(roles.index, key=lambda index: (index < 0, index))]
+    folded = roles.isin(["template"]) & (roles.index != roles.index[-1])
+    starts = ~(folded & folded.shift(fill_value=False))
+    return roles.index.to_series().groupby(starts.cumsum()).transform("first")

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.container import Container
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
-from numpy.typing import ArrayLike
 
 from circuit_probe.views.canvas import (
     BLUE,
@@ -22,9 +20,8 @@ from circuit_probe.views.canvas import (
     panels,
 )
 from circuit_probe.views.drawable import CurveResult
-from circuit_probe.views.lettering import Style
 from circuit_probe.views.plots.facets import plain_table, title_of
-from circuit_probe.views.plots.marks import ERRORS, numbers
+from circuit_probe.views.plots.marks import draw_points
 
 # How each row of a circuit's `checks` is drawn: its name, marker, colour and size.
 _CHECKS = {
@@ -58,7 +55,7 @@ def plot_faithfulness(circuit: CurveResult | pd.DataFrame, *, ax: Axes | None = 
     axis.axhline(1, color=GREY, linewidth=0.6)
     line = {"color": BLUE, "marker": "o", "markersize": 2.5, "linewidth": 1.1}
     entries: list[LegendEntry] = [
-        (_points(axis, curve["size"], curve, line), "held-out faithfulness")
+        (draw_points(axis, curve["size"], curve, "faithfulness", line), "held-out faithfulness")
     ]
     if "error" in curve:
         (errors,) = axis.plot(curve["size"], curve["error"], color=GREY, linestyle="--", lw=1)
@@ -71,7 +68,9 @@ def plot_faithfulness(circuit: CurveResult | pd.DataFrame, *, ax: Axes | None = 
             name, marker, colour, size = _CHECKS.get(condition, (condition, ".", GREY, 5))
             style = {"color": colour, "marker": marker, "markersize": size, "linestyle": ""}
             style["fillstyle"] = "none" if condition == "random" else "full"  # Both are near 0.
-            entries.append((_points(axis, [n_parts], row, style), name.format(parts=parts)))
+            entries.append(
+                (draw_points(axis, [n_parts], row, "faithfulness", style), name.format(parts=parts))
+            )
     if curve["size"].max() > 10 * max(curve["size"].min(), 1):
         axis.set_xscale("log" if curve["size"].min() > 0 else "symlog")
         if curve["size"].max() < 100 * curve["size"].min():  # Powers of ten would be too few.
@@ -84,9 +83,3 @@ def plot_faithfulness(circuit: CurveResult | pd.DataFrame, *, ax: Axes | None = 
     entitle(axis, title_of(curve))
     legend(figure, ax, entries, 2)
     return figure
-
-
-def _points(axis: Axes, sizes: ArrayLike, rows: pd.DataFrame, style: Style) -> Container:
-    errors = numbers(rows["faithfulness_sem"]) if "faithfulness_sem" in rows else None
-    bars = ERRORS | {"ecolor": style["color"]}
-    return axis.errorbar(sizes, numbers(rows["faithfulness"]), errors, **style, **bars)

@@ -12,6 +12,8 @@ from matplotlib.figure import Figure
 from circuit_probe.errors import InputError, check_integer
 from circuit_probe.labels import HeadsLike, parse_heads
 from circuit_probe.views.canvas import COLUMN, SERIES, LegendEntry, entitle, legend, panels
+from circuit_probe.views.diagrams.painting import plot_circuit
+from circuit_probe.views.drawable import ExplanationLike
 from circuit_probe.views.lettering import Style
 from circuit_probe.views.plots.facets import plain_table, title_of
 from circuit_probe.views.plots.marks import ERRORS, draw_bars, numbers, strongest
@@ -55,11 +57,14 @@ def plot_ablation(table: pd.DataFrame, *, top_k: int = 20, ax: Axes | None = Non
     return figure
 
 
-def plot_explanation(table: pd.DataFrame, *, top_k: int = 12, ax: Axes | None = None) -> Figure:
+def plot_explanation(
+    table: pd.DataFrame | ExplanationLike, *, top_k: int = 12, ax: Axes | None = None
+) -> Figure:
     """Draw what most makes a head attend where it does: pairs of a query's source and a key's.
 
     Args:
-        table: From `cp.explain_attention`.
+        table: From `cp.explain_attention`. The result of `cp.explain_prediction` is drawn as
+            `cp.plot_circuit` draws it.
         top_k: How many bars to draw.
         ax: Axes to draw into, instead of a new figure.
 
@@ -69,6 +74,8 @@ def plot_explanation(table: pd.DataFrame, *, top_k: int = 12, ax: Axes | None = 
     Example:
         >>> figure = cp.plot_explanation(cp.explain_attention("wired-2l", "L1H0", "abcabc"))
     """
+    if not isinstance(table, pd.DataFrame) and getattr(table, "kind", None) == "prediction":
+        return plot_circuit(table, ax=ax)
     table = plain_table(
         table, ["query_source", "key_source", "contribution"], "cp.explain_attention"
     )

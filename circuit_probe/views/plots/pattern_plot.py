@@ -20,7 +20,7 @@ _MOST_TOKEN_LABELS = 128  # Past this, the axes show positions instead.
 
 def plot_pattern(
     patterns: PatternsLike | pd.DataFrame,
-    head: HeadLike,
+    head: HeadLike | None = None,
     *,
     prompt: int = 0,
     hide_bos: bool = False,
@@ -30,7 +30,7 @@ def plot_pattern(
 
     Args:
         patterns: A `cp.Patterns` pass that has been run, or its table.
-        head: Such as `"L1H2"`.
+        head: Such as `"L1H2"`. It may be left out if only one was recorded.
         prompt: The prompt's index.
         hide_bos: Leave out the first position, where an idle head rests, and fit the colours to
             the others. Their weights are not normalised again.
@@ -44,6 +44,11 @@ def plot_pattern(
         >>> _ = cp.run("wired-2l", "abcab", patterns)
         >>> figure = cp.plot_pattern(patterns, "L1H0")
     """
+    if head is None:
+        table = patterns.table(top_k=1) if hasattr(patterns, "matrix") else patterns
+        head, *others = plain_table(table, ["label"], "cp.Patterns")["label"].unique()
+        if others:
+            raise InputError(f'{len(others) + 1} heads were recorded. Choose one: head="{head}".')
     label = parse_head(head).label
     matrix, tokens, weighted = _pattern(patterns, label, prompt)
     first = int(hide_bos)

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from circuit_probe.errors import InputError
-from circuit_probe.views.canvas import COLUMN, PAGE, entitle, entitle_figure, panels
+from circuit_probe.views.canvas import COLUMN, PAGE, entitle, finish, panels
 from circuit_probe.views.lettering import Style, plain, titled
 from circuit_probe.views.plots.facets import (
     FACET_TITLES,
@@ -37,7 +37,7 @@ Grids = dict[tuple[str, str], pd.DataFrame]
 
 
 def plot_scores(table: pd.DataFrame, *, score: str | None = None, ax: Axes | None = None) -> Figure:
-    """Draw scores as a grid of layers by heads. A grey cell has no score.
+    """Draw scores as a grid of layers by heads. A hatched cell has no score.
 
     Args:
         table: From `cp.score_heads`, or any table with a row for each head. Each model, step,
@@ -74,7 +74,7 @@ def plot_scores(table: pd.DataFrame, *, score: str | None = None, ax: Axes | Non
 def plot_difference(
     first: pd.DataFrame, second: pd.DataFrame, *, score: str | None = None, ax: Axes | None = None
 ) -> Figure:
-    """Draw how each head's scores changed, as in fine-tuning. A grey cell lacks a score.
+    """Draw how each head's scores changed, as in fine-tuning. A hatched cell lacks a score.
 
     Args:
         first, second: Two tables from `cp.score_heads`. `second` minus `first` is drawn.
@@ -105,7 +105,7 @@ def plot_difference(
 
 def _names(table: pd.DataFrame, score: str | None, ax: Axes | None) -> list[str]:
     """The columns to draw."""
-    present = [name for name in _SCORES if name in table]
+    present = [name for name in _SCORES if name in table] or ["copying"] * ("copying" in table)
     if score is None and not present:
         others = [n for n in table.select_dtypes("number") if n not in (*_KEYS, "layer", "head")]
         if len(others) != 1:
@@ -137,11 +137,8 @@ def _draw(grids: Grids, scale: Style, title: str, label: str, ax: Axes | None) -
         entitle(axis, f"{plain(facet, 30)}\n{titled(name)}".strip())
         if grid.shape[1] <= (12 if columns == 1 else 8):
             _write_strong_cells(axis, numbers(grid), scale)
-    for axis in axes[len(grids) :]:
-        axis.set_axis_off()
     colour_bar(image, axes, label)
-    if ax is None and title:
-        entitle_figure(figure, title)
+    finish(figure, axes[len(grids) :], title if ax is None else "")
     return figure
 
 
