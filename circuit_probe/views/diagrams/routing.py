@@ -92,7 +92,7 @@ class Router:
         self._cost[self._area(words.x, words.y, *size)] += _MARK
 
     def _ports(self, box: Box, side: int, offset: float) -> tuple[Points, Points, np.ndarray]:
-        """Where an arrow may leave a box (`side` is 1) or enter it (−1), which way, at what cost."""
+        """The points, directions and costs of leaving a box (`side` is 1) or entering it (−1)."""
         half, rim = box.width / 2, side * box.height / 2
         ports: list[tuple[float, ...]]  # From the middle: x and y; a direction; and a cost.
         if self._how == "across":

@@ -64,9 +64,8 @@ def plot_effects(table: pd.DataFrame | CurveResult, *, ax: Axes | None = None) -
     require_numbers(table, "effect")
     table = table.assign(node=_node_names(table), exact=_is_exact(table))
     if table["exact"].nunique() > 1:
-        table["node"] = table["node"].where(
-            table.groupby("node")["exact"].transform("all"), "≈" + table["node"]
-        )
+        wholly = table.groupby("node")["exact"].transform("all")
+        table["node"] = table["node"].where(wholly, "≈" + table["node"])
     both = {"reply_index": "reply token {}"} if "position" in table else {}
     title, by_facet = facets(table, FACET_TITLES | {"site": "{}"} | both, ax)
     title = ", ".join(filter(None, [title, *_method_in_words(table)]))
@@ -97,7 +96,7 @@ def plot_effects(table: pd.DataFrame | CurveResult, *, ax: Axes | None = None) -
 
 def _is_exact(table: pd.DataFrame) -> pd.Series | bool:
     if "exact" in table:
-        return table["exact"].astype(bool) | table["effect"].isna() & table["exact"].any()
+        return table["exact"].isin([True]) | (table["effect"].isna() & table["exact"].any())
     # An earlier release had no such column. Beside an `estimate`, its `effect` was exact.
     return "estimate" in table or table.attrs.get("settings", {}).get("method") not in _ESTIMATES
 
@@ -119,16 +118,15 @@ def _method_in_words(table: pd.DataFrame) -> list[str | None]:
 def _node_names(table: pd.DataFrame) -> pd.Series:
     if "source" in table and "target" in table:
         return table["source"].astype(str) + " → " + table["target"].astype(str)
-    # An earlier release gave a neuron its MLP's `label`, and had the neuron's own in `place`.
-    if "neuron" in table and "layer" in table:
-        unit, mark = table["neuron"], "N"
-    elif name := next((name for name in ("place", "label") if name in table), None):
-        return table[name].astype(str)
-    else:
-        unit, mark = table.get("head", pd.Series(np.nan, table.index)), "H"
-    layers = plain_table(table, ["layer"], _ORIGIN)["layer"]
-    names = "L" + layers.astype("Int64").astype(str) + mark + unit.astype("Int64").astype(str)
-    return names.where(unit.notna(), table.get("label", "L" + layers.astype(str)))
+    named = table.get("place", table.get("label"))  # Tables of earlier releases have `place`.
+    # There, a neuron's `label` is its MLP's.
+    if named is not None and not ("neuron" in table and named.str.startswith("MLP").any()):
+        return named.astype(str)
+    names = "L" + plain_table(table, ["layer"], _ORIGIN)["layer"].astype("Int64").astype(str)
+    for unit, mark in (("head", "H"), ("neuron", "N")):
+        if unit in table:
+            names += (mark + table[unit].astype("Int64").astype(str)).where(table[unit].notna(), "")
+    return names if named is None else names.where(table["neuron"].notna(), named)
 
 
 def _grid(rows: pd.DataFrame) -> pd.DataFrame | None:
