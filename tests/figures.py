@@ -19,3 +19,8 @@ def ticks(side):
 
 def legend_of(figure):
     return [text.get_text() for text in figure.legends[0].get_texts()]
+
+
+def said(figure):
+    """All the text of a diagram."""
+    return " ".join(text.get_text() for text in drawn(figure).texts)

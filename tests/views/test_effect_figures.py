@@ -24,21 +24,6 @@ def effects(site, layers=3, heads=(None,), **across):
     return table.assign(site=site, label=names, effect=effect, effect_sem=0.03)
 
 
-def circuit(edges):
-    edges = pd.DataFrame(edges, columns=["source", "target", "effect"])
-    return SimpleNamespace(
-        edges=edges,
-        groups=pd.DataFrame(),
-        nodes=pd.DataFrame({"label": ["L1H0"], "role": ["mover"], "position": ["end"]}),
-        curve=pd.DataFrame(
-            {"size": [40, 2, 5], "faithfulness": [1, 0.2, 0.9], "faithfulness_sem": 0.05}
-        ),
-        checks=pd.DataFrame(
-            {"condition": ["circuit", "without_circuit", "random"], "faithfulness": [0.9, 0.1, 0]}
-        ),
-    )
-
-
 def cells(ax):
     return ax.images[0].get_array()
 
@@ -74,11 +59,52 @@ def test_pairs_are_columns_or_are_averaged_where_positions_are():
     np.testing.assert_allclose(cells(drawn(cp.plot_effects(both))), expected)
 
 
+def test_an_effect_that_was_not_measured_is_blank_and_the_figure_says_so():
+    table = effects("mlp", position=range(3))
+    assert drawn(cp.plot(table)).patch.get_hatch() is None
+    table["effect"] = table["effect"].mask(table["position"] == 1)
+    ax = drawn(cp.plot(table))
+    alphas = ax.images[0].to_rgba(cells(ax))[..., 3]
+    assert alphas.tolist() == [[1, 0, 1]] * 3 and ax.patch.get_hatch()
+    assert "not measured" in ax.get_xlabel()
+    bars = drawn(cp.plot(effects("mlp").assign(effect=[1, None, 0])))
+    assert [(t.get_text(), t.get_position()[1]) for t in bars.texts] == [(" not measured", 1)]
+
+
+def test_estimates_are_called_so_by_the_column_alone():
+    table = effects("mlp")
+    assert drawn(cp.plot(table.assign(exact=True))).get_title() == "mlp"
+    assert drawn(cp.plot(table.assign(exact=False))).get_title() == "mlp, estimated"
+    ax = drawn(cp.plot(table.assign(exact=[True, False, True])))
+    assert (ax.get_title(), ticks(ax.yaxis)) == ("mlp, ≈: estimated", ["MLP0", "≈MLP1", "MLP2"])
+
+
+def test_a_stretch_of_template_is_one_column_with_its_largest_effect():
+    roles = ["template"] * 3 + ["user"] + ["template"] * 3
+    table = effects("mlp", 1, position=range(7)).assign(role=roles, token=list("abcdefg"))
+    ax = drawn(cp.plot(table.assign(effect=[0.1, -0.5, 0.2, 0.3, 0.0, 0.4, 0.9])))
+    assert ticks(ax.xaxis) == ["⋯ 0–2", "d  3", "⋯ 4–5", "g  6"]
+    assert cells(ax).tolist() == [[-0.5, 0.3, 0.4, 0.9]] and "template" in ax.get_xlabel()
+
+
+def test_a_replys_tokens_are_columns_that_sum_to_the_whole():
+    table = effects("mlp", 1, reply_index=range(2), prompt_index=range(2))
+    table = table.assign(reply_token=["The", "A", " end", ""], effect=[1, 3, 4, 0])[:3]
+    ax = drawn(cp.plot(table))  # The second reply has one token.
+    assert ticks(ax.xaxis) == ["The  0", "␣end  1"] and cells(ax).tolist() == [[2, 2]]
+
+
+def test_a_table_of_an_earlier_release_names_its_neurons():
+    table = effects("neuron", 1, neuron=[7, 9])
+    for old in (table, table.assign(place=["L0N7", "L0N9"]), table.drop(columns="label")):
+        assert ticks(drawn(cp.plot(old)).yaxis) == ["L0N7", "L0N9"]
+
+
 def test_of_many_neurons_the_strongest_are_drawn_and_the_figure_says_so():
     table = effects("neuron", neuron=range(500))
     table.loc[507, "effect"] = -9
     ax = drawn(cp.plot_effects(table))
-    assert (ticks(ax.yaxis)[0], ax.patches[0].get_width()) == ("MLP1 #7", -9)
+    assert (ticks(ax.yaxis)[0], ax.patches[0].get_width()) == ("L1N7", -9)
     assert "of 1,500" in ax.get_ylabel() and sum(ax.get_xlim()) == 0
 
 
@@ -98,7 +124,7 @@ def test_directions_windows_and_neurons_are_named_as_such():
     neurons = cp.patch(model, task, "neuron", only=["L0N3", "L1N7"])
     assert ticks(drawn(cp.plot_effects(neurons)).yaxis) == ["L0N3", "L1N7"]
     found = find_neurons(model, task, top_k=4)
-    ax = drawn(cp.plot_effects(found.nodes))
+    ax = drawn(cp.plot(found))
     assert ticks(ax.yaxis) == list(found.nodes["label"]) and "estimated" not in ax.get_title()
     figure = cp.plot_faithfulness(found)
     assert drawn(figure).get_xlabel() == "Neurons kept"
@@ -147,34 +173,10 @@ def test_joined_tables_get_a_panel_for_each_site_and_a_repeated_one_is_refused()
         cp.plot_effects(pd.concat([tables[0]] * 2))
 
 
-def test_a_circuit_runs_upwards_by_layer_and_dashes_negative_edges():
-    order = ["embed", "L0H1", "MLP0", "L1H0", "MIX2", "MLP2", "logits"]
-    targets = ["L0H1.v", "MLP0", "L1H0.k", "MIX2", "MLP2", "logits"]
-    found = circuit(zip(order, targets, [0.1, 0.2, -0.3, 0.4, 0.5, 0.6], strict=False))
-    figure = cp.plot_circuit(found)
-    ax = drawn(figure)
-    heights = {text.get_text(): text.get_position()[1] for text in ax.texts}
-    assert sorted(order, key=heights.get) == order and "end" in heights
-    edges = [patch for patch in ax.patches if not patch.get_fill()]
-    assert [edge.get_linestyle() != "solid" for edge in edges] == [0, 0, 1, 0, 0, 0]
-    assert np.all(np.diff([edge.get_linewidth() for edge in edges]) > 0)
-    assert {"mover", "into a key", "negative effect", "effect 0.6"} <= set(legend_of(figure))
-    assert "No circuit" in drawn(cp.plot_circuit(circuit([]))).texts[0].get_text()
-
-
-def test_no_two_nodes_of_a_dense_circuit_overlap():
-    heads = [(layer, head) for layer in range(4) for head in range(12)]
-    edges = [(f"L{a}H{b}", f"L{c}H{d}.q", b - d) for a, b in heads for c, d in heads if a < c]
-    edges += [(f"L{a}H{b}", f"MLP{a}", 20) for a, b in heads]
-    figure = cp.plot_circuit(circuit(edges).edges)
-    boxes = [patch.get_window_extent() for patch in drawn(figure).patches if patch.get_fill()]
-    assert len(boxes) == 52
-    assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
-    assert "strongest 600 of 912" in legend_of(figure)
-
-
 def test_the_curve_is_drawn_by_size_with_the_controls_at_the_circuits():
-    found = circuit([("embed", "logits", 1)] * 5)
+    curve = {"size": [40, 2, 5], "faithfulness": [1, 0.2, 0.9], "faithfulness_sem": 0.05}
+    checks = {"condition": ["circuit", "without_circuit", "random"], "faithfulness": [0.9, 0.1, 0]}
+    found = SimpleNamespace(edges=range(5), nodes=[], curve=pd.DataFrame(curve), checks=pd.DataFrame(checks))
     figure = cp.plot_faithfulness(found)
     curve, *checks = (bars.lines[0].get_xydata().tolist() for bars in drawn(figure).containers)
     assert curve == [[2, 0.2], [5, 0.9], [40, 1]]

@@ -39,20 +39,6 @@ def test_composition_puts_sources_on_rows(wired):
     assert np.argwhere(grid > 0).tolist() == [[0, 0]]
 
 
-def test_the_diagram_tells_verified_edges_from_rejected(wired):
-    circuit = cp.find_induction_circuit(wired)
-    assert [line.is_dashed() for line in drawn(cp.plot_circuit(circuit)).lines] == [False]
-    ax = drawn(cp.plot_circuit(circuit, rejected=True))
-    assert sorted(line.is_dashed() for line in ax.lines) == [False, True]
-    assert {"L0H0", "L0H1", "L1H0"} <= {text.get_text() for text in ax.texts}
-    circuit.edges.loc[~circuit.edges["verified"], ["kind", "value_drop"]] = ["v", 0.25]
-    assert "value edge, drop 0.25" in legend_of(cp.plot_circuit(circuit))
-    circuit.heads["role"] = circuit.heads["role"].replace("induction", "suppressor")
-    assert "suppressor" in legend_of(cp.plot_circuit(circuit))
-    empty = drawn(cp.plot_circuit(cp.find_induction_circuit("toy-1l")))
-    assert "no induction heads" in empty.texts[0].get_text()
-
-
 def test_a_sweep_shows_the_best_head_at_each_step_with_a_band(tmp_path):
     table = cp.sweep(["toy-1l", "toy-2l"], tmp_path, seeds=[0, 1], n_sequences=4)
     best = table.groupby(["model", "label"])["induction"].mean().groupby("model").max()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import compress
+
 import numpy as np
 import pandas as pd
 
@@ -31,19 +33,20 @@ def edge_drawing(edges: pd.DataFrame, nodes: pd.DataFrame | None = None) -> Draw
     diagram, drawn = _by_layer(edges.assign(value=values), sizes.fillna(0), nodes)
     for arrow, edge in zip(diagram.arrows, drawn.itertuples(), strict=True):
         arrow.dashed = edge.value < 0
-        arrow.title += f": {measure} {edge.value:.3g}" if measure else ""
+        arrow.title += (
+            f": {measure} {edge.value:.{3 if measure == 'effect' else 9}g}" if measure else ""
+        )
 
     legend, colours = diagram.legend, {arrow.colour for arrow in diagram.arrows}
     legend |= {name: Arrow(colour) for name, colour in EDGES.values() if colour in colours}
     if measure == "effect":
-        estimated = "estimated " * ("exact" in drawn and not drawn["exact"].all())
-        legend |= {f"{estimated}effect {sizes.max() * s**2:.2g}": _line(LINE, s) for s in (1, 0.2)}
+        legend |= {f"effect {sizes.max() * s**2:.2g}": _line(LINE, s) for s in (1, 0.2)}
         legend |= {"negative effect": Arrow(LINE, dashed=True)} if (values < 0).any() else {}
     if measure == "rank":
         diagram.note += " A wider edge ranks higher in the search. Its effect was not measured."
     elif measure and (missing := values.isna().sum()):
         diagram.note += f" The effects of {missing:,} edges, drawn thinnest, were not measured."
-    show_stability(diagram, drawn)
+    show_doubts(diagram, drawn)
     return lay_out(diagram)
 
 
@@ -65,16 +68,26 @@ def comparison_drawing(table: pd.DataFrame) -> Drawing:
     return lay_out(diagram)
 
 
-def show_stability(diagram: Diagram, rows: pd.DataFrame) -> None:
-    """Make each arrow paler, the fewer seeds chose it. `rows` has one for each arrow."""
-    if "stability" not in rows or rows["stability"].isna().all():
-        return
-    shares = rows["stability"].astype(float).fillna(0)
-    for arrow, share in zip(diagram.arrows, shares, strict=True):
-        arrow.opacity = 0.15 + 0.85 * share**2
-        arrow.title += f", stability {share:.2f}"
-    for share in (shares.max(), shares.min()):
-        diagram.legend[f"chosen by {share:.0%} of seeds"] = Arrow(LINE, 1.5, 0.15 + 0.85 * share**2)
+def show_doubts(diagram: Diagram, rows: pd.DataFrame) -> None:
+    """Say which arrows are estimates, and make paler those that fewer seeds chose.
+
+    `rows` has one for each arrow.
+    """
+    estimated = rows["exact"].isin([False]) if "exact" in rows else []
+    for arrow in compress(diagram.arrows, estimated):
+        arrow.title += ", estimated"
+    if any(estimated) and "effect" in rows:
+        most = np.ceil(100 * rows["effect"][estimated].abs().max()) / 100
+        some = f"{sum(estimated)} of the effects, none above {most:.2f},"
+        diagram.note += f" {'The effects' if all(estimated) else some} are estimates."
+    if "stability" in rows and rows["stability"].notna().any():
+        shares = rows["stability"].astype(float).fillna(0)
+        for arrow, share in zip(diagram.arrows, shares, strict=True):
+            arrow.opacity = 0.15 + 0.85 * share**2
+            arrow.title += f", stability {share:.2f}"
+        for at in (shares.argmax(), shares.argmin()):
+            sample = Arrow(LINE, opacity=diagram.arrows[at].opacity)
+            diagram.legend[f"chosen by {shares.iloc[at]:.0%} of seeds"] = sample
 
 
 def role_legend(boxes: list[Box]) -> dict[str, Box | Arrow]:

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from circuit_probe.views.canvas import INPUTS, ROLES
-from circuit_probe.views.diagrams.edges import LINE, show_stability
+from circuit_probe.views.diagrams.edges import LINE, show_doubts
 from circuit_probe.views.diagrams.layout import TALLEST, WIDE, Diagram, lay_out
 from circuit_probe.views.diagrams.shapes import SOFT_INK, Arrow, Box, Drawing, Words, wrapped
 from circuit_probe.views.drawable import TaskCircuitLike
@@ -103,7 +103,7 @@ class _GroupFigure:
         rows = [list(tokens.values()), *([box] for box in boxes.values()), [logits]]
         diagram = Diagram([("", row) for row in rows], arrows, legend, note, self.prompt)
         diagram.asides, diagram.routing, diagram.rises = self._asides(), "apart", (26, 18, 12)
-        show_stability(diagram, drawn)
+        show_doubts(diagram, drawn)
         return diagram
 
     def _tokens(self, columns: set[int]) -> dict[int, Box]:

@@ -20,7 +20,7 @@ from circuit_probe.views.diagrams.prediction import prediction_drawing
 from circuit_probe.views.diagrams.shapes import SOFT_INK, Drawing
 from circuit_probe.views.drawable import ResultLike
 from circuit_probe.views.lettering import LITERAL, Style, font, plain
-from circuit_probe.views.plots.facets import plain_table
+from circuit_probe.views.plots.facets import ESTIMATES, plain_table
 
 
 def plot_circuit(
@@ -54,6 +54,8 @@ def plot_circuit(
     """
     if isinstance(circuit, pd.DataFrame):
         edges = plain_table(circuit, ["source", "target"], "cp.score_edges")
+        if "exact" not in edges and edges.attrs.get("settings", {}).get("method") in ESTIMATES:
+            edges = edges.assign(exact=False)
         compared = {"effect_first", "effect_second"} <= set(edges)
         return paint(comparison_drawing(edges) if compared else edge_drawing(edges), ax)
     result: Any = circuit

@@ -19,6 +19,7 @@ from circuit_probe.views.canvas import (
     entitle,
     finish,
     legend,
+    message,
     panels,
 )
 from circuit_probe.views.lettering import LITERAL, Style, number, plain
@@ -37,7 +38,7 @@ def plot_directions(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
     """The table of `cp.find_directions`: accuracy and effect by layer, each with its control."""
     columns = ["label", "accuracy", "accuracy_shuffled", "effect", "random"]
     table = plain_table(table, columns, "cp.find_directions")
-    title, by_facet = facets(table, FACET_TITLES | {"position": "at {}", "method": "{}"}, ax)
+    title, by_facet = facets(table, FACET_TITLES | {"position": "at {}", "method": "method {}"}, ax)
     n_columns = min(len(by_facet), 3)
     n_rows = -(-len(by_facet) // n_columns)
     size = (COLUMN if n_columns == 1 else PAGE, 1.9 * n_rows + 0.6)
@@ -51,8 +52,8 @@ def plot_directions(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
         for name, (words, colour, control, control_words) in _LINES.items():
             style: Style = {"color": colour, "marker": "o", "markersize": 2.5, "linewidth": 1.1}
             measured = marks.draw_points(axis, at, rows, name, style)
-            entries[name] = measured, words if table[name].notna().any() else f"{name}: none"
-            style |= {"linestyle": ":", "marker": "_"}
+            entries[name] = measured, words if table[name].notna().any() else f"{name}: not measured"
+            style |= {"linestyle": ":", "marker": "_" * (len(rows) == 1)}
             entries[control] = marks.draw_points(axis, at, rows, control, style), control_words
         every = -(-len(rows) * min(n_columns, 2) // _MOST_NAMES)
         axis.set_xticks(at[::every], rows["label"][::every], **LITERAL)
@@ -66,6 +67,8 @@ def plot_directions(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
 
 def plot_steering(steering: object, *, ax: Axes | None = None) -> Figure:
     """The result of `cp.find_steering`, or its `.trials`: the shift by layer and strength."""
+    if hasattr(steering, "trials") and steering.trials.empty:
+        return message(ax, "No edit was tried, so there is none to draw.")
     columns = ["label", "strength", "shift", "fluent", "chosen"]
     trials = plain_table(getattr(steering, "trials", steering), columns, "cp.find_steering")
     if trials.duplicated(["label", "strength"]).any():

@@ -13,6 +13,7 @@ from circuit_probe.views.canvas import COLUMN, PAGE, entitle, finish, panels
 from circuit_probe.views.drawable import CurveResult
 from circuit_probe.views.lettering import FOLDED, Style, plain, token_style, visible
 from circuit_probe.views.plots.facets import (
+    ESTIMATES,
     FACET_TITLES,
     facets,
     plain_table,
@@ -32,7 +33,6 @@ from circuit_probe.views.plots.marks import (
 _ORIGIN = "cp.patch or cp.patch_paths"
 _LABEL = "Share of the gap"
 _ACROSS = {"position": "Position", "reply_index": "Token of the reply", "prompt_index": "Pair"}
-_ESTIMATES = ("gradient", "integrated")
 _MOST_ROWS = 36  # Of a grid, so that each has room for its name.
 _MOST_POSITIONS = 56  # As many tokens as can be named across a page.
 _MOST_BARS = 24
@@ -98,7 +98,7 @@ def _is_exact(table: pd.DataFrame) -> pd.Series | bool:
     if "exact" in table:
         return table["exact"].isin([True]) | (table["effect"].isna() & table["exact"].any())
     # An earlier release had no such column. Beside an `estimate`, its `effect` was exact.
-    return "estimate" in table or table.attrs.get("settings", {}).get("method") not in _ESTIMATES
+    return "estimate" in table or table.attrs.get("settings", {}).get("method") not in ESTIMATES
 
 
 def _method_in_words(table: pd.DataFrame) -> list[str | None]:
@@ -188,7 +188,7 @@ def _canvas(
         for facet, rows in by_facet.items()
     )
     upright = any(grid.columns.name not in ("Head", "Pair") for grid in grids.values())
-    height = min(0.125 * max(lines, 7), 4.5) + (1.3 if upright else 0.7)
+    height = min(0.125 * max(lines, 7), 4.5) + (1.45 if upright else 0.7)
     if ranked:
         return panels(ax, (COLUMN, height + 1.4), 2, 1, height_ratios=[height - 0.7, 1])
     wide = upright and max(len(grid.columns) for grid in grids.values()) > 22

@@ -18,6 +18,9 @@ from circuit_probe.views.lettering import plain
 
 MOST_FACETS = 12  # More panels would be too small to read on a page.
 
+ESTIMATES = ("gradient", "integrated")
+"""The methods whose effects are not exact, for tables from before the column `exact`."""
+
 FACET_TITLES = {"model": "{}", "step": "step {}", "seq_len": "length {}", "group": "{}"}
 """The columns that tell one facet's rows from another's, and how a title writes each."""
 

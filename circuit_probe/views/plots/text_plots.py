@@ -11,7 +11,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from circuit_probe.views.canvas import COLUMN, GREY, PAGE, entitle, legend, panels
+from circuit_probe.views.canvas import COLUMN, GREY, PAGE, entitle, panels
 from circuit_probe.views.lettering import (
     FOLDED,
     Style,
@@ -25,6 +25,7 @@ from circuit_probe.views.plots.facets import plain_table, title_of
 
 _SIZE, _LINE = 7, 11.5  # Of the type, and from one line to the next, in points.
 _WIDTH = 72 * PAGE - 75  # What a page's width leaves beside the colour bar.
+_SPARE = 72 * (PAGE - COLUMN)
 _MOST_PROMPTS, _MOST_LINES = 8, 6  # And of each prompt.
 _MOST_BARS = 24
 
@@ -37,7 +38,7 @@ def plot_comparison(comparison: Any, *, ax: Axes | None = None) -> Figure:
     figure, axes = panels(None, (PAGE, sum(heights)), 2, height_ratios=heights)
     plot_divergence(comparison.tokens, ax=axes[0])
     plot_parts(comparison.parts, ax=axes[1])
-    entitle(axes[1], "The parts that carry the difference")
+    entitle(axes[1], "The parts that carry it")
     return figure
 
 
@@ -54,14 +55,16 @@ def plot_divergence(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
 def plot_parts(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
     """A comparison's `.parts`: each one's effect, and how far its activations differ."""
     table = plain_table(table, ["label", "difference", "effect"], "cp.compare_models")
-    figure, (axis,) = panels(ax, (COLUMN, _bars_height(table) + 0.2))
+    figure, (axis,) = panels(ax, (COLUMN, _bars_height(table)))
     rows = marks.strongest(table, "effect", _MOST_BARS).sort_index()
     if len(rows) < len(table):
         axis.set_ylabel(f"Strongest {len(rows)} of {len(table):,}")
-    marks.draw_bars(axis, rows["label"], rows, "effect", "Effect: share of the KL that it carries")
-    dots = axis.scatter(rows["difference"], np.arange(len(rows)), s=8, color="black", zorder=3)
+    label = (
+        "Bars: the share of the KL that it carries\nDots: its difference, as a share of its size"
+    )
+    marks.draw_bars(axis, rows["label"], rows[["effect"]], "effect", label)
+    axis.scatter(rows["difference"], np.arange(len(rows)), s=8, color="black", zorder=3)
     entitle(axis, title_of(table))
-    legend(figure, ax, [(dots, "distance of its activations, as a share of their size")], 1)
     return figure
 
 
@@ -104,7 +107,10 @@ def _shade(tokens: pd.DataFrame, title: str, label: str, ax: Axes | None) -> Fig
     for index in shown:
         rows, x, line = tokens[tokens["prompt_index"] == index], 0.0, 0
         starts.append(y)
-        for typed, value in zip(as_typed(list(rows["token"])), rows["value"], strict=True):
+        texts = pd.Series(as_typed(list(map(str, rows["token"]))), rows.index)
+        ends = texts != ""  # A character in several tokens has the sum of their values.
+        values = rows["value"].groupby(ends.shift(fill_value=False).cumsum()).sum(min_count=1)
+        for typed, value in zip(texts[ends], values, strict=False):
             text = plain(typed, 40)
             length = _SIZE * (text_width(f"|{text}|", False, True) - text_width("||", False, True))
             if x + length > width:
@@ -114,9 +120,11 @@ def _shade(tokens: pd.DataFrame, title: str, label: str, ax: Axes | None) -> Fig
                 break
             cells.append((x, y + line * _LINE, length, text, value))
             x += length
-        y = cells[-1][1] + 1.5 * _LINE
+        y += (min(line, _MOST_LINES - 1) + 1.5) * _LINE
 
-    figure, (axis,) = panels(ax, (PAGE, max(y / 72, 1.1) + 0.5))
+    short = ax is None and all(x + size < width - _SPARE for x, _, size, *_ in cells)
+    width -= short * _SPARE
+    figure, (axis,) = panels(ax, (COLUMN if short else PAGE, max(y / 72, 1.1) + 0.5))
     scale = marks.colour_scale([cell[-1] for cell in cells], rising="Blues")
     for x, top, length, text, value in cells:
         colour = GREY if np.isnan(value) else marks.ink(scale, value)
