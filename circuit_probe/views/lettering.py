@@ -80,7 +80,7 @@ class Prompt:
                 joined = "".join(words if kept == len(words) else ends).strip(" ")
                 if len(text := plain(joined, len(joined), self._on_paper)) <= length:
                     break
-            texts.append(text)
+            texts.append(text[:length])
         return texts
 
 

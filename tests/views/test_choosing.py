@@ -42,7 +42,7 @@ def test_each_table_gets_its_figure_with_no_attrs(wired, monkeypatch, tmp_path):
 
 
 def test_every_kind_of_result_has_a_figure():
-    kinds = [each for each in map(cp.__getattr__, cp.__all__) if isinstance(each, type)]
+    kinds = [getattr(cp, name) for name in cp.__all__ if name[0].isupper()]
     kinds = [each.kind for each in kinds if issubclass(each, cp.Result) and each is not cp.Result]
     assert len(kinds) >= 4 and {f"<{kind}>" for kind in kinds} <= set(choosing.FIGURES)
 
@@ -53,7 +53,7 @@ def test_what_cannot_be_drawn_is_refused_with_the_cause(wired):
     with pytest.raises(cp.InputError, match="not a str. Read a file with cp.read_circuit"):
         cp.plot("circuit.json")
     every, one = cp.Patterns(), cp.Patterns("L1H0")
-    cp.run(wired, "abab", [every, one])
+    cp.run(wired, "abab", every, one)
     with pytest.raises(cp.InputError, match="Choose one: head="):
         cp.plot(every)
     with pytest.raises(cp.InputError, match="Did you mean 'head'"):
@@ -67,7 +67,12 @@ def test_a_directions_accuracy_and_effect_are_drawn_by_layer_beside_their_contro
     table = pd.DataFrame(rows, columns=columns)
     ax = drawn(cp.plot(table))
     lines = [bars.lines[0].get_ydata().tolist() for bars in ax.containers]
-    assert ticks(ax.xaxis) == ["L2", "L10"] and lines == [[0.9, 1], [0.5, 0.4], [0, 0.8], [-0.1, 0.1]]
+    assert ticks(ax.xaxis) == ["L2", "L10"] and lines == [
+        [0.9, 1],
+        [0.5, 0.4],
+        [0, 0.8],
+        [-0.1, 0.1],
+    ]
     figure = cp.plot(pd.concat([table.assign(position=at, effect=np.nan) for at in ("s", "end")]))
     assert [ax.get_title() for ax in figure.axes] == ["at s", "at end"]
     assert "effect: not measured" in legend_of(figure)

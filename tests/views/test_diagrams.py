@@ -104,7 +104,10 @@ def test_groups_stand_over_their_tokens_from_the_input_up_to_the_answer():
 
 
 def test_a_position_from_the_end_keeps_that_number():
-    groups, connections = [("heads", "L0H0", -7, None, 1, "")], [("heads", "logits", "input", 1, -7, -7)]
+    groups, connections = (
+        [("heads", "L0H0", -7, None, 1, "")],
+        [("heads", "logits", "input", 1, -7, -7)],
+    )
     boxes = group_drawing(circuit(groups, connections, names=range(-12, 0))).boxes
     (heads,) = [box for box in boxes if box.key == "heads"]
     (token,) = [box for box in boxes if box.key == "embed" and box.x == heads.x]
@@ -232,12 +235,18 @@ def test_no_two_nodes_of_a_dense_circuit_overlap():
 
 
 def test_a_comparison_colours_each_edge_by_the_circuits_that_have_it():
-    rows = [("embed", "L0H0.v", 0.1, 0.1), ("L0H0", "logits", 0.2, None), ("L0H1", "logits", None, -0.3)]
+    rows = [
+        ("embed", "L0H0.v", 0.1, 0.1),
+        ("L0H0", "logits", 0.2, None),
+        ("L0H1", "logits", None, -0.3),
+    ]
     compared = table(rows, "source target effect_first effect_second")
     compared.attrs = {"overlap": 1 / 3, "chance": 0.2}
     colours = [arrow.colour for arrow in joined(comparison_drawing(compared))]
     assert colours == ["#404040", "#0072B2", "#D55E00"]
-    legend = "in both (1) only in the first (1) only in the second (1) Overlap 0.33, by chance 0.20."
+    legend = (
+        "in both (1) only in the first (1) only in the second (1) Overlap 0.33, by chance 0.20."
+    )
     assert legend in said(cp.plot(compared))
 
 
@@ -286,5 +295,7 @@ def test_a_long_prediction_fits_a_page_and_no_two_labels_overlap():
 
 
 def test_a_prediction_has_its_prompt_as_typed():
-    (drawing,) = prediction_drawings(cp.explain_prediction("toy-2l", "It’s 日本 x", max_nodes=1), [0])
+    (drawing,) = prediction_drawings(
+        cp.explain_prediction("toy-2l", "It’s 日本 x", max_nodes=1), [0]
+    )
     assert "It’s 日本" in written(drawing)

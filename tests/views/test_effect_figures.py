@@ -176,7 +176,9 @@ def test_joined_tables_get_a_panel_for_each_site_and_a_repeated_one_is_refused()
 def test_the_curve_is_drawn_by_size_with_the_controls_at_the_circuits():
     curve = {"size": [40, 2, 5], "faithfulness": [1, 0.2, 0.9], "faithfulness_sem": 0.05}
     checks = {"condition": ["circuit", "without_circuit", "random"], "faithfulness": [0.9, 0.1, 0]}
-    found = SimpleNamespace(edges=range(5), nodes=[], curve=pd.DataFrame(curve), checks=pd.DataFrame(checks))
+    found = SimpleNamespace(
+        edges=range(5), nodes=[], curve=pd.DataFrame(curve), checks=pd.DataFrame(checks)
+    )
     figure = cp.plot_faithfulness(found)
     curve, *checks = (bars.lines[0].get_xydata().tolist() for bars in drawn(figure).containers)
     assert curve == [[2, 0.2], [5, 0.9], [40, 1]]

@@ -4,7 +4,7 @@ import matplotlib.figure
 import numpy as np
 import pytest
 from builders import tiny
-from figures import drawn, legend_of, ticks
+from figures import drawn, ticks
 
 import circuit_probe as cp
 

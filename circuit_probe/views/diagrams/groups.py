@@ -111,7 +111,7 @@ class _GroupFigure:
         most = _MOST_COLUMNS if len(self.groups) > 4 else 3
         for position in (*self.groups["attends_to"].dropna(), *self.circuit.example["positions"]):
             columns |= {self.column(position)} - {_NOWHERE} if len(columns) < most else set()
-        length, boxes = int(np.clip(84 / len(columns), 4, 20)), {}
+        length, boxes = int(np.clip(64 / len(columns), 4, 20)), {}
         for at in sorted(columns):
             text, name, first = "…", "unnamed", at
             if at != _NOWHERE:

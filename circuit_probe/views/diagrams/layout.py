@@ -30,7 +30,7 @@ NARROW, WIDE, TALLEST = 72 * COLUMN, 72 * PAGE, 72 * 8.0
 
 _GAP, _LANE = 4, 24  # Between two boxes of a row; and between two columns, for arrows to pass.
 _MARGIN, _NAMES = 10, 22  # At each side; and on the left, where rows have names.
-_LENGTHS = (80, 40, 28, 20, 14, 9, 5, 1)  # Characters of the prompt between two columns.
+_LENGTHS = (80, 40, 28, 20, 14, 9, 5, 1, 0)  # Characters of the prompt between two columns.
 _FEW_WORDS = 9
 _FEW_ARROWS = 40  # More need the width of a page.
 _BAND = "#F5F5F5"

@@ -69,7 +69,9 @@ def linked_edges(explanation: ExplanationLike) -> pd.DataFrame:
 def _diagram(why: ExplanationLike, edges: pd.DataFrame, size: int, on_paper: bool) -> Diagram:
     nodes, attrs = pd.DataFrame(why.nodes).head(size), why.attrs
     roles = list(why.tokens.get("role", [""] * len(why.tokens)))
-    prompt = Prompt(list(why.tokens["token"]), roles, on_paper, start=attrs["n_bos"])
+    prompt = Prompt(
+        list(why.tokens.get("piece", why.tokens["token"])), roles, on_paper, start=attrs["n_bos"]
+    )
     largest = nodes["effect"].abs().max()
     boxes = {n.Index: _node_box(n, prompt, attrs, largest) for n in nodes.itertuples()}
     tokens = {

@@ -52,7 +52,10 @@ def plot_directions(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
         for name, (words, colour, control, control_words) in _LINES.items():
             style: Style = {"color": colour, "marker": "o", "markersize": 2.5, "linewidth": 1.1}
             measured = marks.draw_points(axis, at, rows, name, style)
-            entries[name] = measured, words if table[name].notna().any() else f"{name}: not measured"
+            entries[name] = (
+                measured,
+                words if table[name].notna().any() else f"{name}: not measured",
+            )
             style |= {"linestyle": ":", "marker": "_" * (len(rows) == 1)}
             entries[control] = marks.draw_points(axis, at, rows, control, style), control_words
         every = -(-len(rows) * min(n_columns, 2) // _MOST_NAMES)
