@@ -51,6 +51,8 @@ def test_a_loss_stands_over_the_token_that_was_to_be_predicted():
     bars = [(bar.get_height(), to_hex(bar.get_facecolor())) for bar in ax.patches]
     assert bars == [(3, "#8a8a8a"), (1, "#0072b2")]
     assert ax.collections[-1].get_offsets()[:, 1].tolist() == [3, 5]
+    chat = drawn(cp.plot(table.assign(role=["user", "template", "assistant"]), prompt=1))
+    assert [bar.get_height() for bar in chat.patches] == [1]
 
 
 def test_a_logits_constant_is_written_apart_and_sets_no_scale():

@@ -12,7 +12,9 @@ def test_the_notebook_runs_and_each_object_shows_itself(tmp_path):
     assert not any(cell.outputs for cell in cells)
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     shown = {cell.source.splitlines()[-1]: cell.outputs[-1].data for cell in cells}
-    assert [("image/png" in data) for data in shown.values()] == ["plot_" in last for last in shown]
+    assert [("image/png" in data) for data in shown.values()] == [
+        "cp.plot" in last for last in shown
+    ]
     assert "<iframe" in shown["patterns"]["text/html"]
     assert (
         "has a circuit" in shown["circuit"]["text/html"] and "<img" in shown["circuit"]["text/html"]

@@ -23,7 +23,7 @@ _MIN_ARROW = 0.05  # A weaker connection is drawn only if a group would otherwis
 _MOST_ARROWS = 18  # More cannot be followed by eye.
 _MOST_COLUMNS = 9  # Up to this, a position that is only named or looked at gets a column too.
 _MOST_LISTED = 6
-_LISTED_BOX, _SECOND_BOX, _FLAT_BOX = 78, 40, 150  # Widths. A flat box has fewer lines.
+_LISTED_BOX, _FLAT_BOX = 78, 150  # Widths. A flat box has fewer lines.
 _NOWHERE = -1  # The column of what acts at no one position.
 
 
@@ -78,8 +78,9 @@ class _GroupFigure:
             boxes[row.group, box.column] = box
             starts, ends = drawn["start"][drawn["source"] == row.group], drawn["end"]
             for at in sorted({*starts, *ends[drawn["target"] == row.group]} - {box.column}):
-                lines = _members(row, _SECOND_BOX + 3, 1) + _notes(["here too"], _SECOND_BOX)
-                boxes[row.group, at] = replace(self._box(row, lines, _SECOND_BOX), column=at)
+                title = [replace(words, size=6, bold=False) for words in self._title(row, 74)]
+                lines = title + _notes(["here too"], width)
+                boxes[row.group, at] = replace(self._box(row, lines, 0), column=at)
         last = max(drawn["end"][drawn["target"] == "logits"], default=len(self.names) - 1)
         logits = Box(self._answer(width), "white", last, "logits", "node", "logits", width=width)
         tokens = self._tokens({last, *(at for _, at in boxes), *drawn["start"]})
@@ -204,7 +205,7 @@ def _members(row: Any, width: float, n_lines: int) -> list[Words]:
         more = [f"+{len(labels) - shown}"] * (shown < len(labels))
         if len(lines := wrapped([*labels[:shown], *more], width - 6)) <= n_lines:
             break
-    return [] if labels == [row.group] and width > _SECOND_BOX + 3 else lines
+    return [] if labels == row.group.split()[-1:] else lines  # Its title may name its only node.
 
 
 def _notes(phrases: list[str], width: float) -> list[Words]:

@@ -112,7 +112,7 @@ class Router:
             ports += [(way * half, y * rim, way, 0, 0) for way in (-1, 1) for y in (0, -0.6, 0.6)]
         table = np.array(ports)
         points, ways = table[:, :2] + (box.x, box.y), table[:, 2:4]
-        taken = (np.linalg.norm(points[:, None] - self._ends, axis=2) < 6).sum(1)
+        taken = (np.linalg.norm(points[:, None] - self._ends, axis=2) < 5).sum(1)
         cost = table[:, 4] + _SHARED_END * taken * (0.2 if side > 0 else 1)
         return points, ways / np.linalg.norm(ways, axis=1, keepdims=True), cost
 

@@ -34,7 +34,7 @@ def plot_token_losses(
 
     Args:
         table: From `cp.token_losses`. If it has an ablation, a line from each bar leads to the
-            ablated loss.
+            ablated loss. A chat's template is left out.
         prompt: The prompt's index. By default, the table's first.
         ax: Axes to draw into, instead of a new figure.
 
@@ -47,17 +47,21 @@ def plot_token_losses(
     columns = ["prompt_index", "position", "next_token", "loss", "induction_predicts"]
     table = plain_table(table, columns, "cp.token_losses")
     prompt = table["prompt_index"].iloc[0] if prompt is None else check_integer("prompt", prompt, 0)
-    rows = table[table["prompt_index"] == prompt]
+    rows = table[table["prompt_index"] == prompt].sort_values("position")
+    if "role" in rows:
+        rows = rows[~rows["role"].isin(["template"])]
     if rows.empty:
         raise InputError(f"The table has no rows for prompt {prompt}.")
     figure, (axis,) = panels(ax, (COLUMN if len(rows) <= 26 else PAGE, 2.5))
-    at, predicted = rows["position"] + 1, rows["induction_predicts"].astype(bool)
+    labelled, predicted = len(rows) <= _MOST_TOKEN_LABELS, rows["induction_predicts"].astype(bool)
+    at = rows["position"] + 1
+    if labelled:  # What is left out leaves a gap of one bar.
+        at = at.diff().clip(upper=2).fillna(at).cumsum()
     axis.bar(at, numbers(rows["loss"]), color=[_KINDS[kind][1] for kind in predicted])
     entries: list[LegendEntry] = [(Patch(color=c), name) for name, c in _KINDS.values()]
     if "loss_ablated" in rows:
         axis.vlines(at, rows["loss"], rows["loss_ablated"], RED, linewidth=0.6)
         entries.append((axis.scatter(at, rows["loss_ablated"], s=6, color=RED, lw=0), "ablated"))
-    labelled = len(rows) <= _MOST_TOKEN_LABELS
     if labelled:
         axis.set_xticks(at, list(map(visible, rows["next_token"])), rotation=90, **token_style())
     axis.set(xlabel="Token predicted" if labelled else "Position", ylabel="Loss, nats")
