@@ -120,8 +120,10 @@ class LossView(BatchView):
 
     def __init__(self, batch: Batch, loss: Float[Tensor, "batch pos"]) -> None:
         super().__init__(batch)
-        self.loss = loss
+        self.loss_everywhere = loss
         """Of predicting the next token, in nats. NaN where there is none."""
+        self.loss = loss.where(batch.counted().roll(-1, dims=1), torch.nan)
+        """The same, but in a chat with a reply only where that token is the assistant's."""
 
 
 class Pass:
@@ -181,4 +183,6 @@ class Pass:
 
         Args:
             view: Has `loss` (`[batch, pos]`): that of predicting the next token, in nats.
+                On chats with a reply it is NaN but for the assistant's tokens, and
+                `loss_everywhere` has the rest too.
         """

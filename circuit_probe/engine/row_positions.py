@@ -5,7 +5,7 @@ of those rows: cached columns first, then the new ones of this forward pass. A *
 only a row's real tokens, from 0. So a position means the same token however the row is padded, and
 whether or not earlier tokens came from a key-value cache.
 
-Masks stay on the model's device, so that following a forward pass never waits for a GPU.
+Masks stay on the model's device, so that a step of generation never waits for a GPU.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeVar, cast
+from typing import Literal, TypeVar, cast
 
 import numpy as np
 import torch
@@ -41,7 +41,13 @@ class PromptRows:
     """In how many neighbouring rows `generate` has put each prompt, as for its beams."""
     has_mask: bool = True
     """False where the model was given none, so that any padding counts as tokens."""
+    caller: Literal["analysis", "cp.generate", "generate", "user"] = "analysis"
+    """Who made the forward pass. The first two cut the user's prompts into batches of their own."""
     _derived: dict[Hashable, object] = field(default_factory=dict)
+
+    @property
+    def is_generating(self) -> bool:
+        return self.caller in ("cp.generate", "generate")
 
     def ids(self) -> list[Ids]:
         """Each prompt's ids, without padding."""
@@ -70,6 +76,8 @@ class RowPositions:
     tokens: Int[Tensor, "batch new"] | None
     known_prompt: PromptRows | None
     """`None` where the pass continues a cache that was filled or changed out of our sight."""
+    logits_at: Tensor | None = None
+    """In one of our own runs, the tokens whose logits are read, as `session.run` takes them."""
 
     @classmethod
     def of_batch(
@@ -77,10 +85,11 @@ class RowPositions:
         tokens: Int[Tensor, "batch pos"],
         mask: Bool[Tensor, "batch pos"] | None = None,
         prompt_index: Sequence[int] | None = None,
+        logits_at: Tensor | None = None,
     ) -> RowPositions:
         """For one of our own runs, in which each row is a whole prompt."""
         real = torch.ones_like(tokens, dtype=torch.bool) if mask is None else mask
-        return cls(real, tokens.shape[1], tokens, PromptRows(real, tokens, prompt_index))
+        return cls(real, tokens.shape[1], tokens, PromptRows(real, tokens, prompt_index), logits_at)
 
     @property
     def prompt(self) -> PromptRows:
@@ -95,6 +104,20 @@ class RowPositions:
     def positions(self) -> Int[Tensor, "batch column"]:
         """−1 on padding."""
         return real_positions(self.real).masked_fill(~self.real, -1)
+
+    @cached_property
+    def n_cached(self) -> Int[Tensor, "batch 1"]:
+        """How many of each row's tokens were run before this pass."""
+        return self.real[:, : -self.n_new].sum(1, keepdim=True)
+
+    @cached_property
+    def n_measured(self) -> Int[Tensor, "batch 1"]:
+        """How many of each row's first tokens can change a result. None after the last read can."""
+        if self.logits_at is None:
+            return self.real.sum(1, keepdim=True)
+        read = self.real.new_zeros(self.real.shape)
+        read.view(-1)[self.logits_at.flatten().to(read.device)] = True
+        return (read * (self.positions + 1)).amax(1, keepdim=True)
 
     def of(self, width: int) -> Int[Tensor, "batch width"]:
         """The positions along an activation with so many columns; −1 where there is no token.

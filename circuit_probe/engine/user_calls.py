@@ -17,7 +17,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -44,6 +44,8 @@ class Generation:
     beams: bool = False
     ends: Collection[int] = ()
     """The tokens that end a text. What follows one in a batch is padding."""
+    stopped: list[Bool[Tensor, "row"]] = field(default_factory=list)
+    """After each step, the rows that transformers' stopping criteria held to have ended."""
     n_generated: int | None = None
     """How many columns it added, once it has returned."""
     next_mask: Tensor | None = None
@@ -51,6 +53,16 @@ class Generation:
     embedded: list[Tensor] = field(default_factory=list)
     """Ids that were embedded between forward passes, as a `HookedTransformer` does."""
     first: UserPass | None = None
+    caller: Literal["generate", "cp.generate"] = "generate"
+
+    def n_run(self, row: int) -> int | None:
+        """How many generated tokens of a row were run as its text. The last one never is."""
+        # One row stops the whole call, and there the criteria may also be tried on mere guesses.
+        if self.stopped and len(self.stopped[0]) > 1:
+            for step, stopped in enumerate(self.stopped):
+                if stopped[row]:
+                    return step
+        return self.n_generated and self.n_generated - 1
 
 
 @dataclass(eq=False)
@@ -69,6 +81,8 @@ class UserPass:
     start: UserPass | None = None
     """With a cache, the pass that began it, if that was seen."""
     fired: set[Site] = field(default_factory=set)
+    streams: dict[int, Tensor] = field(default_factory=dict)
+    """By layer, the edited stream that entered it, until the model returns."""
     unfollowable: str = ""
     """Why its positions cannot be known."""
 
@@ -90,12 +104,12 @@ class UserPass:
         n_new, prompt = self.size[1], self._prompt()
         real = self._real(int(self.cached) + n_new, prompt)
         if self.generation is None and not int(self.cached):
-            if is_packed(self.position_ids, real):
+            if _is_packed(self.position_ids, real):
                 raise InputError(
                     "The position_ids of this forward pass start again within a row, so it holds "
                     "several prompts. Give each prompt a row of its own."
                 )
-            prompt = PromptRows(real, self.tokens, has_mask=bool(self.masks))
+            prompt = PromptRows(real, self.tokens, has_mask=bool(self.masks), caller="user")
         return RowPositions(real, n_new, self._new_tokens(real.shape[1]), prompt)
 
     def _prompt(self) -> PromptRows | None:
@@ -113,9 +127,9 @@ class UserPass:
         tokens = self._new_tokens(width) if generation.tokens is None else generation.tokens
         real = self._real(width, None, generation.mask)
         copies = n_rows // len(given[0]) if given else 1
-        if tokens is None or tokens.shape[1] != width:
-            return PromptRows(real, None, copies=copies)
-        return PromptRows(real, _for_beams(tokens, n_rows), copies=copies)
+        tokens = None if tokens is None or tokens.shape[1] != width else _for_beams(tokens, n_rows)
+        has_mask = generation.mask is not None
+        return PromptRows(real, tokens, copies=copies, has_mask=has_mask, caller=generation.caller)
 
     def _has_rows_of(self, prompt: PromptRows) -> bool:
         """False if the user has since dropped, repeated or reordered the rows of its cache."""
@@ -262,13 +276,11 @@ class UserCalls:
         if mask is None and reader is not None and isinstance(given, list):
             named = {k: v for k, v in kwargs.items() if k in ("prepend_bos", "padding_side")}
             mask = reader((given,), named).mask
-        config = kwargs.get("generation_config") or getattr(owner, "generation_config", None)
-        beams = kwargs.get("num_beams") or getattr(config, "num_beams", None) or 1
-        ends = kwargs.get("eos_token_id", getattr(config, "eos_token_id", None))
-        if ends is None and config is None and kwargs.get("stop_at_eos", True):  # TransformerLens.
+        ends = kwargs.get("eos_token_id")
+        if ends is None and kwargs.get("stop_at_eos", True):  # As in TransformerLens.
             ends = getattr(getattr(owner, "tokenizer", None), "eos_token_id", None)
-        listed = () if ends is None else torch.as_tensor(ends).flatten().tolist()
-        generation = Generation(given if is_ids else None, mask, beams > 1, listed)
+        beams = (kwargs.get("num_beams") or 1) > 1
+        generation = Generation(given if is_ids else None, mask, beams, _listed(ends))
         with self.generating(generation):
             result = forward(*args, **kwargs)
         texts = getattr(result, "sequences", result)
@@ -286,6 +298,22 @@ class UserCalls:
             yield
         finally:
             state.generation = outer
+
+    def prepare_stopping(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        """Around transformers' `_get_stopping_criteria`, which is given its merged settings."""
+        criteria, generation = forward(*args, **kwargs), self._thread.generation
+        if generation is None or generation.first is not None:
+            return criteria
+        config = kwargs.get("generation_config") or args[0]
+        generation.beams = (config.num_beams or 1) > 1
+        generation.ends = _listed(config.eos_token_id)
+
+        class Recorded(type(criteria)):  # type: ignore[misc]
+            def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+                generation.stopped.append(stopped := super().__call__(*args, **kwargs))
+                return stopped
+
+        return Recorded(criteria)
 
     def prepare_step(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         """Around transformers' `prepare_inputs_for_generation`."""
@@ -353,11 +381,15 @@ def _cached_columns(cache: Any) -> int | Tensor | None:
     return pairs[0].shape[-2] if pairs and isinstance(pairs[0], Tensor) else None
 
 
+def _listed(ids: Any) -> list[int]:
+    return [] if ids is None else torch.as_tensor(ids).flatten().tolist()
+
+
 def _for_beams(x: Tensor, n_rows: int) -> Tensor:
     return x if len(x) == n_rows else x.repeat_interleave(n_rows // len(x), dim=0)
 
 
-def is_packed(position_ids: Tensor | None, real: Bool[Tensor, "batch pos"]) -> bool:
+def _is_packed(position_ids: Tensor | None, real: Bool[Tensor, "batch pos"]) -> bool:
     """Whether a row holds several prompts, as its positions starting again would show."""
     if position_ids is None or position_ids.ndim != 2:
         return False

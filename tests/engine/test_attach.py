@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import reference
 import torch
-from builders import FAMILIES, random_ids, random_toy, tiny
+from builders import FAMILIES, letters, random_ids, random_toy, tiny
 from reference import assert_scores
 
 import circuit_probe as cp
@@ -56,12 +56,48 @@ def test_the_lengths_of_a_list_of_strings_are_recovered(wired, side):
     assert_scores(table, cp.score_heads(wired, texts))
 
 
-def test_left_padding_without_positions_and_half_precision_each_warn_once():
+BLOCKS = {
+    "scores": lambda model: cp.attach(model, cp.HeadScores()),
+    "activations": lambda model: cp.attach(model, cp.Activations("L1")),
+    "edit": lambda model: cp.edited(model, cp.Edit("L1", add=1, positions=-1)),
+}
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_padding_that_would_give_wrong_numbers_is_refused(block):
     model, mask = tiny("gpt2"), torch.ones_like(TOKENS)
     mask[0, :4] = 0
-    with pytest.warns(UserWarning, match="position_ids") as caught:
-        watch(model, lambda: [model(TOKENS, attention_mask=mask) for _ in range(2)])
-    assert len(caught) == 1
+    with pytest.raises(cp.InputError, match="no position_ids"), BLOCKS[block](model):
+        model(TOKENS, attention_mask=mask)
+    model.tokenizer = letters(bos_token="<e>", eos_token="<e>")
+    padded, packed = torch.tensor([[1, 2, 1, 0, 0]]), torch.tensor([[0, 1, 0, 1, 2]])
+    with pytest.raises(cp.InputError, match="Row 0 .* like padding"), BLOCKS[block](model):
+        model(padded)
+    with pytest.raises(cp.InputError, match="Row 0 .* like padding"), BLOCKS[block](model):
+        model.generate(padded.flip(1), max_new_tokens=1, eos_token_id=0, pad_token_id=0)
+    with BLOCKS[block](model):
+        model(packed)
+        model(padded, attention_mask=torch.ones_like(padded))
+
+
+@pytest.mark.parametrize("family", ["llama", "opt", "bloom"])
+def test_left_padding_needs_no_position_ids_where_they_change_nothing(family):
+    model, mask = tiny(family), torch.ones_like(TOKENS)
+    mask[0, :4] = 0
+    table = watch(model, lambda: model(TOKENS, attention_mask=mask))
+    assert_scores(table, cp.score_heads(model, [TOKENS[0, 4:], *TOKENS[1:]]))
+
+
+def test_a_forward_pass_that_cannot_be_scored_is_refused():
+    model, packed = tiny("gpt2"), torch.arange(20).expand(3, -1) % 10
+    with pytest.raises(cp.InputError, match="starts from embeddings"):
+        watch(model, lambda: model(inputs_embeds=model.transformer.wte(TOKENS)))
+    with pytest.raises(cp.InputError, match="start again within a row"):
+        watch(model, lambda: model(TOKENS, position_ids=packed))
+
+
+def test_half_precision_warns_once():
+    model = tiny("gpt2")
     model.bfloat16()
     with pytest.warns(UserWarning, match="scored as it ran") as caught:
         table = watch(model, lambda: [model(TOKENS) for _ in range(2)])
@@ -134,9 +170,10 @@ def test_passes_see_a_users_edit_and_not_the_hooks_own_arithmetic(wired):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "opt"])
-def test_generate_scores_the_prompt_and_skips_cached_steps_with_one_warning(family):
+def test_generate_scores_the_prompt_and_skips_later_steps_with_one_warning(family):
     model, mask = tiny(family), torch.ones_like(TOKENS)
     options = {"attention_mask": mask, "max_new_tokens": 3, "min_new_tokens": 3, "pad_token_id": 0}
+    options["use_cache"] = family != "llama"
     expected, scores = model.generate(TOKENS, **options), cp.HeadScores()
     with pytest.warns(UserWarning, match="key-value cache") as caught, cp.attach(model, scores):
         assert torch.equal(model.generate(TOKENS, **options), expected)
@@ -153,6 +190,7 @@ def test_a_call_of_the_base_model_is_seen():
 def test_a_copy_made_inside_a_block_runs_its_own_weights(wired, duplicate):
     with cp.attach(wired, cp.HeadScores()), cp.ablated(wired, "L0H1"):
         twin = duplicate(wired)
+        wired("abab")
     twin.W_U.data.zero_()
     assert twin("abab").abs().max() == 0 < wired("abab").abs().max()
 

@@ -17,17 +17,34 @@ from circuit_probe.argument_types import PromptsLike
 from circuit_probe.engine.options import ScoringOptions, SeededRunOptions
 from circuit_probe.engine.places.ablation_values import AblationMethod, ablator
 from circuit_probe.engine.runs.entry import Model, analysis, open_session
-from circuit_probe.engine.runs.next_token_loss import has_next, per_sequence, run_losses
+from circuit_probe.engine.runs.next_token_loss import (
+    TokenMask,
+    has_next,
+    per_sequence,
+    predicted_tokens,
+    predicting,
+    require_loss,
+    run_losses,
+)
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.runs.shortcuts import Shortcut
 from circuit_probe.engine.sites import Hooks
 from circuit_probe.errors import InputError, is_integer
 from circuit_probe.inputs.prompts.batches import Batch, Prompts
+from circuit_probe.inputs.prompts.positions import (
+    Positions,
+    PositionsLike,
+    Prompt,
+    Span,
+    each_prompt,
+    read_position,
+    read_positions,
+)
 from circuit_probe.inputs.prompts.score_targets import Matches, preceding
 from circuit_probe.labels import HeadsLike
 from circuit_probe.tables import make_table, mean_and_sem
 
-Window = int | tuple[int, int] | range | None
+Window = int | tuple[int, int] | range | slice | str | Span | None
 
 _EARLY, _LATE = (40, 60), (490, 510)
 """The default windows, around the tokens 50 and 500 that Olsson et al. compare."""
@@ -40,6 +57,7 @@ def token_losses(
     model: Model,
     prompts: PromptsLike | None,
     *,
+    positions: PositionsLike = None,
     ablate: HeadsLike | None = None,
     method: AblationMethod = "mean",
     reference: PromptsLike | None = None,
@@ -50,6 +68,8 @@ def token_losses(
     Args:
         model: A model, or a name or path that `cp.load` takes.
         prompts: Text, ids, or what holds them. `None` means `cp.repeated_tokens`.
+        positions: The tokens whose loss is listed, such as `"reply"`; all if left out. Each is a
+            row's `next_token`.
         ablate: Heads to ablate together.
         method: What replaces their output, as in `cp.ablate_heads`.
         reference: The prompts that the replacement comes from. By default, `prompts`.
@@ -59,7 +79,8 @@ def token_losses(
     Returns:
         A row for each `prompt_index` and `position`, with its `token`, the `next_token`, and the
         `loss` on that in nats. `induction_predicts` is true if the same two tokens came earlier
-        in the prompt. `ablate` adds `loss_ablated` and `loss_change`.
+        in the prompt. Chats add the `role` of the next token, whose loss it is. `ablate` adds
+        `loss_ablated` and `loss_change`.
 
     Example:
         >>> losses = cp.token_losses("wired-2l", "abcd abc")
@@ -69,7 +90,20 @@ def token_losses(
     session = open_session(model, **options)
     session.require_logits()
     read = session.prompts(prompts)
-    return token_loss_table(session, read, *ablator(session, ablate, method, reference, read))
+    tokens, settings = chosen_tokens(session, read, positions, prompts)
+    hooks, ablation = ablator(session, ablate, method, reference, read)
+    return token_loss_table(session, read, hooks, settings | ablation, tokens)
+
+
+def chosen_tokens(
+    session: Session, read: Prompts, positions: PositionsLike, given: object
+) -> tuple[list[TokenMask] | None, dict[str, Any]]:
+    """For a loss's option `positions`: each prompt's chosen tokens, if any, and the settings."""
+    if (chosen := read_positions(positions)) is None:
+        return None, {}
+    chosen = chosen.fitted(read, session.vocabulary, given)
+    tokens = [predicted_tokens(chosen, each) for each in each_prompt(read, session.vocabulary)]
+    return tokens, {"positions": chosen.plain()}
 
 
 def token_loss_table(
@@ -77,29 +111,36 @@ def token_loss_table(
     read: Prompts,
     hooks: Callable[[Batch], Hooks] | None,
     settings: dict[str, Any],
+    tokens: list[TokenMask] | None = None,
 ) -> pd.DataFrame:
     """The table of `token_losses`. `hooks` gives each batch's ablation, if there is one."""
-    starts = np.cumsum([0, *(len(ids) - 1 for ids in read.ids)])
-    losses = np.empty((1 + (hooks is not None), starts[-1]))
-    tokens, predicts = torch.empty(2, starts[-1], dtype=torch.long), np.empty(starts[-1], bool)
+    # These arrays have an entry for every token of every prompt, one prompt after another.
+    ids, starts = np.concatenate(list(read.ids)), np.cumsum([0, *map(len, read.ids)])
+    losses = np.full((1 + (hooks is not None), len(ids)), np.nan)
+    predicts = np.zeros(len(ids), dtype=bool)
     for batch in session.batches(read, "Measuring loss"):
-        if (at := has_next(batch.mask)).any():
+        if (at := has_next(batch.mask) if tokens is None else predicting(batch, tokens)).any():
             row, position = at.nonzero().T
             places = starts[batch.prompt_index[row].cpu().numpy()] + position.cpu().numpy()
             losses[:, places] = _both_losses(session, batch, at, hooks).cpu()[:, at.cpu()].numpy()
-            tokens[:, places] = torch.stack([batch.tokens[row, position + i] for i in (0, 1)]).cpu()
             predicts[places] = induction_predicts(batch)[at].cpu().numpy()
-    prompt_index = np.arange(len(read)).repeat(np.diff(starts))
+    rows = np.flatnonzero(~np.isnan(losses[0]))
+    prompt_index = starts.searchsorted(rows, "right") - 1
+    token, next_token = (torch.from_numpy(ids[at]).long() for at in (rows, rows + 1))
     columns = {
         "prompt_index": prompt_index,
-        "position": np.arange(starts[-1]) - starts[prompt_index],
-        **token_columns("token", tokens[0], session.vocabulary),
-        **token_columns("next_token", tokens[1], session.vocabulary),
-        "loss": losses[0],
-        "induction_predicts": predicts,
+        "position": rows - starts[prompt_index],
+        **token_columns("token", token, session.vocabulary),
+        **token_columns("next_token", next_token, session.vocabulary),
     }
+    if read.roles:
+        columns["role"] = np.array([x for each in read.roles for x in each.names()], object)[
+            rows + 1
+        ]
+    columns |= {"loss": losses[0, rows], "induction_predicts": predicts[rows]}
     if hooks is not None:
-        columns |= {"loss_ablated": losses[1], "loss_change": losses[1] - losses[0]}
+        columns["loss_ablated"] = losses[1, rows]
+        columns["loss_change"] = losses[1, rows] - losses[0, rows]
     return make_table(columns, session.attrs(read.settings | settings))
 
 
@@ -129,8 +170,10 @@ def in_context_score(
     Args:
         model: A model, or a name or path that `cp.load` takes.
         prompts: Text, ids, or what holds them.
-        early, late: The position of a predicted token, or `(start, stop)` without `stop`. By
-            default 40–60 and 490–510, or in a shorter prompt its second and its last tenth.
+        early: The first window: a predicted token's position, `(start, stop)` without `stop`, a
+            role or a `cp.Span`. By default 40–60, or in a shorter prompt its second tenth. In a
+            chat with a reply, indices and the default take in only the assistant's tokens.
+        late: The second window. By default 490–510, or the last tenth.
         ablate: Heads to ablate together.
         method: What replaces their output, as in `cp.ablate_heads`.
         reference: The prompts that the replacement comes from. By default, `prompts`.
@@ -146,14 +189,14 @@ def in_context_score(
     """
     session = open_session(model, **options)
     read = session.own_prompts(prompts)
-    windows = [_windows(index, len(ids), early, late) for index, ids in enumerate(read.ids)]
+    require_loss(read)
+    windows = [_windows(prompt, early, late) for prompt in each_prompt(read, session.vocabulary)]
+    sides = list(zip(*windows, strict=True))
     hooks, settings = ablator(session, ablate, method, reference, read)
     losses = np.empty((1 + (hooks is not None), len(read), 2))  # [run, prompt, window]
     for batch in session.batches(read, "Measuring loss"):
         indices = batch.prompt_index.tolist()
-        bounds = torch.tensor([windows[index] for index in indices], device=session.device)
-        predicted = torch.arange(batch.tokens.shape[1], device=session.device) + 1
-        inside = (predicted >= bounds[..., :1]) & (predicted < bounds[..., 1:])
+        inside = torch.stack([predicting(batch, side) for side in sides], dim=1)
         for run, found in enumerate(_both_losses(session, batch, inside.any(1), hooks)):
             for side in (0, 1):
                 losses[run, indices, side] = per_sequence(found.where(inside[:, side], torch.nan))
@@ -169,7 +212,8 @@ def in_context_score(
         change, sem, _ = mean_and_sem(scores[1] - scores[0])
         columns["score_ablated"] = [scores[1].mean()]
         columns |= {"score_change": [change], "score_change_sem": [sem]}
-    used = [[list(early), list(late)] for early, late in sorted(set(windows))]
+    extents = {tuple(map(_extent, pair)) for pair in windows}
+    used = [[list(early), list(late)] for early, late in sorted(extents)]
     return make_table(columns, session.attrs(read.settings | {"windows": used} | settings))
 
 
@@ -188,30 +232,60 @@ def _both_losses(
     return torch.stack([clean, run_losses(session, batch, at, edits, shortcut=resume)])
 
 
-def _windows(index: int, length: int, early: Window, late: Window) -> tuple[tuple[int, int], ...]:
-    """The early and the late `(start, stop)` for the prompt with this index."""
-    if length < _SHORTEST and (early is None or late is None):
+def _windows(prompt: Prompt, early: Window, late: Window) -> tuple[TokenMask, TokenMask]:
+    """The tokens of the early and the late window."""
+    counted = prompt.roles.counted() if prompt.roles else np.ones(len(prompt.ids), dtype=bool)
+    n_counted, rank = int(counted.sum()), counted.cumsum() - 1
+    if n_counted < _SHORTEST and (early is None or late is None):
         raise InputError(
-            f"Prompt {index} has {length} tokens, and the default windows need {_SHORTEST}. "
-            "Lengthen it, or pass early= and late=."
+            f"{prompt.name} has {n_counted} tokens{'' if counted.all() else ' of the assistant'}, "
+            f"and the default windows need {_SHORTEST}. Lengthen it, or pass early= and late=."
         )
-    tenth = length // 10
-    long = length >= _LATE[1]
-    defaults = (_EARLY, _LATE) if long else ((tenth, 2 * tenth), (length - tenth, length))
-    found = []
-    for name, given, default in zip(("early", "late"), (early, late), defaults, strict=True):
-        bounds: Any = default if given is None else given
-        if isinstance(bounds, range) and bounds.step == 1:
-            bounds = (bounds.start, bounds.stop)
-        elif is_integer(bounds):
-            bounds = (bounds, bounds + 1)
-        pair = isinstance(bounds, tuple | list) and len(bounds) == 2
-        if not (pair and all(map(is_integer, bounds)) and 1 <= bounds[0] < bounds[1] <= length):
+    tenth = n_counted // 10
+    tenths = (tenth, 2 * tenth), (n_counted - tenth, n_counted)
+    defaults = (_EARLY, _LATE) if n_counted >= _LATE[1] else tenths
+
+    def window(name: str, given: Window, default: tuple[int, int]) -> TokenMask:
+        if given is None:
+            return counted & (default[0] <= rank) & (rank < default[1])
+        if isinstance(given, str | Span):
+            return predicted_tokens(Positions((read_position(given),)), prompt)
+        if not (found := counted & _between(name, given, prompt)).any():
             raise InputError(
-                f"{name} is {given!r}, but prompt {index} has {length} tokens. Give a position, or "
-                f"(start, stop), within 1 to {length - 1}."
+                f"{name} is {given!r}, where prompt {prompt.number} has none of the assistant's "
+                'tokens, which alone count in a chat. Move it, or name a role such as "user".'
             )
-        found.append((int(bounds[0]), int(bounds[1])))
-    if found[0][0] >= found[1][0]:
-        raise InputError(f"In prompt {index}, early {found[0]} must start before late {found[1]}.")
-    return tuple(found)
+        return found
+
+    first, second = map(window, ("early", "late"), (early, late), defaults)
+    if first.argmax() >= second.argmax():
+        raise InputError(
+            f"In prompt {prompt.number}, early {_extent(first)} must start before late "
+            f"{_extent(second)}."
+        )
+    return first, second
+
+
+def _between(name: str, given: Any, prompt: Prompt) -> TokenMask:
+    """A window that is given by indices."""
+    length, bounds = len(prompt.ids), given
+    if isinstance(given, slice):
+        bounds = range(length)[read_position(given)]  # type: ignore[index]
+    if isinstance(bounds, range) and bounds.step == 1:
+        bounds = (bounds.start, bounds.stop)
+    elif is_integer(bounds):
+        start = bounds + length if bounds < 0 else bounds
+        bounds = (start, start + 1)
+    pair = isinstance(bounds, tuple | list) and len(bounds) == 2
+    if not (pair and all(map(is_integer, bounds)) and 1 <= bounds[0] < bounds[1] <= length):
+        raise InputError(
+            f"{name} is {given!r}, but prompt {prompt.number} has {length} tokens. Give a "
+            f"position, or (start, stop), within 1 to {length - 1}."
+        )
+    return (bounds[0] <= np.arange(length)) & (np.arange(length) < bounds[1])
+
+
+def _extent(window: TokenMask) -> tuple[int, int]:
+    """Its start and its stop."""
+    inside = np.flatnonzero(window)
+    return int(inside[0]), int(inside[-1]) + 1

@@ -2,18 +2,19 @@
 
     activations.json          the format's version, what was recorded, and each finished shard
     shards/00000.safetensors  a float32 tensor [row, width] for each place
-    index/00000.parquet       those rows' prompts, positions and tokens
+    index/00000.parquet       those rows' prompts, positions and tokens, and in chats their roles
 
 A shard counts only once `activations.json` lists it, so a crash loses at most one.
+Version 1 had no roles, and did not say whether the user's own code was in the model.
 """
 
 from __future__ import annotations
 
-import json
 import shutil
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import pandas as pd
@@ -22,30 +23,21 @@ import safetensors.torch
 import torch
 
 from circuit_probe.analyses.recording.activations import Activations, Rows
-from circuit_probe.errors import InputError, first_line, known_options, warn
-from circuit_probe.inputs.files.atomic import (
-    PathLike,
-    replacing,
-    user_path,
-    visible_files,
-    write_text,
-)
+from circuit_probe.errors import InputError, first_line, is_integer, known_options
+from circuit_probe.inputs.files.atomic import PathLike, replacing, user_path
 from circuit_probe.inputs.files.export import export, read_table
-from circuit_probe.inputs.files.text import check_format_version, read_json
-from circuit_probe.labels import PlaceLike
+from circuit_probe.inputs.files.folders import ResumableFolder
+from circuit_probe.labels import PlaceLike, as_place
 from circuit_probe.tables import make_table
-
-FORMAT_VERSION = 1
-
-_MANIFEST = "activations.json"
 
 
 @known_options
-def read_activations(folder: PathLike) -> Activations:
+def read_activations(folder: PathLike, *, unfinished: bool = False) -> Activations:
     """Open what `cp.record(..., out=folder)` wrote. A place is read only when it is asked for.
 
     Args:
         folder: The recording's folder.
+        unfinished: Open the part that there is of a recording that has not ended.
 
     Returns:
         The activations. Their `.batches(place)` goes through more rows than memory can hold.
@@ -55,28 +47,33 @@ def read_activations(folder: PathLike) -> Activations:
         >>> len(cp.read_activations("recording")["L1"])
         2
     """
-    stored = ActivationFolder(user_path(folder))
+    stored = ActivationFolder(user_path(folder)).opened()
     if not stored.manifest:
-        raise InputError(f"{folder} has no {_MANIFEST}, so it is not a recording from cp.record.")
-    if not stored.manifest["finished"]:
-        warn(
+        raise InputError(
+            f"{folder} has no {stored.manifest_name}, so it is not a recording from cp.record."
+        )
+    if not stored.manifest["finished"] and not unfinished:
+        raise InputError(
             f"The recording in {folder} is unfinished, and has {stored.n_prompts:,} prompts so "
-            "far. The same call of cp.record finishes it."
+            "far. The same call of cp.record finishes it. To read that part, pass unfinished=True."
         )
     return StoredActivations(stored)
 
 
-class ActivationFolder:
-    def __init__(self, path: Path) -> None:
-        self.path, file = path, path / _MANIFEST
-        self.manifest: dict[str, Any] = read_json(file) if file.is_file() else {}
-        if file.is_file():
-            version = (
-                self.manifest.get("format_version") if isinstance(self.manifest, dict) else None
+class ActivationFolder(ResumableFolder):
+    kind, manifest_name, format_version = "recording", "activations.json", 2
+    required = MappingProxyType({"widths": dict, "attrs": dict, "shards": list, "finished": bool})
+    manifest: dict[str, Any]
+
+    def opened(self) -> ActivationFolder:
+        """Read the manifest, which is empty if there is none."""
+        self.manifest = self.read_manifest()
+        if self.manifest and not _is_whole(self.manifest):
+            raise InputError(
+                f"{self.path / self.manifest_name} is damaged: it no longer describes the places "
+                "and shards. Record them again, in a new folder."
             )
-            check_format_version(file, version, FORMAT_VERSION)
-            if missing := {"widths", "attrs", "shards", "finished"} - set(self.manifest):
-                raise InputError(f"{file} is damaged: it has no {min(missing)!r}.")
+        return self
 
     @property
     def shards(self) -> list[dict[str, Any]]:
@@ -90,25 +87,15 @@ class ActivationFolder:
     def n_rows(self) -> int:
         return sum(shard["n_rows"] for shard in self.shards)
 
-    def begin(self, widths: dict[str, int], attrs: dict[str, Any]) -> None:
-        """Claim an empty folder, or check that its recording is the one being asked for."""
-        attrs = json.loads(json.dumps(attrs))
-        if not self.manifest and visible_files(self.path):
-            raise InputError(f"{self.path} holds other files. Choose a new or empty folder.")
+    def begin(self, widths: dict[str, int], attrs: dict[str, Any], custom_code: bool) -> None:
+        """Start a recording, or check that the folder's is the one being asked for."""
         if not self.manifest.get("shards"):
-            self.manifest = {"format_version": FORMAT_VERSION, "widths": widths, "attrs": attrs}
-            self.manifest |= {"shards": [], "finished": False}
-            self._save()
-        stored = self.manifest["attrs"]
-        then, now = (x | x["settings"] | {"settings": 0, "versions": 0} for x in (stored, attrs))
-        for name in sorted({*then, *now}):
-            if then.get(name) != now.get(name):
-                raise self.mismatch(
-                    f"its {name} is {then.get(name)!r:.80}, not {now.get(name)!r:.80}"
-                )
-
-    def mismatch(self, cause: str) -> InputError:
-        return InputError(f"{self.path} holds another recording: {cause}. Choose a new folder.")
+            empty = {"shards": [], "finished": False, "custom_code": custom_code}
+            self.write_manifest({"widths": widths, "attrs": attrs} | empty)
+            self.opened()
+        ignored = {"settings": 0, "versions": 0}
+        self.check_same(*(x | x["settings"] | ignored for x in (self.manifest["attrs"], attrs)))
+        self.manifest["custom_code"] = custom_code or self.manifest.get("custom_code", True)
 
     def check_space(self, n_rows: int) -> None:
         needed = 4 * n_rows * sum(self.manifest["widths"].values())
@@ -139,11 +126,12 @@ class ActivationFolder:
         }
         shard |= {"checksums": checksums | {"index": _index_checksum(index)}}
         self.shards[number : number + 1] = [shard]
-        self._save()
+        self.write_manifest(self.manifest)
 
     def finish(self) -> None:
-        self.manifest["finished"] = True
-        self._save()
+        if not self.manifest["finished"]:
+            self.manifest["finished"] = True
+            self.write_manifest(self.manifest)
 
     def index(self, number: int) -> pd.DataFrame:
         path = self._index(number)
@@ -168,9 +156,6 @@ class ActivationFolder:
 
     def _index(self, number: int) -> Path:
         return self.path / "index" / f"{number:05d}.parquet"
-
-    def _save(self) -> None:
-        write_text(self.path / _MANIFEST, json.dumps(self.manifest))
 
 
 class StoredActivations(Activations):
@@ -213,6 +198,22 @@ def checksum(tensor: torch.Tensor, so_far: int = 0) -> int:
     return zlib.crc32(
         tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, so_far
     )
+
+
+def _is_whole(manifest: dict[str, Any]) -> bool:
+    widths, shards = manifest["widths"], manifest["shards"]
+    try:
+        counts = [*widths.values(), *(x[key] for x in shards for key in ("n_prompts", "n_rows"))]
+        counts += [x["checksums"][key] for x in shards for key in (*widths, "index")]
+        return (
+            bool(widths)
+            and all(map(as_place, widths))
+            and all(is_integer(count) and count >= 0 for count in counts)
+            and all(isinstance(shard["prompts"], str) for shard in shards)
+            and isinstance(manifest["attrs"]["settings"], dict)
+        )
+    except (KeyError, TypeError):
+        return False
 
 
 def _index_checksum(index: pd.DataFrame) -> int:

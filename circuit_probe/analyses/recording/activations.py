@@ -14,21 +14,25 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from circuit_probe.engine.chosen_positions import ChosenPositions
 from circuit_probe.engine.following.pass_runner import PlaceReader
 from circuit_probe.engine.open_blocks import CurrentRows, open_edit_notes
-from circuit_probe.engine.places.chosen_positions import (
-    ChosenPositions,
-    PositionsLike,
-    read_positions,
-)
 from circuit_probe.engine.places.places import Located, locate
 from circuit_probe.engine.row_positions import PromptRows, RowPositions
 from circuit_probe.engine.runs.edits import Activation
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.sites import Site
 from circuit_probe.engine.user_calls import Generation, UserPass, in_backward
-from circuit_probe.errors import InputError, check_integer, known_options, nearest, warn
+from circuit_probe.errors import InputError, check_integer, known_options, nearest
 from circuit_probe.inputs.prompts.batches import Prompts
+from circuit_probe.inputs.prompts.positions import (
+    Positions,
+    PositionsLike,
+    Prompt,
+    each_prompt,
+    read_positions,
+)
+from circuit_probe.inputs.prompts.roles import Roles
 from circuit_probe.labels import PlaceLike, PlacesLike, parse_place, parse_places
 from circuit_probe.models.hooks.attention_hooks import Hook
 from circuit_probe.tables import make_table
@@ -48,6 +52,11 @@ class _Piece:
     keys: Int[np.ndarray, "row 3"]
     """Each row's prompt, position and token id."""
     values: dict[str, Rows] = field(default_factory=dict)
+
+
+def count_rows(positions: Positions | None, prompt: Prompt) -> int:
+    """How many rows a prompt gives. It must have all of the positions."""
+    return len(prompt.ids if positions is None else positions.indices(prompt))
 
 
 class Activations(PlaceReader):
@@ -88,8 +97,9 @@ class Activations(PlaceReader):
         """Forget everything recorded so far."""
         self._pieces: list[_Piece] = []
         self._n_prompts = self._n_rows = 0
-        self._generated: dict[int, tuple[int, Generation]] = {}
-        """For each prompt that `generate` continued, its length and that call."""
+        self._generated: dict[int, tuple[int, Generation, int]] = {}
+        """For each prompt that `generate` continued: its length, that call, and its row there."""
+        self._roles: dict[int, Roles] = {}
         self._first_number: WeakKeyDictionary[PromptRows, int] = WeakKeyDictionary()
         self._columns_seen: WeakKeyDictionary[PromptRows, int] = WeakKeyDictionary()
         self._piece_of: WeakKeyDictionary[RowPositions, _Piece] = WeakKeyDictionary()
@@ -106,13 +116,23 @@ class Activations(PlaceReader):
 
     @property
     def index(self) -> pd.DataFrame:
-        """A row for each row of the activations: `prompt_index, position, token, token_id`."""
+        """A row for each row of the activations: `prompt_index, position, token, token_id`.
+
+        Where the prompts were chats, it also has each token's `role`.
+        """
         prompt_index, position, ids = self._joined().keys.T
         known = np.flatnonzero(ids >= 0)  # A model that was given embeddings has no ids.
         tokens = np.full(len(ids), None, dtype=object)
         tokens[known] = self._vocabulary.strings(ids[known].tolist())
         columns = {"prompt_index": prompt_index, "position": position, "token": tokens}
-        return make_table(columns | {"token_id": ids}, self._attrs)
+        columns["token_id"] = ids
+        if self._roles:
+            names = {number: roles.names() for number, roles in self._roles.items()}
+            rows = zip(prompt_index.tolist(), position.tolist(), strict=True)
+            columns["role"] = [
+                names[number][at] if number in names else None for number, at in rows
+            ]
+        return make_table(columns, self._attrs)
 
     @property
     def attrs(self) -> dict[Any, Any]:
@@ -162,15 +182,21 @@ class Activations(PlaceReader):
         self._model: ref[torch.nn.Module] = ref(session.adapter.model)
         self._name: object = name
         self._located, self._vocabulary = locate(session, self._places), session.vocabulary
-        self._chosen = ChosenPositions(self._positions, session)
-        self._adapter = ref(session.adapter)
+        self._is_attached = prompts is None  # Otherwise the positions are checked here.
+        self._adapter, positions = ref(session.adapter), self._positions
         settings = {} if self._pieces else attrs["settings"]
-        settings = settings | {"at": self.places, "positions": self._positions}
+        settings = settings | {"at": self.places, "positions": positions and positions.plain()}
         self._attrs = attrs | {"settings": settings}
-        self._offset = self._n_prompts
+        self._offset, vocabulary = self._n_prompts, session.vocabulary
+        if prompts is not None and positions is not None:
+            positions = positions.fitted(prompts, vocabulary)
+        self._chosen = ChosenPositions(positions, lambda: vocabulary)
         if prompts is not None:
-            self._chosen.check_count(len(prompts))
-            self._check_room(sum(self._chosen.count(ids, i) for i, ids in enumerate(prompts.ids)))
+            self._chosen.announce(prompts)
+            self._check_room(
+                sum(count_rows(positions, x) for x in each_prompt(prompts, vocabulary))
+            )
+            self._roles |= enumerate(prompts.roles or (), self._offset)
             self._n_prompts += len(prompts)
 
     def _hooks(
@@ -190,8 +216,8 @@ class Activations(PlaceReader):
         return [(located.site, partial(keep, located)) for located in self._located]
 
     def _finish(self) -> None:
-        for position in self._chosen.never_reached():
-            warn(f"No prompt had the position {position}, so nothing was recorded there.")
+        for position in self._chosen.never_reached() if self._is_attached else ():
+            raise InputError(f"No prompt had the position {position!r}, so it was not recorded.")
 
     def _keep(
         self, located: Located, rows: RowPositions, x: Activation, generation: Generation | None
@@ -215,8 +241,9 @@ class Activations(PlaceReader):
         else:
             if prompt not in self._first_number:
                 self._first_number[prompt] = self._n_prompts
-                lengths = enumerate(prompt.real.sum(1).tolist(), self._n_prompts)
-                self._generated |= {i: (n, generation) for i, n in lengths if generation}
+                for row, length in enumerate(prompt.real.sum(1).tolist()):
+                    if generation is not None:
+                        self._generated[self._n_prompts + row] = length, generation, row
                 self._n_prompts += len(chosen)
             numbers = self._first_number[prompt] + np.arange(len(chosen))
         positions = rows.of(rows.n_new).cpu()[chosen]
@@ -273,12 +300,12 @@ class Activations(PlaceReader):
         """`generate` also runs padding after a text has ended, and guesses that it rejects."""
         (piece,) = self._pieces
         kept = np.ones(len(piece.keys), dtype=bool)
-        for number, (length, generation) in self._generated.items():
+        for number, (length, generation, row) in self._generated.items():
             rows = slice(*np.searchsorted(piece.keys[:, 0], [number, number + 1]))
             _, position, ids = piece.keys[rows].T
             past = np.cumsum((position >= length) & np.isin(ids, list(generation.ends))) > 0
-            if generation.n_generated:  # Its last token is not run.
-                past |= position >= length + generation.n_generated - 1
+            if (n_run := generation.n_run(row)) is not None:
+                past |= position >= length + n_run
             kept[rows] = ~past
         if not kept.all():
             piece.keys, self._n_rows = piece.keys[kept], int(kept.sum())
@@ -293,3 +320,4 @@ class Activations(PlaceReader):
     def __setstate__(self, state: dict[str, object]) -> None:
         self.reset()
         vars(self).update(state, _model=lambda: None)
+        self._positions = read_positions(self._positions)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain
 
 import psutil
@@ -15,22 +16,25 @@ from circuit_probe.analyses.recording.activation_folder import (
     StoredActivations,
     checksum,
 )
-from circuit_probe.analyses.recording.activations import Activations
+from circuit_probe.analyses.recording.activations import Activations, count_rows
 from circuit_probe.argument_types import PromptsLike
 from circuit_probe.engine.following.pass_runner import run_passes
 from circuit_probe.engine.options import RunOptions
-from circuit_probe.engine.places.chosen_positions import (
-    ChosenPositions,
-    PositionsLike,
-    read_positions,
-)
 from circuit_probe.engine.places.places import locate
+from circuit_probe.engine.runs.custom_forwards import custom_forwards
 from circuit_probe.engine.runs.entry import Model, analysis, open_session
 from circuit_probe.engine.runs.session import Session, is_streamed
-from circuit_probe.inputs.files.atomic import PathLike, locked, user_path
-from circuit_probe.inputs.prompts.batches import Ids, Prompts
+from circuit_probe.errors import InputError
+from circuit_probe.inputs.files.atomic import PathLike, user_path
+from circuit_probe.inputs.prompts.batches import Prompts
+from circuit_probe.inputs.prompts.positions import (
+    Positions,
+    PositionsLike,
+    Prompt,
+    each_prompt,
+    read_positions,
+)
 from circuit_probe.labels import PlacesLike, parse_places
-from circuit_probe.models.anatomy.trial_run import differ
 from circuit_probe.progress import Bar
 
 SHARD_BYTES = 2**26
@@ -54,37 +58,36 @@ def record(
     Args:
         model: A live model, or a name or path to load.
         prompts: Text, ids or chats. With `out`, they may be a generator or a streamed dataset.
-            A chat that ends with the assistant's words is left open, as in a task.
         at: A place, such as `"L6"` (the stream into layer 6), `"L3H0"` or `"L3N"`; or several.
-        positions: Which tokens. An index or a list, counting any BOS, and negative from the end.
-            Text to find: the last token of its last occurrence; or a list with one text for each
-            prompt. `None` is every token.
+        positions: Which tokens, such as `-1`, `"user"`, `" key"` or a `cp.Span`; all if left out.
+            They are written as for `cp.Edit`, and every prompt must have them.
         out: A folder to stream to, for more than memory holds. After a crash, the same call
-            finishes it.
+            finishes it. With your own hooks, edits or modules, it first checks every stored row.
         **options: `prepend_bos`, `truncate`, `tokenizer`, `batch_size`, `dtype`.
 
     Returns:
         The activations. `result["L6"]` is a float32 tensor `[row, width]` on the CPU, and
-        `result.index` has each row's `prompt_index, position, token, token_id`.
+        `result.index` has each row's `prompt_index, position, token, token_id`, and for
+        chats its `role`.
 
     Example:
         >>> found = cp.record("toy-2l", ["The cat sat", "The dog ran"], "L1", positions="The")
         >>> found.index["position"].tolist(), len(found["L1"])
         ([1, 1], 2)
     """
-    places, positions = parse_places(at), read_positions(positions)
-    labels = [place.label for place in places]
+    labels, chosen = [place.label for place in parse_places(at)], read_positions(positions)
+    if isinstance(out, str) and not out.strip():
+        raise InputError("out is empty. Name a folder, or leave it out to record in memory.")
     session = open_session(model, **options)
+    if out is not None and is_streamed(prompts):
+        return _Streamer(session, out, labels, chosen).run(session.prompts_in_parts(prompts))
+    read = session.own_prompts(prompts)
+    chosen = chosen and chosen.fitted(read, session.vocabulary, prompts)
     if out is not None:
-        with locked(user_path(out)):
-            folder = ActivationFolder(user_path(out))
-            _Streamer(session, folder, labels, positions).run(prompts)
-            return StoredActivations(folder)
+        return _Streamer(session, out, labels, chosen).run([read])
     # Putting the rows in order takes as much again.
-    found = Activations(
-        labels, positions=positions, max_bytes=psutil.virtual_memory().available // 2
-    )
-    run_passes(session, session.own_prompts(prompts, continue_reply=True), [found])
+    found = Activations(labels, positions=chosen, max_bytes=psutil.virtual_memory().available // 2)
+    run_passes(session, read, [found])
     return found
 
 
@@ -92,95 +95,103 @@ class _Streamer:
     """Records a shard at a time. The same prompts always fall into the same shards."""
 
     def __init__(
-        self,
-        session: Session,
-        folder: ActivationFolder,
-        labels: list[str],
-        positions: PositionsLike,
+        self, session: Session, out: PathLike, labels: list[str], positions: Positions | None
     ) -> None:
-        self.session, self.folder, self.labels = session, folder, labels
-        self.chosen = ChosenPositions(positions, session)
+        self.session, self.labels, self.positions = session, labels, positions
+        self.folder = ActivationFolder(user_path(out))
         self.widths = {each.place.label: each.width for each in locate(session, labels)}
 
-    def run(self, given: PromptsLike) -> None:
-        session, folder = self.session, self.folder
-        n_rows = n_prompts = 0
-        if not is_streamed(given):  # Then bad input is refused before the model is run.
-            for _, shard, rows in self._shards(given):
-                n_rows, n_prompts = n_rows + rows, n_prompts + len(shard)
-            self.chosen.check_count(n_prompts)
-        settings: dict[str, object] = {"at": self.labels, "positions": self.chosen.given}
-        settings |= {
-            "truncate": session.options.truncate,
-            "prepend_bos": session.options.prepend_bos,
-        }
-        folder.begin(self.widths, session.attrs(settings) | {"weights_checksum": self._weights()})
-        folder.check_space(n_rows - folder.n_rows)
+    def run(self, parts: Iterable[Prompts]) -> Activations:
+        """`parts` is a list, unless the prompts can be read only once."""
+        folder, n_rows, n_prompts = self.folder, 0, 0
+        # Where it can be, bad input is refused before the model is run.
+        for shard, rows in self._shards(parts) if isinstance(parts, list) else ():
+            n_rows, n_prompts = n_rows + rows, n_prompts + len(shard)
+        with folder.claimed(), Bar("Recording", n_prompts or None) as bar:
+            self._begin()
+            folder.check_space(n_rows - folder.n_rows)
+            self._fill(parts, bar)
+            if self.positions is not None:
+                self.positions.check_count(folder.n_prompts)
+            folder.finish()
+        return StoredActivations(folder)
 
-        n_stored, number = len(folder.shards), -1
-        with Bar("Recording", n_prompts or None) as bar:
-            for number, (first, shard, rows) in enumerate(self._shards(given)):
-                digest = _digest(shard)
-                if number < n_stored and folder.shards[number]["prompts"] != digest:
-                    raise folder.mismatch(f"its prompts differ, from prompt {first:,} on")
-                if number >= n_stored and folder.manifest["finished"]:
-                    raise folder.mismatch(f"it ends after {first:,} prompts")
-                if not folder.holds(number):
-                    folder.check_space(rows)
-                    folder.write(number, self._record(first, shard, bar), first, digest)
-                elif number == n_stored - 1:
-                    self._check_same_hooks(number, first, shard[0], bar)
-                    bar.advance(len(shard) - 1)
-                else:
-                    bar.advance(len(shard))
+    def _begin(self) -> None:
+        session, options, weights = self.session, self.session.options, 0
+        settings = {"at": self.labels, "positions": self.positions and self.positions.plain()}
+        settings |= {"truncate": options.truncate, "prepend_bos": options.prepend_bos}
+        # A name says nothing of a live model's weights.
+        for weight in session.adapter.network.parameters():
+            weights = weights if weight.is_meta else checksum(weight.data, weights)
+        attrs = session.attrs(settings) | {"weights_checksum": weights}
+        custom_code = session.is_altered or bool(session.once(custom_forwards))
+        self.folder.opened().begin(self.widths, attrs, custom_code)
+
+    def _fill(self, parts: Iterable[Prompts], bar: Bar) -> None:
+        folder, n_stored, number = self.folder, len(self.folder.shards), -1
+        for number, (shard, rows) in enumerate(self._shards(parts)):
+            first, digest = shard[0].number, _digest(shard)
+            if number < n_stored and folder.shards[number]["prompts"] != digest:
+                raise folder.mismatch(f"its prompts differ, from prompt {first:,} on")
+            if number >= n_stored and folder.manifest["finished"]:
+                raise folder.mismatch(f"it ends after {first:,} prompts")
+            if not folder.holds(number):
+                folder.check_space(rows)
+                folder.write(number, self._record(shard, bar), first, digest)
+            elif folder.manifest["custom_code"]:  # It may have changed in any way, at any token.
+                self._check_stored(number, shard, bar)
+            elif number == n_stored - 1:  # Offloaded weights are in no checksum.
+                self._check_stored(number, shard[:1], bar)
+                bar.advance(len(shard) - 1)
+            else:
+                bar.advance(len(shard))
         if number + 1 < n_stored:
             raise folder.mismatch(f"it has more prompts, {folder.n_prompts:,}")
-        self.chosen.check_count(folder.n_prompts)
-        folder.finish()
 
-    def _weights(self) -> int:
-        """A checksum, since a name says nothing of a live model's weights."""
-        found = 0
-        for weight in self.session.adapter.network.parameters():
-            found = found if weight.is_meta else checksum(weight.data, found)
-        return found
-
-    def _shards(self, given: PromptsLike) -> Iterator[tuple[int, list[Ids], int]]:
-        """Each shard's first prompt's number, its prompts, and how many rows they give."""
+    def _shards(self, parts: Iterable[Prompts]) -> Iterator[tuple[list[Prompt], int]]:
+        """Each shard's prompts, and how many rows they give."""
         most_rows = SHARD_BYTES / (4 * sum(self.widths.values()))
-        parts = self.session.prompts_in_parts(given, continue_reply=True)
-        shard: list[Ids] = []
-        first = n_rows = n_tokens = 0
-        for number, ids in enumerate(chain.from_iterable(part.ids for part in parts)):
-            shard.append(ids)
-            n_rows, n_tokens = n_rows + self.chosen.count(ids, number), n_tokens + len(ids)
+        prompts = chain.from_iterable(each_prompt(part, self.session.vocabulary) for part in parts)
+        shard: list[Prompt] = []
+        n_rows = n_tokens = 0
+        for number, prompt in enumerate(prompts):
+            shard.append(replace(prompt, number=number))
+            n_rows += count_rows(self.positions, shard[-1])
+            n_tokens += len(prompt.ids)
             if n_rows >= most_rows or n_tokens >= SHARD_TOKENS:
-                yield first, shard, n_rows
-                shard, first, n_rows, n_tokens = [], number + 1, 0, 0
+                yield shard, n_rows
+                shard, n_rows, n_tokens = [], 0, 0
         if shard:
-            yield first, shard, n_rows
+            yield shard, n_rows
 
-    def _record(self, first: int, shard: list[Ids], bar: Bar) -> Activations:
-        positions = self.chosen.given
-        if self.chosen.n_texts > 1:
-            assert positions is not None
-            positions = positions[first : first + len(shard)]
+    def _record(self, shard: list[Prompt], bar: Bar) -> Activations:
+        positions = self.positions and self.positions.for_prompts(each.number for each in shard)
         found = Activations(self.labels, positions=positions, max_bytes=2**62)
-        run_passes(self.session, Prompts(shard), [found], bar=bar)
+        roles = [each.roles for each in shard if each.roles]
+        prompts = Prompts(
+            [each.ids for each in shard], roles=roles if len(roles) == len(shard) else None
+        )
+        run_passes(self.session, prompts, [found], bar=bar)
         return found
 
-    def _check_same_hooks(self, number: int, first: int, ids: Ids, bar: Bar) -> None:
-        """Hooks and offloaded weights are in no checksum, so run one prompt again."""
-        again = self._record(first, [ids], bar)
+    def _check_stored(self, number: int, prompts: list[Prompt], bar: Bar) -> None:
+        """Run a shard's first prompts again, and refuse the folder if any row has changed."""
+        again = self._record(prompts, bar)
         rounding = max(1e-3, 20 * torch.finfo(self.session.dtype).eps)
         for label in self.labels:
-            stored = self.folder.rows(number, label)[: len(again[label])]
-            if differ(again[label], stored, rounding):
-                raise self.folder.mismatch(f"this model gives another {label} on prompt {first:,}")
+            stored, rows = self.folder.rows(number, label)[: len(again[label])], again[label]
+            # Row by row, since a first token's can be thousands of times the size of the others.
+            if (
+                stored.shape != rows.shape
+                or ((rows - stored).norm(dim=1) > rounding * (stored.norm(dim=1) + 1)).any()
+            ):
+                raise self.folder.mismatch(
+                    f"this model gives another {label}, from prompt {prompts[0].number:,} on"
+                )
 
 
-def _digest(shard: list[Ids]) -> str:
+def _digest(shard: list[Prompt]) -> str:
     digest = hashlib.sha256()
-    for ids in shard:
+    for ids in (each.ids for each in shard):
         digest.update(len(ids).to_bytes(8, "little") + ids.astype("<i8").tobytes())
     return digest.hexdigest()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from circuit_probe.argument_types import DtypeLike, PromptsLike, TokenizerLike
 from circuit_probe.engine.following.user_runs import hook_user_runs
@@ -16,6 +17,7 @@ from circuit_probe.engine.places.ablation_values import (
     check_method,
     head_slices,
     prepare,
+    reference_prompts,
     zeros,
 )
 from circuit_probe.engine.places.places import locate
@@ -39,6 +41,7 @@ def ablated(
     seed: int = 0,
     prepend_bos: bool | None = None,
     truncate: bool = False,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     tokenizer: TokenizerLike | None = None,
     dtype: DtypeLike = "float32",
 ) -> Iterator[None]:
@@ -49,13 +52,14 @@ def ablated(
     Args:
         model: The live model that your code calls.
         heads: The places to ablate, such as `["L1H2", "MLP0", "L3N589"]`. `None` is every head.
-        method: What replaces them. `"reference_mean"` (or `"mean"`) is their mean over the
-            reference; `"random_prompt"` (or `"resample"`) their value on one of its prompts;
-            `"zero"` is zeros.
-        reference: The prompts that give those means or values. `None` is random repeats.
-        seed: Fixes the random repeats, and which of the reference's prompts each row gets.
+        method: What replaces them. `"mean"` is their mean over the reference; `"resample"` their
+            value on one of its prompts; `"zero"` is zeros.
+        reference: The prompts that give those means or values; best, ones like those that you will
+            run. `None` is a bundled text, or random tokens for a model with no tokenizer.
+        seed: Fixes which of the reference's prompts each row gets, and any random tokens.
         prepend_bos: Whether the reference's text starts with a BOS. `None` follows the model.
         truncate: Cut a reference prompt that is longer than the context, instead of refusing it.
+        chat_template_kwargs: Options of the chat template, if the reference is chats.
         tokenizer: A tokenizer, or its name or folder, for a model that has none of its own.
         dtype: The type in which the reference is run.
 
@@ -75,16 +79,24 @@ def ablated(
         labels, slices = _slices(session, places)
         replacement: Replacement = zeros
         if slices and method != "zero":
-            replacement = prepare(session, method, slices, session.prompts(reference))
+            replacement = prepare(session, method, slices, reference_prompts(session, reference))
         return session, OpenBlock(
             lambda rows: as_hooks(ablation_edits(slices, replacement, rows)),
             lambda: {"ablated": [{"heads": list(labels), "method": method}]},
         )
 
-    options = Options(seed=seed, prepend_bos=prepend_bos, truncate=truncate, dtype=dtype)
+    options = Options(
+        seed=seed,
+        prepend_bos=prepend_bos,
+        truncate=truncate,
+        chat_template_kwargs=chat_template_kwargs,
+        dtype=dtype,
+    )
     session, block = in_session(take_live(model, "cp.ablated", tokenizer), options, open_block)
     with hook_user_runs(session, block):
         yield
+    if session.anatomy.attention or places:
+        block.check_reached()
 
 
 def _slices(

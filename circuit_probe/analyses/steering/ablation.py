@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from typing_extensions import Unpack
 
-from circuit_probe.analyses.attribution.token_losses import induction_predicts
+from circuit_probe.analyses.attribution.token_losses import chosen_tokens, induction_predicts
 from circuit_probe.analyses.steering.ablation_controls import Group, against_controls, controls_for
 from circuit_probe.argument_types import PromptsLike
 from circuit_probe.engine.options import ScoringOptions
@@ -25,8 +25,10 @@ from circuit_probe.engine.runs.edited_runs import BaseRun
 from circuit_probe.engine.runs.edits import SiteEdit
 from circuit_probe.engine.runs.entry import Model, analysis, open_session
 from circuit_probe.engine.runs.next_token_loss import (
+    TokenMask,
     counted_positions,
     per_sequence,
+    predicting,
     require_loss,
     run_losses,
 )
@@ -39,7 +41,9 @@ from circuit_probe.errors import (
     warn,
 )
 from circuit_probe.inputs.prompts.batches import Prompts
+from circuit_probe.inputs.prompts.positions import PositionsLike
 from circuit_probe.labels import Head, HeadsLike
+from circuit_probe.progress import Bar
 from circuit_probe.tables import head_columns, make_table, mean_and_sem
 
 
@@ -56,6 +60,7 @@ def ablate_heads(
     controls: int = 0,
     keep_patterns: bool = False,
     where: Literal["all", "induction_predicts"] = "all",
+    positions: PositionsLike = None,
     **options: Unpack[ScoringOptions],
 ) -> pd.DataFrame:
     """Measure how much the loss rises when a head's output is replaced.
@@ -63,8 +68,9 @@ def ablate_heads(
     Args:
         model: A live model, or a name or path to load.
         heads: The heads to ablate, one at a time. `None` is every head.
-        prompts: Text or ids on which to measure the loss. `None` is random repeats, on which only
-            the tokens that induction can know are counted.
+        prompts: Text, ids or chats on which to measure the loss. Of a chat with a reply, only the
+            assistant's tokens count. `None` is random repeats, on which only the tokens that
+            induction can know count.
         method: What replaces the output. `"mean"` is its mean over the reference; `"resample"` its
             value on another of the reference's prompts; `"zero"` is zeros.
         joint: Ablate all of the heads at once.
@@ -73,6 +79,8 @@ def ablate_heads(
         controls: How many random sets of other heads, from the same layers, to compare with.
         keep_patterns: Hold all attention at its clean value, so that only values carry the change.
         where: `"induction_predicts"` counts only the tokens that follow an earlier pair.
+        positions: The tokens whose loss counts, such as `"user"`, `-1` or a `cp.Span`. The heads
+            are still ablated at every token.
         **options: `n_sequences`, `seq_len`, `period`, `seed`, `prepend_bos`, `truncate`,
             `tokenizer`, `batch_size`, `dtype`.
 
@@ -93,13 +101,15 @@ def ablate_heads(
     if not chosen:
         raise InputError(f"{session.name} has no heads to ablate.")
     read = session.prompts(prompts)
-    require_loss(read)
+    tokens, settings = chosen_tokens(session, read, positions, prompts)
+    if tokens is None:
+        require_loss(read)
     source = read if reference is None else session.own_prompts(reference)
     groups = [tuple(sorted(chosen))] if joint else [(head,) for head in chosen]
     drawn = controls_for(groups, session.n_heads, controls, session.options.seed)
     tried = list(dict.fromkeys(chain(groups, *drawn)))
     replacement = prepare(session, method, head_slices(sorted(set(chain(*tried)))), source)
-    clean, changed = _losses(session, read, tried, replacement, keep_patterns, where)
+    clean, changed = _losses(session, read, tried, replacement, keep_patterns, where, tokens)
 
     def summary(losses: np.ndarray) -> np.ndarray:
         return losses if by_prompt else mean_and_sem(losses)[0][None]
@@ -117,7 +127,7 @@ def ablate_heads(
             rows.setdefault(name, []).append(values)
     keys = _keys(session, chosen, joint, read if by_prompt else None)
     columns = keys | {name: np.stack(values, axis=1).ravel() for name, values in rows.items()}
-    settings: dict[str, object] = {"method": method, "joint": joint, "seed": session.options.seed}
+    settings |= {"method": method, "joint": joint, "seed": session.options.seed}
     settings |= {"controls": controls, "keep_patterns": keep_patterns, "where": where}
     return make_table(columns, session.attrs(read.settings | settings))
 
@@ -129,29 +139,42 @@ def _losses(
     replacement: Replacement,
     keep_patterns: bool,
     where: str,
+    tokens: list[TokenMask] | None,
 ) -> tuple[np.ndarray, dict[Group, np.ndarray]]:
     """Each prompt's loss, clean and without each group. NaN where no token counts."""
     clean, *changed = np.full((1 + len(groups), len(prompts)), np.nan)
     lowest = min(group[0].layer for group in groups)
     held = [Site("pattern", i) for i in session.layers(None) if keep_patterns and i > lowest]
-    for batch in session.batches(prompts, "Ablating"):
-        at = counted_positions(batch, prompts) if where == "all" else induction_predicts(batch)
-        if not at.any():
-            continue
-        rows, memory, patterns = batch.prompt_index.tolist(), session.memory(), Recording()
-        losses = run_losses(session, batch, at, patterns.hooks(held), remember=memory)
-        clean[rows] = per_sequence(losses)
-        variants = [
-            head_edits(group, replacement, batch)
-            + [SiteEdit(site, x) for site, x in patterns.items() if site.layer > group[0].layer]
-            for group in groups
-        ]
-        base = BaseRun(session, memory, batch.mask.cpu(), at.cpu())
-        for run, found in zip(base.edited(variants), changed, strict=True):
-            losses = run_losses(session, batch, at, run.hooks, shortcut=run.shortcut)
-            found[rows] = per_sequence(losses)
+    with Bar("Ablating", len(prompts) * len(groups)) as bar:
+        for rows in session.plan(prompts):
+            batch, memory, patterns = (
+                prompts.batch(rows, session.device),
+                session.memory(),
+                Recording(),
+            )
+            if where == "all":
+                at = counted_positions(batch, prompts, tokens)
+            else:
+                at = predicting(batch, tokens) & induction_predicts(batch)
+            if not at.any():
+                bar.advance(len(rows) * len(groups))
+                continue
+            losses = run_losses(session, batch, at, patterns.hooks(held), remember=memory)
+            clean[rows] = per_sequence(losses)
+            variants = [
+                head_edits(group, replacement, batch)
+                + [SiteEdit(site, x) for site, x in patterns.items() if site.layer > group[0].layer]
+                for group in groups
+            ]
+            base = BaseRun(session, memory, batch.mask.cpu(), at.cpu())
+            for run, found in zip(base.edited(variants), changed, strict=True):
+                losses = run_losses(session, batch, at, run.hooks, shortcut=run.shortcut)
+                found[rows] = per_sequence(losses)
+                bar.advance(len(rows))
     if (lacking := int(np.isnan(clean).sum())) == len(prompts):
-        raise InputError("No pair of tokens repeats in any prompt, so induction predicts none.")
+        raise InputError(
+            "No token that counts repeats an earlier pair, so induction predicts none."
+        )
     if lacking:
         warn(f"Induction predicts no token of {lacking} prompt(s), which are left out.")
     return clean, dict(zip(groups, changed, strict=True))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import inspect
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -12,9 +13,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_probe.engine.places.chosen_positions import PositionsLike, read_positions
 from circuit_probe.engine.places.places import Located
 from circuit_probe.errors import InputError, first_line, known_options
+from circuit_probe.inputs.prompts.positions import Positions, PositionsLike, read_positions
 from circuit_probe.labels import PlacesLike, parse_places
 
 VectorLike: TypeAlias = float | Tensor | np.ndarray | Sequence[float] | Sequence[Sequence[float]]
@@ -37,10 +38,11 @@ class Edit:
         scale: A number or a vector to multiply it by.
         remove: A direction to project out, or several as the rows of a matrix.
         apply: A function from the chosen tokens' activations, `[row, width]`, to new ones.
-        positions: Which tokens. An index or a list, counting any BOS, and negative from the
-            prompt's end. Text to find: the last token of its last occurrence in the prompt; or a
-            list with one text for each prompt. `"prompt"`. `"generated"`: each position that
-            predicts a new token, from the prompt's last on. `None` is every token.
+        positions: Which tokens; `None` is all. An index counts any BOS, or if negative counts from
+            the prompt's end. Text means its last token, and a `cp.Span` all of them. The names are
+            `"end"`, `"prompt"`, `"system"`, `"user"`, `"reply"`, and `"generated"`: each position
+            that predicts a token of the reply. A set, range or slice is for every prompt. A list
+            of lists or of texts, or a boolean `[batch, position]` mask, is each prompt's own.
 
     Example:
         >>> cp.Edit("L0H5", scale=0, positions="generated")
@@ -67,8 +69,8 @@ class Edit:
                 f"An Edit takes exactly one of {', '.join(values)}, but was given "
                 f"{' and '.join(given) or 'none'}. For two changes, make two edits."
             )
-        if apply is not None and not callable(apply):
-            raise InputError(f"apply is {apply!r:.60}, but must be a function of the activations.")
+        if apply is not None:
+            _check_function(apply)
         self._change, self._function = given[0], apply
         self._value = (
             torch.zeros(()) if apply is not None else _as_tensor(given[0], values[given[0]])
@@ -76,7 +78,7 @@ class Edit:
 
     def __repr__(self) -> str:
         note = self._note()
-        where = "" if self._positions is None else f", positions={self._positions!r}"
+        where = "" if self._positions is None else f", positions={self._positions.written()!r}"
         at = note["at"] if len(self._places) > 1 else self._places[0].label
         return f"Edit({at!r}, {self._change}={note[self._change]}{where})"
 
@@ -90,21 +92,14 @@ class Edit:
             if numbers.numel() == 1:
                 value = int(number) if (number := float(numbers)).is_integer() else number
         labels = [place.label for place in self._places]
-        return {"at": labels, self._change: value, "positions": self._positions}
+        positions = self._positions and self._positions.plain()
+        return {"at": labels, self._change: value, "positions": positions}
 
-    def _for_prompts(self, indices: Sequence[int]) -> Edit:
-        """The edit of a batch of these prompts, if it has a text for each."""
-        if self._n_texts < 2:
-            return self
-        assert self._positions is not None
+    def _at(self, positions: Positions | None) -> Edit:
+        """The same change, at other positions."""
         other = copy.copy(self)
-        other._positions = [str(self._positions[index]) for index in indices]
+        other._positions = positions
         return other
-
-    @property
-    def _n_texts(self) -> int:
-        listed = self._positions if isinstance(self._positions, list) else []
-        return sum(isinstance(each, str) for each in listed)
 
     def _check_width(self, located: Located) -> None:
         shape = self._value.shape
@@ -128,7 +123,7 @@ class Edit:
             return new
         if self._change == "remove":
             wide = x.to(torch.promote_types(x.dtype, torch.float32))
-            directions, duals = (_beside(each, wide) for each in _with_duals(self._value))
+            directions, duals = (_beside(each, wide) for each in _with_duals(self._value.clone()))
             return wide - (wide @ duals.T) @ directions
         value = _beside(self._value.reshape(-1), x)
         return (
@@ -136,8 +131,22 @@ class Edit:
         )
 
 
+def _check_function(apply: RowFunction) -> None:
+    try:
+        inspect.signature(apply).bind("activations")
+    except TypeError as error:
+        raise InputError(
+            f"apply is {apply!r:.60}, but must be a function of one argument: the activations, "
+            f"[row, width] ({error}). For a hook f(x, hook), write lambda x: f(x, None)."
+        ) from None
+    except ValueError:  # Torch's own functions show no signature.
+        pass
+
+
 def _beside(value: Tensor, like: Tensor) -> Tensor:
     """Moved at each use, since the user may have written into it in ways that leave no trace."""
+    if value.is_inference() and torch.is_grad_enabled():
+        value = value.clone()  # Autograd cannot keep a tensor that was made in inference mode.
     # The type first, since a Mac's GPU cannot hold float64.
     return value.to(like.dtype).to(like.device, non_blocking=like.is_cuda)
 

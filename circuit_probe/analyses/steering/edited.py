@@ -8,29 +8,26 @@ from functools import partial
 
 from circuit_probe.analyses.steering.edit import Edit
 from circuit_probe.argument_types import TokenizerLike
+from circuit_probe.engine.chosen_positions import ChosenPositions
 from circuit_probe.engine.following.user_runs import hook_user_runs
 from circuit_probe.engine.open_blocks import CurrentRows, OpenBlock
 from circuit_probe.engine.options import Options
-from circuit_probe.engine.places.chosen_positions import ChosenPositions
 from circuit_probe.engine.places.places import Located, locate
 from circuit_probe.engine.runs.edits import Activation, SiteEdit
 from circuit_probe.engine.runs.entry import LiveModel, in_session
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.sites import Site
-from circuit_probe.errors import InputError, check_integer, known_options, warn
+from circuit_probe.errors import InputError, check_integer, known_options
 from circuit_probe.labels import Place
 from circuit_probe.models.hooks.attention_hooks import Hook
 from circuit_probe.models.loading.live import take_live
-
-Unreached = set[tuple[int, int | str]]
-"""Edits, by their numbers, each with a position that no forward pass has had."""
 
 
 @known_options
 @contextmanager
 def edited(
     model: LiveModel,
-    *edits: Edit,
+    *edits: Edit | Sequence[Edit],
     prompt_length: int | None = None,
     tokenizer: TokenizerLike | None = None,
 ) -> Iterator[None]:
@@ -38,7 +35,8 @@ def edited(
 
     The edits act in your own forward and backward passes, in the model's `generate`, and in every
     analysis, whose `attrs` then name them. A position means the same token with a key-value cache
-    and without, under padding, and in beam search. Nothing stays on the model.
+    and without, under padding, and in beam search. Nothing stays on the model. An edit that reaches
+    nothing is an error.
 
     Args:
         model: The live model that your code calls.
@@ -57,32 +55,32 @@ def edited(
         >>> bool(scores["induction"].max() < 0.15)
         True
     """
-    check_edits(edits)
-    if not edits:
+    if not (listed := list_edits(edits)):
         raise InputError('No edit was given. Add one, such as cp.Edit("L1", add=vector).')
     prompt_length = None if prompt_length is None else check_integer("prompt_length", prompt_length)
 
-    def prepare(session: Session) -> PlacedEdits:
-        return PlacedEdits(session, edits, locate_edits(session, edits), prompt_length)
-
-    placed = in_session(take_live(model, "cp.edited", tokenizer), Options(), prepare)
-    with hook_user_runs(placed.session, placed.block()):
-        yield
-    if not placed.has_run:
-        warn(
-            "No forward pass of this model reached the edits, so they changed nothing. Run the "
-            "same object that cp.edited was given, inside the block. Analyses of weights ignore "
-            "edits."
+    def prepare(session: Session) -> tuple[Session, OpenBlock]:
+        return session, block_of_edits(
+            session, listed, locate_edits(session, listed), prompt_length
         )
-    warn_unreached(placed.unreached())
+
+    session, block = in_session(take_live(model, "cp.edited", tokenizer), Options(), prepare)
+    with hook_user_runs(session, block):
+        yield
+    block.check_reached()
 
 
-def check_edits(edits: Sequence[object]) -> None:
-    for each in edits:
-        if not isinstance(each, Edit):
-            raise InputError(
-                f"{each!r:.80} is not an edit. Give instances of cp.Edit, as separate arguments."
-            )
+def list_edits(given: Sequence[object]) -> list[Edit]:
+    """From separate arguments, each an edit or a list of them."""
+    edits = []
+    for each in given:
+        if isinstance(each, list | tuple):
+            edits += list_edits(each)
+        elif isinstance(each, Edit):
+            edits.append(each)
+        else:
+            raise InputError(f'{each!r:.80} is not an edit, such as cp.Edit("L1", add=vector).')
+    return edits
 
 
 def locate_edits(session: Session, edits: Sequence[Edit]) -> dict[Place, Located]:
@@ -95,67 +93,30 @@ def locate_edits(session: Session, edits: Sequence[Edit]) -> dict[Place, Located
     return located
 
 
-class PlacedEdits:
-    """Edits on one model."""
+def block_of_edits(
+    session: Session,
+    edits: Sequence[Edit],
+    located: dict[Place, Located],
+    prompt_length: int | None = None,
+) -> OpenBlock:
+    """The edits on one model, ready for `hook_user_runs`."""
+    chosen = [
+        ChosenPositions(x._positions, lambda: session.vocabulary, prompt_length) for x in edits
+    ]
+    extra = {} if prompt_length is None else {"prompt_length": prompt_length}
 
-    def __init__(
-        self,
-        session: Session,
-        edits: Sequence[Edit],
-        located: dict[Place, Located],
-        prompt_length: int | None = None,
-    ) -> None:
-        self.session, self._located, self._prompt_length = session, located, prompt_length
-        self.has_run = False
-        self._edits = [
-            (edit, ChosenPositions(edit._positions, session, prompt_length)) for edit in edits
-        ]
-
-    def block(self) -> OpenBlock:
-        edits = [edit for edit, _ in self._edits]
-        extra = {} if self._prompt_length is None else {"prompt_length": self._prompt_length}
-        # A function may treat its rows together, so it must never be given our padding.
-        by_position = any(x._positions is not None or x._function for x in edits)
-        refusal = (
-            "An edit has one text for each prompt as its positions, but an analysis makes batches "
-            "of its own. Give one text for all prompts, or an index."
-        )
-        return OpenBlock(
-            self._hooks,
-            lambda: {"edited": [edit._note() | extra for edit in edits]},
-            by_position,
-            refusal if any(edit._n_texts > 1 for edit in edits) else "",
-        )
-
-    def unreached(self) -> Unreached:
-        chosen = enumerate(positions for _, positions in self._edits)
-        return {(number, at) for number, positions in chosen for at in positions.never_reached()}
-
-    def _hooks(self, rows: CurrentRows) -> list[tuple[Site, Hook]]:
+    def hooks(rows: CurrentRows) -> list[tuple[Site, Hook]]:
         return [
-            (located.site, partial(self._run, edit, located, chosen, rows))
-            for edit, chosen in self._edits
-            for located in map(self._located.__getitem__, edit._places)
+            (located[place].site, partial(_edit_activation, edit, located[place], tokens, rows))
+            for edit, tokens in zip(edits, chosen, strict=True)
+            for place in edit._places
         ]
 
-    def _run(
-        self,
-        edit: Edit,
-        located: Located,
-        chosen: ChosenPositions,
-        rows: CurrentRows,
-        x: Activation,
-    ) -> Activation:
-        self.has_run = True
-        return _edit_activation(edit, located, chosen, rows, x)
-
-
-def warn_unreached(unreached: Unreached) -> None:
-    for number, position in sorted(unreached, key=str):
-        warn(
-            f"Edit {number} never reached the position {position}, so it changed nothing there. "
-            "Positions count from 0, with any BOS, and the last generated token is never run."
-        )
+    # A function may treat its rows together, so it must never be given our padding.
+    by_position = any(x._positions is not None or x._function for x in edits)
+    return OpenBlock(
+        hooks, lambda: {"edited": [x._note() | extra for x in edits]}, chosen, by_position
+    )
 
 
 def _edit_activation(

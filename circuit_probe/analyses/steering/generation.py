@@ -9,8 +9,9 @@ the edited text differs from the plain one only because of the edits.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import Any
 
@@ -22,24 +23,18 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from circuit_probe.analyses.steering.edit import Edit
-from circuit_probe.analyses.steering.edited import (
-    PlacedEdits,
-    Unreached,
-    check_edits,
-    locate_edits,
-    warn_unreached,
-)
+from circuit_probe.analyses.steering.edited import block_of_edits, list_edits, locate_edits
 from circuit_probe.argument_types import PromptsLike
 from circuit_probe.engine.following.user_runs import hook_user_runs
-from circuit_probe.engine.open_blocks import OpenBlock, editing_blocks, watched
+from circuit_probe.engine.open_blocks import OpenBlock, watched
 from circuit_probe.engine.options import SeededRunOptions
-from circuit_probe.engine.places.chosen_positions import ChosenPositions
-from circuit_probe.engine.runs.entry import Model, analysis, open_session
+from circuit_probe.engine.runs.entry import Model, analysis, force_eager, open_session
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.sites import Args, Kwargs
 from circuit_probe.engine.user_calls import Generation
-from circuit_probe.errors import InputError, check_integer, check_number, warn
+from circuit_probe.errors import InputError, check_integer, check_number
 from circuit_probe.inputs.prompts.batches import Prompts
+from circuit_probe.inputs.prompts.positions import Positions, Prompt, each_prompt, find, name
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 from circuit_probe.models.adapters.huggingface import BridgeAdapter, TransformersAdapter
 from circuit_probe.models.adapters.plain import PlainAdapter
@@ -55,7 +50,7 @@ MAX_NEW_TOKENS = 100_000
 def generate(
     model: Model,
     prompts: PromptsLike,
-    *edits: Edit,
+    *edits: Edit | Sequence[Edit],
     max_new_tokens: int = 32,
     temperature: float = 0,
     **options: Unpack[SeededRunOptions],
@@ -81,87 +76,78 @@ def generate(
         >>> table["text"].item(), table["text_edited"].item() == "cde"
         ('cde', False)
     """
-    check_edits(edits)
-    max_new_tokens = check_integer("max_new_tokens", max_new_tokens, 1, MAX_NEW_TOKENS)
+    listed = list_edits(edits)
+    n_new = check_integer("max_new_tokens", max_new_tokens, 1, MAX_NEW_TOKENS)
     temperature = check_number("temperature", temperature, 0, 1e6)
     session = open_session(model, **options)
     session.require_logits()
-    read = session.own_prompts(prompts, continue_reply=True)
-    _check_fit(session, read, edits, max_new_tokens)
-    located = locate_edits(session, edits)
+    read = session.own_prompts(prompts)
+    _check_context(session, read, n_new)
+    positions = [
+        _checked_positions(session, edit, f"Edit {number}", read, prompts, n_new)
+        for number, edit in enumerate(listed)
+    ]
+    located = locate_edits(session, listed)
 
-    plain: dict[int, list[int]] = {}
-    steered: dict[int, list[int]] = {}
-    unreached = []
-    with Bar("Generating", len(read) * max_new_tokens * (2 if edits else 1)) as bar:
-        writer = _Writer(session, read, max_new_tokens, temperature, bar)
-        plan = writer.plan()
-        for indices in plan:
-            plain |= writer.write(indices, None)
-        for indices in plan if edits else ():
-            placed = PlacedEdits(session, [x._for_prompts(indices) for x in edits], located)
-            steered |= writer.write(indices, placed.block())
-            unreached.append(placed.unreached())
-    if edits:
-        warn_unreached(never := set.intersection(*unreached))
-        _warn_of_short_prompts(read, edits, steered, max_new_tokens, never)
-
-    vocabulary, numbers = session.vocabulary, range(len(read))
-    columns: dict[str, object] = {"prompt_index": np.array(numbers), "prompt": session.texts(read)}
-    for name, written in (("text", plain), ("text_edited", steered))[: 2 if edits else 1]:
-        columns[name] = [
-            continuation(vocabulary, read.ids[i].tolist(), written[i]) for i in numbers
+    def edits_for(indices: list[int]) -> OpenBlock:
+        own = [
+            x._at(at and at.for_prompts(indices)) for x, at in zip(listed, positions, strict=True)
         ]
-        columns[f"{name}_ids"] = [written[i] for i in numbers]
+        block = block_of_edits(session, own, located)
+        for chosen in block.chosen:
+            chosen.announce(read.select(indices))
+        return block
+
+    columns: dict[str, object] = {"prompt_index": np.arange(len(read))}
+    columns["prompt"] = session.texts(read)
+    with Bar("Generating", len(read) * n_new * (2 if listed else 1)) as bar:
+        writer = _Writer(session, read, n_new, temperature, bar)
+        columns["text"], columns["text_ids"] = writer.continue_all(lambda indices: None)
+        if listed:
+            columns["text_edited"], columns["text_edited_ids"] = writer.continue_all(edits_for)
     settings = {
-        "max_new_tokens": max_new_tokens,
+        "max_new_tokens": n_new,
         "temperature": temperature,
         "seed": session.options.seed,
-        "edits": [edit._note() for edit in edits],
+        "edits": [edit._note() for edit in listed],
     }
     return make_table(columns, session.attrs(read.settings | settings))
 
 
-def _check_fit(session: Session, prompts: Prompts, edits: Sequence[Edit], n_new: int) -> None:
-    """Refuse what would fail part of the way through."""
-    for block in editing_blocks(session.adapter):
-        if block.own_run_refusal:
-            raise InputError(f"{block.own_run_refusal} Or pass that edit to cp.generate itself.")
+def _check_context(session: Session, prompts: Prompts, n_new: int) -> None:
     for number, ids in enumerate(prompts.ids):
         if session.n_ctx is not None and len(ids) + n_new - 1 > session.n_ctx:
             raise InputError(
                 f"Prompt {number} has {len(ids)} tokens, and the model's context is {session.n_ctx}"
                 f", so at most {session.n_ctx + 1 - len(ids)} can follow. Lower max_new_tokens."
             )
-    for edit in edits:
-        chosen = ChosenPositions(edit._positions, session)
-        chosen.check_count(len(prompts))
-        for number, ids in enumerate(prompts.ids if chosen.n_texts else ()):
-            chosen.count(ids, number)
 
 
-def _warn_of_short_prompts(
-    prompts: Prompts,
-    edits: Sequence[Edit],
-    written: dict[int, list[int]],
-    n_new: int,
-    already_named: Unreached,
-) -> None:
-    """A row that an edit passed by would look like one on which it has no effect."""
-    for number, edit in enumerate(edits):
-        for at in edit._positions if isinstance(edit._positions, list) else ():
-            if isinstance(at, str) or (number, at) in already_named:
-                continue
-            missed = [
-                index
-                for index, ids in enumerate(prompts.ids)
-                if not -len(ids) <= at < len(ids) + min(len(written[index]), n_new - 1)
-            ]
-            if missed:
-                warn(
-                    f"Edit {number} never reached the position {at} in {len(missed)} prompt(s), "
-                    f"first prompt {missed[0]}, so it changed nothing there."
-                )
+def _checked_positions(
+    session: Session, edit: Edit, called: str, prompts: Prompts, given: object, n_new: int
+) -> Positions | None:
+    """Refuse an edit that would pass a prompt by, since it would seem to have no effect there."""
+    if edit._positions is None:
+        return None
+    positions = edit._positions.fitted(prompts, session.vocabulary, given)
+    advice = "Positions count from 0, with any BOS, and the last generated token is never run."
+
+    def reaches(prompt: Prompt) -> list[bool]:
+        prompt = replace(prompt, n_prompt=len(prompt.ids))
+        found = (find(entry, prompt) for entry in positions.of(prompt.number))
+        return [bool(each) and 0 <= each.start < prompt.length + n_new - 1 for each in found]
+
+    reached = list(map(reaches, each_prompt(prompts, session.vocabulary)))
+    for number, row in enumerate(reached):
+        if row and not any(row):
+            raise InputError(
+                f"{called}, at positions={positions.written()!r:.60}, cannot reach prompt {number}"
+                f", which has {len(prompts.ids[number])} tokens. {advice}"
+            )
+    for index, entry in enumerate(positions.shared):
+        if not any(row[index] for row in reached):
+            raise InputError(f"{called} cannot reach the position {name(entry)!r}. {advice}")
+    return positions
 
 
 def continuation(vocabulary: Vocabulary, prompt: list[int], new: list[int]) -> str:
@@ -202,7 +188,18 @@ class _Writer:
         self.temperature, self.bar, self.adapter = temperature, bar, session.adapter
         self.ends = end_ids(session)
 
-    def plan(self) -> list[list[int]]:
+    def continue_all(
+        self, edits_for: Callable[[list[int]], OpenBlock | None]
+    ) -> tuple[list[str], list[list[int]]]:
+        """Each prompt's continuation, as text and as ids. `edits_for` gives each batch's edits."""
+        written: dict[int, list[int]] = {}
+        for indices in self._plan():
+            written |= self._write(indices, edits_for(indices))
+        new, vocabulary = [written[i] for i in range(len(written))], self.session.vocabulary
+        pairs = zip(self.prompts.ids, new, strict=True)
+        return [continuation(vocabulary, prompt.tolist(), ids) for prompt, ids in pairs], new
+
+    def _plan(self) -> list[list[int]]:
         """Prompts of unlike length share a batch only where padding surely changes nothing."""
         session, adapter, pads = self.session, self.adapter, pads_safely(self.session)
         longest = max(map(len, self.prompts.ids)) + self.n_new
@@ -215,7 +212,7 @@ class _Writer:
         runs = [list(run) for _, run in groupby(range(len(ids)), lambda i: pads or len(ids[i]))]
         return [run[start : start + rows] for run in runs for start in range(0, len(run), rows)]
 
-    def write(self, indices: list[int], edits: OpenBlock | None) -> dict[int, list[int]]:
+    def _write(self, indices: list[int], edits: OpenBlock | None) -> dict[int, list[int]]:
         """Each prompt's new ids, up to any end-of-text token."""
         session, reversed_ids = self.session, [self.prompts.ids[i][::-1] for i in indices]
         batch = Prompts(reversed_ids).batch(range(len(indices)), session.device)
@@ -225,7 +222,7 @@ class _Writer:
         block = edits or OpenBlock(lambda rows: [])
         follow = edits is not None or id(self.adapter.network) in watched
         with hook_user_runs(session, block) if follow else nullcontext((None, None)) as (_, calls):
-            generation = Generation(tokens, mask, ends=self.ends)
+            generation = Generation(tokens, mask, ends=self.ends, caller="cp.generate")
             with Changes() as changes, calls.generating(generation) if calls else nullcontext():
                 changes.set(this_thread, "own_run", False)
                 session.precision.apply(changes)
@@ -259,6 +256,9 @@ class _Writer:
             own = model.generation_config
             plain = type(own)(cache_implementation=own.cache_implementation)
             changes.set(model, "generation_config", plain)
+            if own.cache_implementation:  # With a static cache, it would compile its steps.
+                plain.disable_compile = True
+                changes.share(force_eager)
             options = {"attention_mask": mask.long(), "eos_token_id": self.ends or None}
             options |= {"pad_token_id": self.ends[0] if self.ends else 0, "use_cache": True}
         else:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from circuit_probe.argument_types import TokenizerLike
+from circuit_probe.engine.chosen_positions import ASK_FOR_MASK
 from circuit_probe.engine.following.pass_runner import ATTACHED, PassRunner, check_passes
 from circuit_probe.engine.following.user_runs import hook_user_runs
 from circuit_probe.engine.open_blocks import CurrentRows, OpenBlock
@@ -21,10 +22,10 @@ from circuit_probe.engine.runs.entry import LiveModel, in_session
 from circuit_probe.engine.runs.next_token_loss import has_next, next_token_losses
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.sites import Args, Kwargs, Site
-from circuit_probe.engine.user_calls import UserCalls, UserPass, in_backward, is_packed
+from circuit_probe.engine.user_calls import UserCalls, UserPass, in_backward
 from circuit_probe.errors import InputError, known_options, warn
 from circuit_probe.inputs.prompts.batches import Batch
-from circuit_probe.inputs.prompts.encoding import looks_padded
+from circuit_probe.inputs.prompts.padding import refuse_padding
 from circuit_probe.models.hooks.attention import Attention
 from circuit_probe.models.hooks.attention_hooks import Hook
 from circuit_probe.models.hooks.changes import Forward, this_thread
@@ -82,7 +83,7 @@ def attach(
 
 
 class _Observer:
-    """Makes a batch of each forward pass, or says once why it cannot."""
+    """Makes a batch of each forward pass, or says why it cannot."""
 
     calls: UserCalls
 
@@ -136,14 +137,14 @@ class _Observer:
             logits = getattr(result, "logits", None)
             logits = first_tensor(result) if logits is None else logits
             if logits is None or logits.ndim != 3 or logits.shape[:2] != batch.tokens.shape:
-                self._warn_once(
-                    "Some forward passes did not return every position's logits, so the passes "
-                    "were not shown their loss. Have the model return its logits."
+                raise InputError(
+                    "This forward pass did not return every position's logits, so the passes "
+                    "cannot be shown its loss. Have the model return its logits, and run it once "
+                    "on any text that it generates."
                 )
-            else:
-                at = has_next(batch.mask)
-                chosen = logits.detach()[at.to(logits.device)].float().to(at.device)
-                self.runner.show_loss(batch, next_token_losses(chosen, batch, at))
+            at = has_next(batch.mask)
+            chosen = logits.detach()[at.to(logits.device)].float().to(at.device)
+            self.runner.show_loss(batch, next_token_losses(chosen, batch, at))
         return result
 
     def finish(self) -> None:
@@ -154,41 +155,27 @@ class _Observer:
 
     def _make_batch(self, call: UserPass, shape: tuple[int, ...]) -> Batch | None:
         rows, _, queries, keys = shape
-        tokens, given = call.tokens, next(iter(call.masks), None)
-        mask = torch.atleast_2d(given) if isinstance(given, Tensor) else None
-        usable_mask = given is None or (mask is not None and mask.shape == (rows, keys))
-        if tokens is None or tokens.shape != (rows, queries) or queries != keys or not usable_mask:
+        generation, tokens = call.generation, call.tokens
+        if queries != keys or (generation is not None and generation.first is not call):
             self._warn_once(
-                "Some forward passes were skipped: those that continue from a key-value cache (as "
-                "generate does), start from embeddings, or have a mask that is not [batch, pos]. "
-                "To measure generated text, run the model once on the finished tokens."
+                "Forward passes that continue a text, from a key-value cache or in generate, were "
+                "skipped. To measure generated text, run the model once on the finished tokens."
             )
             return None
-        tokens = tokens.detach().clone()
-        real = torch.ones_like(tokens).bool() if mask is None else mask.to(tokens.device) != 0
+        if generation is not None and call.size is not None:
+            tokens = call.rows.tokens
+        if tokens is None or tokens.shape != (rows, queries):
+            raise InputError(
+                "This forward pass starts from embeddings or from a later layer, so its tokens "
+                "are unknown. Pass the model ids, or run it outside the cp.attach block."
+            )
+        tokens, real = tokens.detach().clone(), call.rows.real.to(tokens.device)
         if not real.any(1).all():
             raise InputError("A row of attention_mask has no real token. Remove that prompt.")
-        if is_packed(call.position_ids, real):
-            self._warn_once(
-                "Forward passes whose position_ids start again within a row were skipped. Give "
-                "each prompt a row of its own."
-            )
-            return None
-        index = torch.arange(rows, device=tokens.device) + self._n_prompts
+        batch = Batch(tokens, real, torch.arange(rows, device=tokens.device) + self._n_prompts)
+        if not call.rows.prompt.has_mask:
+            refuse_padding(batch.rows(), self.session.vocabulary, name="Row {}", fix=ASK_FOR_MASK)
         self._n_prompts += rows
-        batch = Batch(tokens, real, index)
-
-        shifted = bool((real[:, 1:] & ~real[:, :-1]).any())
-        if shifted and call.position_ids is None and self.session.adapter.needs_position_ids:
-            self._warn_once(
-                "This batch has left padding but no position_ids, which can shift its positions. "
-                "It is scored as it ran. Pass position_ids, or pad on the right."
-            )
-        if mask is None and looks_padded(batch.rows(), self.session.vocabulary.pad_id):
-            self._warn_once(
-                "This batch looks padded but has no attention_mask, so its padding is scored like "
-                "any token. Pass the mask."
-            )
         self.runner.begin(batch)
         return batch
 

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from circuit_probe.engine.open_blocks import OpenBlock, Watched, open_edit_notes, watched
-from circuit_probe.engine.runs.entry import uncompiled
+from circuit_probe.engine.options import Options
+from circuit_probe.engine.runs.entry import in_session, uncompiled
 from circuit_probe.engine.runs.feature_sites import spliced
 from circuit_probe.engine.runs.session import Session
-from circuit_probe.engine.sites import Args, Kwargs, Site, in_attention, tap_port
+from circuit_probe.engine.sites import Args, Kwargs, Recording, Site, in_attention, tap_port
 from circuit_probe.engine.user_calls import UserCalls, in_backward
 from circuit_probe.errors import InputError, UnsupportedModelError
-from circuit_probe.models.adapters.base import Adapter
+from circuit_probe.models.adapters.base import Adapter, CallReader
 from circuit_probe.models.adapters.plain import PlainAdapter
+from circuit_probe.models.anatomy.find_attention import remembered
+from circuit_probe.models.anatomy.trial_run import differ
 from circuit_probe.models.hooks.attention_hooks import Hook
 from circuit_probe.models.hooks.changes import Changes, Forward, this_thread, unwatched
 from circuit_probe.models.hooks.module_io import first_tensor, input_of, replaced
@@ -38,7 +43,7 @@ def hook_user_runs(session: Session, block: OpenBlock) -> Iterator[tuple[Changes
         uncompiled(changes, session.subject)
         with editing:
             changes.later(_close, key, block)
-            model = watched.setdefault(key, Watched())
+            model = watched.setdefault(key, Watched(name=session.name))
             hooks = block.hooks(lambda: model.calls.current.rows)
             _tap(model, session, [*spliced(hooks)])
             model.blocks[block] = hooks
@@ -84,7 +89,10 @@ def _follow_calls(model: Watched, session: Session) -> None:
     adapter, calls, wrap = session.adapter, model.calls, model.wrappers.wrap
     readers = dict(adapter.entries())
     for module, reader in readers.items():
+        wrap(module, partial(_show_edited_streams, model, session.n_layers))
         wrap(module, partial(calls.enter, module, reader))
+        if adapter.needs_position_ids:
+            wrap(module, partial(_refuse_shifted_positions, session, reader))
     wrap(session.anatomy.embed, calls.embed)
     for layer, block in enumerate(session.anatomy.blocks):
         wrap(block, partial(_run_layer, model, layer))
@@ -93,6 +101,69 @@ def _follow_calls(model: Watched, session: Session) -> None:
             wrap(owner, partial(calls.generate, owner, readers.get(owner)), "generate")
         if hasattr(type(owner), "prepare_inputs_for_generation"):
             wrap(owner, calls.prepare_step, "prepare_inputs_for_generation")
+        if hasattr(type(owner), "_get_stopping_criteria"):
+            wrap(owner, calls.prepare_stopping, "_get_stopping_criteria")
+
+
+def _refuse_shifted_positions(
+    session: Session, reader: CallReader, forward: Forward, args: Args, kwargs: Kwargs
+) -> Any:
+    call = reader(args, kwargs)
+    has_mask = isinstance(call.mask, Tensor) and call.mask.ndim == 2
+    if has_mask and call.position_ids is None and not this_thread.own_run:
+        assert call.mask is not None
+        padded_before = ((call.mask[:, 1:] != 0) & (call.mask[:, :-1] == 0)).any()
+        if padded_before and remembered(
+            session.trial,
+            "counts padding as positions",
+            lambda: in_session(session.subject, Options(), _counts_padding),
+        ):
+            raise InputError(
+                f"This batch has left padding but no position_ids, so {session.name} would give "
+                "its tokens the wrong position embeddings. Pad on the right, or pass "
+                "position_ids=(attention_mask.cumsum(1) - 1).clamp(min=0)."
+            )
+    return forward(*args, **kwargs)
+
+
+def _counts_padding(session: Session) -> bool:
+    """Whether masked padding on the left changes what enters the first layer.
+
+    Rotary positions and ALiBi depend only on distances, and some models count from the mask.
+    """
+    tokens, site = session.trial.tokens[:1, :4], Site("residual", 0)
+    mask = F.pad(torch.ones_like(tokens), (2, 0))
+
+    def masked(forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        return forward(*args, **kwargs | {"attention_mask": mask})
+
+    plain, padded = Recording(), Recording()
+    session.run_bare(tokens, plain.hooks([site]))
+    around = [(session.adapter.network, masked)]
+    session.run_bare(F.pad(tokens, (2, 0)), padded.hooks([site]), around=around)
+    return differ(padded[site][:, 2:], plain[site])
+
+
+def _show_edited_streams(
+    model: Watched, n_layers: int, forward: Forward, args: Args, kwargs: Kwargs
+) -> Any:
+    """transformers takes `hidden_states[layer]` before that layer is called, and so unedited."""
+    result = forward(*args, **kwargs)
+    if this_thread.own_run or not (streams := (this_pass := model.calls.current).streams):
+        return result
+    this_pass.streams = {}
+
+    def shown(item: Any) -> Any:
+        if not isinstance(item, tuple) or len(item) <= n_layers:
+            return item
+        stream = next(iter(streams.values()))
+        if not all(x is None or getattr(x, "shape", None) == stream.shape for x in item[:n_layers]):
+            return item
+        return tuple(x if x is None else streams.get(layer, x) for layer, x in enumerate(item))
+
+    if isinstance(result, MutableMapping) and result.get("hidden_states") is not None:
+        result["hidden_states"] = shown(result["hidden_states"])
+    return tuple(map(shown, result)) if type(result) is tuple else result
 
 
 def _join_hooks(model: Watched) -> None:
@@ -129,6 +200,8 @@ def _run_layer(model: Watched, layer: int, forward: Forward, args: Args, kwargs:
             new = _fire(model, Site("residual", layer), stream)
         if new is not None:
             args, kwargs = replaced(args, stream, new), replaced(kwargs, stream, new)
+            if not in_backward():
+                model.calls.current.streams[layer] = new
     return forward(*args, **kwargs)
 
 

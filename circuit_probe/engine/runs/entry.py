@@ -24,6 +24,7 @@ from typing import Any, TypeAlias, TypeVar, cast, get_args, get_type_hints
 import torch
 from typing_extensions import Unpack
 
+from circuit_probe.engine.open_blocks import edits_must_reach, refuse_copy
 from circuit_probe.engine.options import MEANINGS, Options, ScoringOptions
 from circuit_probe.engine.runs.room import opened_sessions, within_memory
 from circuit_probe.engine.runs.session import Session
@@ -57,7 +58,8 @@ def analysis(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return guarded(lambda: within_memory(function, args, kwargs))
+        with edits_must_reach(function.__name__):
+            return guarded(lambda: within_memory(function, args, kwargs))
 
     call.__signature__ = signature  # type: ignore[attr-defined]
     explained = "\n".join(f"{name}: {MEANINGS[name]}" for name in shared)
@@ -79,7 +81,10 @@ def open_session(model: Model, **options: Unpack[ScoringOptions]) -> Session:
         session = model.with_options(**options)
     else:
         checked = Options(**options)
-        session = _prepared(take(model, checked.tokenizer, checked.dtype), checked)
+        subject = take(model, checked.tokenizer, checked.dtype)
+        if subject.loaded_by_name:
+            refuse_copy(subject.adapter.name)
+        session = _prepared(subject, checked)
     opened_sessions.get([]).append(session)
     return session
 
@@ -129,10 +134,11 @@ def _with_options_listed(function: Callable[..., Any]) -> tuple[inspect.Signatur
 def uncompiled(changes: Changes, subject: Subject) -> None:
     """Compiled code would not call our wrappers."""
     if subject.compiled:
-        changes.share(_force_eager)
+        changes.share(force_eager)
 
 
-def _force_eager(changes: Changes) -> None:
+def force_eager(changes: Changes) -> None:
+    """For `changes.share`: whatever was compiled, or will be, runs as plain Python."""
     stance = torch.compiler.set_stance("force_eager")
     changes.later(stance.__exit__, None, None, None)
 

@@ -61,7 +61,7 @@ def run(
             raise Stop
         return result
 
-    edits = [] if this_thread.in_trial else open_edit_hooks(model.adapter, tokens)
+    edits = [] if this_thread.in_trial else open_edit_hooks(model.adapter, tokens, logits_at)
     if shortcut is not None and (first := shortcut.first_layer):
         if any(site.dictionary and site.layer == first for site, _ in edits):
             # A remembered stream does not say what its features were edited to.

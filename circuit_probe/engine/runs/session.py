@@ -15,7 +15,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from circuit_probe.argument_types import PromptsLike
-from circuit_probe.engine.open_blocks import editing_blocks, open_edit_notes
+from circuit_probe.engine.open_blocks import announce, editing_blocks, open_edit_notes
 from circuit_probe.engine.options import Options, ScoringOptions
 from circuit_probe.engine.runs.custom_forwards import custom_forwards
 from circuit_probe.engine.runs.forward_pass import run
@@ -117,26 +117,22 @@ class Session(PreparedModel):
             )
         return self.own_prompts(given)
 
-    def own_prompts(self, given: PromptsLike, *, continue_reply: bool = False) -> Prompts:
-        """With `continue_reply`, a chat that ends in the assistant's turn is left open."""
-        return read_prompts(
-            given,
-            self.vocabulary,
-            self.n_ctx,
-            prepend_bos=self.options.prepend_bos,
-            truncate=self.options.truncate,
-            continue_reply=continue_reply,
-        )
+    def own_prompts(self, given: PromptsLike, *, continue_reply: bool = True) -> Prompts:
+        """The user's text, chats or ids, checked against the model."""
+        bos, truncate = self.options.prepend_bos, self.options.truncate
+        read = read_prompts(given, self.vocabulary, self.n_ctx, prepend_bos=bos, truncate=truncate)
+        announce(self.adapter, read)
+        return read
 
-    def one_prompt(self, given: PromptsLike, *, continue_reply: bool = False) -> Prompts:
-        if len(prompts := self.own_prompts(given, continue_reply=continue_reply)) != 1:
+    def one_prompt(self, given: PromptsLike, *, continue_reply: bool = True) -> Prompts:
+        if len(prompts := self.own_prompts(given)) != 1:
             raise InputError(f"This takes one prompt, and was given {len(prompts)}.")
         return prompts
 
-    def prompts_in_parts(self, given: Any, *, continue_reply: bool = False) -> Iterator[Prompts]:
+    def prompts_in_parts(self, given: Any) -> Iterator[Prompts]:
         """A generator or a streamed dataset is read a part at a time. Anything else is one part."""
         if not is_streamed(given):
-            yield self.own_prompts(given, continue_reply=continue_reply)
+            yield self.own_prompts(given)
             return
         rest, done = iter(given), 0
         part = list(islice(rest, _PROMPTS_AT_ONCE))
@@ -145,7 +141,7 @@ class Session(PreparedModel):
             return
         while part:
             try:
-                read = self.own_prompts(part, continue_reply=continue_reply)
+                read = self.own_prompts(part)
             except InputError as error:
                 raise InputError(
                     f"Counting from prompt {done}: {error}" if done else error

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from builders import random_ids, random_toy, tiny
+from chat_templates import chat, chat_model
 
 import circuit_probe as cp
 
@@ -64,3 +65,60 @@ def test_the_ablated_in_context_score_is_paired_by_prompt(method):
 def test_a_method_with_no_heads_to_ablate_is_refused(wired):
     with pytest.raises(cp.InputError, match="Name its heads in ablate"):
         cp.token_losses(wired, "abab", method="zero")
+
+
+REPLIES = ["Paris" + " one two" * 5, "Madrid" + " red blue cat" * 7]
+CHATS = [chat("What is the capital of France?", REPLIES[0]), chat("Spain", REPLIES[1])]
+
+
+@torch.no_grad()
+def reply_losses(model):
+    """Each chat's, on the tokens that follow the template's opening of the reply."""
+    found, tokenizer = [], model.tokenizer
+    for asked, reply in CHATS:
+        start = tokenizer.apply_chat_template([asked], add_generation_prompt=True, tokenize=False)
+        before, after = (tokenizer.encode(text) for text in (start, reply["content"]))
+        logits = model(torch.tensor([before + after])).logits[0, len(before) - 1 : -1]
+        found.append(F.cross_entropy(logits, torch.tensor(after), reduction="none").numpy())
+    return found
+
+
+def test_averaged_losses_count_the_assistants_tokens():
+    class Losses(cp.Pass):
+        def on_loss(self, view):
+            self.mean = float(view.loss.nanmean(1).mean())
+
+    model, seen = chat_model(), Losses()
+    clean = reply_losses(model)
+    with cp.ablated(model, "L1H0", method="zero"):
+        ablated = reply_losses(model)
+    means = [np.mean([each.mean() for each in losses]) for losses in (clean, ablated)]
+    for positions in (None, "reply", "generated", cp.Span(REPLIES)):
+        table = cp.ablate_heads(model, "L1H0", CHATS, method="zero", positions=positions)
+        np.testing.assert_allclose(table[["loss_clean", "loss_ablated"]].iloc[0], means, atol=1e-4)
+    cp.run(model, CHATS, seen)
+    assert seen.mean == pytest.approx(means[0], abs=1e-4)
+    whole, listed = (cp.token_losses(model, CHATS, positions=at) for at in (None, "reply"))
+    for table in (whole.query("role == 'assistant'"), listed):
+        np.testing.assert_allclose(table["loss"], np.concatenate(clean), atol=1e-4)
+
+    assert list(map(len, clean)) == [12, 24]
+    expected = np.mean([clean[0][-1] - clean[0][1], clean[1][-2:].mean() - clean[1][2:4].mean()])
+    assert cp.in_context_score(model, CHATS)["score"].item() == pytest.approx(expected, abs=1e-4)
+    table = cp.in_context_score(model, CHATS, early="user", late="reply")
+    user = whole.query("role == 'user'").groupby("prompt_index")["loss"].mean().mean()
+    np.testing.assert_allclose(table.iloc[0, :2], [user, means[0]], atol=1e-4)
+
+
+def test_a_mean_of_nothing_or_of_unlike_things_is_refused():
+    model = chat_model()
+    for chats, positions, message in [
+        ([chat("Yes", "")], None, "reply is empty"),
+        ([CHATS[0], chat("Yes")], None, "prompt 1 has none"),
+        (CHATS, "system", "has no system message"),
+        (CHATS, 0, "nothing predicts the first"),
+    ]:
+        with pytest.raises(cp.InputError, match=message):
+            cp.ablate_heads(model, "L1H0", chats, positions=positions)
+    with pytest.raises(cp.InputError, match="none of the assistant's tokens"):
+        cp.in_context_score(model, CHATS, early=(1, 4))

@@ -6,6 +6,8 @@ import pandas as pd
 import pytest
 import torch
 from builders import letters, random_ids, random_toy, tiny
+from chat_templates import chat, chat_model
+from transformers import GenerationConfig
 
 import circuit_probe as cp
 from circuit_probe.analyses.recording import activation_folder, record
@@ -34,6 +36,10 @@ def assert_same(found, expected):
         ([2, 0, -1], [[0, 2, 3], [0, 2]]),
         ("b", [[2], [0]]),
         (["a b", "d"], [[2], [2]]),
+        ("end", [[3], [2]]),
+        ({0, 1}, [[0, 1], [0, 1]]),
+        ([[2], []], [[2], []]),
+        (cp.Span(["a b", "e d"]), [[1, 2], [1, 2]]),
     ],
 )
 @torch.no_grad()
@@ -91,8 +97,10 @@ def test_the_same_call_finishes_a_folder_after_a_crash(
     monkeypatch.setattr(activation_folder.ActivationFolder, "write", crashing)
     with pytest.raises(KeyboardInterrupt):
         cp.record(model, iter(PROMPTS), AT, out=tmp_path)
-    with pytest.warns(UserWarning, match="unfinished"):
-        assert cp.read_activations(tmp_path).index["prompt_index"].nunique() == 2 * crash_after
+    with pytest.raises(cp.InputError, match="is unfinished.*unfinished=True"):
+        cp.read_activations(tmp_path)
+    part = cp.read_activations(tmp_path, unfinished=True)
+    assert part.index["prompt_index"].nunique() == 2 * crash_after
     expected = cp.record(model, PROMPTS, AT)
     assert_same(cp.record(model, iter(PROMPTS), AT, out=tmp_path), expected)
     assert_same(cp.record(model, PROMPTS, AT, out=tmp_path), expected)
@@ -107,9 +115,9 @@ def test_the_same_call_finishes_a_folder_after_a_crash(
     [
         ({"prompts": PROMPTS[::-1]}, "its prompts differ"),
         ({"prompts": PROMPTS[:4]}, "it has more prompts"),
-        ({"at": "L1"}, "its at is"),
-        ({"positions": -1}, "its positions is None"),
-        ({"model": random_toy(seed=1)}, "its weights_checksum is"),
+        ({"at": "L1"}, "at=.*L0H2"),
+        ({"positions": -1}, "positions=None"),
+        ({"model": random_toy(seed=1)}, "weights_checksum="),
     ],
 )
 def test_a_folder_is_never_mixed_with_another_recording(tmp_path, small_shards, change, message):
@@ -129,8 +137,13 @@ def test_a_damaged_or_newer_folder_is_refused(tmp_path):
     shard.unlink()
     with pytest.raises(cp.InputError, match="Cannot read.*00000"):
         cp.read_activations(tmp_path)["L1"]
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
-    with pytest.raises(cp.InputError, match="version 2"):
+    whole = json.loads(manifest.read_text())
+    for damage in ({"shards": [{}]}, {"shards": [3]}, {"widths": {}}, {"attrs": {}}, {"shards": 1}):
+        manifest.write_text(json.dumps(whole | damage))
+        with pytest.raises(cp.InputError, match="activations.json is damaged"):
+            cp.read_activations(tmp_path)
+    manifest.write_text(json.dumps(whole | {"format_version": 3}))
+    with pytest.raises(cp.InputError, match="version 3"):
         cp.read_activations(tmp_path)
     with pytest.raises(cp.InputError, match="not a recording"):
         cp.read_activations(tmp_path / "index")
@@ -166,10 +179,48 @@ def test_padding_after_a_text_has_ended_and_rejected_guesses_are_not_rows(guesse
     assert_same(seen, cp.record(model, texts, "L1"))
 
 
-def test_padded_ids_with_no_mask_get_a_warning():
-    model = cp.load("toy-2l")
-    with pytest.warns(UserWarning, match="looks padded"), cp.attach(model, cp.Activations("L1")):
-        model(model.to_tokens(["The cat sat on the mat", "A"]))
+@pytest.mark.parametrize("form", ["merged", "keyword", "position", "stop_strings"])
+def test_generate_is_followed_by_the_settings_that_transformers_uses(form):
+    model, seen = chat_model(), cp.Activations("L1")
+    tokens = torch.tensor([[309, 310, 311], [300, 301, 302]])
+    free = model.generate(tokens, max_new_tokens=6).tolist()
+
+    def generate(**settings):
+        config = GenerationConfig(max_new_tokens=6)
+        (model.generation_config if form == "merged" else config).update(**settings)
+        if form == "position":
+            return model.generate(tokens, config, tokenizer=model.tokenizer)
+        return model.generate(tokens, generation_config=config, tokenizer=model.tokenizer)
+
+    ending = {"eos_token_id": free[0][5]}
+    if form == "stop_strings":
+        ending = {"stop_strings": model.tokenizer.decode(free[0][5])}
+    with cp.attach(model, seen):
+        texts = generate(**ending)
+    assert texts[0, 6:].tolist() == [model.tokenizer.pad_token_id] * 3
+    assert_same(seen, cp.record(model, [free[0][:5], free[1][:-1]], "L1"))
+    with pytest.raises(cp.InputError, match="Beam"), cp.attach(model, cp.Activations("L1")):
+        generate(num_beams=2)
+
+
+def test_a_folder_made_under_the_users_code_is_checked_row_by_row(tmp_path, small_shards):
+    model = random_toy()
+
+    def recorded(scale):
+        edit = cp.Edit("L0", apply=lambda x: x * (scale if len(x) == 3 else 1))
+        with cp.edited(model, edit):
+            return cp.record(model, PROMPTS, "L1", out=tmp_path)["L1"]
+
+    assert recorded(2).equal(recorded(2))
+    with pytest.raises(cp.InputError, match="gives another L1, from prompt 2 on"):
+        recorded(3)
+
+
+def test_a_folder_takes_each_prompts_own_positions(tmp_path, small_shards):
+    model, own = random_toy(), [[0], range(9), [], [], [-1], [], []]
+    found = cp.record(model, PROMPTS, AT, positions=own, out=tmp_path)
+    assert_same(found, cp.record(model, PROMPTS, AT, positions=own))
+    assert found.index["position"].tolist() == [0, *range(9), 5]
 
 
 def test_activations_can_be_pickled(tmp_path):
@@ -178,10 +229,16 @@ def test_activations_can_be_pickled(tmp_path):
         assert_same(pickle.loads(pickle.dumps(found)), found)
 
 
-def test_a_folder_of_version_1_opens(wired):
-    stored = cp.read_activations(Path(__file__).parents[2] / "formats/activations/v1")
+def test_folders_of_each_version_open(wired):
+    samples = Path(__file__).parents[2] / "formats/activations"
+    stored = cp.read_activations(samples / "v1")
     assert stored.index["token"].tolist()[1:4] == ["a", "b", "a"]
     assert_same(stored, cp.record(wired, ["aba", "c"], ["L0H0", "L1H0.k"]))
+    stored = cp.read_activations(samples / "v2")
+    assert stored.index["role"].tolist() == ["user", "user", "template", "assistant"]
+    torch.testing.assert_close(
+        stored["L0H0"], cp.record(wired, "ab:c", "L0H0", prepend_bos=False)["L0H0"]
+    )
 
 
 def test_bad_input_is_refused_before_the_model_is_run(tmp_path, monkeypatch):
@@ -193,6 +250,10 @@ def test_bad_input_is_refused_before_the_model_is_run(tmp_path, monkeypatch):
             cp.record(model, PROMPTS, "L1", positions=3, out=out)
         with pytest.raises(cp.InputError, match="Prompt 1"):
             cp.record(model, ["a b", "c"], "L1", positions="a", tokenizer=letters(), out=out)
+        with pytest.raises(cp.InputError, match="two ways"):
+            cp.record(model, PROMPTS, "L1", positions=[len(p) - 1 for p in PROMPTS], out=out)
+    with pytest.raises(cp.InputError, match="out is empty"):
+        cp.record(model, PROMPTS, "L1", out="")
     with pytest.raises(cp.InputError, match="44 rows of 16 numbers.*max_bytes"):
         cp.run(model, PROMPTS, cp.Activations("L1", max_bytes=1000))
     (tmp_path / "notes.txt").touch()
@@ -207,23 +268,32 @@ def test_bad_input_is_refused_before_the_model_is_run(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("form", ["memory", "folder", "streamed"])
-def test_the_assistants_reply_is_left_open_as_in_a_task(form, tmp_path):
-    tokenizer, out = letters(), None if form == "memory" else tmp_path / "out"
-    tokenizer.chat_template = "{% for m in messages %}{{ m.content }} g {% endfor %}"
-    chats = [[{"role": "user", "content": "a b"}, {"role": "assistant", "content": "c"}]]
-    chats = iter(chats) if form == "streamed" else chats
-    found = cp.record(random_toy(), chats, "L1", out=out, tokenizer=tokenizer)
-    assert found.index["token_id"].tolist() == [1, 2, 7, 3]
+def test_a_chat_has_roles_and_the_ids_that_a_loss_reads(form, tmp_path):
+    model, chats = chat_model("qwen3"), [chat("Yes", "No"), chat("cat dog", system="one")]
+    options = {"chat_template_kwargs": {"enable_thinking": False}}
+
+    def index(name, **more):
+        given = iter(chats) if form == "streamed" else chats
+        out = None if form == "memory" else tmp_path / name
+        return cp.record(model, given, "L1", out=out, **more, **options).index
+
+    whole, losses = index("whole"), cp.token_losses(model, chats, **options)
+    assert whole.query("position > 0")["token_id"].tolist() == losses["next_token_id"].tolist()
+    assert whole.query("position > 0")["role"].tolist() == losses["role"].tolist()
+    said = whole.groupby("role")["token"].agg("".join)
+    assert said[["system", "user", "assistant"]].tolist() == ["one", "Yescat dog", "No"]
+    assert said["template"].count("</think>") == 2
+    user = whole.query("role == 'user'").reset_index(drop=True)
+    pd.testing.assert_frame_equal(index("user", positions="user"), user)
 
 
-def test_positions_that_would_be_misread_are_refused_or_warned_of():
+def test_positions_that_would_be_misread_are_refused():
     for given in ({0: 3, 1: 2}, b"cat", {" cat", " dog"}):
-        with pytest.raises(cp.InputError, match="positions is"):
+        with pytest.raises(cp.InputError, match="positions? is"):
             cp.Activations("L1", positions=given)
-    with pytest.raises(cp.InputError, match="is a set"):
-        cp.Task(["b c", "a c"], ["d c", "e c"], positions={"first": {"b", "a"}})
-    with pytest.warns(UserWarning, match="one index for each prompt"):
-        cp.Edit("L1", add=1, positions=[2, 3, 2])
+    model, seen = random_toy(), cp.Activations("L1", positions=9)
+    with pytest.raises(cp.InputError, match="No prompt had the position 9"), cp.attach(model, seen):
+        model(random_ids(1, 4))
 
 
 def test_activations_can_be_asked_what_they_hold():

@@ -1,3 +1,5 @@
+from importlib.resources import files
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -98,6 +100,8 @@ def test_scores_inside_an_ablation_show_its_effect(wired):
 def test_bad_input_is_named(wired):
     with pytest.raises(cp.InputError, match="method"):
         cp.ablate_heads(wired, "L0H0", method="drop")
+    with pytest.raises(cp.InputError, match="truncate is 'False'"):
+        cp.ablate_heads(wired, "L0H0", "abab", truncate="False")
     with pytest.raises(cp.InputError, match="other than the one"):
         cp.ablate_heads(wired, "L0H0", "abab", method="resample")
     with pytest.raises(cp.InputError, match="Prompt 1 has no token to predict"):
@@ -177,3 +181,12 @@ def test_the_loss_can_count_only_the_tokens_that_induction_predicts(wired):
     assert table["loss_change"].item() == pytest.approx(expected, abs=1e-5)
     with pytest.raises(cp.InputError, match="predicts none"):
         cp.ablate_heads(wired, "L1H0", "xyz", **options)
+
+
+def test_with_no_reference_means_come_from_text():
+    model, prompt = cp.load("toy-2l"), "The cat sat on the mat."
+    text = files("circuit_probe.inputs.prompts").joinpath("reference_text.txt").read_text("utf-8")
+    expected = cp.token_losses(model, prompt, ablate="L0H3", reference=text.splitlines())
+    with cp.ablated(model, "L0H3"):
+        found = cp.token_losses(model, prompt)
+    np.testing.assert_allclose(found["loss"], expected["loss_ablated"], atol=1e-4)

@@ -9,6 +9,7 @@ import plain_hooks
 import pytest
 import torch
 from builders import FAMILIES, letters, random_ids, random_toy, tiny, tiny_bridge
+from chat_templates import chat, chat_model
 from plain_hooks import greedy, hooked, layers_of, uncached
 
 import circuit_probe as cp
@@ -24,6 +25,10 @@ POSITIONS = {
     "text": ("c", lambda ids: [len(ids) - 1 - ids[::-1].index(3)]),
     "prompt": ("prompt", lambda ids: slice(len(ids))),
     "generated": ("generated", lambda ids: slice(len(ids) - 1, None)),
+    "several": (
+        ["end", slice(-9, 1), cp.Span("b"), slice(7, None, 3)],
+        lambda ids: sorted({len(ids) - 1, 0, len(ids) - 1 - ids[::-1].index(2), 7, 10, 13}),
+    ),
 }
 
 
@@ -70,7 +75,6 @@ def test_recordings_and_steered_text_equal_plain_hooks_with_no_cache(family):
     assert table["text_ids"].tolist() != table["text_edited_ids"].tolist()
 
 
-@pytest.mark.parametrize("positions", POSITIONS)
 @pytest.mark.parametrize(
     ("family", "cache"),
     [
@@ -82,21 +86,42 @@ def test_recordings_and_steered_text_equal_plain_hooks_with_no_cache(family):
         ("mistral", {"cache_implementation": "static"}),
     ],
 )
-def test_a_position_is_the_same_token_under_any_cache_and_left_padding(family, cache, positions):
-    model, (given, meaning) = tiny(family), POSITIONS[positions]
-    with cp.edited(model, cp.Edit("L1", add=VECTOR, positions=given), tokenizer=letters()):
-        found = torch.stack(model.generate(**padded(PROMPTS, "left"), **STEPS, **cache).logits, 1)
-    for prompt, logits in zip(PROMPTS, found, strict=True):
-        with hooked(layers_of(model)[1], slice(None), adding(VECTOR, meaning(prompt))):
-            expected = greedy(uncached(model), prompt, 5)[1]
-        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+def test_a_position_is_the_same_token_under_any_cache_and_left_padding(family, cache):
+    model, tokenizer = tiny(family), letters()
+    for given, meaning in POSITIONS.values():
+        with cp.edited(model, cp.Edit("L1", add=VECTOR, positions=given), tokenizer=tokenizer):
+            found = model.generate(**padded(PROMPTS, "left"), **STEPS, **cache).logits
+        for prompt, logits in zip(PROMPTS, torch.stack(found, 1), strict=True):
+            with hooked(layers_of(model)[1], slice(None), adding(VECTOR, meaning(prompt))):
+                expected = greedy(uncached(model), prompt, 5)[1]
+            torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@torch.no_grad()
+def test_each_prompts_own_positions_as_lists_or_as_a_mask(side):
+    model, batch = tiny("llama"), padded(PROMPTS, side)
+    real = batch["attention_mask"].bool()
+    for own in ([[2, 5], [1]], batch["input_ids"] == 3):
+        edit = cp.Edit("L1", add=VECTOR, positions=own)
+        with cp.edited(model, [edit]):
+            found = model(**batch).logits[real]
+        expected, texts = [], []
+        for prompt, at in zip(PROMPTS, ([2, 5], [1]), strict=True):
+            with hooked(layers_of(model)[1], slice(None), adding(VECTOR, at)):
+                expected.append(model(torch.tensor([prompt])).logits[0])
+                texts.append(until_end(greedy(uncached(model), prompt, 2)[0]))
+        torch.testing.assert_close(found, torch.cat(expected), atol=1e-4, rtol=1e-4)
+        table = cp.generate(model, batch, [edit], max_new_tokens=2, batch_size=1)
+        assert table["text_edited_ids"].tolist() == texts
+        assert cp.record(model, batch, "L1", positions=own).index["position"].tolist() == [2, 5, 1]
 
 
 @pytest.mark.parametrize("cache", [None, "static"])
 @pytest.mark.parametrize("method", ["keys", "resample"])
 def test_cached_keys_and_resampled_heads_are_as_with_no_cache(cache, method):
     model, batch = tiny("mistral"), padded(PROMPTS, "left")
-    edits = cp.Edit("L0H1.k", scale=-2, positions=[-1, 9]), cp.Edit("L1H0.v", set=1, positions=-2)
+    edits = cp.Edit("L0H1.k", scale=-2, positions={-1, 9}), cp.Edit("L1H0.v", set=1, positions=-2)
 
     def logits(**options):
         resampled = cp.ablated(model, "L0H1", method="resample", reference=random_ids(5, 12))
@@ -188,7 +213,7 @@ def test_each_place_and_each_change_equals_a_transformer_lens_hook(place, change
         x[:, 3:5, unit] = by_hand(x[:, 3:5, unit])
         return x
 
-    with cp.edited(model, cp.Edit(place, positions=[3, -3], **change)):
+    with cp.edited(model, cp.Edit(place, positions={3, -3}, **change)):
         found = model(tokens)
     expected = model.run_with_hooks(tokens, fwd_hooks=[(name, edit)])
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
@@ -309,7 +334,7 @@ def test_ablated_takes_any_place():
 
 def test_a_bridge_is_recorded_and_steered_as_the_model_inside_it(tmp_path):
     bridge, model = tiny_bridge("llama", tmp_path), tiny("llama")
-    edit, at = cp.Edit("L1", add=VECTOR, positions=[-2, 10]), ["L1", "L0H1", "L1N", "final"]
+    edit, at = cp.Edit("L1", add=VECTOR, positions={-2, 10}), ["L1", "L0H1", "L1N", "final"]
     found, expected = (cp.generate(m, PROMPTS, edit, max_new_tokens=5) for m in (bridge, model))
     for column in ("text_ids", "text_edited_ids"):
         assert found[column].tolist() == expected[column].tolist()
@@ -330,7 +355,10 @@ def test_a_bridge_is_recorded_and_steered_as_the_model_inside_it(tmp_path):
         (lambda: cp.Edit("L1", add=float("nan")), "NaN"),
         (lambda: cp.Edit("L1", remove=torch.zeros(32)), "no direction"),
         (lambda: cp.Edit("L1", apply=3), "must be a function"),
-        (lambda: cp.Edit("L1", add=1, positions=[1, "a"]), "must be an index"),
+        (lambda: cp.Edit("L1", add=1, positions=[1, 0.5]), "must be an index"),
+        (lambda: cp.Edit("L1", add=1, positions=[1, 2]), r"two ways.*\[\[1\], \[2\]\]"),
+        (lambda: cp.Edit("L1", add=1, positions="user"), "not a chat"),
+        (lambda: cp.Edit("L1", apply=lambda x, hook: x), "function of one argument"),
         (lambda: cp.Edit("L1", add=1, position=1), "Did you mean 'positions'"),
         (lambda: cp.Edit("L1", add=torch.ones(31)), r"\(31,\), but L1 has 32"),
         (lambda: cp.Edit("L1H0", add=torch.ones(32)), "L1H0 has 8"),
@@ -340,9 +368,12 @@ def test_a_bridge_is_recorded_and_steered_as_the_model_inside_it(tmp_path):
         (lambda: cp.Edit("MIX0", add=1), "has no mixer"),
         (lambda: cp.Edit("L0.F1", add=1), "with_features"),
         (lambda: cp.Edit("L1", add=1, positions="g"), "Prompt 0"),
-        (lambda: cp.Edit("L1", add=1, positions=["a", "b", "c"]), "3 texts for 2 prompts"),
+        (
+            lambda: cp.Edit("L1", add=1, positions=["a", "b", "c"]),
+            r"for 3 prompt\(s\), but there are 2",
+        ),
         (lambda: cp.Edit("L1", apply=lambda x: x.sum()), "same shape"),
-        (lambda: [cp.Edit("L1", add=1)], "separate arguments"),
+        (lambda: ["L1"], "is not an edit"),
     ],
 )
 def test_bad_input_is_named(edit, message):
@@ -363,15 +394,90 @@ def test_rows_are_never_matched_with_the_wrong_prompt():
         with pytest.raises(cp.InputError, match="reordered"):
             model(torch.tensor([[1], [2]]), attention_mask=mask, past_key_values=cache)
     two_texts = cp.edited(model, cp.Edit("L1", add=1, positions=["a", "b"]), tokenizer=letters())
-    with two_texts, pytest.raises(cp.InputError, match="2 texts for 4 prompts"):
+    with two_texts, pytest.raises(cp.InputError, match=r"for 2 prompt\(s\), but there are 4"):
         model(torch.tensor([[1, 2]] * 4))
 
 
-def test_a_position_that_is_never_reached_gets_a_warning():
-    model, edit = random_toy(), cp.Edit("L1", add=1, positions=[2, 9, -8])
-    with pytest.warns(UserWarning) as caught, cp.edited(model, edit):
+@pytest.mark.parametrize("position", [9, -8])
+def test_a_position_that_is_never_reached_is_refused(position):
+    model, edit = random_toy(), cp.Edit("L1", add=1, positions={2, position})
+    with pytest.raises(cp.InputError, match=f"the position {position},"), cp.edited(model, edit):
         model(random_ids(2, 5))
-    assert [str(w.message).split(",")[0][-2:] for w in caught] == ["-8", " 9"]
+
+
+def test_an_edit_that_reaches_nothing_that_is_measured_is_refused(wired):
+    edit = cp.Edit("L1H0", scale=0, positions="generated")
+    with cp.edited(wired, edit):
+        assert cp.generate(wired, "abcab", max_new_tokens=1)["text"].item() != "c"
+        with pytest.raises(cp.InputError, match="reaches nothing that cp.token_losses measures"):
+            cp.token_losses(wired, "abcabc")
+    with cp.edited(wired, edit, prompt_length=6):
+        assert cp.token_losses(wired, "abcabc")["loss"].iloc[-1] > 1
+    with pytest.raises(cp.InputError, match="No forward pass"), cp.edited(wired, edit):
+        cp.record(wired, "abc", "L0H0")
+
+
+@pytest.mark.parametrize("kind", ["edited", "ablated"])
+def test_a_block_never_passes_off_another_models_result(wired, kind):
+    def block():
+        edit = cp.Edit("L1H0", scale=0) if kind == "edited" else "L1H0"
+        return getattr(cp, kind)(wired, edit)
+
+    with block():
+        cp.token_losses(wired, "abcab")
+        cp.token_losses(random_toy(), [1, 2])
+        with pytest.raises(cp.InputError, match="loads its own copy of wired-2l"):
+            cp.token_losses("wired-2l", "abcab")
+    with pytest.raises(cp.InputError, match="No forward pass"), block():
+        cp.token_losses(copy.deepcopy(wired), "abcab")
+    with pytest.warns(UserWarning, match="No forward pass"), block():
+        pass
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bloom"])
+@torch.no_grad()
+def test_hidden_states_show_an_edit_of_the_stream(family):
+    model, tokens = tiny(family), random_ids(1, 4)
+    clean = model(tokens, output_hidden_states=True).hidden_states
+    with cp.edited(model, cp.Edit("L1", add=VECTOR)):
+        found = model(tokens, output_hidden_states=True).hidden_states
+        plain = model.base_model(tokens, output_hidden_states=True, return_dict=False)[-1]
+    for each in (found, plain):
+        torch.testing.assert_close(each[:2], (clean[0], clean[1] + VECTOR))
+
+
+@pytest.mark.parametrize("change", ["add", "set", "scale", "remove"])
+def test_a_tensor_from_inference_mode_lets_gradients_through(change):
+    model, tokens, found = tiny("gpt2"), random_ids(1, 4), []
+    with torch.inference_mode():
+        frozen = VECTOR.clone()
+    for vector in (frozen, VECTOR):
+        with cp.edited(model, cp.Edit("L1", positions=1, **{change: vector})):
+            loss = model(tokens, labels=tokens).loss
+        found.append(torch.autograd.grad(loss, model.transformer.wpe.weight))
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("shape", ["smollm2", "gemma"])
+@torch.no_grad()
+def test_roles_choose_the_same_tokens_in_an_analysis_and_in_the_users_own_passes(shape):
+    model, turns = chat_model(shape), chat("Name the user", "cat dog red")
+    index = cp.record(model, [turns], "L0").index
+    ids = torch.tensor([index["token_id"].tolist()])
+    user, reply = (index.index[index["role"] == role].tolist() for role in ("user", "assistant"))
+    assert "".join(index["token"][user]) == "Name the user"
+    for positions, at in [("user", user), ("generated", [i - 1 for i in reply])]:
+        with hooked(layers_of(model)[1], slice(None), adding(VECTOR, at)):
+            expected = cp.token_losses(model, [turns])["loss"]
+        with cp.edited(model, cp.Edit("L1", add=VECTOR, positions=positions)):
+            np.testing.assert_allclose(cp.token_losses(model, [turns])["loss"], expected, atol=1e-4)
+            own = torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], ids[0, 1:])
+        assert float(own) == pytest.approx(expected.mean(), abs=1e-4)
+    table = cp.generate(
+        model, [turns], cp.Edit("L1", add=VECTOR, positions="user"), max_new_tokens=2
+    )
+    with hooked(layers_of(model)[1], slice(None), adding(VECTOR, user)):
+        assert table["text_edited_ids"].item() == greedy(uncached(model), ids[0].tolist(), 2)[0]
 
 
 @pytest.mark.parametrize("stop", [KeyboardInterrupt, RuntimeError])

@@ -113,17 +113,33 @@ def test_an_open_edits_texts_are_not_matched_with_sorted_prompts():
 
 
 @pytest.mark.parametrize("position", [-3, 3])
-def test_a_prompt_too_short_for_an_edit_is_named(position):
+def test_a_prompt_too_short_for_an_edit_is_refused(position):
     edit = cp.Edit("L1", add=1, positions=position)
-    with pytest.warns(UserWarning, match=r"in 1 prompt\(s\), first prompt 1,"):
+    with pytest.raises(cp.InputError, match="cannot reach prompt 1, which has 2 tokens"):
         cp.generate(random_toy(), PROMPTS, edit, max_new_tokens=2)
 
 
-def test_a_block_whose_model_never_ran_says_so(wired, recwarn):
-    edit = cp.Edit("L1H0", scale=0)
-    with cp.edited(wired, edit):
-        cp.generate(wired, "abcab", max_new_tokens=1)
-        cp.token_losses(wired, "abcab")
-    assert not recwarn.list
-    with pytest.warns(UserWarning, match="No forward pass"), cp.edited(wired, edit):
-        assert cp.generate("wired-2l", "abcab", max_new_tokens=1)["text"].item() == "c"
+def test_our_own_batches_do_not_make_a_list_of_positions_unclear():
+    model, edit = tiny("llama"), cp.Edit("L1", scale=-3, positions=[-2, -1])
+    expected = cp.generate(model, PROMPTS, edit, max_new_tokens=2)["text_edited_ids"]
+    with cp.edited(model, edit):
+        table = cp.generate(model, PROMPTS, max_new_tokens=2, batch_size=2)
+        with pytest.raises(cp.InputError, match="two ways"):
+            cp.token_losses(model, PROMPTS[:2])
+    assert table["text_ids"].tolist() == expected.tolist()
+
+
+def test_a_static_cache_is_never_compiled(monkeypatch):
+    model, edit, compiled = tiny("llama"), cp.Edit("L1", scale=-3, positions="prompt"), []
+    expected = cp.generate(model, PROMPTS, edit, max_new_tokens=4)["text_edited_ids"]
+
+    def backend(graph, inputs):
+        compiled.append(graph)
+        return graph
+
+    # As on a GPU, where transformers compiles each step.
+    monkeypatch.setattr(model, "_valid_auto_compile_criteria", lambda *_: True)
+    monkeypatch.setattr(model, "get_compiled_call", lambda _: torch.compile(model, backend=backend))
+    model.generation_config.cache_implementation = "static"
+    found = cp.generate(model, PROMPTS, edit, max_new_tokens=4)["text_edited_ids"]
+    assert found.tolist() == expected.tolist() and not compiled
