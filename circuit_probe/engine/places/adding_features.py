@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from circuit_probe.argument_types import PromptsLike
@@ -20,31 +21,33 @@ from circuit_probe.engine.places.places import site_of
 from circuit_probe.engine.runs.entry import Model, analysis, open_session
 from circuit_probe.engine.runs.feature_sites import host_of_place
 from circuit_probe.engine.runs.session import Session
-from circuit_probe.engine.sites import Recording, Site
-from circuit_probe.errors import InputError, check_choice, first_line, warn
-from circuit_probe.inputs.prompts.encoding import read_prompts
+from circuit_probe.engine.sites import Site
+from circuit_probe.errors import InputError, check_choice, warn
 from circuit_probe.labels import Place, parse_place
 from circuit_probe.models.adapters.selection import is_live
 from circuit_probe.models.anatomy.read_weights import read_norm
+from circuit_probe.models.anatomy.trial_run import differ
 from circuit_probe.models.dictionaries.coders import EncodesAndDecodes, WeightsCoder
 from circuit_probe.models.dictionaries.dictionary import Dictionary, ModelWithFeatures
+from circuit_probe.models.dictionaries.hook_names import HookName, parse_hook
 from circuit_probe.models.dictionaries.library_formats import (
     Described,
     describe_folder,
     describe_object,
 )
+from circuit_probe.models.dictionaries.readings import MIN_EXPLAINED, Reading, Rows, choose
+from circuit_probe.models.hooks.changes import unwatched
+from circuit_probe.models.hooks.module_io import at_input, at_output
+from circuit_probe.progress import track
 
 DictionaryLike: TypeAlias = EncodesAndDecodes | torch.nn.Module | str | os.PathLike[str]
-Rows: TypeAlias = Float[Tensor, "token width"]
+Tap: TypeAlias = Site | tuple[nn.Module, str]
+"""A site, or a module's `"input"` or `"output"`."""
 
 _KINDS = ("embed", "residual", "attention", "mixer", "mlp", "final")
 """The places that can have a dictionary, in the order in which a layer meets them."""
-_MIN_EXPLAINED = 0.5
-"""Published dictionaries explain over this share of the variance. Misplaced ones seldom do."""
 _MAX_TOKENS = 4096
-"""Enough to measure that share, and few enough that their features fit in memory."""
-_ROUNDING = 0.02
-"""How far a token's features may move with the size of the batch, in half precision."""
+"""Enough to measure the explained variance, and few enough that their features fit in memory."""
 _RANDOM_SHAPE = (8, 32)
 """The prompts and tokens of the check, for a model with no tokenizer."""
 _SAMPLE_TEXTS = [
@@ -73,7 +76,10 @@ def with_features(
 
     A dictionary at `"L3"` adds the places `"L3.F17"` for a feature, `"L3.F"` for all of them, and
     `"L3.error"` for what they leave out. They work wherever neurons do. The model's output does not
-    change until they are edited. One that explains under half of the variance gets a warning.
+    change until they are edited.
+
+    Where several tensors could be meant, such as the stream with or without its mean, a dictionary
+    is tried on each. It is fed the one that it clearly explains best, or else it is refused.
 
     Args:
         model: A live model, or whatever `cp.load` takes.
@@ -83,7 +89,7 @@ def with_features(
         prompts: The text on which the explained variance is measured. The default is four short
             passages, or random tokens for a model with no tokenizer.
         centre: Whether the dictionaries were trained on activations with each token's mean
-            subtracted, as TransformerLens gives them. `None` follows each one's config.
+            subtracted, as TransformerLens gives them. `None` finds out for each.
         **options: `prepend_bos`, `truncate`, `tokenizer`, `batch_size` and `dtype`, for that check.
 
     Returns:
@@ -104,15 +110,12 @@ def with_features(
         )
     session = open_session(model, **options)
     places = _places(session, list(dictionaries))
-    described = {}
-    for place, given in zip(places, dictionaries.values(), strict=True):
-        with _naming(place):
-            described[place] = _read(session, place, given)
-    sample = _sample(session, places, prompts)
+    sample = _Sample(session, _batches(session, prompts))
     found = list(session.subject.dictionaries)
-    for place, each in described.items():
+    given = list(zip(places, dictionaries.values(), strict=True))
+    for place, each in track(given, "Checking dictionaries"):
         with _naming(place):
-            found.append(_fitted(session, place, each, sample, centre))
+            found.append(_Fitting(session, place, each, sample).dictionary(centre))
     found.sort(key=lambda d: (host_of_place(session, d.place).layer, _KINDS.index(d.place.kind)))
     if isinstance(model, ModelWithFeatures):
         model = model.original
@@ -142,133 +145,273 @@ def _places(session: Session, labels: list[str]) -> list[Place]:
     return places
 
 
-def _read(session: Session, place: Place, given: DictionaryLike) -> Described:
-    host = host_of_place(session, place)
-    wanted = Place(host.kind, host.layer)
-    if isinstance(given, str | os.PathLike):
-        described = replace(describe_folder(find_dictionary(given, wanted)), source=str(given))
-    else:
-        described = replace(describe_object(given), source=type(given).__name__)
-    if (trained_at := described.trained_at) not in (None, wanted):
-        assert trained_at is not None
-        label = "final" if trained_at == Place("residual", session.n_layers) else trained_at.label
-        raise InputError(f'it was trained on {described.hook}, which is the place "{label}".')
-    if described.is_transcoder and place.kind != "mlp":
-        raise InputError('it is a transcoder, whose place is its MLP, such as "MLP3".')
-    return described
-
-
-def _default_prompts(session: Session) -> PromptsLike:
+def _batches(session: Session, given: PromptsLike | None) -> list[tuple[Tensor, Tensor]]:
+    """The ids and masks of the text of the check."""
     vocabulary = session.vocabulary
-    if vocabulary.tokenizer is None or vocabulary.guessed:
+    if given is None:
         generator = torch.Generator().manual_seed(0)
-        return torch.randint(session.d_vocab, _RANDOM_SHAPE, generator=generator)[
-            :, : session.n_ctx
-        ]
-    bos = session.options.prepend_bos
-    texts = read_prompts(_SAMPLE_TEXTS, vocabulary, None, prepend_bos=bos, truncate=False)
-    return [ids[: session.n_ctx].tolist() for ids in texts.ids]
-
-
-def _sample(session: Session, places: list[Place], given: PromptsLike | None) -> dict[Site, Rows]:
-    """What each place holds, and each MLP reads, on some text."""
-    prompts = session.own_prompts(_default_prompts(session) if given is None else given)
-    sites = [host_of_place(session, place) for place in places]
-    sites += [Site("mlp_input", site.layer) for site in sites if site.kind == "mlp"]
-    parts: dict[Site, list[Rows]] = {site: [] for site in sites}
-    n_tokens = 0
+        rows = [torch.randint(session.d_vocab, _RANDOM_SHAPE, generator=generator)]
+        if vocabulary.tokenizer is not None and not vocabulary.guessed:
+            texts = vocabulary.encode(_SAMPLE_TEXTS, prepend_bos=session.options.prepend_bos)
+            rows = [torch.tensor([ids]) for ids in texts]
+        return [_unpadded(ids[:, : session.n_ctx].to(session.device)) for ids in rows]
+    prompts, found, n_tokens = session.own_prompts(given), [], 0
     for indices in session.plan(prompts):
-        batch, recording = prompts.batch(indices, session.device), Recording()
-        session.run_bare(batch.tokens, recording.hooks(sites))
-        for site, x in recording.items():
-            # The first token's stream is often many times the size of any other's.
-            parts[site].append(x[:, 1:][batch.mask[:, 1:].to(x.device)])
-        if (n_tokens := n_tokens + len(parts[sites[0]][-1])) >= _MAX_TOKENS:
+        batch = prompts.batch(indices, session.device)
+        found.append((batch.tokens, batch.mask))
+        if (n_tokens := n_tokens + int(batch.mask[:, 1:].sum())) >= _MAX_TOKENS:
             break
     if n_tokens < 2:
         raise InputError("prompts must have a few tokens, on which to check the dictionaries.")
-    return {site: torch.cat(rows)[:_MAX_TOKENS] for site, rows in parts.items()}
+    return found
 
 
-def _fitted(
-    session: Session,
-    place: Place,
-    described: Described,
-    sample: dict[Site, Rows],
-    centre: bool | None,
-) -> Dictionary:
-    """Where its config leaves open what it reads, the reading that explains the most is right."""
-    host = host_of_place(session, place)
-    target, coder = sample[host], described.coder
-    if isinstance(coder, WeightsCoder) and set(coder.widths) != {target.shape[1]}:
-        width = next(each for each in coder.widths if each != target.shape[1])
+def _unpadded(tokens: Tensor) -> tuple[Tensor, Tensor]:
+    return tokens, torch.ones_like(tokens).bool()
+
+
+class _Sample:
+    """Some of the model's activations on some batches, with a row for each token."""
+
+    def __init__(self, session: Session, batches: list[tuple[Tensor, Tensor]]) -> None:
+        self._session, self._batches, self._rows = session, batches, dict[Tap, Rows]()
+
+    def read(self, taps: list[Tap]) -> None:
+        """One run reads them all. A module must run before the last of the sites."""
+        parts: dict[Tap, list[Rows]] = {tap: [] for tap in taps}
+
+        @unwatched()
+        def keep(mask: Tensor, tap: Tap, x: Tensor) -> Tensor:
+            # The first token's stream is often many times the size of any other's.
+            parts[tap].append(x.reshape(*mask.shape, -1)[:, 1:][mask[:, 1:].to(x.device)])
+            return x
+
+        for tokens, mask in self._batches:
+            kept = {tap: partial(keep, mask, tap) for tap in parts}
+            self._session.run_bare(
+                tokens,
+                [(tap, hook) for tap, hook in kept.items() if isinstance(tap, Site)],
+                around=[
+                    (tap[0], (at_input if tap[1] == "input" else at_output)(hook))
+                    for tap, hook in kept.items()
+                    if not isinstance(tap, Site)
+                ],
+            )
+        self._rows = {tap: torch.cat(rows)[:_MAX_TOKENS] for tap, rows in parts.items()}
+
+    def __getitem__(self, tap: Tap) -> Rows:
+        return self._rows[tap].to(self._session.device)
+
+
+class _Fitting:
+    """One dictionary, at the place that the user gave it."""
+
+    def __init__(
+        self, session: Session, place: Place, given: DictionaryLike, sample: _Sample
+    ) -> None:
+        self.session, self.place, self.sample = session, place, sample
+        self.host = host = host_of_place(session, place)
+        wanted = Place(host.kind, host.layer)
+
+        def belongs(name: str) -> bool:
+            hook = parse_hook(name)
+            near = hook is not None and host.layer - (hook.layer or 0) in (0, 1)
+            return hook is not None and near and _place_of(session, hook, None)[0] == wanted
+
+        if isinstance(given, str | os.PathLike):
+            folder = find_dictionary(given, belongs)
+            self.described, self.source = describe_folder(folder), str(given)
+        else:
+            self.described, self.source = describe_object(given), type(given).__name__
+        self.hook, self.multiplier = parse_hook(self.described.hook), None
+        if self.hook is not None or "hook_" in self.described.hook:
+            self.multiplier = _check_hook(session, self.described, wanted)
+        if self.described.is_transcoder and place.kind != "mlp":
+            raise InputError('it is a transcoder, whose place is its MLP, such as "MLP3".')
+        self.sublayer = session.stream.find(host.kind, host.layer) if session.has_stream else None
+        self.is_unnamed = self.hook is None and isinstance(self.described.coder, WeightsCoder)
+        """Whether it is a library's, with no word of where it was trained."""
+
+    def dictionary(self, centre: bool | None) -> Dictionary:
+        described, host, sample = self.described, self.host, self.sample
+        norm = self.sublayer.norm if self.sublayer and host.kind == "mlp" else None
+        taps = [host, self._behind(), *self._neighbours(), norm and (norm.module, "input")]
+        taps.append(self.sublayer and Site("residual", host.layer + 1))  # So that its modules end.
+        sample.read([*filter(None, taps)])
+        width = sample[host].shape[1]
+        if isinstance(coder := described.coder, WeightsCoder) and set(coder.widths) != {width}:
+            raise InputError(
+                f"it is {next(each for each in coder.widths if each != width):,} wide, but "
+                f"{self.place.label} of {self.session.name} is {width:,} wide. Was it trained on "
+                "another model?"
+            )
+        readings = [
+            each
+            for output in self._outputs()
+            for reading in self._inputs(output)
+            for each in self._centrings(reading, centre)
+        ]
+        found = choose(readings, self._advice())
+        if not found.explained_variance >= MIN_EXPLAINED:
+            poor = f"explains {found.explained_variance:.0%} of the variance there"
+            if isinstance(coder, WeightsCoder) and None in (self.hook, described.is_transcoder):
+                raise InputError(f"it {poor}, so it may be for another tensor. {self._advice()}")
+            warn(
+                f"The dictionary for {self.place.label} {poor}, so its features say little of what "
+                "the model does. It may be for another place or model. If it was trained on other "
+                "text, pass some of that as prompts."
+            )
+        return found
+
+    def _behind(self) -> Tap | None:
+        """What a module gave, before positions, a norm or a multiplier made it this place."""
+        if self.sublayer is None:
+            return (self.session.anatomy.embed, "output") if self.host.layer == 0 else None
+        writer = self.sublayer.writer
+        is_norm = all(weight.ndim < 2 for weight in writer.parameters()) and self.sublayer.readers
+        return writer, "input" if is_norm else "output"
+
+    def _neighbours(self) -> list[Site]:
+        """The activations nearby, on which a library's dictionary may have been trained instead."""
+        (kind, layer), found = self.host[:2], []
+        places = [Place(kind, each) for each in (layer - 1, layer + 1) if each >= 0]
+        places += [Place(each, layer) for each in ("residual", "attention", "mlp") if each != kind]
+        for place in places if isinstance(self.described.coder, WeightsCoder) else ():
+            is_final = place == Place("residual", self.session.n_layers)
+            with suppress(InputError):
+                found.append(site_of(self.session, Place("final") if is_final else place))
+        has_mlp = Site("mlp", layer) in (*found, self.host)
+        return [*found, Site("mlp_input", layer)] if has_mlp else found
+
+    def _outputs(self) -> Iterator[Reading]:
+        """Each tensor that it may have been trained to give."""
+        target = self.sample[self.host]
+        dictionary = Dictionary(self.place, self.described.coder, source=self.source)
+        plain = Reading(dictionary, target, target, f"at {self.place.label}")
+        yield plain.using(multiplier=self.multiplier or 1.0)
+        tap = self._behind()
+        if self.multiplier is None and tap and self.sample[tap].shape == target.shape:
+            behind, part = self.sample[tap], getattr(self.hook, "part", "")
+            is_open = self.is_unnamed or part.endswith((".hook_out", "hook_embed"))
+            multiplier = _multiple(target, behind)
+            if multiplier is None and (is_open or (self.sublayer and "hook_" not in part)):
+                how = "before a norm" if self.sublayer else "before positions are added"
+                yield plain.varied(how, expected=is_open, usable=False, x=behind, target=behind)
+            elif multiplier not in (None, 1):
+                scaled = plain.using(multiplier=multiplier)
+                yield scaled.varied("before the model's multiplier", expected=is_open)
+        may_be_misplaced = self.is_unnamed and not self.described.is_transcoder
+        for site in self._neighbours() if may_be_misplaced else ():
+            x = self.sample[site]
+            yield Reading(dictionary, x, x, f"at the {site}", expected=False, usable=False)
+
+    def _inputs(self, output: Reading) -> Iterator[Reading]:
+        """Each tensor that it may encode, to give that."""
+        described, sample, coder = self.described, self.sample, self.described.coder
+        if not described.is_transcoder:
+            yield output
+        if described.is_transcoder is False:
+            return
+        if self.host.kind != "mlp":
+            earlier = Site("residual", self.host.layer - 1)
+            if earlier in self._neighbours():
+                how = "as a transcoder of the whole layer"
+                yield output.varied(how, expected=False, usable=False, x=sample[earlier])
+            return
+        normed = sample[Site("mlp_input", self.host.layer)]
+        plain = output.using(is_transcoder=True).varied("as a transcoder", expected=True, x=normed)
+        yield plain
+        if isinstance(coder, WeightsCoder) and "b_in" in coder.weights:
+            weights = {name: weight for name, weight in coder.weights.items() if name != "b_in"}
+            unbiased = plain.using(coder=replace(coder, weights=weights))
+            yield unbiased.varied("that subtracts no bias", expected=True)
+        if self.sublayer is None or (part := self.sublayer.norm) is None:
+            return
+        norm, is_lens = read_norm(self.session.trial, part), self.hook and not self.hook.is_module
+        # TransformerLens may have moved the gain into the MLP's weights.
+        undone = plain.using(undone_norm=(norm.gain, norm.bias))
+        yield undone.varied("that reads before the norm's gain", expected=bool(is_lens))
+        is_open, x = described.hook.endswith("hook_mlp_in"), sample[part.module, "input"]
+        yield plain.varied("that reads before the norm", expected=is_open, usable=False, x=x)
+
+    def _centrings(self, plain: Reading, centre: bool | None) -> list[Reading]:
+        """TransformerLens centres only models with LayerNorm, to which it makes no difference."""
+        session, stated = self.session, self.described.centred
+        if centre is not None:
+            return [plain.using(centred=centre)]
+        centres = session.has_stream and read_norm(session.trial, session.stream.final_norm).centres
+        if not centres or (not stated and plain.keeps_means):
+            return [plain]
+        centred = plain.using(centred=True).varied("with centring", expected=stated is not False)
+        return [centred] if stated else [plain, centred]
+
+    def _advice(self) -> str:
+        described = self.described
+        ways = ["Pass text like its training data as prompts"]
+        if self.is_unnamed:
+            ways.append("give it in a folder that is named for its module, such as layers.3.mlp")
+        if described.is_transcoder is None and isinstance(described.coder, WeightsCoder):
+            ways.append('put "transcode": true or false in its cfg.json')
+        elif described.is_transcoder is None:
+            ways.append("set its is_transcoder to True or False")
+        if described.centred is None:
+            ways.append("pass centre=True or centre=False")
+        return ", or ".join(ways) + "."
+
+
+def _check_hook(session: Session, described: Described, wanted: Place) -> float | None:
+    """Refuse one that was trained elsewhere. Gives the multiplier, where a module settles it."""
+    hook, output = parse_hook(described.hook), described.output_hook
+    transcoder = bool(described.is_transcoder)
+    place, multiplier = _place_of(session, hook, transcoder) if hook else (None, None)
+    if output and ((given := parse_hook(output)) is None or given.usual_place() != place):
+        place = None
+    if place is None:
         raise InputError(
-            f"it is {width:,} wide, but {place.label} of {session.name} is {target.shape[1]:,} "
-            "wide. Was it trained on another model?"
+            f"it was trained on {described.hook}{f' to give {output}' if output else ''}, which in "
+            f"{session.name} is not a place. A dictionary must describe the stream between layers, "
+            "with any positions; or what a sublayer writes, after any norm of its own. A "
+            "transcoder must read its own MLP's input, after the norm."
         )
-    if centre is None:
-        # TransformerLens centres only models with LayerNorm, to which it makes no difference.
-        centre = described.centred and read_norm(session.trial, session.stream.final_norm).centres
-    plain = Dictionary(place, coder, centred=centre, source=described.source)
-    readings = [] if described.is_transcoder else [plain]
-    if place.kind == "mlp" and described.is_transcoder is not False:
-        readings.append(replace(plain, is_transcoder=True))
-    if described.is_transcoder and described.may_read_before_gain:
-        sublayer = session.stream.find("mlp", host.layer)
-        norm = read_norm(session.trial, sublayer.norm if sublayer else None)
-        if norm.gain is not None and norm.bias is not None:
-            readings.insert(0, replace(readings[0], undone_norm=(norm.gain, norm.bias)))
-
-    def measured(reading: Dictionary) -> Dictionary:
-        x = sample[Site("mlp_input", host.layer)] if reading.is_transcoder else target
-        return _measured(reading, x.to(target.device), target)
-
-    best = max(map(measured, readings), key=lambda reading: reading.explained_variance)
-    if not best.explained_variance >= _MIN_EXPLAINED:
-        other = measured(replace(best, centred=not centre)).explained_variance
-        advice = (
-            f"With centre={not centre} it explains {other:.0%}."
-            if other >= _MIN_EXPLAINED
-            else "It may be for another place or model. If it was trained on other text, pass some "
-            "of that as prompts."
-        )
-        warn(
-            f"The dictionary for {place.label} explains {best.explained_variance:.0%} of the "
-            f"variance there, so its features say little of what the model does. {advice}"
-        )
-    return best
+    if place != wanted:
+        label = "final" if place == Place("residual", session.n_layers) else place.label
+        raise InputError(f'it was trained on {described.hook}, which is the place "{label}".')
+    return multiplier
 
 
-def _measured(dictionary: Dictionary, x: Rows, target: Rows) -> Dictionary:
-    """Run it, and fill in its number of features and the share of the variance that it explains."""
+def _place_of(
+    session: Session, hook: HookName, transcoder: bool | None
+) -> tuple[Place | None, float | None]:
+    """The place that a hook names. For a module, also how many times its output the place is."""
+    usual = hook.usual_place(transcoder is not False)
+    module, sites = session.anatomy.embed, [Site("residual", 0)]
+    if hook.layer is not None:
+        if not (hook.is_module and hook.part and hook.layer < session.n_layers):
+            return usual, None
+        try:
+            module = session.anatomy.blocks[hook.layer].get_submodule(hook.part)
+        except AttributeError:  # The model is in another library's form.
+            return usual, None
+        sites = [
+            Site(each.kind, each.layer)
+            for each in session.stream.sublayers
+            if each.layer == hook.layer and (not transcoder or module in each.readers)
+        ]
+        sites.append(Site("residual", hook.layer + 1))
+    sample = _Sample(session, [_unpadded(session.trial.tokens)])
     try:
-        features = dictionary.encode(x)
-        alone = torch.cat([dictionary.encode(x[:1]), dictionary.encode(x[-1:])])
-        dictionary.change(features[:1], features[:1], x[:1])
-        output = dictionary.decode(features, x)
-    except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
-        raise InputError(
-            f"it failed on rows that are {x.shape[1]:,} wide, as that place is: {first_line(error)}"
-        ) from error
-    if output.shape != target.shape:
-        raise InputError(
-            f"its decode gives rows that are {output.shape[1]:,} wide, but that place is "
-            f"{target.shape[1]:,} wide."
-        )
-    if not output.isfinite().all():
-        raise InputError("it gives NaN or infinite numbers.")
-    together = features[[0, -1]]
-    if not isinstance(dictionary.coder, WeightsCoder) and (
-        (alone - together).norm() > _ROUNDING * together.norm()
-    ):
-        raise InputError(
-            "a token's features depend on the other tokens in the batch, or on chance. Put it in "
-            "eval mode; or if it is a BatchTopK, give the folder from its save_inference_model."
-        )
-    unexplained, spread = target - output, target - target.mean(0)
-    if dictionary.centred:
-        unexplained, spread = (each - each.mean(1, keepdim=True) for each in (unexplained, spread))
-    explained = 1 - float(unexplained.square().sum() / spread.square().sum())
-    return replace(dictionary, n_features=features.shape[1], explained_variance=explained)
+        sample.read([(module, "output"), *sites])
+    except (RuntimeError, ValueError, AssertionError):  # It gives no vector for each token.
+        return None, None
+    for site in sites:
+        if multiplier := _multiple(sample[site], sample[module, "output"]):
+            return Place(site.kind, site.layer), multiplier if hook.is_module else None
+    return None, None
+
+
+def _multiple(found: Rows, base: Rows) -> float | None:
+    """How many times `base` is `found`, if it is a multiple."""
+    if found.shape != base.shape:
+        return None
+    factor = float((found * base).sum() / base.square().sum()) if differ(found, base, 1e-5) else 1.0
+    return None if math.isnan(factor) or differ(factor * base, found, 1e-4) else factor

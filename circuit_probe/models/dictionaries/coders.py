@@ -42,12 +42,10 @@ class WeightsCoder:
     """`features = sparse(x @ W_enc + b_enc)`, and `output = features @ W_dec + b_dec`."""
 
     weights: dict[str, Tensor]
-    """By SAE Lens's names, and in its layout."""
+    """By SAE Lens's names, and in its layout. Any `b_in` is subtracted from the input."""
     sparsity: Sparsity
     k: int = 0
     """How many features stay on, under the rules that keep the largest."""
-    subtracts_bias: bool = False
-    """Whether `b_dec` is subtracted from the input."""
     normalising: Normalising = "none"
     restores_scale: bool = True
     """Whether the normalising is undone on the output. A transcoder's is not."""
@@ -62,7 +60,7 @@ class WeightsCoder:
         if self.normalising != "none":
             mean, scale = self._mean_and_scale(x)
             x = (x - mean) / (scale + _LAYER_NORM_EPS * (self.normalising == "layer_norm"))
-        product = (x - w["b_dec"] if self.subtracts_bias else x) @ w["W_enc"]
+        product = (x - w["b_in"] if "b_in" in w else x) @ w["W_enc"]
         if self.sparsity == "gated":
             is_on = product + w["b_gate"] > 0
             return (product * w["r_mag"].exp() + w["b_mag"]).relu() * is_on

@@ -37,6 +37,8 @@ class Dictionary:
         default=None, repr=False
     )
     """The gain and bias of the MLP's norm, for a transcoder that reads from before them."""
+    multiplier: float = 1.0
+    """The place is this many times the tensor that it was trained to give, as in Granite."""
     source: str = ""
     """Its folder or hub name, or the class of the object that it came from."""
     n_features: int = 0
@@ -54,19 +56,24 @@ class Dictionary:
     def decode(self, features: Features, x: Input) -> Output:
         """Affine in the features. `x` gives a skip connection its input, and a token its scale."""
         x = self._as_trained(x)
-        return self.coder.decode(features.to(x.dtype), x)
+        return self._scaled(self.coder.decode(features.to(x.dtype), x))
 
     def change(self, new: Features, old: Features, x: Input) -> Output:
         """`decode(new, x) − decode(old, x)`, which is exactly zero where they are equal."""
-        return self.coder.change(new, old, self._as_trained(x))
+        return self._scaled(self.coder.change(new, old, self._as_trained(x)))
+
+    def _scaled(self, output: Output) -> Output:
+        return output if self.multiplier == 1 else output * self.multiplier
 
     def _as_trained(self, x: Input) -> Input:
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         if self.undone_norm is not None:
             gain, bias = (each.to(x.device, x.dtype) for each in self.undone_norm)
             return (x - bias) / gain.masked_fill(gain == 0, 1)
-        # A transcoder's input has been through a norm, so centring changed only its output.
-        return x - x.mean(-1, keepdim=True) if self.centred and not self.is_transcoder else x
+        if self.is_transcoder:  # Centring and a multiplier change only what its MLP writes.
+            return x
+        x = x if self.multiplier == 1 else x / self.multiplier
+        return x - x.mean(-1, keepdim=True) if self.centred else x
 
 
 class ModelWithFeatures:

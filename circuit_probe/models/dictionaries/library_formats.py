@@ -7,17 +7,18 @@ and weights. Neither library is imported, and reading a folder runs no code.
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from circuit_probe.errors import InputError, first_line, is_integer
-from circuit_probe.labels import Place
+from circuit_probe.errors import InputError, check_number, first_line, is_integer
 from circuit_probe.models.dictionaries.coders import (
     Coder,
     EncodesAndDecodes,
@@ -26,10 +27,12 @@ from circuit_probe.models.dictionaries.coders import (
     Sparsity,
     WeightsCoder,
 )
-from circuit_probe.models.dictionaries.hook_names import BEFORE_GAIN, place_of_hook
 
 CONFIG_FILE = "cfg.json"
 SAE_LENS_WEIGHTS, SPARSIFY_WEIGHTS = "sae_weights.safetensors", "sae.safetensors"
+SCALER, WHITENING = "activation_scaler.json", "activation_whitening.safetensors"
+"""SAE Lens keeps these beside a checkpoint, and folds them into the weights as training ends."""
+_NEEDS_SCALER = (True, "expected_average_only_in", "covariance_whitening")
 
 _SAE_LENS_SPARSITY: dict[str, Sparsity] = {
     **dict.fromkeys(("standard", "transcoder", "skip_transcoder"), "relu"),
@@ -55,16 +58,9 @@ class Described:
     is_transcoder: bool | None = None
     hook: str = ""
     """The name of the activation that it was trained on, where that is known."""
-    centred: bool = False
-    source: str = ""
-
-    @property
-    def trained_at(self) -> Place | None:
-        return place_of_hook(self.hook, transcoder=bool(self.is_transcoder))
-
-    @property
-    def may_read_before_gain(self) -> bool:
-        return self.hook.endswith(BEFORE_GAIN)
+    output_hook: str = ""
+    centred: bool | None = False
+    """`None` where TransformerLens may have centred its activations, and the config is silent."""
 
 
 def describe_object(given: object) -> Described:
@@ -81,9 +77,18 @@ def describe_object(given: object) -> Described:
     module: Any = given
     config = module.cfg.to_dict()
     if library == "sae_lens" and config["architecture"] not in _SAE_LENS_SPARSITY:
-        return _where_it_belongs(_flattened(config), own)
+        _normalising(_flattened(config), None)
+        return _with_hooks(_flattened(config), own)
     weights = {name: weight.clone() for name, weight in module.state_dict().items()}
-    return (_from_sae_lens if library == "sae_lens" else _from_sparsify)(config, weights)
+    if library == "sae_lens":
+        return _from_sae_lens(config, weights, None)
+    # sparsify takes a config with no `transcode` for an autoencoder's, so only `True` is sure.
+    return _from_sparsify(config | {"transcode": config.get("transcode") or None}, weights)
+
+
+def hook_of_folder(folder: Path) -> str:
+    """sparsify names a folder for its module, with one inside it for each of several seeds."""
+    return folder.parent.name if re.fullmatch(r"seed\d+", folder.name) else folder.name
 
 
 def describe_folder(folder: Path) -> Described:
@@ -93,22 +98,23 @@ def describe_folder(folder: Path) -> Described:
             f"{folder} has neither {SAE_LENS_WEIGHTS} nor {SPARSIFY_WEIGHTS}. "
             "No other file is read, since a pickled one could run code."
         )
-    try:
-        config = json.loads((path := folder / CONFIG_FILE).read_bytes())
-        weights = load_file(
-            path := folder / (SAE_LENS_WEIGHTS if is_sae_lens else SPARSIFY_WEIGHTS)
-        )
-    except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(f"{path} cannot be read: {first_line(error)}") from error
+    config = _read(folder / CONFIG_FILE)
+    weights = _read(folder / (SAE_LENS_WEIGHTS if is_sae_lens else SPARSIFY_WEIGHTS))
     try:
         if is_sae_lens:
-            return _from_sae_lens(config, weights)
-        # Its config does not say where it was trained, but its trainer names the folder for that.
-        return replace(_from_sparsify(config, weights), hook=folder.name)
+            return _from_sae_lens(config, weights, folder)
+        return replace(_from_sparsify(config, weights), hook=hook_of_folder(folder))
     except (TypeError, AttributeError) as error:
         raise InputError(
             f"{folder / CONFIG_FILE} is not a config of SAE Lens or sparsify: {first_line(error)}"
         ) from error
+
+
+def _read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes()) if path.suffix == ".json" else load_file(path)
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(f"{path} cannot be read: {first_line(error)}") from error
 
 
 def _flattened(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -117,7 +123,9 @@ def _flattened(config: Mapping[str, Any]) -> dict[str, Any]:
     return {_OLDER_NAMES.get(name, name): value for name, value in merged.items()}
 
 
-def _from_sae_lens(given: Mapping[str, Any], weights: dict[str, Tensor]) -> Described:
+def _from_sae_lens(
+    given: Mapping[str, Any], weights: dict[str, Tensor], folder: Path | None
+) -> Described:
     config = _flattened(given)
     architecture, k = config.get("architecture", "standard"), config.get("k")
     if (activation := config.get("activation_fn", "relu")) == "topk":
@@ -136,45 +144,66 @@ def _from_sae_lens(given: Mapping[str, Any], weights: dict[str, Tensor]) -> Desc
     if "log_threshold" in weights:  # As some versions train it.
         weights["threshold"] = weights.pop("log_threshold").exp()
     is_transcoder = "transcoder" in architecture
-    # The other kinds of normalising are folded into the weights when training ends.
-    normalising = config.get("normalize_activations", "none")
-    coder = _checked(
-        WeightsCoder(
-            weights,
-            _SAE_LENS_SPARSITY[architecture],
-            k or 0,
-            subtracts_bias=config.get("apply_b_dec_to_input", True) and not is_transcoder,
-            normalising=normalising if normalising in get_args(Normalising) else "none",
-            restores_scale=not is_transcoder,
-        )
-    )
+    normalising = _normalising(config, None if is_transcoder else folder)
+    sparsity = _SAE_LENS_SPARSITY[architecture]
+    coder = _checked(WeightsCoder(weights, sparsity, k or 0, normalising, not is_transcoder))
+    if config.get("apply_b_dec_to_input", True) and not is_transcoder:
+        weights["b_in"] = weights["b_dec"]
     if config.get("rescale_acts_by_decoder_norm"):
         norms = weights["W_dec"].float().norm(dim=-1)
         weights["W_enc"], weights["b_enc"] = weights["W_enc"] * norms, weights["b_enc"] * norms
         weights["W_dec"] = weights["W_dec"] / norms.masked_fill(norms == 0, 1)[:, None]
-    return _where_it_belongs(config, coder)
+    if folder is not None and config.get("normalize_activations") in _NEEDS_SCALER:
+        _fold_scaler(weights, folder, config["normalize_activations"] == "covariance_whitening")
+    return _with_hooks(config, coder)
 
 
-def _where_it_belongs(config: Mapping[str, Any], coder: Coder) -> Described:
-    loading = config.get("model_from_pretrained_kwargs") or {}
-    found = Described(
+def _normalising(config: Mapping[str, Any], folder: Path | None) -> Normalising:
+    """What is done to each token. Refuses a scale for all tokens that the folder does not hold."""
+    kind = config.get("normalize_activations") or "none"
+    if kind in _NEEDS_SCALER:
+        if folder is None or not (folder / SCALER).is_file():
+            raise InputError(
+                f"it was trained on rescaled activations (normalize_activations is {kind!r}), and "
+                f"no {SCALER} gives the scale. Give the checkpoint's folder with that file. If the "
+                'scale is in its weights already, set normalize_activations to "none".'
+            )
+        return "none"
+    if kind not in get_args(Normalising):
+        raise InputError(f"its normalize_activations is {kind!r}, which is not computed here.")
+    return kind  # type: ignore[return-value]
+
+
+def _fold_scaler(weights: dict[str, Tensor], folder: Path, whitens: bool) -> None:
+    """It was trained on `x * factor`, or on `(x − mean) @ matrix`. Make it take and give `x`."""
+    weights |= {name: weight.cpu().double() for name, weight in weights.items()}
+    zero = torch.zeros_like(weights["b_dec"])
+    if whitens:
+        stored, width = _read(folder / WHITENING), len(zero)
+        shapes = {"mean": (width,), "matrix": (width, width), "inverse_matrix": (width, width)}
+        if {name: each.shape for name, each in stored.items()} != shapes:
+            raise InputError(f"{folder / WHITENING} must hold tensors of the shapes {shapes}.")
+        mean, matrix, inverse = (stored[name].double() for name in shapes)
+        weights["W_enc"] = matrix @ weights["W_enc"]
+    else:
+        factor = _read(folder / SCALER).get("scaling_factor")
+        factor = check_number(f"the scaling_factor in {SCALER}", factor, 1e-12, 1e12)
+        mean, inverse = zero, (zero + 1 / factor).diag()
+        weights["W_enc"] = factor * weights["W_enc"]
+    weights["W_dec"] = weights["W_dec"] @ inverse
+    weights |= {name: weights.get(name, zero) @ inverse + mean for name in ("b_in", "b_dec")}
+    weights |= {name: weight.float() for name, weight in weights.items()}
+
+
+def _with_hooks(config: Mapping[str, Any], coder: Coder) -> Described:
+    hook, loading = config.get("hook_name") or "", config.get("model_from_pretrained_kwargs") or {}
+    return Described(
         coder,
         is_transcoder="transcoder" in config.get("architecture", ""),
-        hook=config.get("hook_name") or "",
-        centred=bool(loading.get("center_writing_weights")),
+        hook=hook,
+        output_hook=config.get("hook_name_out") or "",
+        centred=loading.get("center_writing_weights", None if "hook_" in hook else False),
     )
-    output = config.get("hook_name_out")
-    if "hook_" in found.hook and (
-        found.trained_at is None
-        or (found.is_transcoder and found.trained_at.kind != "mlp")
-        or (output and place_of_hook(output) != found.trained_at)
-    ):
-        raise InputError(
-            f"it was trained on {found.hook}{f' to give {output}' if output else ''}. A dictionary "
-            "must describe the stream between layers or what a sublayer writes, and a transcoder "
-            "must read its own MLP's input, after the norm."
-        )
-    return found
 
 
 def _from_sparsify(config: Mapping[str, Any], weights: dict[str, Tensor]) -> Described:
@@ -186,9 +215,10 @@ def _from_sparsify(config: Mapping[str, Any], weights: dict[str, Tensor]) -> Des
         weights["W_enc"] = weights.pop("encoder.weight").t()
     if "encoder.bias" in weights:
         weights["b_enc"] = weights.pop("encoder.bias")
-    is_transcoder = bool(config.get("transcode"))
-    coder = WeightsCoder(weights, activation, config.get("k", 0), subtracts_bias=not is_transcoder)
-    return Described(_checked(coder), is_transcoder)
+    coder = _checked(WeightsCoder(weights, activation, config.get("k", 0)))
+    if not config.get("transcode"):
+        weights["b_in"] = weights["b_dec"]
+    return Described(coder, config.get("transcode"))
 
 
 def _checked(coder: WeightsCoder) -> WeightsCoder:

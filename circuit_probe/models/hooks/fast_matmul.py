@@ -35,9 +35,9 @@ def product(left: Float[Tensor, "m k"], right: Float[Tensor, "k n"]) -> Float[Te
 def use_faster_products(changes: Changes, embedding: Tensor) -> None:
     """Send linear layers to oneDNN where that is faster, if it ever is at this model's width."""
     width, threads = embedding.shape[1], torch.get_num_threads()
-    if embedding.is_cpu and width**2 >= _LARGE_WEIGHT and _has_onednn():
-        if any(_is_faster(rows, width, width, False, threads) for rows in (64, 256)):
-            changes.enter(_Products())
+    may_gain = embedding.is_cpu and width**2 >= _LARGE_WEIGHT and _has_onednn()
+    if may_gain and any(_is_faster(rows, width, width, False, threads) for rows in (64, 256)):
+        changes.enter(_Products())
 
 
 class _Products(Mode):

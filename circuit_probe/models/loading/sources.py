@@ -27,6 +27,17 @@ _BESIDE_WEIGHTS = (
 )
 
 
+_NOT_MODELS = {
+    **dict.fromkeys((".csv", ".tsv", ".parquet", ".jsonl"), "cp.read_table opens a table"),
+    ".json": "cp.read_circuit opens a circuit or another result, and cp.read_task a task",
+    "activations.json": "cp.read_activations opens a folder of activations",
+    "cfg.json": "cp.with_features(model, {place: folder}) opens a dictionary",
+    CONFIG: "For the model that it describes, pass its folder",
+    ADAPTER_CONFIG: "For the adapter that it describes, pass its folder",
+}
+"""By a file's name or ending, what to do with it instead."""
+
+
 @dataclass
 class Source:
     """Where a model's files are, on disk or in the hub's cache."""
@@ -63,8 +74,8 @@ def locate(
     if not name:
         raise InputError("The model's name is empty.")
     if not path.exists():
-        looks_local = name.startswith((".", "/", "~")) or path.suffix in WEIGHT_SUFFIXES
-        if looks_local or not isinstance(source, str):
+        is_file = path.suffix in (*WEIGHT_SUFFIXES, *_NOT_MODELS)
+        if is_file or name.startswith((".", "/", "~")) or not isinstance(source, str):
             raise InputError(
                 f"There is no file or folder {name}.{nearest(name, _neighbours(path))}"
             )
@@ -77,7 +88,9 @@ def locate(
         raise InputError(f"step= needs a folder of checkpoints, and {name} is one file.")
     folder = path.parent.parent if path.parent.name == "checkpoints" else path.parent
     config = _existing(folder / CONFIG)
-    own_file = path.name in (CONFIG, "model.safetensors", "pytorch_model.bin")
+    if advice := _NOT_MODELS.get(path.name) or _NOT_MODELS.get(path.suffix.lower()):
+        raise InputError(f"{name} is not a model, which is what cp.load opens. {advice}.")
+    own_file = path.name in ("model.safetensors", "pytorch_model.bin")
     if own_file and config is not None and _is_transformers(config):
         raise InputError(f"{name} is one file of a transformers model. Pass its folder, {folder}.")
     return Source(name, config, path, folder=folder)
@@ -92,6 +105,9 @@ def local_steps(source: str | os.PathLike[str]) -> list[int]:
 
 def _in_folder(name: str, path: Path, step: int | None) -> Source:
     config, files = _existing(path / CONFIG), _local_files(path)
+    for file, sign in (("activations.json", ""), ("cfg.json", "sae")):
+        if config is None and file in files and any(each.startswith(sign) for each in files):
+            raise InputError(f"{name} is not a model. {_NOT_MODELS[file]}.")
     steps = checkpoints.checkpoint_steps(files, name)
     if step in steps and (path / steps[step]).is_dir():
         found = _in_folder(str(path / steps[step]), path / steps[step], None)

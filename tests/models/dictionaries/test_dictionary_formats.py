@@ -2,10 +2,11 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
-from builders import random_ids, tiny
+from builders import FAMILIES, random_ids, tiny
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
@@ -155,24 +156,143 @@ def test_a_sparsify_coder_computes_what_it_does_there(
         cp.with_features(model, {"ATTN0": tmp_path})
 
 
-def test_centring_follows_the_config_and_a_poor_fit_gets_a_warning(sae_lens, seen):
+def test_centring_follows_the_config_or_is_found_by_trying_both(sae_lens, seen):
     shifted = tiny("gpt2")
     shifted.transformer.wpe.weight.data += 20  # No LayerNorm sees this, and centring removes it.
     centred = seen["L1"] - seen["L1"].mean(1, keepdim=True)
-    loading = {"model_from_pretrained_kwargs": {"center_writing_weights": True}}
-    sae = trained(sae_lens_dictionary(sae_lens, "StandardSAE", metadata=loading), centred)
-
-    def assert_centred(**options):
-        found = cp.with_features(shifted, {"L1": sae}, TOKENS, **options)
-        assert_close(cp.record(found, TOKENS, "L1.F")["L1.F"], sae.encode(centred), **CLOSE)
-
-    assert_centred()
-    sae.cfg.metadata.model_from_pretrained_kwargs = None
-    with pytest.warns(UserWarning, match=r"of the variance there.*centre=True it explains 9\d%"):
-        cp.with_features(shifted, {"L1": sae}, TOKENS)
-    assert_centred(centre=True)
+    sae = trained(sae_lens_dictionary(sae_lens, "StandardSAE"), centred)
+    for says in (True, None, False):
+        loading = None if says is None else {"center_writing_weights": says}
+        sae.cfg.metadata.model_from_pretrained_kwargs = loading
+        for model in (shifted, tiny("gpt2")) if says is not False else (shifted,):
+            found = cp.with_features(model, {"L1": sae}, TOKENS)
+            assert_close(cp.record(found, TOKENS, "L1.F")["L1.F"], sae.encode(centred), **CLOSE)
+    with pytest.warns(UserWarning, match="of the variance there"):
+        found = cp.with_features(shifted, {"L1": sae}, TOKENS, centre=False)
+    assert not found.dictionaries[0].centred
     with pytest.warns(UserWarning, match="for another place or model"):
         cp.with_features(tiny("llama"), {"L1": sae_lens_dictionary(sae_lens, "StandardSAE")})
+
+
+def around(model, path):
+    """A module's input and output."""
+    found = []
+    hook = model.base_model.get_submodule(path).register_forward_hook(
+        lambda _, a, y: found.extend([(*a, None)[0], y[0] if isinstance(y, tuple) else y])
+    )
+    with hook, torch.no_grad():
+        model(TOKENS)
+    return [x if x is None else x.flatten(0, 1) for x in found]
+
+
+def sparsify_coder(sparsify, model, path, folder, **settings):
+    """Trained as sparsify's trainer would on that hookpoint. Gives its features and output too."""
+    x, target = around(model, path)
+    x = x if settings.get("transcode") else target
+    config = sparsify.SparseCoderConfig(num_latents=64, k=16, **settings)
+    coder = trained(sparsify.SparseCoder(32, config), x, target)
+    coder.save_to_disk(folder / path)
+    values, indices, _ = coder.encode(x)
+    return coder, torch.zeros(len(x), 64).scatter(1, indices, values), coder(x).sae_out, target
+
+
+@pytest.mark.parametrize(("place", "part"), [("MLP1", "mlp"), ("ATTN1", "self_attn")])
+def test_a_multiplier_after_the_module_is_undone(sparsify, tmp_path, monkeypatch, place, part):
+    monkeypatch.setitem(FAMILIES, "granite", FAMILIES["llama"] | {"residual_multiplier": 0.22})
+    model = tiny("granite")
+    coder, features, output, target = sparsify_coder(sparsify, model, f"layers.1.{part}", tmp_path)
+    found = assert_reads_as(model, place, [tmp_path, coder], features, 0.22 * output, 0.22 * target)
+    with cp.edited(found, cp.Edit(f"{place}.F", set=0)):
+        edited = cp.record(found, TOKENS, place)[place]
+    assert_close(edited, 0.22 * (target - output + coder.b_dec), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("family", "place", "path"),
+    [
+        ("gemma2", "MLP1", "layers.1.mlp"),
+        ("olmo2", "ATTN1", "layers.1.self_attn"),
+        ("gpt2", "L0", "wte"),
+        ("llama", "ATTN1", "layers.1.post_attention_layernorm"),
+        ("llama", "L1", "layers.1"),
+    ],
+)
+def test_a_module_that_does_not_give_the_place_is_refused(sparsify, tmp_path, family, place, path):
+    model = tiny(family)
+    coder, *_ = sparsify_coder(sparsify, model, path, tmp_path)
+    with pytest.raises(cp.InputError, match=f"trained on {path}, which"):
+        cp.with_features(model, {place: tmp_path / path}, TOKENS)
+    with pytest.raises(cp.InputError, match="another tensor|unclear what"):
+        cp.with_features(model, {place: coder}, TOKENS)
+
+
+@pytest.mark.parametrize(
+    ("family", "place", "path"),
+    [("gemma2", "ATTN1", "layers.1.post_attention_layernorm"), ("llama", "L0", "embed_tokens")],
+)
+def test_a_module_that_gives_the_place_is_read(sparsify, tmp_path, family, place, path):
+    model = tiny(family)
+    coder, *expected = sparsify_coder(sparsify, model, path, tmp_path)
+    assert_reads_as(model, place, [tmp_path, coder], *expected)
+
+
+def test_a_seeds_folder_and_a_config_with_no_kind_are_understood(sparsify, model, tmp_path):
+    _, *expected = sparsify_coder(sparsify, model, "h.1.mlp", tmp_path / "old", transcode=True)
+    folder = shutil.copytree(tmp_path / "old/h.1.mlp", tmp_path / "run/h.1.mlp/seed0")
+    config = json.loads((folder / "cfg.json").read_text())
+    del config["transcode"]
+    (folder / "cfg.json").write_text(json.dumps(config))
+    assert_reads_as(model, "MLP1", [folder, tmp_path / "run"], *expected)
+    with pytest.raises(cp.InputError, match='which is the place "MLP1"'):
+        cp.with_features(model, {"MLP0": folder}, TOKENS)
+
+
+def test_a_hook_with_two_meanings_is_read_as_it_was_trained(sae_lens, model, seen):
+    def coder(x):
+        made = sae_lens_dictionary(sae_lens, "Transcoder", "blocks.1.hook_mlp_in")
+        return trained(made, x, seen["MLP1"])
+
+    x, after = seen["mlp_input"], coder(seen["mlp_input"])
+    assert_reads_as(model, "MLP1", [after], after.encode(x), after(x), seen["MLP1"])
+    with pytest.raises(cp.InputError, match="another tensor.*reads before the norm,"):
+        cp.with_features(model, {"MLP1": coder(seen["before_norm"])}, TOKENS)
+    with pytest.raises(cp.InputError, match="hook_embed, which .* is not a place"):
+        cp.with_features(model, {"L0": sae_lens_dictionary(sae_lens, "StandardSAE", "hook_embed")})
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("TopKSAE", {"normalize_activations": "expected_average_only_in", "k": 16}),
+        ("GatedSAE", {"normalize_activations": "covariance_whitening"}),
+    ],
+)
+def test_a_checkpoints_scaler_is_applied(sae_lens, model, seen, tmp_path, name, settings):
+    x, scaler = seen["L1"], sae_lens.training.activation_scaler.ActivationScaler()
+    whitens = name == "GatedSAE"
+    (scaler.estimate_whitening if whitens else scaler.estimate_scaling_factor)(32, iter([x]), 1)
+    sae = sae_lens_dictionary(sae_lens, name, apply_b_dec_to_input=not whitens, **settings)
+    trained(sae, scaler(x)).save_model(tmp_path)
+    for source in (sae, tmp_path):
+        with pytest.raises(cp.InputError, match="no activation_scaler.json gives the scale"):
+            cp.with_features(model, {"L1": source}, TOKENS)
+    scaler.save(str(tmp_path / "activation_scaler.json"))
+    output = scaler.unscale(sae(scaler(x)))
+    assert_reads_as(model, "L1", [tmp_path], sae.encode(scaler(x)), output, x)
+
+
+def test_a_few_huge_tokens_do_not_make_the_explained_variance():
+    model, packed = tiny("llama"), TOKENS.clone()
+    packed[:, 8] = 0
+    embedding = model.model.embed_tokens.weight.data
+    embedding[0] *= 1000
+    along = embedding[:1] / embedding[0].norm()
+    one = SimpleNamespace(encode=lambda x: x @ along.T, decode=lambda features: features @ along)
+    with pytest.warns(UserWarning, match="of the variance there"):
+        found = cp.with_features(model, {"L0": one}, packed).dictionaries[0]
+    x = embedding[packed[:, 1:][packed[:, 1:] != 0]]
+    expected = 1 - (x - x @ along.T @ along).square().sum() / (x - x.mean(0)).square().sum()
+    assert found.explained_variance == pytest.approx(expected.item(), abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -213,11 +333,12 @@ def test_a_config_from_before_sae_lens_6_is_read_as_it_reads_it(sae_lens, model,
 def test_a_hub_name_is_read_through_the_hubs_cache(model, saved, tmp_path, monkeypatch):
     repository = tmp_path / "cache" / "models--someone--saes"
     shutil.copytree(saved, repository / "snapshots" / ("a" * 40) / saved.name)
+    shutil.copytree(saved, repository / "snapshots" / ("a" * 40) / "runs/k:16 [v2]")
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text("a" * 40)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    names = (saved, "someone/saes", f"someone/saes/{saved.name}")
+    names = (saved, "someone/saes", f"someone/saes/{saved.name}", "someone/saes/runs/k:16 [v2]")
     assert len({repr(cp.with_features(model, {"L1": name}, TOKENS)) for name in names}) == 1
     with pytest.raises(cp.InputError, match="'someone/else', which is not a folder here"):
         cp.with_features(model, {"L1": "someone/else"})

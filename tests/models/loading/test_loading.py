@@ -230,3 +230,19 @@ def test_one_file_of_a_transformers_model_asks_for_its_folder(tmp_path):
     for name in ("model.safetensors", "config.json"):
         with pytest.raises(cp.InputError, match="Pass its folder"):
             cp.load(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("files", "given", "call"),
+    [
+        (["circuit.json"], "circuit.json", "cp.read_circuit"),
+        (["scores.csv"], "scores.csv", "cp.read_table"),
+        (["activations.json", "00000.safetensors"], "", "cp.read_activations"),
+        (["cfg.json", "sae.safetensors"], "", "cp.with_features"),
+    ],
+)
+def test_what_is_not_a_model_is_sent_to_the_call_that_opens_it(tmp_path, files, given, call):
+    for name in files:
+        (tmp_path / name).write_text("{}")
+    with pytest.raises(cp.InputError, match=f"is not a model.*{call}"):
+        cp.load(tmp_path / given)
