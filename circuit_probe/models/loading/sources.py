@@ -32,8 +32,8 @@ _NOT_MODELS = {
     ".json": "cp.read_circuit opens a circuit or another result, and cp.read_task a task",
     "activations.json": "cp.read_activations opens a folder of activations",
     "cfg.json": "cp.with_features(model, {place: folder}) opens a dictionary",
-    CONFIG: "For the model that it describes, pass its folder",
-    ADAPTER_CONFIG: "For the adapter that it describes, pass its folder",
+    CONFIG: "Pass its folder, for the model that it describes",
+    ADAPTER_CONFIG: "Pass its folder, for the adapter that it describes",
 }
 """By a file's name or ending, what to do with it instead."""
 
