@@ -30,7 +30,7 @@ MINOR = 0.1
 COLUMNS = {
     name: columns.split()
     for name, columns in {
-        "edges": "source target effect effect_sem acts_at exact stability",
+        "edges": "source target effect effect_sem acts_at stability",
         "nodes": "label layer head effect position attends_to role effect_sem acts_at group "
         "model_effect model_effect_sem",
         "curve": "size faithfulness faithfulness_sem error kl",
@@ -39,7 +39,7 @@ COLUMNS = {
         "groups": "group name nodes position attends_to effect effect_sem model_effect "
         "model_effect_sem role sentence acts_at minor",
         "group_edges": "source target kind n_edges effect effect_sem position target_position "
-        "source_nodes exact stability",
+        "source_nodes stability",
         "left_out": "label position attends_to model_effect model_effect_sem role",
         "scores": "source target rank score size stability",
     }.items()
@@ -54,10 +54,9 @@ _LISTED = 8
 class Circuit(Result):
     """What `cp.find_circuit` found. Print it for the finding in words.
 
-    Every figure is measured on held-out pairs, and every effect is a share of the gap. An `effect`
-    is the fall in the circuit's metric when that part alone leaves the circuit. A `model_effect`
-    is the fall in the whole model's when that part takes its corrupt output. All are exact, but
-    where a column `exact` is false: in a large circuit, an effect under 0.01 may be an estimate.
+    Every figure is measured on held-out pairs, and every effect is exact and a share of the gap.
+    An `effect` is the fall in the circuit's metric when that part alone leaves the circuit. A
+    `model_effect` is the fall in the whole model's when that part takes its corrupt output.
 
     Attributes:
         edges: `source`, `target`, `effect`, and the positions of the source that it `acts_at`.
@@ -211,12 +210,12 @@ class Circuit(Result):
 
     def _lesser_parts(self) -> list[str]:
         minor = self.groups[self.groups["minor"]].sort_values("effect", key=abs, ascending=False)
-        lists = {
-            "Weaker groups": [f"{x.group} ({two_places(x.effect)})" for x in minor.itertuples()],
-            "Left out, though they matter in the whole model": [
-                self._node_words(node) for node in self.left_out.to_dict("records")
-            ],
-        }
+        weak = [
+            f"{x.group if ',' in x.nodes else x.nodes} ({two_places(x.effect)})"
+            for x in minor.itertuples()
+        ]
+        absent = [self._node_words(node) for node in self.left_out.to_dict("records")]
+        lists = {"Weaker groups": weak, "Left out, though they matter in the whole model": absent}
         return [f"{title}: {some(named, _LISTED)}." for title, named in lists.items() if named]
 
     def _node_words(self, node: Mapping[Any, Any]) -> str:
@@ -298,7 +297,6 @@ def _add_to_version_1(tables: dict[str, pd.DataFrame], example: dict[str, Any]) 
         indices = [example["positions"].get(at, at) for at in (start, end)]
         ends.append(end if pd.notna(end) and indices[0] % n <= indices[1] % n else None)
     connections["target_position"] = pd.Series(ends, dtype=object)
-    tables["edges"]["exact"] = connections["exact"] = True
 
 
 def _lost_metric(logits: Tensor, prompt_index: Tensor) -> NoReturn:

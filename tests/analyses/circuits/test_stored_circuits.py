@@ -49,7 +49,7 @@ def test_the_sample_of_each_version_opens_and_still_does_its_task(name):
     read = cp.read_circuit(SAMPLES / name)
     assert pairs(read.edges) == pairs(read.at(3)) == WIRED and "3 edges" in str(read)
     assert read.group_edges["target_position"].tolist() == ["b", "end", "end"]
-    assert read.scores["rank"].tolist() == list(range(1, 82)) and read.edges["exact"].all()
+    assert read.scores["rank"].tolist() == list(range(1, 82))
     assert (
         read.example["names"][:4] == [0, 1, "a", "b"]
         and read.groups["sentence"][1] in read.sentences()[-4]

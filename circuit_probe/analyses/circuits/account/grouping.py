@@ -81,16 +81,16 @@ def group_nodes(nodes: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(sorted(rows, key=lambda row: row["order"]), dtype=object)
 
 
-def tell_groups(groups: pd.DataFrame, connections: pd.DataFrame, tokens: list[str]) -> pd.DataFrame:
+def tell_groups(groups: pd.DataFrame, connections: pd.DataFrame, example: Row) -> pd.DataFrame:
     """Add whether each group is `minor`, its job in words (`name`), and its whole `sentence`."""
     sizes = groups["effect"].abs()
     minor = (sizes < MINOR) | (sizes.rank(method="first", ascending=False) > MOST_TOLD)
     names, sentences = [], []
     for group in groups.to_dict("records"):
         labels, told = group["nodes"].split(", "), _told(connections, group["group"])
-        elsewhere = any(each["position"] != group["position"] for each in told)
-        clauses = [_feeding(each, labels, elsewhere, tokens) for each in told]
-        names.append("; ".join([_acting(group, len(labels), tokens), *clauses]))
+        places = {*split_positions(group["acts_at"]), *(each["position"] for each in told)}
+        clauses = [_feeding(each, labels, len(places) > 1, example["clean"]) for each in told]
+        names.append("; ".join([_acting(group, len(labels), example), *clauses]))
         sentences.append(f"{_subject(group, labels)} ({two_places(group['effect'])}): {names[-1]}.")
     return groups.assign(minor=minor, name=names, sentence=sentences)
 
@@ -117,13 +117,17 @@ def _subject(group: Row, labels: list[str]) -> str:
     return f"{noun[0].upper()}{noun[1:]} {some(labels, _MOST_NAMED)}"
 
 
-def _acting(group: Row, n_nodes: int, tokens: list[str]) -> str:
-    """Such as "at b (also d), looks at a"."""
+def _acting(group: Row, n_nodes: int, example: Row) -> str:
+    """Such as "at b, looks at a; also acts at d"."""
+    looks_at, tokens = group["attends_to"], example["clean"]
     main, *others = (position_words(at, tokens) for at in split_positions(group["acts_at"]))
-    words = f"at {main} (also {some(others, _MOST_NAMED)})" if others else f"at {main}"
-    if group["attends_to"] is None:
-        return words
-    return f"{words}, {_verb('look', n_nodes)} at {position_words(group['attends_to'], tokens)}"
+    if looks_at is None:
+        return f"at {some([main, *others], _MOST_NAMED)}"
+    looked_at = position_words(looks_at, tokens)
+    if looks_at == group["position"] and example["names"].count(looks_at) == 1:
+        looked_at = "itself" if n_nodes == 1 else "themselves"
+    also = f"; also {_verb('act', n_nodes)} at {some(others, _MOST_NAMED)}" if others else ""
+    return f"at {main}, {_verb('look', n_nodes)} at {looked_at}{also}"
 
 
 def _feeding(connection: Row, labels: list[str], say_where: bool, tokens: list[str]) -> str:

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
-from itertools import compress
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from jaxtyping import Float
 
 from circuit_probe.analyses.circuits.account.grouping import group_nodes, tell_groups
@@ -18,7 +15,6 @@ from circuit_probe.analyses.circuits.account.node_roles import Look, head_role, 
 from circuit_probe.analyses.circuits.account.positions import (
     ByPosition,
     Positions,
-    edge_gradients,
     tokens_at,
 )
 from circuit_probe.analyses.circuits.edges.measuring import (
@@ -29,7 +25,6 @@ from circuit_probe.analyses.circuits.edges.measuring import (
     summarise,
 )
 from circuit_probe.analyses.circuits.result import Position, join_positions
-from circuit_probe.analyses.patching.effect_shares import Shares
 from circuit_probe.analyses.patching.nodes import Edges, Flags, Nodes
 from circuit_probe.analyses.patching.paired_task import PairedTask
 from circuit_probe.engine.runs.head_weights import INPUTS
@@ -46,10 +41,6 @@ _ALWAYS_PATCHED = 16
 """With at most this many nodes outside the circuit, all are patched."""
 _STRONG = 1 / 3
 """A sentence names the positions that have this share of a node's strongest one."""
-_ALWAYS_EXACT = 64
-"""So many of the strongest edges get an exact effect, which takes a run of the circuit each."""
-_NEGLIGIBLE = 0.01
-"""Any other edge or connection keeps its gradient's estimate, if that is smaller than this."""
 _CONNECTION = ["source", "target", "kind", "position", "target_position"]
 
 
@@ -83,7 +74,7 @@ def describe(
         "edges": edge_table,
         "nodes": nodes,
         "left_out": left_out,
-        "groups": tell_groups(groups, connections, example_of(runners.paired, sample)["clean"]),
+        "groups": tell_groups(groups, connections, example_of(runners.paired, sample)),
         "group_edges": connections,
     }
 
@@ -178,7 +169,7 @@ class _Described:
             is_head = reader >= 0 and self.nodes.heads[reader] is not None
             return INPUTS[self.nodes.kind_of(target)] if is_head else "input"
 
-        return self._falls_or_estimates(list(np.eye(len(self.source), dtype=bool))).assign(
+        return self._falls(list(np.eye(len(self.source), dtype=bool))).assign(
             **self.nodes.table(self.edges),
             acts_at=[join_positions(self.positions.listed(row)) for row in self.acting],
             kind=list(map(kind, self.target, self.reader)),
@@ -246,13 +237,13 @@ class _Described:
         titles, order = {**nodes["group"], -1: "logits"}, [*order, "logits"]
         members: dict[tuple[Any, ...], list[int]] = {}
         for edge, (source, reader) in enumerate(zip(self.source, self.reader, strict=True)):
-            kind, start = edges["kind"][edge], self.positions.main(self.acting[edge])
-            key = titles[source], titles[reader], kind, start, self._read_at(reader, kind, start)
+            kind = edges["kind"][edge]
+            key = titles[source], titles[reader], kind, *self._route(edge, kind)
             members.setdefault(key, []).append(edge)
         keys = sorted(members, key=lambda key: (order.index(key[0]), order.index(key[1])))
         parts = [np.isin(range(len(edges)), members[key]) for key in keys]
         return pd.DataFrame(keys, columns=_CONNECTION, dtype=object).assign(
-            **self._falls_or_estimates(parts),
+            **self._falls(parts),
             n_edges=[int(part.sum()) for part in parts],
             source_nodes=[", ".join(edges["source"][part].unique()) for part in parts],
             stability=[edges["stability"][part].mean() for part in parts],
@@ -266,40 +257,31 @@ class _Described:
         rows = [self._fallen[part.tobytes()] for part in parts]
         return pd.DataFrame(rows, columns=["effect", "effect_sem"])
 
-    def _falls_or_estimates(self, parts: list[Flags]) -> pd.DataFrame:
-        weak = np.argsort(np.argsort(-self.acting.sum(1))) >= _ALWAYS_EXACT
-        table = pd.DataFrame(np.nan, range(len(parts)), ["effect", "effect_sem"])
-        if weak.any():
-            shares, gaps = Shares(self.paired.groups), self.paired.clean - self.paired.corrupt
-            estimates = torch.tensor(np.stack([self._gradients[part].sum(0) for part in parts]))
-            shares.add(estimates, torch.tensor(gaps[self.sample]), self.sample)
-            table = make_table(shares.columns(), {})
-        exact = (table["effect"].abs() >= _NEGLIGIBLE) | np.array([(~weak[x]).any() for x in parts])
-        table.loc[exact] = self._falls(list(compress(parts, exact))).to_numpy()
-        return table.assign(exact=exact)
-
-    @cached_property
-    def _gradients(self) -> Float[np.ndarray, "edge pair"]:
-        found = np.zeros((len(self.source), len(self.paired)))
-        for runner in self.runners.of(self.sample):
-            np.add.at(found.T, runner.pair, edge_gradients(runner, self.edges, 1).T)
-        return found[:, self.sample]
-
     def _acting_of(self, source: int) -> ByPosition:
         return self.acting[self.source == source].sum(0)
 
-    def _read_at(self, reader: int, kind: str, start: Position) -> Position | None:
-        """Where a node acts on what an edge brings it at `start`, if there is one such position."""
+    def _route(self, edge: int, kind: str) -> tuple[Position, Position | None]:
+        """Where an edge mainly starts, and where its target acts on that, if there is such a place.
+
+        A route counts by how much the edge acts at its start, the target at its end, and the end
+        attends to the start. A query, an MLP and the logits read only their own position.
+        """
+        positions, reader, own = self.positions, self.reader[edge], self.acting[edge]
+        ends = self._acting_of(reader) if reader >= 0 else np.ones_like(own)
         is_mixer = reader >= 0 and self.nodes.stage_of(reader).sublayer.kind == "mixer"
-        if kind not in ("key", "value") and not is_mixer:  # These read only their own position.
-            return start
-        names, weights = self.positions.names, self._acting_of(reader)
-        for column in np.flatnonzero(weights):
-            weights[column] *= self.positions.seen_from(names[column])[names.index(start)]
-            if not is_mixer:  # A key may matter though it is not looked at in the clean run.
-                on_start = self.looks[reader][names[column]][0, :2, names.index(start)].sum()
-                weights[column] *= on_start + 1e-6
-        return self.positions.main(weights) if weights.any() else None
+        if kind not in ("key", "value") and not is_mixer:
+            start = positions.main(own * ends if (own * ends).any() else own)
+            return start, start
+        routes = np.zeros((len(ends), len(own)))
+        for column in np.flatnonzero(ends):
+            end = positions.names[column]
+            # A key may matter though it is not looked at in the clean run.
+            attention = 1 if is_mixer else self.looks[reader][end][0, :2].sum(0) + 1e-6
+            routes[column] = ends[column] * own * attention * positions.seen_from(end)
+        if not routes.any():
+            return positions.main(own), None
+        start = positions.main(routes.max(0))
+        return start, positions.main(routes[:, positions.names.index(start)])
 
     def _inhibiting(self, nodes: pd.DataFrame, edges: pd.DataFrame) -> list[int]:
         """The heads that read a wrong answer, and mostly tell movers' queries not to look at it."""

@@ -59,10 +59,13 @@ def measure_looks(
             for name, look in looks[source].items():
                 here = positions.names.index(name)
                 row, query = np.nonzero(columns == here)
-                given, keys = pattern[row, query], np.arange(pattern.shape[2])
+                keys = np.arange(pattern.shape[2])
+                counted = keys <= query[:, None]
+                counted[:, 0] = is_named[columns[row, 0]]  # Idle heads rest on the first token.
+                given = pattern[row, query] * counted
                 # A sliding window hides some keys, which then get exactly none.
-                even = (keys <= query[:, None]) / (given > 0).sum(1, keepdims=True).clip(min=2)
-                given[:, 0] *= is_named[columns[row, 0]]  # Idle heads rest on the first token.
+                n_seen = np.maximum((given > 0).sum(1), counted.sum(1).clip(1, 2))
+                even = counted * (given.sum(1) / n_seen)[:, None]
                 parts = np.stack([given, even])[:, None] * marks[:, row, query]
                 tokens = np.array(indices)[row].repeat(len(keys)), np.tile(keys, len(row))
                 totals = positions.totals(parts.reshape(*shape[:2], -1), *tokens)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 
-from circuit_probe.analyses.circuits.edges.circuit_runner import CircuitRunner, TaskTokens
+from circuit_probe.analyses.circuits.edges.circuit_runner import TaskTokens
 from circuit_probe.analyses.circuits.edges.measuring import Runners
 from circuit_probe.analyses.circuits.result import UNNAMED, Position
 from circuit_probe.analyses.patching.nodes import Edges
@@ -94,19 +94,6 @@ def tokens_at(paired: PairedTask, positions: Iterable[object]) -> TaskTokens:
     return found
 
 
-def edge_gradients(
-    runner: CircuitRunner, edges: Edges, mask: float
-) -> Float[np.ndarray, "edge token"]:
-    """The metric's gradient by each edge's mask at each token, where all have this mask."""
-    run = runner.run(mask * edges, gradients=True)
-    with torch.enable_grad():
-        metric = runner.measure(run.final)
-    (pull,) = torch.autograd.grad(metric, run.final, torch.ones_like(metric))
-    found = np.zeros((int(edges.sum()), len(runner.pair)))
-    found[run.mask[edges] != 0] = runner.mask_gradient(run, pull).cpu().numpy()
-    return found
-
-
 def where_edges_act(
     runners: Runners, pairs: list[int], edges: Edges, _: object = None
 ) -> Float[np.ndarray, "edge position"]:
@@ -117,8 +104,12 @@ def where_edges_act(
     with Bar("Finding where edges act", len(pairs) * len(masks)) as bar:
         for runner in runners.of(pairs):
             for mask in masks:
-                sizes = np.abs(edge_gradients(runner, edges, mask))
-                found += positions.totals(sizes, runner.pair, runner.position)
+                run = runner.run(mask * edges, gradients=True)
+                with torch.enable_grad():
+                    metric = runner.measure(run.final)
+                (pull,) = torch.autograd.grad(metric, run.final, torch.ones_like(metric))
+                sizes = runner.mask_gradient(run, pull).abs().cpu().numpy()
+                found[run.mask[edges] != 0] += positions.totals(sizes, runner.pair, runner.position)
                 bar.advance(len(runner))
     # Each edge keeps its strongest position, and the largest of all the others fill the allowance.
     first = np.arange(found.shape[1]) == found.argmax(1)[:, None]

@@ -83,10 +83,10 @@ def test_the_wired_circuit_is_told_as_it_was_built(wired_circuit):
         ["induction heads", "end", "logits", "input", "end"],
     ]
     assert circuit.sentences()[3] == (
-        "2. Previous-token head L0H0 (1.00): at b (also d), looks at a; steers the keys of the "
-        "induction heads at end (1.00)."
+        "2. Previous-token head L0H0 (1.00): at b, looks at a; also acts at d; at b, steers the "
+        "keys of the induction heads at end (1.00)."
     )
-    assert circuit.left_out.empty and circuit.edges["exact"].all()
+    assert circuit.left_out.empty
 
 
 def test_the_account_doubts_a_circuit_that_random_ones_rival(wired_circuit):
@@ -122,8 +122,8 @@ def test_a_head_that_works_against_the_answer_is_a_suppressor_in_or_out(wired, g
 def test_a_weak_group_is_listed_with_no_story(wired):
     edges = [*WIRED, "L0H0->L1H2.k", "L1H2->logits"]
     circuit = described(*copy_the_induction_head(wired, -0.05), edges)
-    assert "Weaker groups: suppressors (-0.05)." in circuit.sentences()
-    assert not any("L1H2" in sentence for sentence in circuit.sentences())
+    assert "Weaker groups: L1H2 (-0.05)." in circuit.sentences()
+    assert str(circuit).count("L1H2") == 1
 
 
 @pytest.mark.parametrize(
@@ -235,18 +235,10 @@ def test_unlike_nodes_stay_apart_and_only_the_twelve_strongest_groups_are_told()
     groups = group_nodes(heads.assign(strong_at=[[]] * 20)).assign(effect=heads["effect"])
     none = pd.DataFrame(columns=["source", "target"])
     assert groups["nodes"].tolist() == heads["label"].tolist()
-    assert tell_groups(groups, none, ["x"] * 20)["minor"].tolist() == [True] * 8 + [False] * 12
-
-
-def test_only_negligible_effects_are_estimated_and_they_are_marked(monkeypatch):
-    model, task = cp.load("toy-2l"), cp.make_task("induction", "toy-2l", n=2)
-    edges = ["embed->L0H5.v", "L0H5->L1H2.k", "L1H2->logits", "embed->L0H2.q", "L0H2->L1H2.v"]
-    exact = described(model, task, edges).edges.set_index("target")
-    monkeypatch.setattr(held_out, "_ALWAYS_EXACT", 1)
-    mixed = described(model, task, edges).edges.set_index("target").loc[exact.index]
-    assert exact["exact"].all() and not mixed["exact"].all()
-    assert mixed.loc[~mixed["exact"], "effect"].abs().max() < 0.01
-    np.testing.assert_allclose(mixed["effect"], exact["effect"], atol=0.003)
+    assert (
+        tell_groups(groups, none, {"clean": ["x"] * 20})["minor"].tolist()
+        == [True] * 8 + [False] * 12
+    )
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 60, 110])
