@@ -99,12 +99,8 @@ def score_edges(
             del batch
     attrs = paired.attrs(method=method, steps=steps if method == "integrated" else None)
     columns = nodes.table(chosen) | shares.columns() | {"exact": np.full(chosen.sum(), exact)}
-    return largest_first(make_table(columns, attrs))
-
-
-def largest_first(table: pd.DataFrame) -> pd.DataFrame:
-    order = np.argsort(-table["effect"].abs().to_numpy(), kind="stable")
-    return make_table(table.iloc[order], table.attrs)
+    table = make_table(columns, {}).sort_values("effect", key=abs, ascending=False, kind="stable")
+    return make_table(table, attrs)
 
 
 def _chosen(session: Session, only: CircuitLike) -> Edges:
@@ -136,11 +132,9 @@ def _without_each_edge(
         else:
             stage = nodes.stage_of(reader)
             stream, kind = graph.stream(clean.at, stage, tokens), nodes.kind_of(target)
-            inputs = [
-                ([reader - stage.sources.start] if each == kind else [], (stream + shift)[None])
-                for each in range(stage.n_inputs)
-            ]
-            graph.feed(taps, stage, clean.at, stream, tokens, inputs.copy)
+            fed = [[reader - stage.sources.start] * (k == kind) for k in range(stage.n_inputs)]
+            inputs = [(stream + shift)[None]] * stage.n_inputs
+            graph.feed(taps, stage, clean.at, stream, tokens, fed, inputs.copy)
             start = stage.sublayer.layer
         shortcut = Shortcut(clean.memory, start, fresh)
         yield batch.measure(clean.tokens, taps.hooks, shortcut=shortcut, around=taps.around)[0]

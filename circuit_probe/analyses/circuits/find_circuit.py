@@ -18,7 +18,6 @@ from typing_extensions import Unpack
 from circuit_probe.analyses.circuits.account.held_out import HeldOut
 from circuit_probe.analyses.circuits.account.positions import Positions, where_edges_act
 from circuit_probe.analyses.circuits.circuit_argument import model_shape
-from circuit_probe.analyses.circuits.edge_scores import largest_first
 from circuit_probe.analyses.circuits.edges.edge_checks import check_size, checked_graph
 from circuit_probe.analyses.circuits.edges.measuring import Runners, measure_circuits, metric_of
 from circuit_probe.analyses.circuits.result import COLUMNS, Circuit

@@ -24,7 +24,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from circuit_probe.analyses.circuits.edges.edge_graph import Graph, NodeInputs, StreamRows, Taps
+from circuit_probe.analyses.circuits.edges.edge_graph import Fed, Graph, NodeInputs, StreamRows, Taps
 from circuit_probe.analyses.patching.nodes import Edges, Stage, by_node
 from circuit_probe.analyses.patching.pair_batch import PairBatch
 from circuit_probe.engine.runs.edits import SiteEdit, as_hooks
@@ -39,6 +39,9 @@ TaskTokens = Bool[np.ndarray, "pair pos"]
 EdgePositions = Mapping[tuple[int, int], TaskTokens]
 """By target and source, the only tokens at which an edge is kept."""
 _Sources = Bool[np.ndarray, "source"]
+
+_DENSE = 8
+"""With more edges than this for each target, a matrix product is faster than adding each."""
 
 
 @dataclass
@@ -56,7 +59,7 @@ class MaskedRun:
     """The source in each slot of the buffer, in order."""
     final: StreamRows = field(init=False)
     """The stream that the logits read, at each pair's last position."""
-    inputs: dict[Stage, NodeInputs] = field(default_factory=dict)
+    inputs: dict[Stage, tuple[Fed, NodeInputs]] = field(default_factory=dict)
     outputs: dict[Stage, tuple[list[int], Tensor]] = field(default_factory=dict)
     """With gradients, each stage's nodes and their writes, which autograd joins to its inputs."""
 
@@ -137,7 +140,7 @@ class CircuitRunner:
         if like is not None:
             run.writes = dict(like.writes)
             computed &= self._downstream(edges, (like.mask != run.mask).any(1))
-        elif gradients or (not only_at and _is_dense(edges[edges.any(1)][:, computed])):
+        elif gradients or (not only_at and edges.sum() > _DENSE * edges.any(1).sum()):
             run.slots = np.union1d(0, np.flatnonzero(computed))
             run.buffer = self._embed.new_zeros(len(run.slots), *self._embed.shape)
             run.buffer[0] = self._embed
@@ -146,10 +149,11 @@ class CircuitRunner:
             if nodes := np.flatnonzero(computed[stage.sources]).tolist():
                 n = self._widths[stage] if everywhere[stage.sources][nodes].any() else len(self)
                 n_tokens[stage.sublayer] = n
-                inputs = partial(self._inputs_of, run, stage, nodes, n, gradients)
-                self.graph.feed(
-                    taps, stage, self._inputs, self._streams[stage], self.tokens, inputs
-                )
+                has_input = edges[stage.targets].any(1).reshape(stage.n_inputs, -1)
+                fed = [[i for i in nodes if row[i] or not stage.attends] for row in has_input]
+                inputs = partial(self._inputs_of, run, stage, fed, n, gradients)
+                stream = self._streams[stage]
+                self.graph.feed(taps, stage, self._inputs, stream, self.tokens, fed, inputs, nodes)
                 taps.hooks.append((stage.site, partial(self._keep_writes, run, stage, nodes, n)))
 
         def fresh(sublayer: Sublayer, projections: bool) -> TokenIndex | None:
@@ -184,44 +188,38 @@ class CircuitRunner:
         found = writes.new_zeros(len(edge_targets), len(self.tokens))
 
         def pass_back(targets: list[int], gradient: Float[Tensor, "target token d_model"]) -> None:
-            n, weights = gradient.shape[1], _in_slots(run, targets)
-            if not weights.any():
-                return
-            held = weights.shape[1]
-            terms = gradient.transpose(0, 1) @ writes[:held, :n].permute(1, 2, 0)
-            target, slot = weights.nonzero()
+            n, (weights, slots) = gradient.shape[1], _in_slots(run, targets)
+            terms = gradient.transpose(0, 1) @ writes[:, :n].index_select(0, slots).permute(1, 2, 0)
+            target, source = weights.nonzero(as_tuple=True)
             first = int(np.searchsorted(edge_targets, targets[0]))
-            found[first : first + len(slot), :n] = terms[:, target, slot].T
-            transposed = torch.from_numpy(weights.T).to(gradient)
-            pulls[:held, :n].flatten(1).addmm_(transposed, gradient.flatten(1))
+            found[first : first + len(source), :n] = terms[:, target, source].T
+            passed = torch.tensordot(weights.T.to(gradient), gradient, 1)
+            pulls[:, :n].index_add_(0, slots, passed)
 
         pass_back([len(run.mask) - 1], pull[None])
         for stage in reversed(list(run.outputs)):
-            nodes, written = run.outputs.pop(stage)
-            fed = [(kind, *each) for kind, each in enumerate(run.inputs.pop(stage)) if each[0]]
-            if not fed:
-                continue
-            first = int(np.searchsorted(run.slots, stage.sources.start))
-            pulled = pulls[first : first + len(nodes), : written.shape[1]]
-            leaves = [x for _, _, x in fed]
-            gradients = torch.autograd.grad(written, leaves, pulled, materialize_grads=True)
-            for (kind, readers, _), gradient in zip(fed, gradients, strict=True):
-                pass_back([stage.target(kind, node) for node in readers], gradient)
+            (nodes, written), (fed, inputs) = run.outputs.pop(stage), run.inputs.pop(stage)
+            if kinds := [kind for kind in range(stage.n_inputs) if fed[kind]]:
+                first = int(np.searchsorted(run.slots, stage.sources.start))
+                pulled = pulls[first : first + len(nodes), : written.shape[1]]
+                leaves = [inputs[kind] for kind in kinds]
+                gradients = torch.autograd.grad(written, leaves, pulled, materialize_grads=True)
+                for kind, gradient in zip(kinds, gradients, strict=True):
+                    pass_back([stage.target(kind, node) for node in fed[kind]], gradient)
         return found
 
     def _inputs_of(
-        self, run: MaskedRun, stage: Stage, nodes: list[int], n: int, gradients: bool
+        self, run: MaskedRun, stage: Stage, fed: Fed, n: int, gradients: bool
     ) -> NodeInputs:
         found = []
-        for kind in range(stage.n_inputs):
-            fed = [i for i in nodes if not stage.attends or run.mask[stage.target(kind, i)].any()]
+        for kind, nodes in enumerate(fed):
             # Keys, values and a mixer's input are read at every position, whichever is asked for.
             size = len(self.tokens) if kind or stage.sublayer.kind == "mixer" else n
-            targets = [stage.target(kind, node) for node in fed]
+            targets = [stage.target(kind, node) for node in nodes]
             x = self._read_by(run, targets, self._streams[stage][:size])
-            found.append((fed, x.requires_grad_(gradients)))
+            found.append(x.requires_grad_(gradients))
         if gradients:
-            run.inputs[stage] = found
+            run.inputs[stage] = fed, found
         return found
 
     def _read_by(
@@ -229,10 +227,10 @@ class CircuitRunner:
     ) -> Float[Tensor, "target token d_model"]:
         """The stream that each target reads, given the base run's at the first so many tokens."""
         n = len(stream)
-        if run.buffer is not None and _is_dense(weights := _in_slots(run, targets)):
-            writes = run.buffer[: weights.shape[1], :n].flatten(1)
-            inputs = torch.addmm(stream.flatten(), torch.from_numpy(weights).to(stream), writes)
-            return inputs.view(len(targets), *stream.shape)
+        if run.buffer is not None and targets:
+            weights, slots = _in_slots(run, targets)
+            writes = run.buffer[:, :n].index_select(0, slots).flatten(1)
+            return torch.addmm(stream.flatten(), weights.to(stream), writes).view(-1, *stream.shape)
         inputs = stream.repeat(len(targets), 1, 1)
         for target, x in zip(targets, inputs, strict=True):
             for source in np.flatnonzero(run.mask[target]).tolist():
@@ -287,15 +285,13 @@ class CircuitRunner:
         return reached
 
 
-def _in_slots(run: MaskedRun, targets: list[int]) -> Float[np.ndarray, "target slot"]:
-    """These targets' weights for the buffer's sources, up to the last that any of them reads."""
+def _in_slots(
+    run: MaskedRun, targets: list[int]
+) -> tuple[Float[Tensor, "target source"], Int[Tensor, "source"]]:
+    """These targets' weights for the sources that any of them reads; and those sources' slots."""
     weights = run.mask[targets][:, run.slots]
-    return weights[:, : np.flatnonzero(weights.any(0)).max(initial=-1) + 1].copy()
-
-
-def _is_dense(weights: np.ndarray) -> bool:
-    """Whether one matrix product costs less than adding the edges one by one."""
-    return np.count_nonzero(weights) > weights.shape[1] / 2 + weights.size / 12
+    slots = np.flatnonzero(weights.any(0))
+    return torch.from_numpy(weights[:, slots]), torch.from_numpy(slots).to(run.writes[0].device)
 
 
 def _shapes_only(memory: Memory) -> Memory:

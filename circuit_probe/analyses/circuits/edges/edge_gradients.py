@@ -102,7 +102,8 @@ def _run_steps(
             sites = graph.inputs(stage)
             if stage.attends:
                 group = graph.heads(stage).group
-                graph.split(taps, stage, partial(_watch_each_member, leaves, sites, group))
+                turns = [head % group for head in range(stage.n_nodes)]
+                graph.split(taps, stage, partial(_watch_each_member, leaves, sites, group), turns)
             else:
                 taps.hooks.append((sites[0], partial(watch, leaves, sites[0])))
         fresh = batch.fresh(batch.live.expand(copies, -1, -1))

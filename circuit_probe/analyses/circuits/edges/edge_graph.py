@@ -6,6 +6,8 @@ of the projection's output, the change that this input makes.
 
 from __future__ import annotations
 
+from collections import Counter
+from contextlib import suppress
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -14,25 +16,23 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from circuit_probe.analyses.circuits.edges.shared_keys import SharedKeys
 from circuit_probe.analyses.patching.metrics import Metric
 from circuit_probe.analyses.patching.nodes import Nodes, Stage
 from circuit_probe.engine.runs.head_weights import AttentionWiring, Wiring
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.runs.shortcuts import TokenIndex
 from circuit_probe.engine.runs.stream_ends import unembedding
-from circuit_probe.engine.sites import Recording, Site
+from circuit_probe.engine.sites import Args, Kwargs, Recording, Site
 from circuit_probe.errors import UnsupportedModelError
-from circuit_probe.models.hooks.attention_hooks import Hook
-from circuit_probe.models.hooks.changes import Around
+from circuit_probe.models.hooks.attention_hooks import Hook, Stop
+from circuit_probe.models.hooks.changes import Around, Forward
 from circuit_probe.models.hooks.upcasting import upcast
 
 StreamRows = Float[Tensor, "token d_model"]
-NodeInputs = Sequence[tuple[list[int], Float[Tensor, "node token d_model"]]]
-"""For queries, keys and values, or for an MLP alone: some nodes, and the stream that each reads.
-
-A stream may hold only the first so many of the tokens that are being computed.
-"""
+Fed = Sequence[list[int]]
+"""For queries, keys and values, or for an MLP alone: the nodes that get an input of their own."""
+NodeInputs = Sequence[Float[Tensor, "node token d_model"]]
+"""The streams that those read, each at the first so many of the tokens that are being computed."""
 
 
 @dataclass
@@ -158,11 +158,14 @@ class Graph:
         base: Recording,
         stream: StreamRows,
         tokens: TokenIndex,
+        fed: Fed,
         given: Callable[[], NodeInputs],
+        needed: Sequence[int] | None = None,
     ) -> None:
         """Have some of a stage's targets read the `given` streams at these tokens.
 
         The rest read what they did in the run `base`, whose stream at these tokens is `stream`.
+        If only some heads' outputs are `needed`, the others' may come out wrong.
         """
         norm = self.wiring.norm(stage.sublayer)
         if not stage.attends:
@@ -170,7 +173,7 @@ class Graph:
 
             def read(live: Tensor) -> Tensor:
                 # An MLP treats each token alone, so what it reads at the others does not matter.
-                x, old = given()[0][1][0], base.get(site, live)
+                x, old = given()[0][0], base.get(site, live)
                 at = tokens[: len(x)].to(old.device)
                 return old.flatten(0, 1).index_put((at,), norm(x).to(old)).view(old.shape)
 
@@ -178,43 +181,105 @@ class Graph:
             return
         wiring, inputs = self.heads(stage), cache(given)
         normed = cache(lambda: norm(stream))
+        turns = self.turns(stage, {*fed[1], *fed[2]}, needed)
 
         def project(part: int, _: Tensor) -> Tensor:
             old = base[Site("projection", wiring.layer, part)]
-            shares = wiring.group if part in (w.projection for w in wiring.wires[1:]) else 1
-            shift = old.new_zeros(shares, len(tokens), old.shape[-1])
-            for kind, (heads, x) in enumerate(inputs()):
-                wire, group = wiring.wires[kind], wiring.group if kind else 1
-                if heads and wire.projection == part:
-                    own, n = [head // group for head in heads], x.shape[1]
-                    moved = _by_head(norm(x) - normed()[:n], wiring.reader(kind)[0], own)
-                    member = torch.tensor([head % group for head in heads])[:, None]
-                    shift[member, :n, wire.columns[own]] = moved.mT.to(shift)
-            whole = old.flatten(0, 1).expand(shares, -1, -1)
-            return whole.index_add(1, tokens.to(old.device), shift).view(shares, *old.shape)
+            kinds = [k for k, wire in enumerate(wiring.wires) if fed[k] and wire.projection == part]
+            if not kinds:
+                return old[None]
+            shift = old.new_zeros(max(turns) + 1 if kinds[-1] else 1, len(tokens), old.shape[-1])
+            for kind in kinds:
+                x, own = inputs()[kind], [h // wiring.group if kind else h for h in fed[kind]]
+                n, columns = x.shape[1], wiring.wires[kind].columns[own]
+                moved = _by_head(norm(x) - normed()[:n], wiring.reader(kind)[0], own)
+                turn = torch.tensor([turns[head] if kind else 0 for head in fed[kind]])
+                shift[turn[:, None], :n, columns] = moved.mT.to(shift)
+            whole = old.flatten(0, 1).expand(len(shift), -1, -1)
+            return whole.index_add(1, tokens.to(old.device), shift).view(-1, *old.shape)
 
-        self.split(taps, stage, project)
+        self.split(taps, stage, project, turns)
 
-    def split(self, taps: Taps, stage: Stage, project: Callable[[int, Tensor], Tensor]) -> None:
-        """`project` takes a projection's output, and gives one for each head of a key's group.
+    def turns(self, stage: Stage, apart: set[int], needed: Sequence[int] | None) -> list[int]:
+        """Each head's turn at the keys and values that it shares with others.
 
-        The attention then runs up to its keys and values once for each, and keeps that head's.
+        The heads of `apart` read inputs of their own, so each needs a turn of its own.
         """
-        wiring = self.heads(stage)
-        split = SharedKeys(project, wiring.group)
+        group, heads = self.heads(stage).group, range(stage.n_nodes)
+        if stage in self.coupled:
+            return [head % group for head in heads]
+        turns, usual = [0] * len(heads), set(heads if needed is None else needed) - apart
+        taken = Counter({head // group for head in usual})
+        for head in sorted(apart):
+            turns[head] = taken[head // group]
+            taken[head // group] += 1
+        return turns
+
+    def split(
+        self, taps: Taps, stage: Stage, project: Callable[[int, Tensor], Tensor], turns: list[int]
+    ) -> None:
+        """`project` takes a projection's output, and gives one for each turn, or one for all."""
+        wiring, split = self.heads(stage), _SharedKeys(project, turns)
         taps.hooks += [(site, partial(split.project, site.part)) for site in self.inputs(stage)]
-        if wiring.group > 1:
+        if any(turns):
             taps.hooks += [
                 (Site(kind, wiring.layer), partial(split.meet, kind)) for kind in ("key", "value")
             ]
             parts = enumerate(wiring.heads.projections)
             taps.around += [(part.module, partial(split.again, i)) for i, part in parts]
-            taps.around.append((wiring.heads.whole, split.each_member))
+            taps.around.append((wiring.heads.whole, split.each_turn))
 
     def _earlier(self, stage: Stage) -> list[Site]:
         """The writes of its own layer that a stage reads."""
         seen = self.session.stream.sublayers[: stage.sublayer.sees]
         return [Site(s.kind, s.layer) for s in seen if s.layer == stage.sublayer.layer]
+
+
+class _SharedKeys:
+    """Gives each query head its own keys and values, in a model that shares them.
+
+    The attention runs up to its keys and values once for each turn. The last of those runs, which
+    is turn 0, takes each head's keys and values from that head's turn, and goes on.
+    """
+
+    def __init__(self, project: Callable[[int, Tensor], Tensor], turns: list[int]) -> None:
+        self._project, self._turns, self._turn = project, turns, 0
+        self._outputs: dict[int, Tensor] = {}
+        self._shapes: dict[int, torch.Size] = {}
+        self._met: dict[str, Tensor] = {}
+
+    def project(self, part: int, y: Tensor) -> Tensor:
+        """The hook on a projection's output."""
+        self._outputs[part] = self._project(part, y)
+        return self._own(part)
+
+    def again(self, part: int, forward: Forward, args: Args, kwargs: Kwargs) -> Tensor:
+        """Wraps a projection, so that it is computed only once."""
+        if part in self._shapes:
+            return self._own(part).reshape(self._shapes[part])
+        result = forward(*args, **kwargs)
+        self._shapes[part] = result.shape
+        return result
+
+    def each_turn(self, forward: Forward, args: Args, kwargs: Kwargs) -> object:
+        """Wraps the whole attention."""
+        for self._turn in range(max(self._turns), 0, -1):  # noqa: B020
+            with suppress(Stop):
+                forward(*args, **kwargs)
+        self._turn = 0
+        return forward(*args, **kwargs)
+
+    def meet(self, kind: str, x: Float[Tensor, "batch pos head d_head"]) -> Tensor:
+        """The hook on the keys, and on the values."""
+        now = torch.tensor(self._turns, device=x.device)[:, None] == self._turn
+        self._met[kind] = x.where(now, self._met[kind]) if kind in self._met else x
+        if self._turn and kind == "value":
+            raise Stop
+        return self._met[kind]
+
+    def _own(self, part: int) -> Tensor:
+        outputs = self._outputs[part]
+        return outputs[self._turn % len(outputs)].clone()
 
 
 def _by_head(
