@@ -15,12 +15,12 @@ import numpy as np
 import pandas as pd
 from typing_extensions import Unpack
 
-from circuit_probe.analyses.circuits.account.held_out import HeldOut
-from circuit_probe.analyses.circuits.account.positions import Positions, where_edges_act
+from circuit_probe.analyses.circuits.account.held_out import describe, example_of
+from circuit_probe.analyses.circuits.account.positions import where_edges_act
 from circuit_probe.analyses.circuits.circuit_argument import model_shape
 from circuit_probe.analyses.circuits.edges.edge_checks import check_size, checked_graph
 from circuit_probe.analyses.circuits.edges.measuring import Runners, measure_circuits, metric_of
-from circuit_probe.analyses.circuits.result import COLUMNS, Circuit
+from circuit_probe.analyses.circuits.result import Circuit, make_circuit
 from circuit_probe.analyses.circuits.search.learning import Learner, ObjectiveName
 from circuit_probe.analyses.circuits.search.ranking import joining_sizes
 from circuit_probe.analyses.circuits.search.sizing import SizeChooser, curve_sizes
@@ -33,7 +33,6 @@ from circuit_probe.engine.runs.entry import Model, analysis, open_session
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.errors import InputError, check_choice, check_integer, check_number
 from circuit_probe.inputs.tasks.builtin_tasks import TASK_NAMES
-from circuit_probe.tables import make_table
 
 MIN_PAIRS = 4
 """With fewer, neither half of the pairs has a standard error."""
@@ -116,12 +115,7 @@ def find_circuit(
             "circuits of other sizes."
         )
     attrs |= _about(session, nodes) | search.attrs
-    tables = {
-        name: make_table(search.tables.get(name, pd.DataFrame()).reindex(columns=columns), attrs)
-        for name, columns in COLUMNS.items()
-    }
-    tables["edges"] = largest_first(tables["edges"])
-    return Circuit(**tables, example=search.example, task=task, why_none=why_none)
+    return make_circuit(search.tables, attrs, search.example, task, why_none)
 
 
 class _Search:
@@ -142,7 +136,7 @@ class _Search:
         self.learner = Learner(Runners(graph, paired), split.learning, gap, objective, seed)
         self.unused = np.flatnonzero(np.isnan(paired.clean)).tolist()
         self.choosing.prepare(self.unused)
-        self.example = _example(paired, self.sample)
+        self.example = example_of(paired, self.sample)
         self.attrs: dict[str, float] = {
             "n_distinct_pairs": paired.n_distinct,
             "n_distinct_held_out": paired.count_distinct(split.held_out),
@@ -183,13 +177,9 @@ class _Search:
         )
         metrics[self.unused] = metric_of(self.choosing, self.unused, edges)
         tables["pairs"]["circuit"] = metrics
-        positions = Positions(self.paired)
-        acting = where_edges_act(self.choosing, self.few, edges, positions)
+        acting = where_edges_act(self.choosing, self.few, edges)
         del self.choosing, self.learner, chooser  # Their batches take much memory.
-
-        tested = HeldOut(self.testing, self.sample, edges, positions, acting)
-        tables["checks"] = tested.checks(held_out, whole, self.seed)
-        tables |= tested.tables(self.example["clean"])
+        tables |= describe(self.testing, held_out, self.sample, edges, acting, whole, self.seed)
         return True
 
 
@@ -239,18 +229,4 @@ def _about(session: Session, nodes: Nodes) -> dict[str, Any]:
         "n_pairs_needed": pairs_needed(session),
         "parallel_attn_mlp": any(stage.n_readable < stage.sources.start for stage in mlps),
         **model_shape(session),
-    }
-
-
-def _example(paired: PairedTask, pairs: list[int]) -> dict[str, Any]:
-    """Of these pairs, the one with the median gap."""
-    pair = pairs[np.argsort((paired.clean - paired.corrupt)[pairs])[len(pairs) // 2]]
-    ids, strings = paired.ids, paired.session.vocabulary.strings
-    return {
-        "prompt_index": int(ids.pair_index[pair]),
-        "clean": strings(ids.clean[pair].tolist()),
-        "corrupt": strings(ids.corrupt[pair].tolist()),
-        "answers": strings(ids.answers[pair]) if ids.answers else [],
-        "wrong": strings(ids.wrong[pair]) if ids.wrong else [],
-        "positions": {name: int(at[pair]) for name, at in ids.positions.items()},
     }

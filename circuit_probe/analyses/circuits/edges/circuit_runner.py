@@ -24,7 +24,13 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from circuit_probe.analyses.circuits.edges.edge_graph import Fed, Graph, NodeInputs, StreamRows, Taps
+from circuit_probe.analyses.circuits.edges.edge_graph import (
+    Fed,
+    Graph,
+    NodeInputs,
+    StreamRows,
+    Taps,
+)
 from circuit_probe.analyses.patching.nodes import Edges, Stage, by_node
 from circuit_probe.analyses.patching.pair_batch import PairBatch
 from circuit_probe.engine.runs.edits import SiteEdit, as_hooks

@@ -7,8 +7,8 @@ of the projection's output, the change that this input makes.
 from __future__ import annotations
 
 from collections import Counter
-from contextlib import suppress
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 

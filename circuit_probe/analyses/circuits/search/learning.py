@@ -156,7 +156,7 @@ class Learner:
         dense.flat[where], total_miss = mask, 0.0
         mean_slope = MEAN_WEIGHT * 2 * float(np.clip(mean_miss, -NEAR_MISS, NEAR_MISS))
         for whole in self.runners.of(pairs):
-            runner = whole.narrowed(self.busy_tokens)
+            runner = whole.narrowed(self.busy_tokens * (len(self.nodes.stages) + 1))
             run = runner.run(dense, gradients=True)
             with torch.enable_grad():
                 miss, kl = self.losses[tuple(runner.indices)](run.final)
