@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -25,6 +26,9 @@ from circuit_probe.inputs.prompts.positions import (
 )
 from circuit_probe.inputs.prompts.roles import Roles
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
+
+Tally = dict[bool, tuple[int, int]]
+"""For each kind of forward pass: how many there were, and how often a token was chosen."""
 
 ASK_FOR_MASK = "Pass the model an attention_mask; if every token is meant, one of ones."
 _SPARE_COLUMNS = 256
@@ -60,8 +64,9 @@ class ChosenPositions:
         self._roles: dict[bytes, Roles] = {}
         self.answered: dict[int, set[bytes]] = {}
         """By their length, the prompts to which the running analysis appends answers."""
-        self.n_passes = 0
-        self._n_hits: Int[Tensor, "entry"] = torch.zeros(0, dtype=torch.long)
+        self._n_passes: Counter[bool] = Counter()
+        self._n_hits: dict[bool, Int[Tensor, "entry"]] = {}
+        """Both are kept apart for those of our own runs that read logits."""
 
     def announce(self, prompts: Prompts, *, answered: bool = False) -> None:
         """Tell it what the ids of the coming forward passes will not show."""
@@ -80,20 +85,33 @@ class ChosenPositions:
         n_columns = (rows.real.shape[1] // _SPARE_COLUMNS + 1) * _SPARE_COLUMNS
         make = partial(self._table, rows, n_columns)
         table = make() if prompt is None else prompt.once((self, n_columns), make)
-        hits = (table.starts < rows.n_measured) & (table.stops > rows.n_cached)
-        self._n_hits = hits.sum(0) + (self._n_hits.to(hits.device) if self.n_passes else 0)
-        self.n_passes += 1
+        hits = ((table.starts < rows.n_measured) & (table.stops > rows.n_cached)).sum(0)
+        kind = rows.logits_at is not None
+        self._n_hits[kind] = hits + self._n_hits.get(kind, hits * 0).to(hits.device)
+        self._n_passes[kind] += 1
         return table.chosen.gather(1, positions.clamp(min=0)) & (positions >= 0)
 
-    def n_hits(self) -> int:
-        """How often it has chosen a token that could change a result."""
-        return int(self._n_hits.sum())
+    def tally(self) -> Tally:
+        """For `missed_since`."""
+        return {kind: (self._n_passes[kind], int(x.sum())) for kind, x in self._n_hits.items()}
+
+    def missed_since(self, before: Tally) -> bool:
+        """Whether it has been run since, and has chosen no token that could change a result.
+
+        Where logits were read, the other runs only prepared for that, as by taking a mean.
+        """
+        for kind, (n_passes, n_hits) in sorted(self.tally().items(), reverse=True):
+            earlier_passes, earlier_hits = before.get(kind, (0, 0))
+            if n_passes > earlier_passes:
+                return n_hits == earlier_hits
+        return False
 
     def never_reached(self) -> list[int | str]:
         """The entries that no row of any forward pass has had. Empty if there was no pass."""
         shared = self.positions.shared if self.positions else ()
         names = [name(each) for each in shared] or ["given for each prompt"]
-        return [each for each, n in zip(names, self._n_hits.tolist(), strict=False) if not n]
+        counts = zip(*(each.tolist() for each in self._n_hits.values()), strict=True)
+        return [each for each, hits in zip(names, counts, strict=False) if not any(hits)]
 
     def _refuse_padding(self, prompt: PromptRows) -> None:
         if prompt.tokens is not None:

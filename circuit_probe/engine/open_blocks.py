@@ -45,6 +45,8 @@ class OpenBlock:
     thread: int = field(default_factory=threading.get_ident)
     has_run: bool = False
     saw_analysis: bool = False
+    saw_error: bool = False
+    """Whether its edits have acted; and whether an analysis has ended, or a call failed, in it."""
 
     def hooks(self, rows: CurrentRows) -> list[tuple[Site, Hook]]:
         def fire(hook: Hook, x: Tensor) -> Tensor | None:
@@ -62,7 +64,7 @@ class OpenBlock:
         )
         if not self.has_run and self.saw_analysis:
             raise InputError(never_ran)
-        if not self.has_run:
+        if not self.has_run and not self.saw_error:
             warn(never_ran)  # Perhaps nothing was run at all.
         for number, chosen in enumerate(self.chosen):
             for position in chosen.never_reached():
@@ -123,14 +125,18 @@ def edits_must_reach(analysis: str) -> Iterator[None]:
     """Around an analysis: refuse its result if an edit was run, and chose nothing that counts."""
     blocks = [block for _, block in _edits_of_this_thread()]
     edits = [(number, chosen) for block in blocks for number, chosen in enumerate(block.chosen)]
-    before = [(chosen.n_passes, chosen.n_hits(), dict(chosen.answered)) for _, chosen in edits]
+    before = [(chosen.tally(), dict(chosen.answered)) for _, chosen in edits]
     try:
         yield
+    except Exception:
+        for block in blocks:
+            block.saw_error = True
+        raise
     finally:
-        for (_, chosen), (_, _, answered) in zip(edits, before, strict=True):
+        for (_, chosen), (_, answered) in zip(edits, before, strict=True):
             chosen.answered = answered
-    for (number, chosen), (n_passes, n_hits, _) in zip(edits, before, strict=True):
-        if chosen.positions and chosen.n_passes > n_passes and chosen.n_hits() == n_hits:
+    for (number, chosen), (tally, _) in zip(edits, before, strict=True):
+        if chosen.positions and chosen.missed_since(tally):
             raise InputError(
                 f"Edit {number}, at positions={chosen.positions.written()!r:.60}, reaches nothing "
                 f"that cp.{analysis} measures: those tokens are not there, or come after the last "

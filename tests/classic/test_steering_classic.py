@@ -59,7 +59,7 @@ def test_its_own_generate_is_edited_and_recorded_with_a_cache_or_without(cache):
 def test_a_cache_that_is_filled_by_hand_keeps_its_prompt():
     model, tokens = build("g"), random_ids(2, 8, high=7)
     cache = HookedTransformerKeyValueCache.init_cache(model.cfg, "cpu", 2)
-    with cp.edited(model, cp.Edit("L1", add=VECTOR, positions=[-1, 6])):
+    with cp.edited(model, cp.Edit("L1", add=VECTOR, positions={-1, 6})):
         found = torch.cat([model(part, past_kv_cache=cache) for part in tokens.split(5, 1)], 1)
-    with cp.edited(model, cp.Edit("L1", add=VECTOR, positions=[4, 6])):
+    with cp.edited(model, cp.Edit("L1", add=VECTOR, positions={4, 6})):
         torch.testing.assert_close(found, model(tokens), atol=1e-4, rtol=1e-4)

@@ -230,6 +230,7 @@ def _add_guards(changes: Changes, session: Session, model: Watched, block: OpenB
     def check_reached(stream: Tensor) -> Tensor:
         missed = sites - calls.current.fired
         if missed and calls.current.tokens is not None and not this_thread.own_run:
+            block.saw_error = True
             raise UnsupportedModelError(
                 f"This forward pass never ran the {min(missed)}, so it was not edited. Does a "
                 "hook, or the model's own code, pass over that part?"

@@ -85,7 +85,7 @@ def open_session(model: Model, **options: Unpack[ScoringOptions]) -> Session:
         if subject.loaded_by_name:
             refuse_copy(subject.adapter.name)
         session = _prepared(subject, checked)
-    opened_sessions.get([]).append(session)
+    opened_sessions.get([]).append((model, session))
     return session
 
 

@@ -106,53 +106,83 @@ class Room:
         return True
 
 
-opened_sessions: ContextVar[list[Any]] = ContextVar("opened_sessions")
-"""Where `open_session` leaves the session of the innermost analysis, for `within_memory`."""
+opened_sessions: ContextVar[list[tuple[object, Any]]] = ContextVar("opened_sessions")
+"""Where `open_session` leaves each model of the innermost analysis, with the session it made."""
 
 
 def within_memory(analysis: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
     """Call an analysis, and again with half the batch for as long as it runs out of memory."""
-    given: dict[Any, Any] = dict(enumerate(args)) | kwargs
-    replays = {key: _Replay(each) for key, each in given.items() if _is_one_shot(each)}
-    # A pass that has seen half a batch must forget it, which only one that began empty can do.
-    passes: list[Any] = [each for each in given.values() if isinstance(each, Pass)]
-    can_reset = all(getattr(each, "is_empty", False) for each in passes)
-    sessions: list[Any] = []
-    outer = opened_sessions.set(sessions)
+    call, opened = _Call(args, kwargs), list[tuple[object, Any]]()
+    outer = opened_sessions.set(opened)
     try:
         while True:
-            given |= {key: iter(replay) for key, replay in replays.items()}
             try:
-                positional = [given[index] for index in range(len(args))]
-                return analysis(*positional, **{k: v for k, v in given.items() if type(k) is str})
+                return call.make(analysis)
             except (RuntimeError, MemoryError) as error:
                 if isinstance(error, DoesNotFit) or not is_out_of_memory(error):
                     raise
                 cause = first_line(error)
             gc.collect()  # The error's frames held the batch's tensors.
-            if not sessions:
-                raise DoesNotFit(f"The model leaves no memory to run in. {_ADVICE} ({cause})")
-            session = sessions.pop()
-            room, batch_size = session.room, session.options.batch_size
-            rows = room.most_rows
-            if not room.halve():
-                raise DoesNotFit(
-                    f"{session.name} runs out of memory on {session.device}, even with one prompt "
-                    f"at a time. Use shorter prompts. {_ADVICE} ({cause})"
-                )
-            if not (can_reset and all(replay.is_whole for replay in replays.values())):
-                raise DoesNotFit(
-                    f"{session.name} ran out of memory on {session.device}, too late for this call "
-                    f"to start again. Call it again with batch_size={max(1, rows // 2)}. ({cause})"
-                )
-            for each in passes:
-                each.reset()
-            if batch_size is not None:
-                given.pop("batch_size", None)
-                session = session.with_options(batch_size=max(1, min(batch_size, rows) // 2))
-            given[0 if args else "model"] = session
+            _halve_batches(call, opened, cause)
+            opened.clear()
     finally:
         opened_sessions.reset(outer)
+
+
+def _halve_batches(call: _Call, opened: list[tuple[object, Any]], cause: str) -> None:
+    """Ready a call to be made again on its prepared models, or say why it cannot be."""
+    if not opened:
+        raise DoesNotFit(f"The model leaves no memory to run in. {_ADVICE} ({cause})")
+    sessions = [session for _, session in opened]
+    first, rows = sessions[0], max(session.room.most_rows for session in sessions)
+    halved = [room.halve() for room in {session.room for session in sessions}]
+    if not any(halved):
+        raise DoesNotFit(
+            f"{first.name} runs out of memory on {first.device}, even with one prompt at a time. "
+            f"Use shorter prompts. {_ADVICE} ({cause})"
+        )
+    if not call.can_restart(opened[0][0]):
+        raise DoesNotFit(
+            f"{first.name} ran out of memory on {first.device}, too late for this call to start "
+            f"again. Call it again with batch_size={max(1, rows // 2)}. ({cause})"
+        )
+    for each in call.passes:
+        each.reset()
+    call.kwargs.pop("batch_size", None)  # The sessions carry it from now on.
+    for model, session in opened:
+        if (size := session.options.batch_size) is not None:
+            session = session.with_options(batch_size=max(1, min(size, rows) // 2))
+        call.replace(model, session)
+
+
+class _Call:
+    """An analysis's arguments, kept so that it can be called again."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args = [_Replay(each) if _is_one_shot(each) else each for each in args]
+        self.kwargs = {
+            k: _Replay(each) if _is_one_shot(each) else each for k, each in kwargs.items()
+        }
+        given = [*self.args, *self.kwargs.values()]
+        self._replays = [each for each in given if isinstance(each, _Replay)]
+        self.passes: list[Any] = [each for each in given if isinstance(each, Pass)]
+        # A pass that has seen half a batch must forget it, which only one that began empty can do.
+        self._can_reset = all(getattr(each, "is_empty", False) for each in self.passes)
+
+    def make(self, analysis: Callable[..., T]) -> T:
+        def fresh(argument: object) -> object:
+            return iter(argument) if isinstance(argument, _Replay) else argument
+
+        return analysis(*map(fresh, self.args), **{k: fresh(x) for k, x in self.kwargs.items()})
+
+    def can_restart(self, model: object) -> bool:
+        """Only if the model is an argument can its session, with the smaller batches, be passed."""
+        is_given = any(each is model for each in (*self.args, *self.kwargs.values()))
+        return is_given and self._can_reset and all(replay.is_whole for replay in self._replays)
+
+    def replace(self, old: object, new: object) -> None:
+        self.args = [new if each is old else each for each in self.args]
+        self.kwargs = {name: new if each is old else each for name, each in self.kwargs.items()}
 
 
 _ADVICE = (

@@ -409,8 +409,9 @@ def test_an_edit_that_reaches_nothing_that_is_measured_is_refused(wired):
     edit = cp.Edit("L1H0", scale=0, positions="generated")
     with cp.edited(wired, edit):
         assert cp.generate(wired, "abcab", max_new_tokens=1)["text"].item() != "c"
-        with pytest.raises(cp.InputError, match="reaches nothing that cp.token_losses measures"):
-            cp.token_losses(wired, "abcabc")
+        for ablate in (None, "L0H1"):
+            with pytest.raises(cp.InputError, match="reaches nothing that cp.token_losses"):
+                cp.token_losses(wired, "abcabc", ablate=ablate)
     with cp.edited(wired, edit, prompt_length=6):
         assert cp.token_losses(wired, "abcabc")["loss"].iloc[-1] > 1
     with pytest.raises(cp.InputError, match="No forward pass"), cp.edited(wired, edit):
