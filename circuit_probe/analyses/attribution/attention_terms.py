@@ -155,11 +155,8 @@ class _Expansion:
                 for head, part in enumerate(torch.einsum("bphe,hew->hbpw", z, layer.W_O @ reader)):
                     yield Head(earlier, head).label, part
                 bias = bias + frozen.bias(layer, b_V, out_scale) @ reader / scale
-            others = [s for s in session.stream.sublayers if s.layer == earlier and not s.heads]
-            for sublayer, (_, write) in zip(others, frozen.writes(earlier), strict=True):
-                yield sublayer.label, write @ reader / scale
-            for name, change in frozen.edits(earlier):
-                yield name, change @ reader / scale
+            for name, write in (*frozen.writes(earlier), *frozen.edits(earlier)):
+                yield name, write @ reader / scale
         yield "bias", bias
 
     def _turned(self, parts: Parts, side: int) -> Parts:

@@ -12,15 +12,22 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from typing_extensions import Unpack
 
-from circuit_probe.analyses.attribution.frozen_run import CONSTANT_TERMS, FrozenRun
+from circuit_probe.analyses.attribution.frozen_run import (
+    CONSTANT_TERMS,
+    FrozenRun,
+    check_last_token,
+)
 from circuit_probe.analyses.weights.folding import fold
 from circuit_probe.analyses.weights.token_tables import token_columns
 from circuit_probe.argument_types import PromptLike, PromptsLike, TokenLike
 from circuit_probe.engine.options import PromptOptions, RunOptions
 from circuit_probe.engine.runs.entry import Model, analysis, open_session
 from circuit_probe.errors import InputError, check_integer
+from circuit_probe.inputs.prompts.batches import Prompts
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
+from circuit_probe.inputs.tasks.answer_check import check_answers
 from circuit_probe.labels import Head
+from circuit_probe.progress import track
 from circuit_probe.tables import make_table, mean_and_sem
 
 Component = tuple[str, int | None, int | None]
@@ -44,15 +51,16 @@ def attribute_logits(
     Args:
         model: A model, or a name or path that `cp.load` takes.
         prompts: Text, ids, or what holds them.
-        answers: One token for each prompt, or one for all.
+        answers: The token that follows each prompt, or one for all. Text includes its leading
+            space, as in `" Paris"`.
         wrong: The same. If given, what is split is the answer's lead over this token.
         **options: `prepend_bos`, `truncate`, `tokenizer`, `batch_size` and `dtype`.
 
     Returns:
-        A row for each `component`, in the model's order, with its `layer`, `head` and `label`.
-        `logit` is its mean share, and the shares sum to the real logit. `constant` marks the
-        rows that no component writes, such as `logit_mean`, which is added to every logit and
-        changes no prediction. Leave those out when you rank components.
+        A row for each component, in the model's order, with its `layer`, `head` and `label`.
+        `logit` is its mean share, and the shares sum to the real logit. A layer's `bias` includes
+        its value biases. `constant` marks the rows that no component writes, such as `logit_mean`,
+        which is added to every logit and changes no prediction. Leave those out when you rank.
 
     Example:
         >>> shares = cp.attribute_logits("wired-2l", "abcd ab", "c", wrong="d")
@@ -60,10 +68,10 @@ def attribute_logits(
         'L1H0'
     """
     session = open_session(model, **options)
-    read = session.own_prompts(prompts, continue_reply=True)
-    signed = [(1, _per_prompt("answers", answers, len(read), session.vocabulary))]
+    read = session.own_prompts(prompts)
+    signed = [(1, _per_prompt("answers", answers, read, session.vocabulary))]
     if wrong is not None:
-        signed.append((-1, _per_prompt("wrong", wrong, len(read), session.vocabulary)))
+        signed.append((-1, _per_prompt("wrong", wrong, read, session.vocabulary)))
 
     found = []
     for batch in session.batches(read, "Attributing"):
@@ -79,7 +87,6 @@ def attribute_logits(
     names, layers, heads = zip(*terms, strict=True)
     logit, sem, _ = mean_and_sem(torch.cat(found).numpy())
     columns = {
-        "component": list(names),
         "layer": pd.array(layers, dtype="Int64"),
         "head": pd.array(heads, dtype="Int64"),
         "label": list(names),
@@ -104,7 +111,8 @@ def logit_lens(
 
     Returns:
         `layer`, `position`, the predicted `token`, its `probability`, and the `input_token` there.
-        Layer 0 is the embedding, and the highest is the model's real output.
+        Layer 0 is the embedding, and the highest is the model's real output. A chat adds the
+        input token's `role`.
 
     Example:
         >>> cp.logit_lens("wired-2l", "abcd ab", top_k=1)["token"].iloc[-1]
@@ -113,12 +121,13 @@ def logit_lens(
     session = open_session(model, **options)
     weights, vocabulary = fold(session), session.vocabulary
     k = min(check_integer("top_k", top_k), vocabulary.n_tokens)
-    read = session.one_prompt(prompt, continue_reply=True)
+    read = session.one_prompt(prompt)
+    check_last_token(session, read)
     batch = read.batch([0], session.device)
     frozen = FrozenRun(session, batch, batch.mask)
 
     best = []
-    for index in range(session.n_layers + 1):
+    for index in track(range(session.n_layers + 1), "Reading each layer"):
         stream = weights.final.norm.centred(frozen.stream(index)[0])
         logits = weights.logits(stream / weights.final.norm.scale(stream))
         best.append(logits.softmax(1)[:, : vocabulary.n_tokens].topk(k))
@@ -133,6 +142,8 @@ def logit_lens(
         "probability": torch.cat([top.values for top in best]).flatten(),
         **token_columns("input_token", batch.tokens[0, position], vocabulary),
     }
+    if read.roles:
+        columns["role"] = np.array(read.roles[0].names(), object)[position]
     return make_table(columns, session.attrs(read.settings | {"top_k": k}))
 
 
@@ -167,9 +178,14 @@ def _terms(
 
 
 def _per_prompt(
-    name: str, tokens: TokenLike | Iterable[TokenLike], n: int, vocabulary: Vocabulary
+    name: str, tokens: TokenLike | Iterable[TokenLike], prompts: Prompts, vocabulary: Vocabulary
 ) -> Int[Tensor, "prompt"]:
-    ids = vocabulary.single_ids(tokens)
-    if len(ids) not in (1, n):
-        raise InputError(f"{name} has {len(ids)} tokens for {n} prompts. Give one each, or one.")
-    return torch.tensor(ids).expand(n)
+    """Text is checked against its prompt first, since a missing space may be why it is no token."""
+    n, given = len(prompts), tokens.tolist() if hasattr(tokens, "tolist") else tokens
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if len(listed) not in (1, n):
+        raise InputError(f"{name} has {len(listed)} tokens for {n} prompts. Give one each, or one.")
+    for number, ids in enumerate(prompts.ids):
+        token = listed[number % len(listed)]
+        check_answers(vocabulary, ids, [token], f"In {name}, prompt {number}'s token")
+    return torch.tensor(vocabulary.single_ids(listed)).expand(n)

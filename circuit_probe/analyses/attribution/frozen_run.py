@@ -22,7 +22,8 @@ from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.runs.stream_ends import Embedding
 from circuit_probe.engine.sites import Recording, Site
 from circuit_probe.errors import UnsupportedModelError
-from circuit_probe.inputs.prompts.batches import Batch
+from circuit_probe.inputs.prompts.batches import Batch, Prompts
+from circuit_probe.inputs.tasks.answer_check import check_answers
 from circuit_probe.models.anatomy.refusals import unsupported
 
 Residual = Float[Tensor, "batch pos d_model"]
@@ -40,6 +41,13 @@ def allowed_error(size: Tensor, dtype: torch.dtype) -> Tensor:
     It grows with the size because float32 holds a logit of 1000 only to about 1e-4.
     """
     return (1e-3 + 1e-5 * size) * max(1.0, torch.finfo(dtype).eps / 1e-5)
+
+
+def check_last_token(session: Session, prompt: Prompts) -> None:
+    """Refuse typed text that ends in a space, after which the model's prediction means little."""
+    by_template = prompt.roles and prompt.roles[0].messages[-1].role != "assistant"
+    if prompt.texts and not by_template:
+        check_answers(session.vocabulary, prompt.texts[0])
 
 
 def require_linear_paths(session: Session, wiring: AttentionWiring) -> None:
@@ -97,7 +105,7 @@ class FrozenRun:
         """What the layer writes other than through heads."""
         for each in self.session.stream.sublayers:
             if each.layer == layer and each.heads is None:
-                yield f"L{layer}.{each.kind}", self._here(Site(each.kind, layer))
+                yield each.label, self._here(Site(each.kind, layer))
 
     def edits(self, layer: int) -> Iterator[tuple[str, Residual]]:
         """What open `cp.edited` blocks add to this layer's attention, and to the stream after it.

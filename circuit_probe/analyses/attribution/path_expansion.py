@@ -17,13 +17,16 @@ from jaxtyping import Float
 from torch import Tensor
 from typing_extensions import Unpack
 
-from circuit_probe.analyses.attribution.frozen_run import FrozenRun
+from circuit_probe.analyses.attribution.frozen_run import FrozenRun, check_last_token
 from circuit_probe.analyses.weights.folded_layer import FoldedLayer
 from circuit_probe.argument_types import PromptLike, TokenLike
 from circuit_probe.engine.options import PromptOptions
 from circuit_probe.engine.runs.entry import Model, analysis, open_session
 from circuit_probe.errors import InputError, check_integer
+from circuit_probe.inputs.prompts.positions import Position, each_prompt, indices, read_position
+from circuit_probe.inputs.tasks.answer_check import answer_id
 from circuit_probe.labels import Head
+from circuit_probe.progress import track
 from circuit_probe.tables import make_table
 
 MAX_PATHS = 2_000_000
@@ -59,7 +62,7 @@ def expand_paths(
     prompt: PromptLike,
     *,
     token: TokenLike | None = None,
-    position: int = -1,
+    position: Position = -1,
     max_order: int | None = 2,
     **options: Unpack[PromptOptions],
 ) -> pd.DataFrame:
@@ -72,7 +75,7 @@ def expand_paths(
         model: A model, or a name or path that `cp.load` takes.
         prompt: One prompt.
         token: The token whose logit is split. The model's top prediction, if left out.
-        position: Where the logit is read, negative from the end.
+        position: Where the logit is read: an index, a word of the prompt, or a name like `"end"`.
         max_order: Longer paths are summed in the row `remainder`. `None` lists them all.
         **options: `prepend_bos`, `truncate`, `tokenizer` and `dtype`.
 
@@ -88,10 +91,16 @@ def expand_paths(
     depth = len(session.layers(None))
     order = depth if max_order is None else check_integer("max_order", max_order, 0)
     _check_count(depth, session.n_heads, order)
-    read = session.one_prompt(prompt, continue_reply=True)
-    length = len(read.ids[0])
-    position = check_integer("position", position, -length, length - 1) % length
-    target = None if token is None else session.vocabulary.single_id(token)
+    read = session.one_prompt(prompt)
+    (one,) = each_prompt(read, session.vocabulary)
+    position, *others = indices(read_position(position), one)
+    if others:
+        raise InputError(f"position chooses {1 + len(others)} tokens, but a logit is read at one.")
+    target = None
+    if token is not None:
+        target = answer_id(session.vocabulary, one.ids[: position + 1], token)
+    elif position == len(one.ids) - 1:
+        check_last_token(session, read)
 
     batch = read.batch([0], session.device)
     at = torch.zeros_like(batch.mask)
@@ -155,7 +164,7 @@ def _expand(
     where[0, position] = 1 / frozen.final_scale[0, position, 0]
     add(_Chains(0, [""], where, weights.unembed.W_U[None, :, token]), n_layers)
     remainder = blank.new_zeros(())
-    for index in reversed(range(n_layers)):
+    for index in track(range(n_layers)[::-1], "Expanding paths"):
         if index in attending:
             layer = weights.layer(index)
             mixing = frozen.mixing(layer)[0][0]  # [head, query, key]

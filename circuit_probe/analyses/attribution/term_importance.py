@@ -40,6 +40,7 @@ def term_importance(
     Returns:
         A row for each `order`. `loss` is in nats, with only the paths through at most that many
         heads. `marginal` is its fall from the row before, or for order 0 from a uniform guess.
+        In a chat with a reply, only the assistant's tokens count.
 
     Example:
         >>> cp.term_importance("wired-2l", n_sequences=2).nlargest(1, "marginal")["order"].item()

@@ -16,6 +16,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from circuit_probe.analyses.heads.score_argument import ScoreLike, score_name, visible_targets
+from circuit_probe.analyses.weights.token_tables import token_columns
 from circuit_probe.argument_types import PromptsLike
 from circuit_probe.engine.following.pass_runner import run_passes
 from circuit_probe.engine.options import RunOptions
@@ -42,6 +43,14 @@ class _Example(NamedTuple):
     context: list[int]
     attended_position: int
     attended_id: int
+    role: str | None
+
+
+class _Part(NamedTuple):
+    """Some of the corpus, and how many prompts come before it."""
+
+    prompts: Prompts
+    n_before: int
 
 
 @analysis
@@ -70,7 +79,8 @@ def top_examples(
         A row for each position, strongest first, with `prompt_index`, `position`, `token`, and
         `context`, the text that ends there. A head's rows have the target's `attended_position`
         and `attended_token`, and the `attention` on it. The others have the `activation` and
-        their `label`; a BOS is left out, and so is an activation of exactly zero.
+        their `label`; a BOS is left out, and so is an activation of exactly zero. Chats add the
+        token's `role`.
 
     Example:
         >>> best = cp.top_examples("wired-2l", "L1H0", ["abcd", "xyz xy"], top_k=1)
@@ -93,7 +103,7 @@ def top_examples(
 
     n_prompts, settings = 0, {}
     for part in session.prompts_in_parts(prompts):
-        search.read(part, n_prompts)
+        search.read(_Part(part, n_prompts))
         n_prompts += len(part)
         settings = part.settings | {"n_prompts": n_prompts}
     columns = search.columns()
@@ -110,11 +120,11 @@ class _Best:
     def add(
         self,
         batch: Batch | AttentionView,
-        n_before: int,
+        part: _Part,
         strength: Float[Tensor, "batch pos"],
         keys: Int[Tensor, "batch pos"] | None = None,
     ) -> None:
-        """A strength of −∞ is no example. `n_before` counts the prompts of earlier parts."""
+        """A strength of −∞ is no example."""
         # Rows go in the corpus's order, so that ties fall the same way in any batching.
         indices, order = batch.prompt_index.cpu().sort()
         tokens, strength = batch.tokens.cpu()[order], strength.cpu()[order]
@@ -125,8 +135,9 @@ class _Best:
                 row, at = divmod(place, tokens.shape[1])
                 key = at if keys is None else int(keys[int(order[row]), at])
                 context = tokens[row, : at + 1][-_CONTEXT_TOKENS:].tolist()
-                index = n_before + int(indices[row])
-                new.append(_Example(-value, index, at, context, key, int(tokens[row, key])))
+                index, roles = int(indices[row]), part.prompts.roles
+                where = part.n_before + index, at, context, key, int(tokens[row, key])
+                new.append(_Example(-value, *where, roles[index].names()[at] if roles else None))
         self.examples = list(islice(heapq.merge(self.examples, new), self._top_k))
 
 
@@ -138,15 +149,15 @@ class _AttentionSearch(Pass):
         self.layers = [head.layer]
         self.settings = {"head": head.label, "score": score_name(score)}
 
-    def read(self, part: Prompts, n_before: int) -> None:
-        self._n_before = n_before
-        run_passes(self._session, part, [self])
+    def read(self, part: _Part) -> None:
+        self._part = part
+        run_passes(self._session, part.prompts, [self])
 
     def on_attention(self, view: AttentionView) -> None:
         pattern = view.pattern([self._head.head])[:, 0]
         targets = visible_targets(self._score, view.tokens, view.mask).to(pattern.device)
         attention, keys = pattern.masked_fill_(~targets, -math.inf).max(2)
-        self._best.add(view, self._n_before, attention, keys.cpu())
+        self._best.add(view, self._part, attention, keys.cpu())
 
     def columns(self) -> dict[str, object]:
         found, vocabulary = self._best.examples, self._session.vocabulary
@@ -155,7 +166,7 @@ class _AttentionSearch(Pass):
             warn(f"No position of these prompts has a target for {name}, so the table is empty.")
         measures = {
             "attended_position": np.array([each.attended_position for each in found], np.int64),
-            **_token_columns("attended_token", [each.attended_id for each in found], vocabulary),
+            **token_columns("attended_token", [each.attended_id for each in found], vocabulary),
             "attention": np.array([-each.negated_strength for each in found]),
         }
         return _columns(found, measures, vocabulary)
@@ -173,19 +184,19 @@ class _ActivationSearch:
         self._best = {located: _Best(top_k) for located in locate(session, places)}
         self.settings = {"places": [place.label for place in places]}
 
-    def read(self, part: Prompts, n_before: int) -> None:
-        for batch in self._session.batches(part, "Reading the corpus"):
+    def read(self, part: _Part) -> None:
+        for batch in self._session.batches(part.prompts, "Reading the corpus"):
             counted = batch.mask.cpu().clone()
             # At a BOS an activation is the same in every prompt, and often huge.
             if (bos := self._session.vocabulary.bos_id) is not None:
                 counted[:, 0] &= batch.tokens[:, 0].cpu() != bos
-            keep = partial(self._keep, batch, n_before, counted)
+            keep = partial(self._keep, batch, part, counted)
             self._session.run(batch.tokens, [(at.site, partial(keep, at)) for at in self._best])
 
     def _keep(
         self,
         batch: Batch,
-        n_before: int,
+        part: _Part,
         counted: Bool[Tensor, "batch pos"],
         at: Located,
         x: Float[Tensor, "batch pos unit"],
@@ -197,7 +208,7 @@ class _ActivationSearch:
                 "Do its weights hold such values, or is dtype too narrow?"
             )
         strength = activation.where(counted & (activation != 0), -math.inf)
-        self._best[at].add(batch, n_before, strength)
+        self._best[at].add(batch, part, strength)
 
     def columns(self) -> dict[str, object]:
         by_label = {at.place.label: best.examples for at, best in self._best.items()}
@@ -212,14 +223,12 @@ class _ActivationSearch:
 def _columns(
     found: list[_Example], measures: Mapping[str, object], vocabulary: Vocabulary
 ) -> dict[str, object]:
+    roles = [each.role for each in found]
     return {
         "prompt_index": np.array([each.prompt_index for each in found], np.int64),
         "position": np.array([each.position for each in found], np.int64),
-        **_token_columns("token", [each.context[-1] for each in found], vocabulary),
+        **token_columns("token", [each.context[-1] for each in found], vocabulary),
         **measures,
         "context": np.array([vocabulary.text(each.context) for each in found], object),
+        **({"role": np.array(roles, object)} if any(roles) else {}),
     }
-
-
-def _token_columns(name: str, ids: list[int], vocabulary: Vocabulary) -> dict[str, object]:
-    return {name: np.array(vocabulary.strings(ids), object), f"{name}_id": np.array(ids, np.int64)}

@@ -125,7 +125,8 @@ class Patterns(Recorder):
 
         Returns:
             A row for each query and each key up to it: `prompt_index`, `layer`, `head`, `label`,
-            `query_pos`, `key_pos`, `query_token`, `key_token` and `attention`.
+            `query_pos`, `key_pos`, `query_token`, `key_token` and `attention`. Chats that were
+            given to `cp.run` add `query_role` and `key_role`.
         """
         numbers = self._numbers()
         most = np.inf if top_k is None else check_integer("top_k", top_k)
@@ -142,12 +143,18 @@ class Patterns(Recorder):
             columns[name] = values.repeat(sizes)
         columns |= {"query_pos": query, "key_pos": key}
 
-        ids = np.concatenate([self._seen[number].ids for number in numbers]).astype(np.int64)
-        strings = np.array(self._vocabulary.strings(ids.tolist()), dtype=object)
-        starts = np.cumsum([0, *(len(self._seen[number].ids) for number in numbers)])
-        start = starts[np.searchsorted(numbers, owner)]
-        for name, at in (("query_token", start + query), ("key_token", start + key)):
-            columns |= {name: strings[at], f"{name}_id": ids[at]}
+        seen = [self._seen[number] for number in numbers]
+        ids = np.concatenate([each.ids for each in seen]).astype(np.int64)
+        by_token = {
+            "token": np.array(self._vocabulary.strings(ids.tolist()), object),
+            "token_id": ids,
+        }
+        if any(each.roles for each in seen):
+            roles = [each.roles.names() if each.roles else [None] * len(each.ids) for each in seen]
+            by_token["role"] = np.concatenate(roles, dtype=object)
+        start = np.cumsum([0, *(len(each.ids) for each in seen)])[np.searchsorted(numbers, owner)]
+        for side, at in (("query", start + query), ("key", start + key)):
+            columns |= {f"{side}_{name}": values[at] for name, values in by_token.items()}
         attrs = self._described(value_weighted=self._value_weighted)
         return make_table(columns | {"attention": attention}, attrs)
 

@@ -13,6 +13,7 @@ from jaxtyping import Int
 from circuit_probe.engine.pass_protocol import BatchView, NewBatch, Pass, Start
 from circuit_probe.errors import InputError
 from circuit_probe.inputs.prompts.batches import Batch, Ids
+from circuit_probe.inputs.prompts.roles import Roles
 
 
 @dataclass
@@ -20,6 +21,7 @@ class SeenPrompt:
     ids: Ids
     text: str | None
     step: int
+    roles: Roles | None
 
 
 class Recorder(Pass):
@@ -86,7 +88,8 @@ class Recorder(Pass):
                 rows = [prompts.ids[index] for index in given]
             for index, number, ids in zip(given, numbers.tolist(), rows, strict=True):
                 text = prompts.texts[index] if prompts and prompts.texts else None
-                self._seen[number] = SeenPrompt(ids, text, step)
+                roles = prompts.roles[index] if prompts and prompts.roles else None
+                self._seen[number] = SeenPrompt(ids, text, step, roles)
         return numbers
 
     def _numbers(self) -> list[int]:

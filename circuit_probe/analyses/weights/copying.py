@@ -13,6 +13,7 @@ from circuit_probe.analyses.weights.folding import FoldedWeights, fold
 from circuit_probe.engine.options import WeightOptions
 from circuit_probe.engine.runs.entry import Model, analysis, open_session
 from circuit_probe.errors import check_choice
+from circuit_probe.progress import track
 from circuit_probe.tables import head_columns, make_table
 
 
@@ -30,7 +31,7 @@ def copying_scores(
     Args:
         model: A model, or a name or path that `cp.load` takes.
         embedding: `"effective"` adds the first MLP's output to `W_E`. In a model with MLPs, that
-            is nearer to what heads read.
+            is nearer to what heads read: GPT-2's L11H10 scores +0.99 without it, and −1.00 with.
         **options: `dtype`.
 
     Returns:
@@ -51,7 +52,7 @@ def copying_table(weights: FoldedWeights, embedding: str = "raw") -> pd.DataFram
     # The nonzero eigenvalues of A B are those of B A, here a d_head × d_head matrix.
     round_trip = weights.unembed.W_U @ W_E
     copying, residual = [torch.zeros(0)], [torch.zeros(0)]
-    for index in weights.session.layers(None):
+    for index in track(weights.session.layers(None), "Reading copying"):
         layer = weights.layer(index)
         copying.append(eigenvalue_positivity(layer.W_O @ round_trip @ layer.W_V))
         residual.append(eigenvalue_positivity(layer.W_O @ layer.W_V))

@@ -25,6 +25,7 @@ from circuit_probe.models.anatomy.read_weights import Norm
 from circuit_probe.models.anatomy.refusals import unsupported
 from circuit_probe.models.hooks.changes import Changes
 from circuit_probe.models.hooks.fast_matmul import use_faster_products
+from circuit_probe.progress import track
 
 _TOKENS_AT_ONCE = 1024
 """The vocabulary goes through the first MLP in batches of this size."""
@@ -84,7 +85,7 @@ class FoldedWeights(NormFolding):
         if mlp is None:
             return self.W_E
         W_E, norm, written = self._embedded(), self._wiring.norm(mlp), Site("mlp", mlp.layer)
-        for rows in W_E.split(_TOKENS_AT_ONCE):
+        for rows in track(W_E.split(_TOKENS_AT_ONCE), "Running the first MLP"):
             normed = norm(rows)[:, None]
             if mlp.readers == [mlp.writer] == mlp.units:  # One module, which can be called alone.
                 with Changes() as changes:

@@ -11,6 +11,7 @@ from typing_extensions import Unpack
 from circuit_probe.analyses.weights.algebra import (
     eigenvalue_positivity,
     frobenius,
+    gram,
     reduced,
     unit_norm,
 )
@@ -18,6 +19,7 @@ from circuit_probe.analyses.weights.folded_layer import Reads
 from circuit_probe.analyses.weights.folding import fold
 from circuit_probe.engine.options import WeightOptions
 from circuit_probe.engine.runs.entry import Model, analysis, open_session
+from circuit_probe.progress import track
 from circuit_probe.tables import head_columns, make_table
 
 _SUBSPACES = ("qk_rank", "ov_rank", "reads_tokens", "reads_positions", "writes_logits", "erases")
@@ -45,7 +47,7 @@ def subspaces(model: Model, **options: Unpack[WeightOptions]) -> pd.DataFrame:
     tokens, logits = _gram(weights.W_E), _gram(weights.unembed.W_U.T)
     positions = tokens * torch.nan if weights.W_pos is None else _gram(weights.W_pos)
     rows = [torch.zeros(0, len(_SUBSPACES))]
-    for index in session.layers(None):
+    for index in track(session.layers(None), "Reading subspaces"):
         layer = weights.layer(index)
         ov_reads = reduced(layer.W_V, layer.W_O.mT)
         found = [
@@ -63,13 +65,13 @@ def subspaces(model: Model, **options: Unpack[WeightOptions]) -> pd.DataFrame:
 
 def _gram(rows: Float[Tensor, "n d_model"]) -> Float[Tensor, "d_model d_model"]:
     """`XᵀX` for `X` of unit norm."""
-    gram = rows.T @ rows
-    return gram / gram.trace()
+    found = gram(rows)
+    return found / found.trace()
 
 
-def _overlap(gram: Float[Tensor, "d_model d_model"], factor: Reads) -> Float[Tensor, "head"]:
+def _overlap(unit: Float[Tensor, "d_model d_model"], factor: Reads) -> Float[Tensor, "head"]:
     """The composition score `‖X B‖ / (‖X‖ ‖B‖)`, from the `_gram` of `X` and each head's `B`."""
-    return ((gram @ factor) * factor).sum((1, 2)).clamp(min=0).sqrt() / frobenius(factor)
+    return ((unit @ factor) * factor).sum((1, 2)).clamp(min=0).sqrt() / frobenius(factor)
 
 
 def _rank(factor: Reads) -> Float[Tensor, "head"]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import torch
 from jaxtyping import Int
 from torch import Tensor
 
@@ -17,8 +18,11 @@ BLOCK_ELEMENTS = 2**23
 """Rows are worked out in blocks of this size, never as a vocabulary-by-vocabulary matrix."""
 
 
-def token_columns(name: str, ids: Int[Tensor, "row"], vocabulary: Vocabulary) -> dict[str, Any]:
+def token_columns(
+    name: str, ids: Int[Tensor, "row"] | list[int], vocabulary: Vocabulary
+) -> dict[str, Any]:
     """The column `name`, with the tokens as text, and `name_id`."""
+    ids = torch.as_tensor(ids, dtype=torch.long)
     return {name: np.array(vocabulary.strings(ids.tolist()), dtype=object), f"{name}_id": ids}
 
 

@@ -21,7 +21,7 @@ from circuit_probe.analyses.weights.token_tables import BLOCK_ELEMENTS, check_ro
 from circuit_probe.argument_types import TokenLike
 from circuit_probe.engine.options import TokenTableOptions
 from circuit_probe.engine.runs.entry import Model, analysis, open_session
-from circuit_probe.errors import InputError, check_integer, warn
+from circuit_probe.errors import InputError, check_integer
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 from circuit_probe.labels import HeadsLike, by_layer
 from circuit_probe.progress import Bar
@@ -84,9 +84,8 @@ def skip_trigrams(
     offset = weights.check_offset(offset)
     frequencies = session.token_frequencies if frequencies is None else frequencies
     prior = _prior(frequencies, vocabulary).to(weights.dtype).to(session.device)
-
-    if given is not None:
-        _check_sources(given, prior.cpu(), vocabulary)
+    if given is not None and given.max() >= len(prior):
+        raise InputError(f"The id {int(given.max())} is no token: they end at {len(prior) - 1}.")
 
     owners, found = [], [[torch.zeros(0).long()] * 3 + [torch.zeros(0)] * 3]
     with Bar("Reading skip-trigrams", len(chosen)) as bar:
@@ -148,7 +147,8 @@ class _HeadCircuits:
             _row_maxima(self.keys, self.weighted_queries),
             _row_maxima(self.values, self.outputs),
         )
-        return (qk * ov * self.prior).topk(k).indices
+        scores, best = (qk * ov * self.prior).topk(k)
+        return best[scores > 0]
 
     def triples(self, sources: Int[Tensor, "source"], k: int) -> list[Tensor]:
         """Each source's `k` best triples, among those with positive `qk` and `ov`."""
@@ -160,20 +160,12 @@ class _HeadCircuits:
         for block in sources.split(max(1, BLOCK_ELEMENTS // max(len(i), len(self.keys)))):
             weighted, destinations = (self.keys[block] @ self.weighted_queries.T).topk(k)
             ov, outputs = (self.values[block] @ self.outputs.T).topk(k)
-            scores = weighted.clamp(min=0)[:, i] * ov.clamp(min=0)[:, j] * self.prior[block, None]
-            score, best = scores.topk(k)
+            strength, best = (weighted.clamp(min=0)[:, i] * ov.clamp(min=0)[:, j]).topk(k)
             destination = destinations.gather(1, i[best])
             qk = weighted.gather(1, i[best]) / self.prior[destination]
-            source = block[:, None].expand_as(best)
-            parts = (
-                source,
-                destination,
-                outputs.gather(1, j[best]),
-                qk,
-                ov.gather(1, j[best]),
-                score,
-            )
-            found.append([part[score > 0] for part in parts])
+            triple = block[:, None].expand_as(best), destination, outputs.gather(1, j[best])
+            numbers = qk, ov.gather(1, j[best]), strength * self.prior[block, None]
+            found.append([part[strength > 0] for part in (*triple, *numbers)])
         return [torch.cat(part) for part in zip(*found, strict=True)]
 
 
@@ -208,10 +200,3 @@ def _prior(frequencies: Frequencies | None, vocabulary: Vocabulary) -> Float[Ten
             f"of the {n} ids, or map tokens to counts."
         )
     return (counts / counts.sum())[:n] ** FREQUENCY_POWER
-
-
-def _check_sources(ids: Int[Tensor, "source"], prior: Tensor, vocabulary: Vocabulary) -> None:
-    if ids.max() >= len(prior):
-        raise InputError(f"The id {int(ids.max())} is no token: they end at {len(prior) - 1}.")
-    if unseen := vocabulary.strings(ids[prior[ids] == 0].tolist()):
-        warn(f"The sources {unseen} have frequency 0, and so no rows. Pass other frequencies.")

@@ -21,6 +21,7 @@ from circuit_probe.inputs.files.text import read_json_object
 from circuit_probe.models.loading.fetching import check_access, explained
 from circuit_probe.models.loading.revisions import cached_commit
 from circuit_probe.models.loading.state_files import unwrapped_state
+from circuit_probe.progress import track
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -101,7 +102,7 @@ def _read_model(
     # accelerate needs a folder for the weights that it sends to the disk.
     spill = TemporaryDirectory(prefix="circuit-probe-") if placement.may_spill else None
     old = int(transformers.__version__.split(".")[0]) < 5
-    with explained(f"the weights of {source}"), torch.random.fork_rng(devices=[]), _quietly():
+    with explained(f"the weights of {source}"), torch.random.fork_rng(devices=[]), _with_our_bar():
         kind = transformers.AutoModelForCausalLM
         if "state_dict" in options:
             kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
@@ -216,12 +217,16 @@ def tokenizer_of(network: PreTrainedModel) -> PreTrainedTokenizerBase | None:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """Without transformers' bar for reading weights, which fills logs with carriage returns."""
-    logging = transformers.utils.logging
-    previous = getattr(logging, "_tqdm_active", None)
-    logging._tqdm_active = False
+def _with_our_bar() -> Iterator[None]:
+    """transformers' bar for reading weights shows at once, and fills logs with carriage returns."""
+
+    def bar(default: Any, args: Any, kwargs: Any) -> Any:
+        is_ours = kwargs.get("desc") == "Loading weights" and len(args) == 1
+        return track(list(args[0]), kwargs["desc"]) if is_ours else default(*args, **kwargs)
+
+    set_hook = getattr(transformers.utils.logging, "set_tqdm_hook", lambda hook: None)
+    previous = set_hook(bar)
     try:
         yield
     finally:
-        logging._tqdm_active = previous
+        set_hook(previous)

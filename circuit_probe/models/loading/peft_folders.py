@@ -26,7 +26,10 @@ def import_peft(folder: Path | str) -> ModuleType:
 
 
 def merge_adapter(base: PreTrainedModel, folder: Path, name: str) -> PreTrainedModel:
-    """Merge the adapter into `base`, in place, and check that the logits stay the same."""
+    """Merge the adapter into `base`, in place, and check that the logits stay the same.
+
+    Merging into half precision would round the adapter away, so there its layers stay apart.
+    """
     peft = import_peft(name)
     with explained(f"the adapter {name}"), torch.random.fork_rng(devices=[]), torch.no_grad():
         config = peft.PeftConfig.from_pretrained(str(folder))
@@ -41,21 +44,21 @@ def merge_adapter(base: PreTrainedModel, folder: Path, name: str) -> PreTrainedM
             warnings.simplefilter("ignore")  # Of tied and transposed weights, which are checked.
             adapted = peft.PeftModel(base, config).eval()
             _fill(peft, adapted, state, name)
-            embedding = base.get_input_embeddings()
-            tokens = torch.arange(8, device=devices_of([*base.modules()])[0])[None] % len(
-                embedding.weight
-            )
+            base.name_or_path = base.config.name_or_path = name
+            if base.dtype.itemsize < 4:
+                return base
+            device, embedding = devices_of([*base.modules()])[0], base.get_input_embeddings()
+            tokens = torch.arange(8, device=device)[None] % len(embedding.weight)
             expected = adapted(tokens).logits.float()
             _untie(base)
             merged = adapted.merge_and_unload()
         error = (merged(tokens).logits.float() - expected).norm() / expected.norm()
-    if not error < max(1e-3, 16 * torch.finfo(merged.dtype).eps):
+    if not error < 1e-3:
         raise UnsupportedModelError(
             f"Merging the adapter {name} changes its logits by {error:.1%}. Load it with "
             "peft.PeftModel.from_pretrained, and pass the live model."
         )
     vars(merged).pop("peft_config", None)
-    merged.name_or_path = merged.config.name_or_path = name
     return merged.requires_grad_()
 
 

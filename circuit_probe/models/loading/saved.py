@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
-from circuit_probe.errors import InputError, warn
+from circuit_probe.errors import InputError
 from circuit_probe.inputs.files.atomic import make_folder, replacing
 from circuit_probe.inputs.files.text import read_json, read_json_object
 from circuit_probe.models.loading import hub
@@ -86,9 +86,9 @@ def _with_bos(
     if bos is not None:
         tokenizer.bos_token = tokenizer.convert_ids_to_tokens(bos)
     elif special and cfg.default_prepend_bos:
-        warn(
-            f"Nothing says whether this model's prompts start with one of {special[:4]}, so no BOS "
-            "is added. If they do, put its id in the config as bos_token_id."
+        raise InputError(
+            f"Nothing says whether this model's prompts start with one of {special[:4]}. If they "
+            "do, put its id in the config as bos_token_id. If not, make default_prepend_bos false."
         )
     return tokenizer
 

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from circuit_probe.errors import check_choice, warn
+from circuit_probe.errors import check_choice
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 from circuit_probe.models.toys.config import ModelConfig
 
@@ -28,7 +28,7 @@ class TextMethods:
         prepend_bos: bool | None = None,
         padding_side: str | None = None,
         move_to_device: bool = True,
-        truncate: bool = True,
+        truncate: bool = False,
     ) -> Int[Tensor, "batch pos"]:
         """Turn text into token ids.
 
@@ -36,7 +36,7 @@ class TextMethods:
             input: A text, or a list of texts.
             prepend_bos, padding_side: As in `forward`.
             move_to_device: Put the ids on the model's device.
-            truncate: Cut text that is longer than the context, with a warning.
+            truncate: Cut text that is longer than the context, which the model would refuse.
 
         Returns:
             The ids `[batch, pos]`, padded to one length.
@@ -55,7 +55,7 @@ class TextMethods:
             A list of strings, or one such list for each prompt.
         """
         if isinstance(input, str):
-            input = self.to_tokens(input, prepend_bos, truncate=False)
+            input = self.to_tokens(input, prepend_bos)
         elif isinstance(input, list) and input and not isinstance(input[0], int):
             return [self.to_str_tokens(item, prepend_bos) for item in input]
         ids = torch.atleast_1d(torch.as_tensor(input).squeeze())
@@ -108,9 +108,7 @@ class TextMethods:
         side = side or self.tokenizer.padding_side
         check_choice("padding_side", side, ("left", "right"))
         width = max(map(len, rows))
-        if truncate and width > self.cfg.n_ctx:
-            warn(f"Text of {width} tokens was cut to the context of {self.cfg.n_ctx}.")
-            width = self.cfg.n_ctx
+        width = min(width, self.cfg.n_ctx) if truncate else width
         tokens = torch.full((len(rows), width), vocabulary.pad_id or 0)
         mask = torch.zeros_like(tokens, dtype=torch.bool)
         for index, row in enumerate(rows):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from builders import READABLE, letters, random_ids, random_toy, tiny, toys
+from chat_templates import chat, chat_model
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -35,7 +36,7 @@ def test_decompositions_agree_with_each_family_and_with_each_other(family):
     model = tiny(family)
     real = model(PROMPT[None], labels=PROMPT[None], output_hidden_states=True)
     paths = cp.expand_paths(model, PROMPT, token=7)
-    parts = cp.attribute_logits(model, PROMPT, 7).set_index("component")["logit"]
+    parts = cp.attribute_logits(model, PROMPT, 7).set_index("label")["logit"]
     assert parts.sum() == pytest.approx(real.logits[0, -1, 7].item(), abs=1e-4)
     by_last_step = paths.groupby(paths["path"].str.split(">").str[-1])["logit"].sum()
     np.testing.assert_allclose(by_last_step[parts.index], parts, atol=1e-4)
@@ -180,3 +181,48 @@ def test_an_edit_of_the_stream_or_of_an_attention_is_a_term_of_its_own(family):
     direction = direction if family == "gemma2" else direction - direction.mean()
     scales = (vectors @ direction).numpy() / shares[[f"edit {at}" for at in places]].to_numpy()
     np.testing.assert_allclose(scales, scales[0], rtol=1e-2)
+
+
+def test_a_sublayers_label_can_be_passed_back():
+    model = tiny("lfm2")
+    shares = cp.attribute_logits(model, PROMPT, 3).set_index("label")["logit"]
+    with cp.edited(model, cp.Edit(["MIX1", "MLP2"], set=0)):
+        edited = cp.attribute_logits(model, PROMPT, 3).set_index("label")["logit"]
+    assert shares[["MIX1", "MLP2"]].all() and not edited[["MIX1", "MLP2"]].any()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: cp.attribute_logits(model, ["x is", "y is "], " not"),
+        lambda model: cp.attribute_logits(model, "if x is", " not", wrong="None"),
+        lambda model: cp.expand_paths(model, "if x is None", token="not", position=" is"),
+        lambda model: cp.expand_paths(model, "if x is "),
+        lambda model: cp.logit_lens(model, "if x is "),
+    ],
+)
+def test_a_misplaced_space_is_refused_with_the_mended_text(call):
+    with pytest.raises(cp.InputError, match="Write.* is'"):
+        call("toy-1l")
+
+
+def test_a_path_is_read_at_one_position_however_it_is_written():
+    model, prompt = cp.load("toy-1l"), "if x is None"
+    by_word, by_index = (cp.expand_paths(model, prompt, position=at) for at in (" is", -2))
+    assert by_word.equals(by_index)
+    with pytest.raises(cp.InputError, match="chooses 2 tokens"):
+        cp.expand_paths(model, prompt, position=cp.Span("x is"))
+
+
+def test_tables_of_tokens_give_a_chats_roles():
+    model, asked = chat_model(), chat("What is the capital of France?", "Paris")
+    lens = cp.logit_lens(model, asked, top_k=1).query("layer == 0")
+    said = lens.groupby("role")["input_token"].sum()
+    assert (said["user"], said["assistant"]) == ("What is the capital of France?", "Paris")
+    roles, patterns = lens["role"].to_numpy(), cp.Patterns("L0H0")
+    examples = cp.top_examples(model, "L0N1", [asked], top_k=99)
+    assert list(examples["role"]) == list(roles[examples["position"]])
+    cp.run(model, [asked], patterns)
+    table = patterns.table()
+    for side in ("query", "key"):
+        assert list(table[f"{side}_role"]) == list(roles[table[f"{side}_pos"]])

@@ -84,7 +84,7 @@ def test_a_pass_may_want_only_the_loss(n_layers):
 
 def test_a_forward_pass_that_returns_no_logits_is_named():
     model, losses = random_toy(), Losses()
-    with pytest.warns(UserWarning, match="return its logits"), cp.attach(model, losses):
+    with pytest.raises(cp.InputError, match="return its logits"), cp.attach(model, losses):
         model(PROMPTS[1][None], "loss")
     assert not losses.seen
 

@@ -197,8 +197,8 @@ def test_bad_input_is_named(wired, prompts, options, message):
         cp.score_heads(wired, prompts, **options)
 
 
-def test_padded_ids_without_a_mask_get_a_warning(wired):
-    with pytest.warns(UserWarning, match="look padded"):
+def test_padded_ids_without_a_mask_are_refused(wired):
+    with pytest.raises(cp.InputError, match="looks like padding"):
         cp.score_heads(wired, wired.to_tokens(["abab", "abababab"]))
 
 
@@ -259,7 +259,7 @@ def test_a_table_says_where_it_came_from(wired):
 
 @pytest.mark.parametrize("kind", ["toy", "gpt2", "llama"])
 def test_without_torchs_private_kernel_the_scores_are_the_same(kind, monkeypatch):
-    from circuit_probe.models.hooks import fast_kernels as kernels
+    from circuit_probe.models.hooks import fused_attention as kernels
 
     model = random_toy() if kind == "toy" else tiny(kind)
     expected = cp.score_heads(model, n_sequences=2)

@@ -194,3 +194,14 @@ def test_a_token_is_not_confused_with_its_twin_that_starts_with_a_space():
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     table = cp.bigrams(random_toy(0), ["ing", " ing"], top_k=1, tokenizer=tokenizer)
     assert table[["token", "token_id"]].to_numpy().tolist() == [["ing", 3], [" ing", 2]]
+
+
+def test_a_named_source_that_was_never_seen_still_has_its_triples():
+    model, counts = random_toy(1), torch.ones(50)
+    seen = cp.skip_trigrams(model, "L0H1", sources=[9], frequencies=counts).query(
+        "destination_id != 9"
+    )
+    counts[9] = 0
+    unseen = cp.skip_trigrams(model, "L0H1", sources=[9], frequencies=counts)[: len(seen)]
+    assert unseen["output_id"].tolist() == seen["output_id"].tolist() != []
+    assert not unseen["score"].any()

@@ -44,6 +44,17 @@ def test_an_adapters_folder_computes_what_peft_does(tmp_path, options):
     assert cp.score_heads(model, TOKENS).attrs["model"] == str(tmp_path / "adapter")
 
 
+def test_a_small_adapter_is_not_rounded_away_in_half_precision(tmp_path):
+    adapted = adapt(tmp_path, lora_alpha=0.01)
+    for name, weight in adapted.named_parameters():
+        weight.data = weight.data if "lora_" in name else weight.data.bfloat16().float()
+    found = cp.token_losses(cp.load(tmp_path / "adapter", dtype="bfloat16"), TOKENS)["loss"]
+    expected = torch.nn.functional.cross_entropy(
+        adapted(TOKENS).logits[:, :-1].flatten(0, 1), TOKENS[:, 1:].flatten(), reduction="none"
+    )
+    assert found.dropna().tolist() == pytest.approx(expected.tolist(), abs=2e-4)
+
+
 def test_an_adapter_loads_from_the_hub_and_from_a_trainers_folder(tmp_path, hub_cache):
     expected = adapt(tmp_path)(TOKENS).logits
     shutil.copytree(tmp_path / "adapter", hub_cache("some/adapter"))

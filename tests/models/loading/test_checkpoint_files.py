@@ -80,8 +80,16 @@ def test_a_bos_that_nothing_names_is_not_guessed(tmp_path, wired):
     config = wired.cfg.to_dict() | {"bos_token_id": None}
     torch.save({"model": wired.state_dict(), "config": config}, tmp_path / "model.pt")
     wired.tokenizer.backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
-    with pytest.warns(UserWarning, match="bos_token_id"):
-        assert cp.load(tmp_path).to_str_tokens("a") == ["a"]
+    with pytest.raises(cp.InputError, match="bos_token_id.*default_prepend_bos"):
+        cp.load(tmp_path)
+    model = cp.load(tmp_path, config=config | {"default_prepend_bos": False})
+    assert model.to_str_tokens("a") == ["a"]
+
+
+def test_a_toy_cuts_text_only_when_asked(wired):
+    assert wired.to_tokens("a" * 600, truncate=True).shape == (1, 512)
+    with pytest.raises(cp.InputError, match="601 tokens, but the context is 512"):
+        wired(wired.to_tokens("a" * 600))
 
 
 def test_a_files_own_config_must_agree_with_its_folders(tmp_path):
