@@ -17,7 +17,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from circuit_probe.analyses.attribution.frozen_run import LIKELY_CAUSE, FrozenRun, allowed_error
-from circuit_probe.analyses.heads.score_argument import ScoreLike, score_name, visible_targets
+from circuit_probe.analyses.heads.scoring import ScoreLike, score_name, visible_targets
 from circuit_probe.analyses.weights.folding import fold
 from circuit_probe.argument_types import PromptsLike
 from circuit_probe.engine.options import ScoringOptions

@@ -12,8 +12,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from circuit_probe.analyses.weights.folded_layer import FoldedLayer
-from circuit_probe.analyses.weights.folding import fold
+from circuit_probe.analyses.weights.folding import FoldedLayer, fold
 from circuit_probe.engine.following.pass_runner import check_finite
 from circuit_probe.engine.open_blocks import open_edit_hooks
 from circuit_probe.engine.runs.feature_sites import host_of

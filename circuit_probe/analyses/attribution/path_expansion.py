@@ -1,12 +1,13 @@
-"""One logit as a sum over paths through the heads.
+"""A logit as a sum over paths through the heads, and the loss as one over their orders.
 
-With patterns and norm scales frozen, the logit is linear in the stream, so it is worked backwards.
+With patterns and norm scales frozen, a logit is linear in the stream, so it is worked backwards.
 What a chain of heads reads from the stream is always an outer product: a weight for each position
 times one direction. Only the remainder needs a full `[pos, d_model]` matrix.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from math import comb
 
@@ -17,17 +18,23 @@ from jaxtyping import Float
 from torch import Tensor
 from typing_extensions import Unpack
 
-from circuit_probe.analyses.attribution.frozen_run import FrozenRun, check_last_token
-from circuit_probe.analyses.weights.folded_layer import FoldedLayer
-from circuit_probe.argument_types import PromptLike, TokenLike
-from circuit_probe.engine.options import PromptOptions
+from circuit_probe.analyses.attribution.frozen_run import FrozenRun, Residual, check_last_token
+from circuit_probe.analyses.weights.folding import FoldedLayer, fold
+from circuit_probe.argument_types import PromptLike, PromptsLike, TokenLike
+from circuit_probe.engine.options import PromptOptions, ScoringOptions
 from circuit_probe.engine.runs.entry import Model, analysis, open_session
+from circuit_probe.engine.runs.next_token_loss import (
+    counted_positions,
+    next_token_losses,
+    per_sequence,
+    require_loss,
+)
 from circuit_probe.errors import InputError, check_integer
 from circuit_probe.inputs.prompts.positions import Position, each_prompt, indices, read_position
 from circuit_probe.inputs.tasks.answer_check import answer_id
 from circuit_probe.labels import Head
 from circuit_probe.progress import track
-from circuit_probe.tables import make_table
+from circuit_probe.tables import make_table, mean_and_sem
 
 MAX_PATHS = 2_000_000
 """Their number grows as a power of `max_order`, and each has a name and a row."""
@@ -187,3 +194,68 @@ def _check_count(n_layers: int, n_heads: int, max_order: int) -> None:
             f"Up to order {max_order} there are about {count:,} paths, and the limit is "
             f"{MAX_PATHS:,}. Lower max_order: the rest are still summed in the row 'remainder'."
         )
+
+
+@analysis
+def term_importance(
+    model: Model, prompts: PromptsLike | None = None, **options: Unpack[ScoringOptions]
+) -> pd.DataFrame:
+    """Measure how much the paths through no head, one head, two heads and so on lower the loss.
+
+    Attention patterns, the norms' scales and the MLPs' outputs are held at their real values.
+
+    Args:
+        model: A model, or a name or path that `cp.load` takes.
+        prompts: Text, ids, or what holds them. `None` means `cp.repeated_tokens`.
+        **options: `n_sequences`, `seq_len`, `period`, `seed`, `prepend_bos`, `truncate`,
+            `tokenizer`, `batch_size` and `dtype`.
+
+    Returns:
+        A row for each `order`. `loss` is in nats, with only the paths through at most that many
+        heads. `marginal` is its fall from the row before, or for order 0 from a uniform guess.
+        In a chat with a reply, only the assistant's tokens count.
+
+    Example:
+        >>> cp.term_importance("wired-2l", n_sequences=2).nlargest(1, "marginal")["order"].item()
+        1
+    """
+    session = open_session(model, **options)
+    weights = fold(session)
+    read = session.prompts(prompts)
+    require_loss(read)
+    losses = np.empty((len(read), len(session.layers(None)) + 1))
+    for batch in session.batches(read, "Freezing patterns"):
+        at, rows = counted_positions(batch, read), batch.prompt_index.tolist()
+        frozen = FrozenRun(session, batch, at)
+        for order, stream in enumerate(_streams_by_order(frozen)):
+            logits = weights.logits(weights.final.norm.centred(stream[at]) / frozen.final_scale[at])
+            losses[rows, order] = per_sequence(next_token_losses(logits, batch, at))
+        real = per_sequence(next_token_losses(frozen.logits, batch, at))
+        frozen.check("The loss of all orders", torch.tensor(losses[rows, -1]), torch.tensor(real))
+
+    uniform = np.full((len(read), 1), math.log(len(weights.unembed.b_U)))
+    marginal, sem, _ = mean_and_sem(-np.diff(losses, prepend=uniform))
+    columns = {
+        "order": np.arange(losses.shape[1]),
+        "loss": losses.mean(0),
+        "marginal": marginal,
+        "marginal_sem": sem,
+    }
+    return make_table(columns, session.attrs(read.settings))
+
+
+def _streams_by_order(frozen: FrozenRun) -> list[Residual]:
+    """Residual `n` holds the paths up to order `n`: its heads read stream `n − 1`."""
+    streams = [torch.stack(list(frozen.starts().values())).sum(0)]
+    for index in range(frozen.session.n_layers):
+        if index in frozen.session.anatomy.attention:
+            layer = frozen.weights.layer(index)
+            mixing, bias = frozen.mixing(layer)
+            written = [bias]
+            for stream in streams:
+                values = torch.einsum("bpd,hde->bhpe", stream, layer.W_V)
+                written.append(bias + torch.einsum("bhpe,hed->bpd", mixing @ values, layer.W_O))
+            streams = [s + w for s, w in zip([*streams, streams[-1]], written, strict=True)]
+        others = sum(write for _, write in frozen.writes(index))
+        streams = [stream + others for stream in streams]
+    return streams

@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from typing_extensions import Unpack
 
-from circuit_probe.analyses.heads.score_argument import ScoreLike, score_name, visible_targets
+from circuit_probe.analyses.heads.scoring import ScoreLike, score_name, visible_targets
 from circuit_probe.analyses.weights.token_tables import token_columns
 from circuit_probe.argument_types import PromptsLike
 from circuit_probe.engine.following.pass_runner import run_passes

@@ -1,24 +1,44 @@
-"""Scoring a model's heads on repeated random tokens, or on the user's prompts."""
+"""Running passes over prompts, and scoring a model's heads on them or on random repeats."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 from typing_extensions import Unpack
 
 from circuit_probe.analyses.heads.head_scores import HeadScores
 from circuit_probe.argument_types import PromptsLike
-from circuit_probe.engine.following.pass_runner import run_passes
+from circuit_probe.engine.following.pass_runner import check_passes, run_passes
 from circuit_probe.engine.options import RepeatOptions, ScoringOptions
+from circuit_probe.engine.pass_protocol import Pass
 from circuit_probe.engine.runs.entry import Model, analysis, open_session
-from circuit_probe.errors import InputError
-from circuit_probe.inputs.prompts.score_targets import Detector
+from circuit_probe.errors import InputError, check_choice
+from circuit_probe.inputs.prompts.score_targets import SCORES, Detector, detected
+
+ScoreLike: TypeAlias = str | Detector
+"""A built-in score's name, or a function from a prompt's ids to a boolean mask `[query, key]`."""
+
+
+def score_name(score: ScoreLike) -> str:
+    if callable(score):
+        return getattr(score, "__name__", "detector")
+    check_choice("score", score, SCORES)
+    return score
+
+
+def visible_targets(
+    score: ScoreLike, tokens: Int[Tensor, "batch pos"], mask: Bool[Tensor, "batch pos"]
+) -> Bool[Tensor, "batch query key"]:
+    """The score's targets, without those that come after their query."""
+    if callable(score):
+        return detected(score_name(score), score, tokens, mask).tril()
+    return SCORES[score](tokens, mask).block(0, mask.shape[1])
 
 
 @analysis
@@ -100,3 +120,29 @@ def _checked_groups(groups: Any, n_prompts: int) -> list[Hashable]:
     if (missing := np.flatnonzero(pd.Series(names).isna())).size:
         raise InputError(f"The group of prompt {missing[0]} is a missing value. Give it a name.")
     return names
+
+
+@analysis
+def run(
+    model: Model, prompts: PromptsLike | None, *passes: Pass, **options: Unpack[ScoringOptions]
+) -> None:
+    """Run the model on some prompts, and show each batch to the passes, which keep the results.
+
+    The model is stopped after the last layer that a pass needs.
+
+    Args:
+        model: A model, or a name or path that `cp.load` takes.
+        prompts: Text, ids, or what holds them. `None` means `cp.repeated_tokens`.
+        passes: Such as `cp.HeadScores()`, `cp.Patterns()`, or your own `cp.Pass`.
+        **options: `n_sequences`, `seq_len`, `period`, `seed`, `prepend_bos`, `truncate`,
+            `tokenizer`, `batch_size` and `dtype`.
+
+    Example:
+        >>> scores = cp.HeadScores(layers=[0])
+        >>> cp.run("wired-2l", ["abab", "xyzxyz"], scores)
+        >>> scores.table().nlargest(1, "previous_token")["label"].item()
+        'L0H0'
+    """
+    session = open_session(model, **options)
+    check_passes(passes)
+    run_passes(session, session.prompts(prompts), passes)

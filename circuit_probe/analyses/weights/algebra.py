@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_probe.models.hooks.fast_matmul import product
+from circuit_probe.models.hooks.fast_kernels import product
 
 
 def eigenvalue_positivity(matrices: Float[Tensor, "*batch n n"]) -> Float[Tensor, "*batch"]:

@@ -21,8 +21,7 @@ from circuit_probe.analyses.weights.algebra import (
     reduced,
     unit_norm,
 )
-from circuit_probe.analyses.weights.folded_layer import FoldedLayer, Reads
-from circuit_probe.analyses.weights.folding import FoldedWeights, fold
+from circuit_probe.analyses.weights.folding import FoldedLayer, FoldedWeights, Reads, fold
 from circuit_probe.engine.options import WeightOptions
 from circuit_probe.engine.runs.entry import Model, analysis, open_session
 from circuit_probe.progress import track

@@ -15,8 +15,7 @@ from circuit_probe.analyses.weights.algebra import (
     reduced,
     unit_norm,
 )
-from circuit_probe.analyses.weights.folded_layer import Reads
-from circuit_probe.analyses.weights.folding import fold
+from circuit_probe.analyses.weights.folding import Reads, fold
 from circuit_probe.engine.options import WeightOptions
 from circuit_probe.engine.runs.entry import Model, analysis, open_session
 from circuit_probe.progress import track

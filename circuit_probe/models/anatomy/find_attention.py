@@ -1,9 +1,10 @@
-"""Finding a model's attention, embedding and unembedding, and checking that it is causal."""
+"""Finding a model's layers, attention, embedding and unembedding, and that it is causal."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
@@ -12,15 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from circuit_probe.errors import InputError, UnsupportedModelError, first_line
-from circuit_probe.models.anatomy.find_layers import AttentionCall, LayerFinder, ModuleCall
 from circuit_probe.models.anatomy.parts import Anatomy
 from circuit_probe.models.anatomy.trial_run import N_SHARED, TrialRun, differ
 from circuit_probe.models.hooks.attention import Attention, HeadVectors
+from circuit_probe.models.hooks.attention_hooks import AttentionLayer
 from circuit_probe.models.hooks.attention_recognition import Recogniser, version
-from circuit_probe.models.hooks.changes import Changes, Forward, unwatched
+from circuit_probe.models.hooks.changes import Changes, Forward, own_forward, unwatched
 from circuit_probe.models.hooks.device_memory import is_out_of_memory
 from circuit_probe.models.hooks.module_io import first_tensor, input_of
-from circuit_probe.models.hooks.wrappers import own_forward
 
 T = TypeVar("T")
 
@@ -88,8 +88,8 @@ class _AttentionFinder(Recogniser):
         self.trial, self.adapter, self.tokens = trial, trial.adapter, trial.tokens
         self.stack: list[tuple[nn.Module, int]] = [(nn.Module(), 0)]
         """The modules that are running, each with the number of products made before it began."""
-        self.attentions: list[AttentionCall] = []
-        self.calls: list[ModuleCall] = []
+        self.attentions: list[_AttentionCall] = []
+        self.calls: list[_ModuleCall] = []
 
     def by_head(self, x: Tensor) -> HeadVectors:
         if x.ndim == 4:
@@ -100,7 +100,9 @@ class _AttentionFinder(Recogniser):
         stack = [module for module, _ in self.stack[1:]]
         if not stack:
             raise self.trial.refusal("computes attention outside its modules")
-        self.attentions.append(AttentionCall(stack, self.n_products - self.stack[-1][1], attention))
+        self.attentions.append(
+            _AttentionCall(stack, self.n_products - self.stack[-1][1], attention)
+        )
         return z
 
     def _visit(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
@@ -116,7 +118,7 @@ class _AttentionFinder(Recogniser):
         with unwatched():
             output = first_tensor(result)
             kept = None if output is None else output.clone()
-        self.calls.append(ModuleCall(module, input_of(args, kwargs), kept))
+        self.calls.append(_ModuleCall(module, input_of(args, kwargs), kept))
         return result
 
     def run(self) -> Anatomy:
@@ -126,7 +128,7 @@ class _AttentionFinder(Recogniser):
                 "shows no heads: it calls neither scaled_dot_product_attention, nor a softmax "
                 "between two matrix products"
             )
-        finder = LayerFinder(self.trial, self.attentions, self.calls)
+        finder = _LayerFinder(self.trial, self.attentions, self.calls)
         blocks = finder.blocks()
         attention = finder.layers(blocks)
         self._check_causal(blocks, logits)
@@ -214,3 +216,107 @@ class _AttentionFinder(Recogniser):
 
 def _has_matrix(module: nn.Module, recurse: bool = True) -> bool:
     return any(weight.ndim == 2 for weight in module.parameters(recurse=recurse))
+
+
+@dataclass
+class _AttentionCall:
+    """One computation of attention, and the modules that it was inside, outermost first."""
+
+    stack: list[nn.Module]
+    product: int
+    attention: Attention
+
+
+class _ModuleCall(NamedTuple):
+    module: nn.Module
+    x: Tensor | None
+    y: Tensor | None
+
+
+class _LayerFinder:
+    def __init__(
+        self, trial: TrialRun, attentions: list[_AttentionCall], calls: list[_ModuleCall]
+    ) -> None:
+        self.trial, self.attentions = trial, attentions
+        self.runs = Counter(call.module for call in calls)
+        self.inputs = {call.module: call.x for call in calls}
+
+    def blocks(self) -> list[nn.Module]:
+        if self.trial.adapter.blocks is None:
+            return next(filter(self._fits, self._candidates()), None) or self._one_block_each()
+        named = list(self.trial.adapter.blocks)
+        if [module for module in self.runs if module in named] != [
+            m for m in named if m in self.runs
+        ]:
+            raise self.trial.refusal("does not run its layers in the order given", "blocks")
+        return named
+
+    def layers(self, blocks: list[nn.Module]) -> dict[int, AttentionLayer]:
+        layers, (rows, n), refusal = {}, self.trial.tokens.shape, self.trial.refusal
+        if any(set(blocks).isdisjoint(each.stack) for each in self.attentions):
+            raise refusal("computes attention outside its layers", "blocks")
+        for layer, block in enumerate(blocks):
+            if not (seen := self._inside(block)):
+                continue
+            module, shape = _common(seen)[-1], seen[0].attention.shape
+            if self.runs[module] > 1:
+                raise refusal(f"runs the attention of layer {layer} more than once")
+            if not self._one_layer(seen):
+                raise refusal(f"computes more than one pattern a head in layer {layer}")
+            if (shape[0], *shape[2:]) != (rows, n, n):
+                part = "logits" if (shape[0], *shape[2:]) == (n, rows, rows) else None
+                raise refusal(f"has a pattern in layer {layer} that is not token by token", part)
+            n_heads = shape[1] * len(seen)
+            layers[layer] = AttentionLayer(layer, module, n_heads, seen[0].product, len(seen))
+        return layers
+
+    def _candidates(self) -> Iterator[list[nn.Module]]:
+        """Lists of modules that may be the layers, likeliest first.
+
+        First come the model's own lists around its attention, then modules that are in no list.
+        """
+        lists = [m for m in self.trial.modules if isinstance(m, nn.ModuleList | nn.Sequential)]
+        for module in self.attentions[0].stack:
+            for listed in (list(each) for each in lists if module in set(each)):
+                used = [index for index, item in enumerate(listed) if item in self.runs]
+                holders = [index for index in used if self._inside(listed[index])]
+                # A Sequential may hold the embedding and the unembedding too.
+                alike = [i for i in used if type(listed[i]) is type(module) or i in holders]
+                whole = any(isinstance(m, nn.ModuleList) and module in set(m) for m in lists)
+                yield listed[: used[-1] + 1] if whole else [listed[index] for index in alike]
+        depth = len(_common(self.attentions))
+        for each in (depth, 1):
+            if all(len(seen.stack) > each for seen in self.attentions):
+                yield list(dict.fromkeys(seen.stack[each] for seen in self.attentions))
+
+    def _fits(self, blocks: list[nn.Module]) -> bool:
+        """Whether these modules hold all the attention, with at most one layer's in each."""
+        holders = [block for block in blocks if self._inside(block)]
+        # Modules that are all given one tensor are a layer's heads.
+        parallel = len(holders) > 1 and len({id(self.inputs[block]) for block in holders}) == 1
+        covered = all(not set(blocks).isdisjoint(each.stack) for each in self.attentions)
+        return covered and not parallel and all(self._one_layer(self._inside(b)) for b in holders)
+
+    def _one_block_each(self) -> list[nn.Module]:
+        """The last resort, for a layer with several attentions: each counts as a layer."""
+        alone = [
+            next((m for m in each.stack[1:] if len(self._inside(m)) == 1), each.stack[-1])
+            for each in self.attentions
+        ]
+        return list(dict.fromkeys(alone))
+
+    def _inside(self, module: nn.Module) -> list[_AttentionCall]:
+        return [each for each in self.attentions if module in each.stack]
+
+    def _one_layer(self, seen: list[_AttentionCall]) -> bool:
+        """Whether this is one attention, or single heads that all read the same input."""
+        if len(seen) == 1:
+            return True
+        depth = len(_common(seen))
+        sources = {id(self.inputs[each.stack[depth]]) for each in seen if len(each.stack) > depth}
+        return all(each.attention.shape[1] == 1 for each in seen) and len(sources) < 2
+
+
+def _common(seen: list[_AttentionCall]) -> list[nn.Module]:
+    """The modules that all of these were inside, outermost first."""
+    return [module for module in seen[0].stack if all(module in each.stack for each in seen)]

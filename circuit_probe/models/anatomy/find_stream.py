@@ -9,11 +9,10 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from circuit_probe.models.anatomy.dataflow import Node, Visit, part, scaled
+from circuit_probe.models.anatomy.dataflow import Node, TracedRun, Visit, part, scaled
 from circuit_probe.models.anatomy.find_sublayers import BlockSplitter, NoStream
 from circuit_probe.models.anatomy.parts import Anatomy, Stream, Sublayer
 from circuit_probe.models.anatomy.refusals import unsupported
-from circuit_probe.models.anatomy.traced_run import TracedRun
 from circuit_probe.models.anatomy.trial_run import TrialRun
 
 

@@ -7,9 +7,11 @@ all been applied, so nothing here depends on the model's family.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -23,10 +25,8 @@ from circuit_probe.models.hooks.attention import (
     HeadVectors,
     per_query_head,
 )
-from circuit_probe.models.hooks.attention_gradients import with_exact_gradients
-from circuit_probe.models.hooks.attention_variants import as_product, with_visible_body
 from circuit_probe.models.hooks.changes import Forward, Mode, this_thread
-from circuit_probe.models.hooks.fast_kernels import fused_attention
+from circuit_probe.models.hooks.fused_attention import fused_attention, with_exact_gradients
 
 _SOFTMAXES = {F.softmax, torch.softmax, Tensor.softmax, torch.special.softmax}
 _PRODUCTS = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, Tensor.bmm}
@@ -83,12 +83,12 @@ class Recogniser(Mode):
             return self._product(lambda a, b: func(args[0], a, b, **options), a, b)
         if (
             func is torch.einsum
-            and (product := as_product(partial(self._product, torch.matmul), *args)) is not None
+            and (product := _as_product(partial(self._product, torch.matmul), *args)) is not None
         ):
             return product
         if func is F.multi_head_attention_forward:
             with self:
-                return with_visible_body(func)(*args, **kwargs)
+                return _with_visible_body(func)(*args, **kwargs)
         result = func(*args, **kwargs)
         if func in _SOFTMAXES and self._operands is not None:
             if result.ndim >= 3 and result.shape[-2] == self._operands[0].shape[-2]:
@@ -192,3 +192,38 @@ def _unfolded(x: Tensor) -> Tensor:
 def version(x: Tensor) -> int:
     """How often a tensor has been written to in place."""
     return getattr(x, "_version", 0)
+
+
+def _as_product(
+    multiply: Callable[[Tensor, Tensor], Tensor], equation: Any, *operands: Any
+) -> Tensor | None:
+    """Compute an einsum by `multiply` if it is one batched matrix product, or else give `None`."""
+    operands = operands[0] if operands and not isinstance(operands[0], Tensor) else operands
+    equation = str(equation).replace(" ", "")
+    if "..." in equation and operands:  # No equation can have digits of its own.
+        n_named = len(equation.split(",")[0].replace("...", ""))
+        equation = equation.replace("...", "0123"[: max(0, operands[0].ndim - n_named)])
+    letters = re.fullmatch(r"(\w+),(\w+)->(\w+)", equation)
+    if letters is None or {len(set(part)) for part in letters.groups()} not in ({3}, {4}):
+        return None
+    (first, second, out), (a, b) = letters.groups(), operands
+    if not a.ndim == b.ndim == len(first) == len(second) == len(out):
+        return None
+    rows, columns = [x for x in first if x not in second], [x for x in second if x not in first]
+    if len(rows) != 1 or len(columns) != 1 or not {*rows, *columns} <= set(out):
+        return None
+    if out.index(rows[0]) > out.index(columns[0]):
+        first, second, a, b, rows, columns = second, first, b, a, columns, rows
+    shared = [x for x in first if x in second and x in out]
+    summed = [x for x in first if x not in out]
+    a = a.permute([first.index(x) for x in (*shared, *rows, *summed)])
+    b = b.permute([second.index(x) for x in (*shared, *summed, *columns)])
+    order = [*shared, *rows, *columns]
+    return multiply(a, b).permute([order.index(x) for x in out])
+
+
+@cache
+def _with_visible_body(function: Any) -> Any:
+    """Copy a torch function, so that a `TorchFunctionMode` sees the calls inside it."""
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    return FunctionType(function.__code__, names, argdefs=function.__defaults__)

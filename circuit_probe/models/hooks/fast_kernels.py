@@ -1,17 +1,119 @@
-"""Kernels that compute what the model would, and are faster or tell us more."""
+"""Faster ways to compute what the model would, which differ from its own only in rounding.
+
+On a CPU, torch has two libraries for matrix products: MKL, the default, and oneDNN. Which is faster
+depends on the processor, the threads and the shape. So they race once for each kind of product, and
+the winner serves the whole process. `torch.backends.mkldnn.enabled = False` keeps to the default.
+"""
 
 from __future__ import annotations
 
 import math
-from functools import cache
+from functools import cache, partial
+from timeit import timeit
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from jaxtyping import Float
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend
 
-from circuit_probe.models.hooks.changes import Changes, Forward
+from circuit_probe.models.hooks.changes import Changes, Forward, Mode, unwatched
+
+_LARGE_WEIGHT = 2**18
+"""With fewer entries than this, oneDNN's set-up costs more than it saves."""
+_RACED_ROWS = (4, 16, 64, 256, 1024)
+"""A product is judged by the first of these that is at least its number of rows, or by the last."""
+_RACED_ENTRIES = 2**22
+"""A larger weight, such as an unembedding, is judged by one that is cut to this size."""
+_CLEAR_WIN = 1.15
+"""oneDNN must be this many times as fast in each of three rounds, so that noise seldom decides."""
+
+
+def product(left: Float[Tensor, "m k"], right: Float[Tensor, "k n"]) -> Float[Tensor, "m n"]:
+    return _Linear.apply(left, right.T, None) if _suits(left, right.T) else left @ right
+
+
+def use_faster_products(changes: Changes, embedding: Tensor) -> None:
+    """Send linear layers to oneDNN where that is faster, if it ever is at this model's width."""
+    width, threads = embedding.shape[1], torch.get_num_threads()
+    may_gain = embedding.is_cpu and width**2 >= _LARGE_WEIGHT and _has_onednn()
+    if may_gain and any(_is_faster(rows, width, width, False, threads) for rows in (64, 256)):
+        changes.enter(_Products())
+
+
+class _Products(Mode):
+    def handle(self, func: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        linear: Any = None
+        if func is F.linear and not kwargs:
+            linear = (*args, None)[:3]
+        elif func is torch.addmm and not kwargs:
+            linear = (args[1], args[2].T, args[0])
+        return _Linear.apply(*linear) if linear and _suits(*linear) else func(*args, **kwargs)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight)
+        return _kernel(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        gradient, weight = gradients[0], ctx.saved_tensors[0].T
+        linear = _kernel if _suits(gradient, weight) else F.linear
+        return linear(gradient, weight, None), None, None
+
+
+def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    fixed = [weight] if bias is None else [weight, bias]
+    plain = all(
+        type(each) in (Tensor, nn.Parameter) and each.dtype == torch.float32 and each.is_cpu
+        for each in (x, *fixed)
+    )
+    if not plain or weight.ndim != 2 or weight.numel() < _LARGE_WEIGHT or not x.numel():
+        return False
+    if torch.is_grad_enabled() and any(each.requires_grad for each in fixed):
+        return False
+    dense = x.layout == weight.layout == torch.strided
+    if not (dense and (bias is None or bias.shape == weight.shape[:1]) and _has_onednn()):
+        return False
+    d_out, d_in = weight.shape
+    rows = next((n for n in _RACED_ROWS if n * d_in >= x.numel()), _RACED_ROWS[-1])
+    d_in = min(d_in, _RACED_ENTRIES // 512)
+    d_out = min(d_out, _RACED_ENTRIES // d_in)
+    return _is_faster(rows, d_in, d_out, weight.T.is_contiguous(), torch.get_num_threads())
+
+
+def _kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # oneDNN needs the weight, or its transpose, to be contiguous.
+    weight = weight if weight.T.is_contiguous() else weight.contiguous()
+    bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+
+
+def _has_onednn() -> bool:
+    return bool(torch.backends.mkldnn.enabled) and _works()
+
+
+@cache
+@unwatched()
+def _is_faster(rows: int, d_in: int, d_out: int, transposed: bool, threads: int) -> bool:
+    """Race the two on this shape. `threads` is only part of the cache's key."""
+    ones = partial(torch.ones, dtype=torch.float32, device="cpu")
+    operands = ones(rows, d_in), ones(d_in, d_out).T if transposed else ones(d_out, d_in), None
+    default, onednn = (partial(linear, *operands) for linear in (F.linear, _kernel))
+    onednn()  # It compiles code for each new shape.
+    return all(timeit(default, number=1) > _CLEAR_WIN * timeit(onednn, number=1) for _ in range(3))
+
+
+@cache
+def _works() -> bool:
+    """Whether torch's private oneDNN function exists, and agrees with `F.linear`."""
+    x = torch.arange(9, dtype=torch.float32, device="cpu").view(3, 3).cos()
+    try:
+        return all(_kernel(x, w, x[0]).allclose(F.linear(x, w, x[0]), atol=1e-5) for w in (x, x.T))
+    except (AttributeError, TypeError, RuntimeError):
+        return False
 
 
 def use_faster_kernels(changes: Changes, modules: list[nn.Module]) -> None:
@@ -31,36 +133,3 @@ def _fused_gelu(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any])
     slope = 2 * math.sqrt(2 / math.pi)
     cubic = torch.addcmul(x.new_tensor(slope), x, x, value=slope * 0.044715).mul_(x)
     return cubic.sigmoid_().mul_(x)
-
-
-def fused_attention(
-    arguments: tuple[Any, ...], options: dict[str, Any]
-) -> tuple[Tensor, Tensor | None]:
-    """`scaled_dot_product_attention`, and its logsumexp if torch's choice of kernel has one."""
-    if not _takes_cpu_kernel(arguments, options):
-        return F.scaled_dot_product_attention(*arguments, **options), None
-    z, logsumexp = _cpu_kernel()(*arguments[:3], 0.0, True, scale=options.get("scale"))
-    return z, logsumexp.detach()
-
-
-def _takes_cpu_kernel(arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
-    query, _, _, mask, dropout, causal = arguments
-    plain = mask is None and causal and dropout == 0 and not torch.is_autocast_enabled("cpu")
-    if not (plain and query.is_cpu and query.dtype == torch.float32 and _cpu_kernel()):
-        return False
-    return torch._fused_sdp_choice(*arguments, **options) == SDPBackend.FLASH_ATTENTION.value
-
-
-@cache
-def _cpu_kernel() -> Any:
-    """Torch's private CPU attention kernel, if it exists and agrees with public operations."""
-    x = torch.arange(24.0, device="cpu").float().view(1, 1, 3, 8).cos()
-    scores = (x @ x.mT / 2).masked_fill(x.new_ones(3, 3).triu(1) > 0, -torch.inf)
-    try:
-        kernel = torch._scaled_dot_product_flash_attention_for_cpu
-        torch._fused_sdp_choice(x, x, x, None, 0.0, True, scale=0.5, enable_gqa=False)
-        z, logsumexp = kernel(x, x, x, 0.0, True, scale=0.5)
-        agrees = z.allclose(scores.softmax(-1) @ x, atol=1e-5)
-        return kernel if agrees and logsumexp.allclose(scores.logsumexp(-1), atol=1e-5) else None
-    except (AttributeError, TypeError, ValueError, RuntimeError):
-        return None

@@ -16,7 +16,7 @@ from circuit_probe.errors import InputError, UnsupportedModelError
 from circuit_probe.inputs.files.text import read_json_object
 from circuit_probe.models.loading.state_files import WEIGHT_SUFFIXES
 from circuit_probe.models.toys.config import ModelConfig, attention_window
-from circuit_probe.models.toys.rotary import rotary_turn
+from circuit_probe.models.toys.layers import rotary_turn
 from circuit_probe.models.toys.transformer import AttentionOnlyTransformer
 
 # TransformerLens saves these too: its buffers, and the norm before an MLP that is not there.

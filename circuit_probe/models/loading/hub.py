@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,13 +13,15 @@ from weakref import WeakKeyDictionary
 
 import torch
 import transformers
+from huggingface_hub import constants
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from circuit_probe.argument_types import TokenizerLike
 from circuit_probe.errors import InputError, is_integer, warn
 from circuit_probe.inputs.files.atomic import user_path
 from circuit_probe.inputs.files.text import read_json_object
 from circuit_probe.models.loading.fetching import check_access, explained
-from circuit_probe.models.loading.revisions import cached_commit
 from circuit_probe.models.loading.state_files import unwrapped_state
 from circuit_probe.progress import track
 
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
 
 MAX_LAYERS = 2048
 """Far past any real model. Building a config that asks for more could take hours."""
+_COMPARED_ROWS = 4
+"""Training changes every row of a matrix, so a few tell one checkpoint from another."""
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
 
@@ -139,7 +143,7 @@ def remember_revision(network: PreTrainedModel, revision: str | None) -> None:
 def revision_of(network: PreTrainedModel) -> str | None:
     """The commit that a model was loaded from. Before version 5, transformers recorded it."""
     if network not in _revisions:
-        _revisions[network] = getattr(network.config, "_commit_hash", None) or cached_commit(
+        _revisions[network] = getattr(network.config, "_commit_hash", None) or _cached_commit(
             network
         )
     return _revisions[network]
@@ -230,3 +234,31 @@ def _with_our_bar() -> Iterator[None]:
         yield
     finally:
         set_hook(previous)
+
+
+def _cached_commit(network: PreTrainedModel) -> str | None:
+    """The cached snapshot that holds this model's weights; of several, that of `main`."""
+    name = network.config.name_or_path
+    if Path(name).exists():  # The empty name of a model built from a config is the working folder.
+        return Path(name).name if Path(name).parent.name == "snapshots" else None
+    repository = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    snapshots = list(repository.glob("snapshots/*"))
+    weights = network.base_model.named_parameters() if snapshots else ()
+    matrices = [(key, w) for key, w in weights if w.ndim == 2 and not w.is_meta]
+    if not matrices:
+        return None
+    key, weight = matrices[-1]
+    keys = {key, f"{network.base_model_prefix}.{key}"}
+    commits = [each.name for each in snapshots if _holds(each, keys, weight)]
+    if len(commits) > 1 and (main := repository / "refs" / "main").is_file():
+        commits = [each for each in commits if each == main.read_text().strip()]
+    return commits[0] if len(commits) == 1 else None
+
+
+def _holds(snapshot: Path, keys: set[str], weight: Tensor) -> bool:
+    live = weight.detach()[:_COMPARED_ROWS].cpu()
+    for path in snapshot.glob("*.safetensors"):
+        with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
+            for key in keys.intersection(file.keys()):
+                return file.get_slice(key)[:_COMPARED_ROWS].to(live.dtype).equal(live)
+    return False

@@ -12,11 +12,12 @@ from transformer_lens import FactoredMatrix
 from transformer_lens.hook_points import HookPoint
 
 from circuit_probe.models.toys.config import ModelConfig, attention_window, score_scale
-from circuit_probe.models.toys.rotary import causal_mask, rotary_turn, rotate
 
 Residual = Float[Tensor, "batch pos d_model"]
 HeadInput = Float[Tensor, "batch pos *head d_model"]
 PerHead = Float[Tensor, "batch pos head d_head"]
+CosineAndSine = tuple[Float[Tensor, "... rotary_dim"], Float[Tensor, "... rotary_dim"]]
+"""The cosine and sine of each rotated coordinate's angle."""
 
 
 def _zeros(*shape: int) -> nn.Parameter:
@@ -207,3 +208,31 @@ class ToyBlock(nn.Module):
             points = (self.hook_q_input, self.hook_k_input, self.hook_v_input)
             return [self.ln1(per_head(point)) for point in points]
         return [self.ln1(shared)] * 3
+
+
+def rotary_turn(
+    positions: Int[Tensor, "..."], dim: int, base: float, adjacent: bool
+) -> CosineAndSine:
+    wavelength = base ** (torch.arange(dim // 2, device=positions.device) / (dim / 2))
+    wavelength = wavelength.repeat_interleave(2) if adjacent else wavelength.repeat(2)
+    angles = positions[..., None] / wavelength
+    return angles.cos(), angles.sin()
+
+
+def rotate(
+    x: Float[Tensor, "... d_head"], turn: CosineAndSine, adjacent: bool
+) -> Float[Tensor, "... d_head"]:
+    """Rotate the first `rotary_dim` coordinates, paired with their neighbours or across halves."""
+    cos, sin = (part.to(x) for part in turn)
+    dim = cos.shape[-1]
+    moving, still = x[..., :dim], x[..., dim:]
+    if adjacent:
+        quarter = torch.stack([-moving[..., 1::2], moving[..., ::2]], dim=-1).flatten(-2)
+    else:
+        quarter = torch.cat([-moving[..., dim // 2 :], moving[..., : dim // 2]], dim=-1)
+    return torch.cat([moving * cos + quarter * sin, still], dim=-1)
+
+
+def causal_mask(length: int, window: int | None, device: torch.device) -> Bool[Tensor, "query key"]:
+    visible = torch.ones(length, length, dtype=torch.bool, device=device).tril()
+    return visible if window is None else visible.triu(1 - window)

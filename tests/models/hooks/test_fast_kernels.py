@@ -5,7 +5,7 @@ from builders import random_toy, tiny
 from pairs import random_task
 
 import circuit_probe as cp
-from circuit_probe.models.hooks import fast_matmul as products
+from circuit_probe.models.hooks import fast_kernels as products
 
 pytestmark = [
     pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="No oneDNN in this torch."),
