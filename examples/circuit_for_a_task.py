@@ -16,8 +16,8 @@ print(heads.nlargest(5, "effect")[["label", "position", "effect", "effect_sem"]]
 circuit = cp.find_circuit(model, task)
 print(f"\n{circuit}")
 cp.export(circuit, "circuit.json")
-cp.plot_circuit(circuit).savefig("circuit.pdf")
+cp.plot(circuit).savefig("circuit.pdf")
 
-# Does it hold on prompts that neither half of the search has seen?
+# Does it hold on prompts that the search has not seen?
 fresh = cp.make_task(task_name, model, n=32, seed=1)
 print(f"\n{cp.evaluate_circuit(model, fresh, cp.read_circuit('circuit.json')).round(2)}")

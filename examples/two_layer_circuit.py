@@ -5,7 +5,7 @@ import circuit_probe as cp
 model = cp.load("toy-2l")
 circuit = cp.find_induction_circuit(model, n_sequences=8)
 print(circuit)
-cp.plot_circuit(circuit).savefig("circuit.png")
+cp.plot(circuit).savefig("circuit.png")
 
 prompt = "Harry Potter went home. Then Harry"
 answer = model.to_tokens(" Potter", prepend_bos=False)[0, 0]

@@ -235,10 +235,8 @@ def test_unlike_nodes_stay_apart_and_only_the_twelve_strongest_groups_are_told()
     groups = group_nodes(heads.assign(strong_at=[[]] * 20)).assign(effect=heads["effect"])
     none = pd.DataFrame(columns=["source", "target"])
     assert groups["nodes"].tolist() == heads["label"].tolist()
-    assert (
-        tell_groups(groups, none, {"clean": ["x"] * 20})["minor"].tolist()
-        == [True] * 8 + [False] * 12
-    )
+    told = tell_groups(groups, none, {"clean": ["x"] * 20})
+    assert told["minor"].tolist() == [True] * 8 + [False] * 12
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 60, 110])
