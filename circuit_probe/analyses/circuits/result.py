@@ -39,7 +39,7 @@ COLUMNS = {
         "groups": "group name nodes position attends_to effect effect_sem model_effect "
         "model_effect_sem role sentence acts_at minor",
         "group_edges": "source target kind n_edges effect effect_sem position target_position "
-        "source_nodes stability",
+        "source_nodes target_nodes stability",
         "left_out": "label position attends_to model_effect model_effect_sem role",
         "scores": "source target rank score size stability",
     }.items()
@@ -71,7 +71,8 @@ class Circuit(Result):
             words (`name`), its `nodes`, and their `effect` and `model_effect` together. Each has
             the group's `position`, `attends_to` and `role`. The account only lists a `minor` one.
         group_edges: The edges between two groups, by the `kind` of input that they feed, the
-            `position` at which their `source_nodes` write, and the `target_position` that reads it.
+            `position` at which their `source_nodes` write, and the `target_position` at which
+            their `target_nodes` act on that.
         left_out: The nodes outside the circuit whose `model_effect` is at least 0.1 in size.
         scores: Every edge of the model, by `rank` from 1, with the `size` of the smallest circuit
             that holds it. Its learned `score` is not an effect, and its sign means nothing.

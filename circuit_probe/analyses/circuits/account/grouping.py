@@ -22,7 +22,7 @@ from circuit_probe.analyses.circuits.result import (
     split_positions,
 )
 from circuit_probe.analyses.results import listing, two_places
-from circuit_probe.labels import as_place, parse_place
+from circuit_probe.labels import parse_place
 
 MOST_TOLD = 12
 """More groups would not fit in a figure, or in a reader's head. The weaker ones are minor."""
@@ -83,13 +83,14 @@ def group_nodes(nodes: pd.DataFrame) -> pd.DataFrame:
 
 def tell_groups(groups: pd.DataFrame, connections: pd.DataFrame, example: Row) -> pd.DataFrame:
     """Add whether each group is `minor`, its job in words (`name`), and its whole `sentence`."""
-    sizes = groups["effect"].abs()
-    minor = (sizes < MINOR) | (sizes.rank(method="first", ascending=False) > MOST_TOLD)
+    effects = groups["effect"].abs()
+    minor = (effects < MINOR) | (effects.rank(method="first", ascending=False) > MOST_TOLD)
+    sizes = {group.group: len(group.nodes.split(", ")) for group in groups.itertuples()}
     names, sentences = [], []
     for group in groups.to_dict("records"):
         labels, told = group["nodes"].split(", "), _told(connections, group["group"])
         places = {*split_positions(group["acts_at"]), *(each["position"] for each in told)}
-        clauses = [_feeding(each, labels, len(places) > 1, example["clean"]) for each in told]
+        clauses = [_feeding(each, sizes, len(places) > 1, example["clean"]) for each in told]
         names.append("; ".join([_acting(group, len(labels), example), *clauses]))
         sentences.append(f"{_subject(group, labels)} ({two_places(group['effect'])}): {names[-1]}.")
     return groups.assign(minor=minor, name=names, sentence=sentences)
@@ -130,16 +131,22 @@ def _acting(group: Row, n_nodes: int, example: Row) -> str:
     return f"at {main}, {_verb('look', n_nodes)} at {looked_at}{also}"
 
 
-def _feeding(connection: Row, labels: list[str], say_where: bool, tokens: list[str]) -> str:
-    """Such as "at b, L0H5 steers the keys of the induction heads at end (0.95)"."""
+def _feeding(connection: Row, sizes: dict[str, int], say_where: bool, tokens: list[str]) -> str:
+    """Such as "at b, L0H5 steers the keys of 2 of the induction heads at end (0.95)"."""
     start, end, kind = connection["position"], connection["target_position"], connection["kind"]
-    sources, target = connection["source_nodes"].split(", "), connection["target"]
+    sources, targets = (connection[f"{side}_nodes"].split(", ") for side in ("source", "target"))
     words = [f"at {position_words(start, tokens)},"] if say_where else []
-    if len(sources) < len(labels):
+    if len(sources) < sizes[connection["source"]]:
         words.append(listing(sources) if len(sources) <= 2 else f"{len(sources)} of them")
+    elif len(sources) > 1:
+        words.append("both" if len(sources) == 2 else "all")
     words.append(_verb("steer" if kind in ("query", "key") else "feed", len(sources)))
-    is_label = target != "logits" and as_place(target) is not None
-    words.append(_INPUTS.get(kind, "") + (target if is_label else f"the {target}"))
+    target = f"the {connection['target']}"
+    if len(targets) < sizes.get(connection["target"], 0):
+        target = targets[0] if len(targets) == 1 else f"{len(targets)} of {target}"
+    elif connection["target"] in sizes and targets == [connection["target"]]:
+        target = targets[0]
+    words.append(_INPUTS.get(kind, "") + target)
     if end not in (None, start):
         words.append(f"at {position_words(end, tokens)}")
     return f"{' '.join(words)} ({two_places(connection['effect'])})"

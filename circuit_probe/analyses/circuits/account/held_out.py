@@ -79,18 +79,6 @@ def describe(
     }
 
 
-class HeldOut:  # TEMPORARY
-    def __init__(self, runners: Any, sample: Any, edges: Any, _: Any, acting: Any) -> None:
-        self._given = runners, sample, edges, acting
-
-    def checks(self, pairs: list[int], whole: Measured, seed: int) -> pd.DataFrame:
-        self._tables = describe(self._given[0], pairs, *self._given[1:], whole, seed)
-        return self._tables["checks"]
-
-    def tables(self, _: object) -> dict[str, pd.DataFrame]:
-        return self._tables
-
-
 def example_of(paired: PairedTask, pairs: list[int]) -> dict[str, Any]:
     """A `Circuit`'s `example`: of these pairs, the one with the median gap."""
     pair = pairs[np.argsort((paired.clean - paired.corrupt)[pairs])[len(pairs) // 2]]
@@ -242,10 +230,12 @@ class _Described:
             members.setdefault(key, []).append(edge)
         keys = sorted(members, key=lambda key: (order.index(key[0]), order.index(key[1])))
         parts = [np.isin(range(len(edges)), members[key]) for key in keys]
+        readers = edges["target"].str.partition(".")[0]
         return pd.DataFrame(keys, columns=_CONNECTION, dtype=object).assign(
             **self._falls(parts),
             n_edges=[int(part.sum()) for part in parts],
             source_nodes=[", ".join(edges["source"][part].unique()) for part in parts],
+            target_nodes=[", ".join(readers[part].unique()) for part in parts],
             stability=[edges["stability"][part].mean() for part in parts],
         )
 

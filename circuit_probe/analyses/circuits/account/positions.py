@@ -95,7 +95,7 @@ def tokens_at(paired: PairedTask, positions: Iterable[object]) -> TaskTokens:
 
 
 def where_edges_act(
-    runners: Runners, pairs: list[int], edges: Edges, _: object = None
+    runners: Runners, pairs: list[int], edges: Edges
 ) -> Float[np.ndarray, "edge position"]:
     """The size of each edge's gradient where it acts, and zero at every other position."""
     positions = Positions(runners.paired)
