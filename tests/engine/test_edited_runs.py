@@ -40,7 +40,7 @@ def test_resumed_and_stacked_runs_equal_whole_ones(family):
 
 def test_an_analysis_of_weights_does_not_claim_the_edits_that_it_ignores(wired):
     with (
-        pytest.warns(UserWarning, match="ignore edits"),
+        pytest.raises(cp.InputError, match="ignore edits"),
         cp.edited(wired, cp.Edit("L1H0", scale=0)),
     ):
         inside = cp.copying_scores(wired)

@@ -6,10 +6,37 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from circuit_probe.analyses.patching.pair_groups import Groups
+from circuit_probe.inputs.prompts.batches import Ids
+
+Groups = Int[np.ndarray, "pair"]
+
+
+def group_pairs(clean: list[Ids], corrupt: list[Ids]) -> tuple[Groups, int]:
+    """Number each pair's group from 0, and count the pairs that are not copies.
+
+    Pairs that share a prompt, on either side, are one group. That can chain most of a task
+    together, as when all have one corrupt prompt, and leave nothing to compare. Then a group is
+    the pairs that share a clean prompt; and if there is only one of those, a pair and its copies.
+    """
+    from scipy.sparse import coo_array  # Slow to import.
+    from scipy.sparse.csgraph import connected_components
+
+    numbers: dict[bytes, int] = {}
+    pairs = np.array(
+        [
+            [numbers.setdefault(np.asarray(ids, np.int64).tobytes(), len(numbers)) for ids in pair]
+            for pair in zip(clean, corrupt, strict=True)
+        ]
+    )
+    distinct, copy_of = np.unique(pairs, axis=0, return_inverse=True)
+    links = coo_array((np.ones(len(distinct)), distinct.T), shape=(len(numbers),) * 2)
+    groups = connected_components(links, directed=False)[1][distinct[:, 0]]
+    if 2 * np.bincount(groups).max() > len(distinct):
+        groups = distinct[:, 0] if np.ptp(distinct[:, 0]) else np.arange(len(distinct))
+    return np.unique(groups, return_inverse=True)[1][copy_of.ravel()], len(distinct)
 
 
 class Shares:
@@ -23,22 +50,31 @@ class Shares:
         self._groups = groups
         self._unseen = np.bincount(groups)
         """For each group, how many of its pairs are still to come."""
-        self._waiting: dict[int, tuple[Tensor, Tensor]] = {}
-        """The summed changes and gaps of each group that has pairs still to come."""
-        self._n, self._gap, self._gap_squared = 0, 0.0, 0.0
+        self._waiting: dict[int, tuple[Tensor, ...]] = {}
+        """The summed changes, gaps and counts of each group that has pairs still to come."""
+        self._n = self._gap = self._gap_squared = torch.zeros((), dtype=torch.float64)
         self._sums = torch.zeros((), dtype=torch.float64)
         """Three running sums over the groups: change, change squared, and change times gap."""
 
     def add(
-        self, changes: Float[Tensor, "... pair"], gaps: Float[Tensor, "pair"], pairs: Sequence[int]
+        self,
+        changes: Float[Tensor, "... pair"],
+        gaps: Float[Tensor, "pair"],
+        pairs: Sequence[int],
+        counted: Bool[Tensor, "... pair"] | None = None,
     ) -> None:
-        """`pairs` says which of the task's these are. Read the results after adding them all."""
+        """`pairs` says which of the task's these are. Read the results after adding them all.
+
+        A pair that is not `counted` has no change. It is left out of that share, with its gap.
+        """
+        counts = torch.ones_like(gaps) if counted is None else counted.to(gaps)
+        columns = (changes, gaps * counts, counts)
         if len(self._unseen) == len(self._groups):  # Each pair is a group of its own.
-            self._count(changes, gaps)
+            self._count(*columns)
             return
         for column, group in enumerate(self._groups[list(pairs)].tolist()):
-            change, gap = self._waiting.get(group, (0, 0))
-            self._waiting[group] = (change + changes[..., column], gap + gaps[column])
+            sums = zip(self._waiting.get(group, (0, 0, 0)), columns, strict=True)
+            self._waiting[group] = tuple(total + x[..., column] for total, x in sums)
             self._unseen[group] -= 1
         self._finish([group for group in self._waiting if not self._unseen[group]])
 
@@ -49,24 +85,22 @@ class Shares:
 
     @property
     def sem(self) -> Float[Tensor, "..."]:
-        mean = self.mean
-        if self._n < 2:
-            return torch.full_like(mean, torch.nan)
-        _, squared, with_gap = self._sums
+        mean, (_, squared, with_gap) = self.mean, self._sums
         spread = squared - 2 * mean * with_gap + mean**2 * self._gap_squared
-        return (spread.clamp(min=0) * self._n / (self._n - 1)).sqrt() / abs(self._gap)
+        sem = (spread.clamp(min=0) * self._n / (self._n - 1)).sqrt() / self._gap.abs()
+        return sem.where(self._n > 1, torch.nan)
 
     def columns(self, name: str = "effect") -> dict[str, Tensor]:
         return {name: self.mean.flatten(), f"{name}_sem": self.sem.flatten()}
 
     def _finish(self, groups: list[int]) -> None:
         if groups:
-            changes, gaps = zip(*map(self._waiting.pop, groups), strict=True)
-            self._count(torch.stack(changes, -1), torch.stack(gaps))
+            columns = zip(*map(self._waiting.pop, groups), strict=True)
+            self._count(*(torch.stack(each, -1) for each in columns))
 
-    def _count(self, changes: Float[Tensor, "... group"], gaps: Float[Tensor, "group"]) -> None:
-        self._n += len(gaps)
-        self._gap += float(gaps.sum())
-        self._gap_squared += float(gaps @ gaps)
-        sums = [changes.sum(-1), changes.square().sum(-1), changes @ gaps]
+    def _count(self, changes: Float[Tensor, "... group"], gaps: Tensor, counts: Tensor) -> None:
+        self._n = self._n + (counts > 0).sum(-1)
+        self._gap = self._gap + gaps.sum(-1)
+        self._gap_squared = self._gap_squared + gaps.square().sum(-1)
+        sums = [changes.sum(-1), changes.square().sum(-1), (changes * gaps).sum(-1)]
         self._sums = self._sums + torch.stack(sums)

@@ -14,17 +14,20 @@ Layers are checked apart because one layer's error would be lost in the whole mo
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
-from circuit_probe.analyses.patching.custom_code import name_custom_code
 from circuit_probe.analyses.patching.paired_task import PairedTask
+from circuit_probe.engine.runs.custom_forwards import custom_forwards
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.sites import Recording, Site
 from circuit_probe.errors import UnsupportedModelError
+from circuit_probe.models.hooks.changes import has_hooks
+from circuit_probe.models.hooks.wrappers import hook_tables
 
 _TRIALS = 5
 """Random nudges. The median decides, so one that crosses a jump, as in a top-k, does not."""
@@ -118,11 +121,22 @@ def _dot(first: Tensor, second: Tensor) -> Float[Tensor, "row"]:
     return (first.detach().float() * second.float()).flatten(1).sum(1).cpu()
 
 
+def _name_custom_code(session: Session, inside: nn.Module) -> Iterator[str]:
+    """Words for each hook and custom forward in a part of the model, for an error message."""
+    modules, custom = set(inside.modules()), set(session.once(custom_forwards))
+    named = [(name, m) for name, m in session.adapter.model.named_modules() if m in modules]
+    for name, module in named:
+        if has_hooks(iter([module])):
+            for hook in (hook for table in hook_tables(iter([module])) for hook in table.values()):
+                yield f"the hook {getattr(hook, '__name__', type(hook).__name__)} on {name}"
+    yield from (f"the forward of {name}" for name, module in named if module in custom)
+
+
 def _refusal(session: Session, stretch: int) -> UnsupportedModelError:
     blocks = session.anatomy.blocks
     where = f"layer {stretch}" if stretch < len(blocks) else "the logits"
-    near = list(name_custom_code(session, blocks[stretch])) if stretch < len(blocks) else []
-    suspects = near or list(name_custom_code(session, session.adapter.model)) or ["your edit"]
+    near = list(_name_custom_code(session, blocks[stretch])) if stretch < len(blocks) else []
+    suspects = near or list(_name_custom_code(session, session.adapter.model)) or ["your edit"]
     return UnsupportedModelError(
         f"In {session.name}, the gradient through {where} is not the slope that a small change "
         f"shows, so estimates from it would be wrong. Look at {', or '.join(suspects[:3])}: does "

@@ -17,16 +17,21 @@ EMBEDDING = Site("residual", 0)
 MAX_STEPS = 200
 """Of an integral. More would cost as much as many exact patches, and change nothing."""
 
+_ALL = slice(None)
 _GRAPH_COST = 4
 """A token whose graph is kept for a backward pass takes about this many times the memory."""
 
 
-def base_gradients(batch: PairBatch, sites: Sequence[Site]) -> Sequence[Tensor]:
-    """Each pair's gradient at each site, in the batch's base run."""
-    return _gradients(batch, sites, min(site.layer for site in sites))
+def base_gradients(
+    batch: PairBatch, sites: Sequence[Site], tokens: slice = _ALL
+) -> Sequence[Tensor]:
+    """The gradient at each site in the batch's base run, of these `tokens` of the answers."""
+    return _gradients(batch, sites, tokens, min(site.layer for site in sites))
 
 
-def integrated_gradients(batch: PairBatch, sites: Sequence[Site], steps: int) -> list[Tensor]:
+def integrated_gradients(
+    batch: PairBatch, sites: Sequence[Site], steps: int, tokens: slice = _ALL
+) -> list[Tensor]:
     """The mean gradient over runs whose embeddings lie `k / steps` of the way to the clean ones.
 
     The batch must have recorded `EMBEDDING`.
@@ -36,7 +41,8 @@ def integrated_gradients(batch: PairBatch, sites: Sequence[Site], steps: int) ->
     for some in batch.stacks([_GRAPH_COST * int(batch.live.sum())] * steps):
         starts = [corrupt.lerp(clean, k / steps) for k in range(steps)[some]]
         hooks: Hooks = [(EMBEDDING, partial(_in_place_of, torch.cat(starts)))]
-        for site, found in zip(sites, _gradients(batch, sites, 0, hooks, len(starts)), strict=True):
+        gradients = _gradients(batch, sites, tokens, 0, hooks, len(starts))
+        for site, found in zip(sites, gradients, strict=True):
             means[site] = means.get(site, 0) + found.unflatten(0, (len(starts), -1)).sum(0) / steps
     return list(means.values())
 
@@ -52,14 +58,20 @@ def _in_place_of(new: Tensor, old: Tensor) -> Tensor:
 
 
 def _gradients(
-    batch: PairBatch, sites: Sequence[Site], start: int, edits: Hooks = (), copies: int = 1
+    batch: PairBatch,
+    sites: Sequence[Site],
+    tokens: slice,
+    start: int,
+    edits: Hooks = (),
+    copies: int = 1,
 ) -> Sequence[Tensor]:
     check_gradients(batch.paired)
     watched: dict[Site, Tensor] = {}
     hooks: Hooks = [*edits, *((site, partial(watch, watched, site)) for site in sites)]
     shortcut = Shortcut(batch.memory, start, batch.fresh(batch.live.expand(copies, -1, -1)), copies)
-    metric = batch.measure(
+    metric = batch.by_token(
         batch.base.tokens, hooks, copies=copies, shortcut=shortcut, gradients=True
     )
-    inputs = [watched.pop(site) for site in sites]
-    return torch.autograd.grad(metric, inputs, torch.ones_like(metric), materialize_grads=True)
+    inputs, weights = [watched.pop(site) for site in sites], torch.zeros_like(metric)
+    weights[:, tokens] = 1
+    return torch.autograd.grad(metric, inputs, weights, materialize_grads=True)

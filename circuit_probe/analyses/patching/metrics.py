@@ -1,61 +1,106 @@
-"""A task's metric on one batch of pairs. Higher is better."""
+"""A task's metric on one batch of pairs. Higher is better.
+
+A *read* is a position whose logits are scored: the prompt's last, and in a whole answer each one
+that predicts a token of it. A pair's metric is the sum over its reads.
+
+A batch has a row for each pair. A wrong answer that goes on after it has parted from the right one
+needs a row of its own, and those come last. Each row's reads are its last tokens.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from circuit_probe.engine.runs.stream_ends import Unembedding
 from circuit_probe.errors import InputError
 from circuit_probe.inputs.tasks.task_ids import TaskIds
 
-LastLogits = Float[Tensor, "row d_vocab"]
-"""At the last position of each prompt, for some copies of the batch one after another."""
+AtReads = Float[Tensor, "read width"]
+"""Logits or the final stream, at each read of some copies of the batch one after another."""
+Parts = Float[Tensor, "copy token pair"]
+"""The metric, split over the answers' tokens. It is zero after a shorter answer's end."""
+
+_BLOCK_LOGITS = 2**23
+"""The most logits that are made at once from a stream: 32 MB, however long the answers are."""
+
+
+class _Read(NamedTuple):
+    row: int
+    pair: int  # Counted within the batch.
+    token: int  # Which of the answer's it predicts.
+    right: list[int]
+    wrong: list[int]
 
 
 class Metric:
-    """Calling it on the last position's logits gives a value for each row."""
+    """Calling it on the logits at the reads gives a value for each pair of each copy."""
 
     def __init__(self, task: TaskIds, indices: list[int], device: torch.device) -> None:
-        self._kind, self._numbers = task.metric, task.pair_index[indices]
-        self._index = torch.tensor(indices, device=device)
-        right, wrong = (
-            [rows[i] if rows else [] for i in indices] for rows in (task.answers, task.wrong)
-        )
-        width = max(1, *(len(a) + len(b) for a, b in zip(right, wrong, strict=True)))
-        ids, signs = torch.zeros(2, len(indices), width, dtype=torch.long)
-        for row, (a, b) in enumerate(zip(right, wrong, strict=True)):
-            ids[row, : len(a) + len(b)] = torch.tensor([*a, *b])
-            signs[row, : len(a) + len(b)] = torch.tensor([1] * len(a) + [-1] * len(b))
-        self._ids, self._signs = ids.to(device), signs.to(device)
-        """Each pair's answers (+1), then its wrong ones (−1), then padding (0)."""
-        self.clean: LastLogits | None = None
+        self._kind, self._whole, self._numbers = task.metric, task.whole, task.pair_index[indices]
+        self._index, self._lengths = torch.tensor(indices), task.answer_lengths[indices]
+        reads = list(_reads(task, indices))
+        self.n_reads = torch.tensor([read.row for read in reads]).bincount()
+        """How many each row has."""
+        width = max(1, *(len(read.right) + len(read.wrong) for read in reads))
+        ids, signs = np.zeros((2, len(reads), width), np.int64)
+        slots = np.full((2, 1 + max(read.token for read in reads), len(indices)), len(reads))
+        for number, (row, pair, token, right, wrong) in enumerate(reads):
+            ids[number, : len(right) + len(wrong)] = right + wrong
+            signs[number, : len(right) + len(wrong)] = [1] * len(right) + [-1] * len(wrong)
+            slots[int(row != pair), token, pair] = number
+        self.ids, self._signs = (torch.from_numpy(x).to(device) for x in (ids, signs))
+        """Each read's answers (+1), then its wrong ones (−1), then padding (0)."""
+        self.slots = torch.from_numpy(slots).to(device)
+        """`[own row or wrong answer's, token, pair]`: the read's number, or else one too many."""
+        self._one_sided = torch.tensor([not (read.right and read.wrong) for read in reads])
+        self.clean: AtReads | None = None
         """The clean log-probabilities, for `kl`. The clean run must be measured first."""
 
-    def tokens(self, rows: int) -> Int[Tensor, "row token"] | None:
-        """The tokens whose logits `of_tokens` takes. `None` if the metric needs every token."""
-        return self._repeated(self._ids, rows) if self._kind == "logit_diff" else None
+    def __call__(self, logits: AtReads) -> Float[Tensor, "copy*pair"]:
+        return self.by_token(logits).sum(1).flatten()
 
-    def of_tokens(self, logits: Float[Tensor, "row token"]) -> Float[Tensor, "row"]:
+    def of_stream(self, readout: Unembedding, final: AtReads) -> Float[Tensor, "copy*pair"]:
+        """From the stream that the logits read. Only the logits that are needed are made."""
+        return self.by_token(final, readout).sum(1).flatten()
+
+    def by_token(self, x: AtReads, readout: Unembedding | None = None) -> Parts:
+        """From logits, or with a `readout` from the final stream."""
+        every = torch.arange(len(x))
+        if callable(self._kind) and self._whole:
+            return self._of_whole_answers(x, readout)
+        if self._kind == "kl" and self.clean is None:
+            self.clean = in_blocks(lambda y, _: y.log_softmax(1), x.detach(), readout, every)
+        if self._kind != "logit_diff":
+            return self._summed(in_blocks(self._of_logits, x, readout, every))
+        ids = self._repeated(self.ids, len(x))
+        values = self.of_tokens(x.gather(1, ids) if readout is None else readout.logits_of(x, ids))
+        # Between two tokens at one position the softmax's total cancels, and elsewhere it does not.
+        if len(rest := every[self._repeated(self._one_sided, len(x))]):
+            totals = in_blocks(lambda y, _: y.logsumexp(1), x[rest], readout, rest)
+            signs = self._signs[rest % len(self.ids), 0].to(totals)
+            values = values.index_add(0, rest.to(values.device), -signs * totals)
+        return self._summed(values)
+
+    def per_pair(self, values: Float[Tensor, "read"]) -> Float[Tensor, "copy*pair"]:
+        """Sum any value over the reads of each pair's right answer."""
+        return self._summed(values, rows=1).sum(1).flatten()
+
+    def tokens(self, rows: int) -> Int[Tensor, "read token"] | None:
+        """The tokens whose logits `of_tokens` takes. `None` if the metric needs more than that."""
+        enough = self._kind == "logit_diff" and not self._whole
+        return self._repeated(self.ids, rows) if enough else None
+
+    def of_tokens(self, logits: Float[Tensor, "read token"]) -> Float[Tensor, "read"]:
         signs = self._repeated(self._signs, len(logits)).to(logits.device)
         return _mean(logits, signs > 0) - _mean(logits, signs < 0)
-
-    def __call__(self, logits: LastLogits) -> Float[Tensor, "row"]:
-        rows = len(logits)
-        if callable(self._kind):
-            return self._checked(self._kind(logits, self._repeated(self._index, rows)), logits)
-        ids, signs = self._repeated(self._ids, rows), self._repeated(self._signs, rows)
-        if self._kind == "logit_diff":
-            return self.of_tokens(logits.gather(1, ids))
-        log_probs = logits.log_softmax(1)
-        if self._kind == "kl":
-            self.clean = log_probs.detach() if self.clean is None else self.clean
-            clean = self._repeated(self.clean, rows)
-            return (clean.exp() * (log_probs - clean).where(clean.isfinite(), 0)).sum(1)
-        chosen = log_probs.gather(1, ids)
-        if self._kind == "prob_diff":
-            return (chosen.exp() * signs).sum(1)
-        return chosen.masked_fill(signs <= 0, -torch.inf).logsumexp(1)
 
     def finite(self, values: Float[Tensor, "... pair"]) -> Float[Tensor, "... pair"]:
         """Refuse NaN, and move to float64 on the CPU. A GPU waits, so gather many runs first."""
@@ -69,13 +114,39 @@ class Metric:
             )
         return values
 
-    def _checked(self, values: object, logits: LastLogits) -> Float[Tensor, "row"]:
-        rows = len(logits)
+    def _of_logits(self, logits: AtReads, rows: Int[Tensor, "read"]) -> Float[Tensor, "read"]:
+        reads = rows % len(self.ids)
+        if callable(self._kind):
+            return self._by_function(logits, reads)
+        log_probs, reads = logits.log_softmax(1), reads.to(self.ids.device)
+        if self.clean is not None:
+            clean = self.clean[reads]
+            return (clean.exp() * (log_probs - clean).where(clean.isfinite(), 0)).sum(1)
+        chosen, signs = log_probs.gather(1, self.ids[reads]), self._signs[reads]
+        if self._kind == "prob_diff":
+            return (chosen.exp() * signs).sum(1)
+        return chosen.masked_fill(signs <= 0, -torch.inf).logsumexp(1)
+
+    def _of_whole_answers(self, x: AtReads, readout: Unembedding | None) -> Parts:
+        """The user's function gets answers of one length together, so it never sees padding."""
+        copies, found, order = x.unflatten(0, (-1, len(self.ids))), [], []
+        for length in np.unique(self._lengths):
+            pairs = torch.from_numpy(np.flatnonzero(self._lengths == length))
+            answers = copies[:, self.slots[0, :length, pairs].T.to(x.device)].flatten(0, 1)
+            values = in_blocks(self._by_function, answers, readout, pairs.repeat(len(copies)))
+            found.append(values.view(len(copies), 1, -1))
+            order.append(pairs)
+        return torch.cat(found, 2)[:, :, torch.cat(order).argsort()]
+
+    def _by_function(self, logits: Tensor, pairs: Int[Tensor, "row"]) -> Float[Tensor, "row"]:
+        assert callable(self._kind)
+        values, rows = self._kind(logits, self._index[pairs].to(logits.device)), len(logits)
         if not isinstance(values, Tensor) or values.shape != (rows,):
             got = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
             raise InputError(
-                f"The metric returned {got} for {rows} rows of logits, from pair "
-                f"{self._numbers[0]} on. It must return one value a row: a tensor of ({rows},)."
+                f"The metric returned {got} for {rows} rows of logits, of shape "
+                f"{tuple(logits.shape)}, from pair {self._numbers[pairs[0]]} on. It must return "
+                f"one value a row: a tensor of ({rows},)."
             )
         if logits.requires_grad and not values.requires_grad:
             raise InputError(
@@ -84,9 +155,53 @@ class Metric:
             )
         return values.to(logits)
 
+    def _summed(self, values: Float[Tensor, "read"], rows: int = 2) -> Parts:
+        values = values.view(-1, len(self.ids))
+        if not self._whole:
+            return values[:, None]
+        return F.pad(values, (0, 1))[:, self.slots[:rows].to(values.device)].sum(1)
+
     def _repeated(self, x: Tensor, rows: int) -> Tensor:
         return x if rows == len(x) else torch.cat([x] * (rows // len(x)))
 
 
-def _mean(values: Tensor, chosen: Bool[Tensor, "row token"]) -> Float[Tensor, "row"]:
-    return values.where(chosen, 0).sum(1) / chosen.sum(1)
+def in_blocks(
+    reduce: Callable[[Tensor, Tensor], Tensor],
+    x: Float[Tensor, "row ... width"],
+    readout: Unembedding | None,
+    numbers: Int[Tensor, "row"],
+) -> Float[Tensor, "row ..."]:
+    """`reduce(logits, numbers)`, where `x` is the logits or the stream that makes them."""
+    if readout is None:
+        return reduce(x, numbers)
+
+    def block(some: Tensor, own: Tensor) -> Tensor:
+        return reduce(readout.logits(some), own)
+
+    size = max(1, _BLOCK_LOGITS // (len(readout.affine.bias) * x.shape[1:-1].numel()))
+    blocks = zip(x.split(size), numbers.split(size), strict=True)
+    if len(x) > size and x.requires_grad:  # Each block's logits are made again on the way back.
+        return torch.cat([checkpoint(block, *each, use_reentrant=False) for each in blocks])
+    return torch.cat([block(*each) for each in blocks])
+
+
+def _reads(task: TaskIds, indices: list[int]) -> Iterator[_Read]:
+    """In the order of the batch's tokens."""
+    right, wrong = (
+        [rows[i] if rows else [] for i in indices] for rows in (task.answers, task.wrong)
+    )
+    for pair, index in enumerate(indices):
+        if not task.whole:
+            yield _Read(pair, pair, 0, right[pair], wrong[pair])
+            continue
+        shared = wrong[pair][: task.forks.get(index, len(wrong[pair])) + 1]
+        for token, answer in enumerate(right[pair]):
+            yield _Read(pair, pair, token, [answer], shared[token : token + 1])
+    forked = (pair for pair, index in enumerate(indices) if index in task.forks)
+    for row, pair in enumerate(forked, len(indices)):
+        for token in range(task.forks[indices[pair]] + 1, len(wrong[pair])):
+            yield _Read(row, pair, token, [], [wrong[pair][token]])
+
+
+def _mean(values: Tensor, chosen: Bool[Tensor, "read token"]) -> Float[Tensor, "read"]:
+    return values.where(chosen, 0).sum(1) / chosen.sum(1).clamp(min=1)

@@ -11,14 +11,15 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from circuit_probe.analyses.patching.metrics import Metric
+from circuit_probe.analyses.patching.metrics import Metric, Parts
 from circuit_probe.analyses.patching.paired_task import PairedTask
 from circuit_probe.engine.runs.edited_runs import BaseRun, Variant
 from circuit_probe.engine.runs.shortcuts import Memory, Shortcut
 from circuit_probe.engine.sites import Hooks, Recording, Site
 from circuit_probe.inputs.prompts.batches import Batch, Ids, Prompts
+from circuit_probe.inputs.tasks.task_ids import TaskTokens
 
-CpuMask = Bool[Tensor, "batch pos"]
+CpuMask = Bool[Tensor, "row pos"]
 """Kept on the CPU, so that planning a run never waits for a GPU."""
 SideName = Literal["clean", "corrupt"]
 
@@ -30,10 +31,15 @@ _BYTES_PER_FEATURE = 16
 class Side:
     """One run of a batch's clean prompts, or of its corrupt ones."""
 
-    tokens: Int[Tensor, "batch pos"]
+    tokens: Int[Tensor, "row pos"]
     memory: Memory
     at: Recording
-    metric: Float[Tensor, "pair"]
+    parts: Float[Tensor, "token pair"]
+    """The metric, for each token of the answers."""
+
+    @property
+    def metric(self) -> Float[Tensor, "pair"]:
+        return self.parts.sum(0)
 
 
 class PairBatch(BaseRun):
@@ -42,6 +48,10 @@ class PairBatch(BaseRun):
     The `base` is the side that is run again with patches. The other, the `donor`, supplies them.
     Every mask and activation has the base's positions. So where twins are `aligned`, the donor's
     recording holds each base token's twin, and its tokens and memory are the base's.
+
+    Its first rows are the pairs. The rest are those of wrong answers, as `metrics.py` explains.
+    With `skip_start`, it leaves out the first `offset` tokens, which all of the task's prompts
+    share. Run those tokens only with its own `session`, which knows what came before.
     """
 
     def __init__(
@@ -50,23 +60,38 @@ class PairBatch(BaseRun):
         indices: list[int],
         sites: Collection[Site] = (),
         base: SideName = "clean",
+        *,
+        skip_start: bool = False,
+        metric: Metric | None = None,
     ) -> None:
-        self.paired, self.session, self.indices = paired, paired.session, indices
-        ids, self.metric = paired.ids, Metric(paired.ids, indices, paired.session.device)
+        after, ids = paired.after_start if skip_start else None, paired.ids
+        self.paired, self.session, self.indices = paired, after or paired.session, indices
+        self.offset = after.length if after else 0
+        self.metric = metric or Metric(ids, indices, paired.session.device)
         self.max_tokens = 2 * paired.budget
         """The most tokens to compute in one forward pass of stacked patches."""
-        clean, corrupt = self._padded(ids.clean), self._padded(ids.corrupt)
+        forked = [row for row, pair in enumerate(indices) if pair in ids.forks]
+        self.owner = torch.tensor([*range(len(indices)), *forked])
+        self.pairs: Int[np.ndarray, "row"] = np.array(indices)[self.owner.numpy()]
+        """Each row's pair, counted within the batch and within the task."""
+        clean, corrupt = self._prompts(ids.clean), self._prompts(ids.corrupt)
         self.own_corrupt_tokens, in_clean = corrupt.tokens, base == "clean"
         ours, theirs = (clean, corrupt) if in_clean else (corrupt, clean)
         self.mask: CpuMask = ours.mask
-        self.end = self.read_at = _last(ours.mask)
+        self.end = self.read_at = self._reads(ours.mask)
 
-        twin = self._padded(ids.twin_in_corrupt if in_clean else ids.twin_in_clean).tokens
+        twins = ids.twin_in_corrupt if in_clean else ids.twin_in_clean
+        lengths = (self.mask.sum(1) + self.offset).tolist()
+        rows = [twins[pair][:n] - self.offset for pair, n in zip(self.pairs, lengths, strict=True)]
+        twin = self._padded(rows).tokens
         index = torch.arange(twin.shape[1]).expand_as(twin)
-        self._clean_position, moved = index if in_clean else twin, (twin != index) & self.mask
+        self._clean_position = (index if in_clean else twin) + self.offset
+        moved = (twin != index) & self.mask
         self.aligned = bool(moved.any()) or not torch.equal(clean.mask, corrupt.mask)
         differs = moved | (ours.tokens != theirs.tokens.gather(1, twin))
-        self.live: CpuMask = self.onwards(differs) | self.end if paired.same_start else self.mask
+        self.live: CpuMask = (
+            self.onwards(differs | self.read_at) if paired.same_start else self.mask
+        )
         """From a pair's first difference on. Before it, the two runs are the same."""
 
         # The clean side runs first, since the metric `kl` compares every other run with it.
@@ -76,12 +101,12 @@ class PairBatch(BaseRun):
             self.corrupt = self.side(corrupt.tokens, sites, shortcut=shared_start)
         elif in_clean:
             self.clean = self.side(clean.tokens, sites)
-            at, metric = self._at_twins(corrupt, sites, twin)
-            self.corrupt = replace(self.clean, at=at, metric=metric)
+            at, parts = self._at_twins(corrupt, sites, twin)
+            self.corrupt = replace(self.clean, at=at, parts=parts)
         else:
-            at, metric = self._at_twins(clean, sites, twin)
+            at, parts = self._at_twins(clean, sites, twin)
             self.corrupt = self.side(corrupt.tokens, sites)
-            self.clean = replace(self.corrupt, at=at, metric=metric)
+            self.clean = replace(self.corrupt, at=at, parts=parts)
         self.base, self.donor = (self.clean, self.corrupt)[:: 1 if in_clean else -1]
         self.memory = self.base.memory
         self.gaps = self.clean.metric - self.corrupt.metric
@@ -90,9 +115,17 @@ class PairBatch(BaseRun):
     def __len__(self) -> int:
         return len(self.indices)
 
-    def at(self, position: Int[np.ndarray, "pair"]) -> CpuMask:
-        """The tokens that stand for a clean position, which is given for every pair of the task."""
-        return (self._clean_position == torch.tensor(position[self.indices])[:, None]) & self.mask
+    def at(self, chosen: Int[np.ndarray, "pair"] | TaskTokens) -> CpuMask:
+        """The tokens that stand for some clean ones, which are given for every pair of the task."""
+        own = torch.from_numpy(chosen[self.pairs])
+        if own.ndim == 1:
+            return (self._clean_position == own[:, None]) & self.mask
+        return own.gather(1, self._clean_position) & self.mask
+
+    def per_pair(self, x: Float[Tensor, "... row"]) -> Float[Tensor, "... pair"]:
+        """Add each wrong answer's row to its pair's."""
+        extra = self.owner[len(self) :].to(x.device)
+        return x[..., : len(self)].index_add(-1, extra, x[..., len(self) :]) if len(extra) else x
 
     def stacks(self, sizes: Sequence[int], max_tokens: int = 0) -> Iterator[slice]:
         return super().stacks(sizes, max_tokens or self.max_tokens)
@@ -106,60 +139,67 @@ class PairBatch(BaseRun):
             self.session.memory(tokens=not self.paired.alone),
             [*edits, *kept.hooks(sites)],
         )
-        values = self.measure(tokens, hooks, remember=memory, **options)[0]
+        values = self.by_token(tokens, hooks, remember=memory, **options)[0]
         return Side(tokens, memory, kept, self.metric.finite(values))
 
     def patched(self, variants: Sequence[Variant]) -> Iterator[Float[Tensor, "copy pair"]]:
         """The metric of the base with each variant's edits, for a few variants at a time."""
+        return (parts.sum(1) for parts in self.patched_by_token(variants))
+
+    def patched_by_token(self, variants: Sequence[Variant]) -> Iterator[Parts]:
         for run in self.edited(variants, self.max_tokens):
-            yield self.measure(
+            yield self.by_token(
                 self.base.tokens, run.hooks, copies=run.copies, shortcut=run.shortcut
             )
 
-    def measure(
+    def measure(self, tokens: Tensor, hooks: Hooks, **options: Any) -> Float[Tensor, "copy pair"]:
+        """`by_token`, summed."""
+        with torch.set_grad_enabled(options.get("gradients", False)):
+            return self.by_token(tokens, hooks, **options).sum(1)
+
+    def by_token(
         self,
         tokens: Tensor,
         hooks: Hooks,
         *,
         copies: int = 1,
-        end: CpuMask | None = None,
+        read_at: CpuMask | None = None,
         **options: Any,
-    ) -> Float[Tensor, "copy pair"]:
+    ) -> Parts:
         """The metric in one forward pass, of so many copies of these prompts."""
-        session, readout = self.session, self.paired.readout
-        tokens, ends = (
-            tokens.repeat(copies, 1),
-            self.flat((self.end if end is None else end).repeat(copies, 1)),
-        )
+        session, readout, tokens = self.session, self.paired.readout, tokens.repeat(copies, 1)
+        reads = self.flat((self.read_at if read_at is None else read_at).repeat(copies, 1))
         with torch.set_grad_enabled(options.get("gradients", False)):
             if readout is None:
-                logits = session.run(tokens, hooks, logits_at=ends, **options)
-                return self.metric(logits).view(copies, -1)
+                return self.metric.by_token(session.run(tokens, hooks, logits_at=reads, **options))
             finals: list[Tensor] = []
             keep_final = (Site("residual", session.n_layers), finals.append)
             session.run(tokens, [*hooks, keep_final], **options)
-            stream = finals[0].flatten(0, 1)[ends.to(finals[0].device)].to(session.trial.dtype)
-            ids = self.metric.tokens(len(ends))
-            assert ids is not None
-            return self.metric.of_tokens(readout.logits_of(stream, ids)).view(copies, -1)
+            stream = finals[0].flatten(0, 1)[reads.to(finals[0].device)]
+            return self.metric.by_token(stream.to(session.device, session.trial.dtype), readout)
+
+    def _prompts(self, side: list[Ids]) -> Batch:
+        wrong = [self.paired.ids.with_wrong(side, pair) for pair in self.pairs[len(self) :]]
+        return self._padded([side[pair] for pair in self.indices] + wrong)
 
     def _padded(self, rows: list[Ids]) -> Batch:
-        return Prompts(rows).batch(self.indices, torch.device("cpu"))
+        cut = Prompts([row[self.offset :] for row in rows])
+        return cut.batch(range(len(rows)), torch.device("cpu"))
+
+    def _reads(self, mask: CpuMask) -> CpuMask:
+        first = mask.sum(1) - self.metric.n_reads
+        return mask & (torch.arange(mask.shape[1]) >= first[:, None])
 
     def _at_twins(
-        self, donor: Batch, sites: Collection[Site], twin: Int[Tensor, "batch pos"]
-    ) -> tuple[Recording, Float[Tensor, "pair"]]:
+        self, donor: Batch, sites: Collection[Site], twin: Int[Tensor, "row pos"]
+    ) -> tuple[Recording, Float[Tensor, "token pair"]]:
         """Run the donor's prompts as they are, and keep each base token's twin."""
-        kept, rows = Recording(), torch.arange(len(self))[:, None]
+        kept, rows = Recording(), torch.arange(len(twin))[:, None]
         tokens = donor.tokens.to(self.session.device)
-        values = self.measure(tokens, kept.hooks(sites), end=_last(donor.mask))[0]
+        values = self.by_token(tokens, kept.hooks(sites), read_at=self._reads(donor.mask))[0]
         for site, x in kept.items():
             kept[site] = x[rows.to(x.device), twin.to(x.device)]
         return kept, self.metric.finite(values)
-
-
-def _last(mask: CpuMask) -> CpuMask:
-    return torch.arange(mask.shape[1]) == mask.sum(1, keepdim=True) - 1
 
 
 def pair_batches(
@@ -167,11 +207,14 @@ def pair_batches(
     sites: Collection[Site] = (),
     base: SideName = "clean",
     among: Sequence[int] | None = None,
+    *,
+    skip_start: bool = False,
 ) -> Iterator[PairBatch]:
     """The batches of all pairs, or of some. Delete each before the next, or two are held."""
     features = [site.dictionary for site in sites if site.kind == "feature"]
     if width := sum(each.n_features for each in features if each is not None):
         fitting = paired.session.room.bytes // (_BYTES_PER_FEATURE * width)
         paired.budget = max(1, min(paired.budget, fitting))
-    for indices in paired.plan(among):
-        yield PairBatch(paired, indices, sites, base)
+    skip_start &= not any(site.kind in ("key", "value", "pattern") for site in sites)
+    for indices in paired.plan(among, skip_start=skip_start):
+        yield PairBatch(paired, indices, sites, base, skip_start=skip_start)

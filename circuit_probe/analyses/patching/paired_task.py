@@ -11,17 +11,20 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 
-from circuit_probe.analyses.patching.custom_code import must_run_alone
-from circuit_probe.analyses.patching.effect_shares import Shares
-from circuit_probe.analyses.patching.pair_groups import group_pairs
-from circuit_probe.analyses.patching.task_argument import TaskLike, as_task
-from circuit_probe.argument_types import PositionLike
+from circuit_probe.analyses.patching.effect_shares import Shares, group_pairs
+from circuit_probe.analyses.patching.shared_start import AfterStart, after_start, rounding
+from circuit_probe.analyses.patching.task_argument import TaskLike, encoded_task
 from circuit_probe.engine.following.user_runs import ablations_of
+from circuit_probe.engine.open_blocks import announce
 from circuit_probe.engine.runs.custom_forwards import custom_forwards
 from circuit_probe.engine.runs.session import Session
+from circuit_probe.engine.runs.shortcuts import Shortcut
 from circuit_probe.engine.runs.stream_ends import Unembedding, unembedding
-from circuit_probe.errors import InputError, UnsupportedModelError, nearest, warn
-from circuit_probe.inputs.prompts.batches import Prompts
+from circuit_probe.errors import InputError, UnsupportedModelError, check_choice, warn
+from circuit_probe.inputs.prompts.batches import Ids, Prompts
+from circuit_probe.inputs.prompts.positions import NAMES, read_positions
+from circuit_probe.inputs.tasks.task_ids import TaskIds, TaskTokens
+from circuit_probe.models.anatomy.trial_run import differ
 from circuit_probe.models.hooks.changes import has_hooks
 
 MAX_PATCHES = 20_000
@@ -30,46 +33,52 @@ MAX_PATCHED_PROMPTS = 5_000_000
 """The same limit, for a task of many pairs."""
 
 PairValues = Float[np.ndarray, "pair"]
-Positions = dict[PositionLike, Int[np.ndarray, "pair"]]
-"""Each position as the user named it, with its index in every clean prompt."""
+Positions = dict[int | str, TaskTokens]
+"""Each position as a table shows it, with its tokens in every clean prompt."""
 
 
 class PairedTask:
     """A task's ids on one model. Its pairs are run by `PairBatch`."""
 
-    def __init__(self, session: Session, task: TaskLike) -> None:
+    def __init__(self, session: Session, task: TaskLike, *, needs_gap: bool = True) -> None:
+        """`needs_gap` checks that the model does the task, since effects are shares of the gap."""
         session.require_logits()
         if any(each["method"] == "resample" for each in ablations_of(session.adapter)):
             raise InputError(
                 'Inside cp.ablated(method="resample"), the two prompts of a pair get different '
                 'donors, which would count as part of every effect. Use "mean" or "zero".'
             )
-        self.session, prepend_bos = session, session.options.prepend_bos
-        self.ids = as_task(session, task).encode(
-            session.vocabulary, session.n_ctx, prepend_bos=prepend_bos
-        )
-        self.lengths = np.array([len(ids) for ids in self.ids.clean])
-        """Of the clean prompts."""
-        self._longer = [
-            max(two, key=len) for two in zip(self.ids.clean, self.ids.corrupt, strict=True)
+        self.session, self.ids, self._needs_gap = session, encoded_task(session, task), needs_gap
+        for prompts in self.ids.unanswered:
+            announce(session.adapter, prompts, answered=self.ids.whole)
+        if needs_gap:
+            _check_twins_differ(self.ids)
+        self.lengths, self.prompt_lengths = self.ids.lengths, self.ids.prompt_lengths
+        """Of the clean side: with its answer, and without."""
+        self._longest = self.lengths + [
+            max(0, len(corrupt) - len(clean))
+            for clean, corrupt in zip(self.ids.clean, self.ids.corrupt, strict=True)
         ]
-        self.one_length = len({*map(len, self.ids.clean), *map(len, self.ids.corrupt)}) == 1
+        self._found: dict[str, TaskTokens] = {}
+        self.one_length = len({*self.lengths, *map(len, self.ids.clean + self.ids.corrupt)}) == 1
         self.groups, self.n_distinct = group_pairs(self.ids.clean, self.ids.corrupt)
         self.customised = session.is_altered or bool(session.once(custom_forwards))
         """Whether the model runs any hook, edit or forward of the user's."""
         self.gradients_checked = False
-        self.alone = must_run_alone(session, self.ids.clean[self.lengths.argmax()])
+        self.alone = _must_run_alone(session, max(self.ids.clean, key=len))
         """Whether each forward pass is of one prompt, with every token computed."""
         if self.alone:
             self.session = session.with_options(batch_size=1)
         # Code that edits the last position would edit a shorter prompt's padding.
         self._unpadded = self.customised or session.adapter.length_matters
+        if self.ids.whole and self._unpadded:
+            _check_answers_can_follow(session, self.ids, self.alone)
         shifted = self._unpadded and self.ids.aligned
         self.same_start = not (self.alone or shifted or session.edits_by_position)
         """Whether twins surely have the same activations up to their first different token."""
         self.clean, self.corrupt = np.full((2, len(self)), np.nan)
         """Each pair's metric, once its batch has been run."""
-        self.budget = max(1, session.batch_tokens(max(map(len, self._longer))) // 2)
+        self.budget = max(1, session.batch_tokens(int(self._longest.max())) // 2)
         """The most tokens in a batch: half of the usual, since both sides are held at once."""
 
     def __len__(self) -> int:
@@ -79,21 +88,33 @@ class PairedTask:
         """How many of these pairs there are, if copies count once."""
         return len({(self.ids.clean[i].tobytes(), self.ids.corrupt[i].tobytes()) for i in pairs})
 
-    def plan(self, among: Sequence[int] | None = None) -> list[list[int]]:
-        """Cut the pairs, or some of them, into batches."""
+    def plan(
+        self, among: Sequence[int] | None = None, *, skip_start: bool = False
+    ) -> list[list[int]]:
+        """Cut the pairs, or some of them, into batches. `skip_start` is as for `PairBatch`."""
         # A group's pairs stay close, so that its sums are not held for long.
         among = sorted(range(len(self)) if among is None else among, key=self.groups.__getitem__)
         alike: dict[tuple[int, int] | None, list[int]] = {}
         for pair in among:
             shape = len(self.ids.clean[pair]), len(self.ids.corrupt[pair])
             alike.setdefault(shape if self._unpadded else None, []).append(pair)
-        plan = [
-            [pairs[row] for row in rows]
-            for pairs in alike.values()
-            for rows in self.session.plan(Prompts([self._longer[i] for i in pairs]), self.budget)
-        ]
+        widths = self._longest - (self.after_start.length if skip_start and self.after_start else 0)
+        n_rows, session = 2 if self.ids.forks else 1, self.session
+        if size := session.options.batch_size:
+            session = session.with_options(batch_size=max(1, size // n_rows))
+        plan = []
+        for pairs in alike.values():
+            shapes = Prompts([np.empty(width, np.int32) for width in widths[pairs]])
+            batches = session.plan(shapes, max(1, self.budget // n_rows))
+            plan += [[pairs[row] for row in rows] for rows in batches]
         # The longest go first, so that a batch that cannot fit fails at once.
-        return sorted(plan, key=lambda pairs: -len(self._longer[pairs[0]]))
+        return sorted(plan, key=lambda pairs: -widths[pairs[0]])
+
+    @cached_property
+    def after_start(self) -> AfterStart | None:
+        """The session that skips the tokens which all prompts start with, if there can be one."""
+        plain = self.same_start and not self._unpadded
+        return after_start(self.session, self.ids) if plain else None
 
     def split(
         self, seed: int, among: Sequence[int] | None = None, share: float = 0.5
@@ -123,7 +144,7 @@ class PairedTask:
         """Keep some pairs' metrics. Once all are known, check that the model does the task."""
         unknown = np.isnan(self.clean).any()
         self.clean[indices], self.corrupt[indices] = clean, corrupt
-        if unknown and not np.isnan(self.clean).any():
+        if self._needs_gap and unknown and not np.isnan(self.clean).any():
             self._check_gap()
 
     def _check_gap(self) -> None:
@@ -148,58 +169,73 @@ class PairedTask:
     def attrs(self, **settings: Any) -> dict[str, Any]:
         metrics = {"clean": float(self.clean.mean()), "corrupt": float(self.corrupt.mean())}
         metrics["gap_sem"] = self.mean_and_sem(self.clean - self.corrupt)[1]
-        return self.session.attrs(self.ids.settings | settings) | metrics
-
-    def position(self, given: object) -> Int[np.ndarray, "pair"]:
-        """From a name or an index, to each pair's index from the start."""
-        named = self.ids.positions
-        if isinstance(given, str) and given in named:
-            return named[given]
-        if isinstance(given, str) and given.removeprefix("-").isdecimal():
-            given = int(given)
-        if isinstance(given, float) and given.is_integer():  # As from a column with gaps.
-            given = int(given)
-        if not isinstance(given, int | np.integer) or isinstance(given, bool):
-            raise InputError(
-                f"The position {given!r:.60} is no index, and the task names only "
-                f"{', '.join(named)}.{nearest(given, named)}"
-            )
-        if (outside := np.flatnonzero((given >= self.lengths) | (given < -self.lengths))).size:
-            raise InputError(
-                f"Pair {self.ids.pair_index[outside[0]]} has {self.lengths[outside[0]]} tokens, so "
-                f"it has no position {given}. Positions count from 0, with any BOS."
-            )
-        return np.mod(given, self.lengths)
+        settings = self.ids.settings | settings
+        replies = {"replies": settings.pop("replies")} if "replies" in settings else {}
+        return self.session.attrs(settings) | metrics | replies
 
     def positions(self, given: object) -> Positions:
         """Read one position or several. `True` is all that the pairs share, and `False` none."""
-        given = given.tolist() if hasattr(given, "tolist") else given
-        if given is None or given is False:
+        given = given.item() if isinstance(given, np.bool_) else given
+        given = self._shared_positions() if given is True else None if given is False else given
+        if (read := read_positions(given, self.ids.positions)) is None:
             return {}
-        if given is True:
-            given = self._shared_positions()
-        several = isinstance(given, Iterable) and not isinstance(given, str)
-        names: list[Any] = list(given) if several else [given]  # type: ignore[call-overload]
-        if not names:
-            raise InputError("The list of positions is empty. Name some, or leave it out.")
-        return dict(zip(names, [self.position(name) for name in names], strict=True))
+        if self.session.vocabulary.tokenizer is None:  # Then other text is a mistyped name.
+            for text in (each for each in read.shared if isinstance(each, str)):
+                check_choice("The position", text, dict.fromkeys([*self.ids.positions, *NAMES]))
+        if read.n_own:
+            read.check_count(len(self) + self.ids.settings.get("n_dropped", 0))
+        found = read.by_name(self.ids.prompts)
+        return {name: self.ids.tokens(indices) for name, indices in found.items()}
 
-    def _shared_positions(self) -> Iterable[PositionLike]:
-        named = self.ids.positions
-        if not np.ptp(self.lengths):
+    def tokens_at(self, given: object) -> TaskTokens:
+        """The tokens that one position chooses in each pair, or several together."""
+        if not isinstance(given, int | str):
+            return np.any(list(self.positions(given).values()), 0)
+        if (key := repr(given)) not in self._found:
+            (self._found[key],) = self.positions(given).values()
+        return self._found[key]
+
+    def position(self, given: object) -> Int[np.ndarray, "pair"]:
+        """Each pair's index of a position, from the start. For a span, that of its last token."""
+        tokens = self.tokens_at(given)
+        last = tokens.shape[1] - 1 - tokens[:, ::-1].argmax(1)
+        return np.where(tokens.any(1), last, self.lengths - 1)
+
+    def _shared_positions(self) -> Iterable[int | str]:
+        """Every index if the pairs line up; or else names; or else indices from the end."""
+        if not np.ptp(self.lengths) and not np.ptp(self.prompt_lengths):
             return range(int(self.lengths[0]))
-        if list(named) == ["end"]:
-            warn(
-                f"The prompts have {self.lengths.min()} to {self.lengths.max()} tokens, so the "
-                'only position that they share is "end". Name more in the task, as in '
-                'positions={"subject": ["Eiffel Tower", ...]}, or list indices from the end, such '
-                "as [-3, -2, -1]."
-            )
-        return sorted(named, key=lambda name: named[name].mean())
+        names = [*self.ids.positions, *(name for name in self.ids.spans if name != "generated")]
+        if names == ["end"]:
+            return range(-int(self.lengths.min()), 0)
+        return sorted(dict.fromkeys(names), key=lambda name: self.position(name).mean())
 
-    def token(self, pair: int, index: int) -> str:
-        """The text of one token of a clean prompt."""
-        return self.session.vocabulary.strings([int(self.ids.clean[pair][index])])[0]
+    def token(self, pair: int, at: int | np.ndarray) -> str:
+        """The text of one token of a clean prompt, or of those that a mask chooses."""
+        ids = self.ids.prompts[pair].ids[np.flatnonzero(at) if np.ndim(at) else [at]]
+        return "".join(self.session.vocabulary.strings(ids.tolist()))
+
+    def role(self, pair: int, at: np.ndarray) -> str | None:
+        """In a chat, who wrote the first of the tokens that a mask chooses."""
+        assert self.ids.roles is not None
+        names, first = self.ids.roles[pair].names(), int(at.argmax())
+        return names[first] if at.any() and first < len(names) else "assistant"
+
+    def n_answer_tokens(self, by_token: bool) -> Int[np.ndarray, "pair"]:
+        """How many parts each pair's metric is split into."""
+        check_choice("by_token", by_token, (True, False))
+        if by_token and self.ids.whole and callable(self.ids.metric):
+            raise InputError(
+                "A metric that is a function gives one number for a whole answer, so by_token "
+                "cannot split it. Use 'log_prob', 'logit_diff' or 'kl'."
+            )
+        return self.lengths - self.prompt_lengths + 1 if by_token else np.ones(len(self), int)
+
+    def reply_token(self, pair: int, index: int) -> str | None:
+        """The text of one token of a pair's answer, if it has just one there."""
+        answer = self.ids.answers[pair] if self.ids.answers else []
+        known = index < len(answer) and (self.ids.whole or len(answer) == 1)
+        return self.session.vocabulary.strings([answer[index]])[0] if known else None
 
     def refuse_above_limit(self, patches: int, cheaper: str) -> None:
         if patches > MAX_PATCHES or patches * len(self) > MAX_PATCHED_PROMPTS:
@@ -216,7 +252,7 @@ class PairedTask:
 
     @cached_property
     def readout(self) -> Unembedding | None:
-        """Computes just the answers' logits, if they are enough and no custom code changes them."""
+        """Makes only the logits that are needed, if that helps and no custom code changes them."""
         session = self.session
         with suppress(UnsupportedModelError):
             outside = set(session.trial.modules).difference(
@@ -225,6 +261,55 @@ class PairedTask:
             plain = not has_hooks(iter(outside)) and outside.isdisjoint(
                 session.once(custom_forwards)
             )
-            if self.ids.metric == "logit_diff" and plain:
+            if plain and (self.ids.metric == "logit_diff" or self.ids.whole):
                 return session.once(unembedding)
         return None
+
+
+def _check_twins_differ(ids: TaskIds) -> None:
+    same = list(map(np.array_equal, ids.clean, ids.corrupt))
+    if all(same):
+        raise InputError(
+            "In every pair the clean and corrupt prompts are the same tokens, so there is nothing "
+            "to patch. Change what the answer depends on in the corrupt ones."
+        )
+    if any(same):
+        warn(
+            f"In {sum(same)} pair(s), first pair {ids.pair_index[same.index(True)]}, the clean and "
+            "corrupt prompts are the same tokens, so nothing can have an effect there."
+        )
+
+
+def _check_answers_can_follow(session: Session, ids: TaskIds, alone: bool) -> None:
+    """Code that looks for the prompt's end would find the end of the appended answer instead."""
+    pair = int(ids.answer_lengths.argmax())
+    tokens = torch.tensor(ids.clean[pair], dtype=torch.long, device=session.device)[None]
+    end = torch.tensor(ids.prompt_lengths[pair : pair + 1] - 1, device=session.device)
+    runs = (tokens[:, : ids.prompt_lengths[pair]], torch.cat([tokens, tokens[:, -1:]], 1))
+    if not alone:
+        before, after = (session.run(x[:, : session.n_ctx], logits_at=end) for x in runs)
+        if not differ(before, after, rounding(session)):
+            return
+    raise InputError(
+        "A whole answer is run together with its prompt, but a hook or a forward in this model "
+        "depends on the input's length, as x[:, -1] does, and would take the answer for part of "
+        'the prompt. Use cp.edited, whose positions know where it ends, or long_answers="first".'
+    )
+
+
+def _must_run_alone(session: Session, prompt: Ids) -> bool:
+    """Whether a prompt's result depends on what else is computed with it.
+
+    Batches are padded and stacked, and costly modules are given only the tokens that have changed.
+    That is invisible to a model that treats every token alike, but not to `x[:, -1] += v`.
+    """
+    if not session.once(custom_forwards):
+        return False
+    n, device, memory = len(prompt), session.device, session.memory(tokens=True)
+    tokens = torch.tensor(prompt, dtype=torch.long, device=device)[None]
+    ends = torch.tensor([n - 1, 2 * n - 1], device=device)
+    alone = session.run(tokens, logits_at=ends[:1], remember=memory)
+    all_but_first = torch.arange(1, 2 * n, device=device)
+    shortcut = Shortcut(memory, fresh=lambda *_: all_but_first, copies=2)
+    stacked = session.run(tokens.repeat(2, 1), logits_at=ends, shortcut=shortcut)
+    return differ(stacked, alone.repeat(2, 1), rounding(session))

@@ -60,20 +60,12 @@ class PatchSite:
 
     @property
     def places(self) -> list[str]:
+        """Each patch's label."""
         if self.units is None:
             return [self.whole.label]
         # One label is made and filled in, since a layer can have a million features.
         before, _, after = replace(self.whole, unit=-1).label.partition("-1")
         return [f"{before}{unit}{after}" for unit in self.units]
-
-    @property
-    def labels(self) -> list[str]:
-        """The node that each patch is part of: a key's head, or a neuron's MLP."""
-        if self.whole.kind == "neuron":
-            return [Place("mlp", self.whole.layer).label] * len(self)
-        if self.whole.kind in OF_HEADS:
-            return [Place("head", self.whole.layer, unit).label for unit in self.units or ()]
-        return self.places
 
     def named_by(self, place: Place) -> list[int] | None:
         """Which of its patches a place names, counted from 0. `None` if it names none."""
@@ -126,12 +118,14 @@ def narrowed(session: Session, found: list[PatchSite], kind: str, only: object) 
 
 
 def read_only(only: object) -> object:
-    """If `only` is a file, its table."""
+    """If `only` is a file, its table; and if it is one row of a table, a table of that."""
     if isinstance(only, os.PathLike) or (
         isinstance(only, str) and only.lower().endswith(_TABLE_FILES)
     ):
         return read_user_table(only, key_columns=("place", "label"))
-    return only
+    if isinstance(only, tuple) and "label" in getattr(only, "_fields", ()):
+        return pd.DataFrame([only])
+    return only.to_frame().T if isinstance(only, pd.Series) and "label" in only.index else only
 
 
 def _names(only: object, kind: str) -> Iterator[object]:
@@ -143,18 +137,25 @@ def _names(only: object, kind: str) -> Iterator[object]:
         several = getattr(only, "tolist", lambda: only)()
         several = several if isinstance(several, list) else one_or_many(several)
         yield from (tuple(x) if isinstance(x, list) else x for x in several)
-    elif "place" in only and (kind in ("neuron", "feature") or "label" not in only):
-        yield from only["place"]
     elif kind == "neuron" and {"layer", "neuron"} <= set(only):
         rows = zip(only["layer"], only["neuron"], strict=True)
         yield from (f"L{layer}N{neuron}" for layer, neuron in rows)
-    elif "label" in only:
-        yield from only["label"]
+    elif "place" in only or "label" in only:  # Tables that were stored earlier have a `place`.
+        yield from (_holder(x, kind) for x in only["place" if "place" in only else "label"])
     else:
         raise InputError(
-            "A table given as only needs the column label or place, as cp.patch's own tables have."
+            "A table given as only needs the column label, as cp.patch's own tables have."
             + nearest("label", only.columns)
         )
+
+
+def _holder(label: object, kind: str) -> object:
+    """A table of keys also chooses among heads or values, and one of neurons among MLPs."""
+    place = as_place(label)
+    if place and place.kind in OF_HEADS and kind in OF_HEADS:
+        return replace(place, kind="head").label
+    is_part = place is not None and (place.kind, kind) == ("neuron", "mlp")
+    return Place("mlp", place.layer).label if place and is_part else label
 
 
 def _everywhere(session: Session, kind: str) -> list[PatchSite]:

@@ -20,7 +20,6 @@ from circuit_probe.analyses.patching.pair_batch import PairBatch, pair_batches
 from circuit_probe.analyses.patching.paired_task import PairedTask
 from circuit_probe.analyses.patching.patch_sites import OnlyLike, patch_sites
 from circuit_probe.analyses.patching.task_argument import TaskLike
-from circuit_probe.argument_types import PositionLike
 from circuit_probe.engine.options import TaskOptions
 from circuit_probe.engine.runs.edited_runs import EditedRun
 from circuit_probe.engine.runs.edits import SiteEdit, as_hooks
@@ -29,6 +28,7 @@ from circuit_probe.engine.runs.head_weights import INPUTS
 from circuit_probe.engine.runs.shortcuts import Shortcut, TokenIndex
 from circuit_probe.engine.sites import Recording, Site
 from circuit_probe.errors import InputError
+from circuit_probe.inputs.prompts.positions import PositionsLike, read_positions
 from circuit_probe.labels import PlacesLike, one_or_many
 from circuit_probe.models.anatomy.parts import Sublayer
 from circuit_probe.progress import Bar
@@ -44,7 +44,7 @@ def patch_paths(
     task: TaskLike,
     targets: PlacesLike,
     *,
-    position: PositionLike | None = None,
+    position: PositionsLike = None,
     only: OnlyLike | None = None,
     **options: Unpack[TaskOptions],
 ) -> pd.DataFrame:
@@ -55,7 +55,7 @@ def patch_paths(
         task: A `cp.Task`, its file, or the name of a built-in one.
         targets: The inputs to patch together: `"logits"`, an MLP, a head's query, key or value
             such as `"L9H9.q"`, or a head for all three.
-        position: Corrupt each head's output only at this index or named position.
+        position: Corrupt each head's output only here: an index, a name, a role or a `cp.Span`.
         only: The heads or layer numbers to try; or rows of an earlier table, or its file.
         **options: `prepend_bos`, `tokenizer`, `batch_size`, `dtype`.
 
@@ -85,11 +85,12 @@ def patch_paths(
         raise InputError(f"{which} before {', '.join(names)}, so there is no path to patch.")
     heads = [(layer, head) for layer in senders if layer not in late for head in senders[layer]]
     paired.refuse_above_limit(2 * len(heads), "Use cp.score_edges, or name fewer heads with only=.")
-    at = None if position is None else paired.position(position)
+    read = read_positions(position, paired.ids.positions)
+    at = None if read is None else paired.tokens_at(read)
 
     receivers, shares = _receivers(nodes, chosen), Shares(paired.groups)
     with Bar("Patching paths", len(paired) * len(heads)) as bar:
-        for batch in pair_batches(paired, sites):
+        for batch in pair_batches(paired, sites, skip_start=True):
             span, found = batch.live if at is None else batch.live & batch.at(at), []
             for index, site in enumerate(sites):
                 variants = [
@@ -102,8 +103,12 @@ def patch_paths(
             falls = batch.clean.metric - batch.metric.finite(torch.cat(found))
             shares.add(falls, batch.gaps, batch.indices)
             del batch
-    settings = {"targets": names, "position": one_or_many(position)[0]}
+    settings = {"targets": names, "position": read and _one_or_all(read.plain())}
     return make_table(head_columns(heads) | shares.columns(), paired.attrs(**settings))
+
+
+def _one_or_all(written: object) -> object:
+    return written[0] if isinstance(written, list) and len(written) == 1 else written
 
 
 def _receivers(nodes: Nodes, targets: list[int]) -> Receivers:

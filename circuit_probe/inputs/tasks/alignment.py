@@ -8,6 +8,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from difflib import SequenceMatcher
 from itertools import takewhile
 
@@ -28,7 +29,7 @@ def align(clean: Ids, corrupt: Ids) -> tuple[Ids, Ids]:
     return np.array(in_corrupt), np.array(in_clean)
 
 
-def shared_length(sequences: list[list[int]]) -> int:
+def shared_length(sequences: Sequence[Sequence[int] | Ids]) -> int:
     """How many tokens all of these start with."""
     columns = zip(*sequences, strict=False)
     return len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))

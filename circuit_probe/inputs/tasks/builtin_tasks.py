@@ -4,23 +4,52 @@ from __future__ import annotations
 
 import random
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from circuit_probe.errors import InputError, check_choice, check_integer
+from circuit_probe.inputs.prompts.chats import chat_text
+from circuit_probe.inputs.prompts.positions import Position, Span
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 from circuit_probe.inputs.tasks import task_words
 from circuit_probe.inputs.tasks.task import Task
 
 T = TypeVar("T")
 
-TASK_NAMES = ("ioi", "greater-than", "induction", "agreement", "capitals")
+ABOUT: dict[str, tuple[str, dict[str, str]]] = {
+    "ioi": (
+        "Indirect object identification: of two names, give the one that was not repeated.",
+        {
+            "io": "the indirect object",
+            "s1": "the subject's first mention",
+            "s1+1": "the token after that mention",
+            "s2": "the subject's second mention",
+        },
+    ),
+    "greater-than": (
+        "Given the year in which something began, end it in a later year.",
+        {"century": "the first year's century", "year": "the digits after that century"},
+    ),
+    "induction": (
+        "In random tokens [a][b] … [c][d] … [a], give the token that followed [a] before.",
+        {"a": "the first [a]", "b": "the answer", "c": "what [a] swaps with", "d": "its follower"},
+    ),
+    "agreement": ("Give a verb the number of its subject.", {"subject": "the subject"}),
+    "capitals": ("Give a country's capital.", {"subject": "the country's last token"}),
+    "chat-capitals": (
+        "Asked in a chat for a country's capital, reply with a sentence that names both.",
+        {"subject": "the country's name"},
+    ),
+}
+"""Each built-in task in a sentence, and what the names of its positions mean."""
+TASK_NAMES = tuple(ABOUT)
 MAX_PAIRS = 100_000  # More would take minutes to draw.
 
 _INDUCTION_LENGTH = 20  # Tokens: room for many distances between the two copies.
 _CENTURIES = range(11, 18)  # Tokenizers keep later years whole, since they are common.
 _REDRAWS = 20  # How often a pair is drawn again before a repeat is accepted.
 _ENOUGH_CAPITALS = 30  # With fewer that are one token, the longer ones are used too.
+_CAPITALS = dict(x.split(": ") for x in re.split(r"\s*[;\n]\s*", task_words.CAPITALS.strip()))
 
 
 class Pair(NamedTuple):
@@ -28,7 +57,7 @@ class Pair(NamedTuple):
     corrupt: str | list[int]
     answers: list[str] | list[int]
     wrong: list[str] | list[int]
-    positions: Mapping[str, int | str]
+    positions: Mapping[str, Position]
     """Text, or counted from the end, so that they hold with or without a BOS."""
 
 
@@ -78,13 +107,14 @@ def build_task(
         pairs.append(pair)
         seen.add(tuple(pair.clean))
     clean, corrupt, answers, wrong, places = zip(*pairs, strict=True)
+    if name == "chat-capitals":
+        clean, corrupt = (tuple(map(_as_chat, side)) for side in (clean, corrupt))
     metric = "prob_diff" if name == "greater-than" else "logit_diff"
     positions = {key: [place[key] for place in places] for key in places[0]}
     task = Task(clean, corrupt, answers, wrong, metric=metric, positions=positions)
-    if name == "capitals":
-        task.unequal = "align"
-        if any(vocabulary.find(city) is None for city in {row[0] for row in answers + wrong}):
-            task.long_answers = "first"
+    task.unequal = "align" if name.endswith("capitals") else "refuse"
+    if name == "capitals" and None in map(vocabulary.find, {row[0] for row in answers + wrong}):
+        task.long_answers = "first"
     task.name = name
     return task
 
@@ -182,29 +212,48 @@ def _agreement(vocabulary: Vocabulary, dice: Dice) -> Callable[[], Pair]:
 
 def _capitals(vocabulary: Vocabulary, dice: Dice) -> Callable[[], Pair]:
     """A fact: "The capital of New Zealand is" → " Wellington". The twin has another country."""
-    entries = re.split(r"\s*[;\n]\s*", task_words.CAPITALS.strip())
-    capitals = dict(entry.split(": ") for entry in entries)
-    short = [
-        country for country, city in capitals.items() if len(_pieces(vocabulary, f" {city}")) == 1
-    ]
-    countries = short if len(short) >= _ENOUGH_CAPITALS else list(capitals)
-    undealt: dict[str, list[str]] = {}
+    short = [name for name, city in _CAPITALS.items() if len(_pieces(vocabulary, f" {city}")) == 1]
+    countries = short if len(short) >= _ENOUGH_CAPITALS else list(_CAPITALS)
+    dealt = _deal(dice, task_words.CAPITAL_TEMPLATES, countries)
 
     def draw() -> Pair:
-        # No prompt is used twice until all have been, so that pairs are independent.
-        if not undealt:
-            undealt.update({template: list(countries) for template in task_words.CAPITAL_TEMPLATES})
-        template = dice.one(list(undealt))
-        own, other = dice.several(undealt[template], 2)
-        undealt[template] = [each for each in undealt[template] if each not in (own, other)]
-        if len(undealt[template]) < 2:
-            del undealt[template]
-        clean, corrupt = (template.format(country=each) for each in (own, other))
-        return Pair(
-            clean, corrupt, [f" {capitals[own]}"], [f" {capitals[other]}"], {"subject": own}
-        )
+        clean, corrupt, own, other = next(dealt)
+        answer, wrong = (f" {_CAPITALS[each]}" for each in (own, other))
+        return Pair(clean, corrupt, [answer], [wrong], {"subject": own})
 
     return draw
+
+
+def _chat_capitals(vocabulary: Vocabulary, dice: Dice) -> Callable[[], Pair]:
+    """A whole reply: "What is the capital of Peru?" → "The capital of Peru is Lima."."""
+    chat_text(_as_chat("Hello"), vocabulary)  # It refuses a tokenizer that has no template.
+    dealt = _deal(dice, task_words.CAPITAL_QUESTIONS, list(_CAPITALS))
+
+    def draw() -> Pair:
+        clean, corrupt, own, other = next(dealt)
+        answer, wrong = (f"The capital of {each} is {_CAPITALS[each]}." for each in (own, other))
+        return Pair(clean, corrupt, [answer], [wrong], {"subject": Span(own)})
+
+    return draw
+
+
+def _deal(
+    dice: Dice, templates: Sequence[str], countries: list[str]
+) -> Iterator[tuple[str, str, str, str]]:
+    """Twins, and their two countries. No prompt is used twice until all have been."""
+    while True:
+        undealt = {template: list(countries) for template in templates}
+        while undealt:
+            template = dice.one(list(undealt))
+            own, other = dice.several(undealt[template], 2)
+            undealt[template] = [each for each in undealt[template] if each not in (own, other)]
+            if len(undealt[template]) < 2:
+                del undealt[template]
+            yield template.format(country=own), template.format(country=other), own, other
+
+
+def _as_chat(text: object) -> list[dict[str, object]]:
+    return [{"role": "user", "content": text}]
 
 
 _TEXT_TASKS = {
@@ -212,6 +261,7 @@ _TEXT_TASKS = {
     "greater-than": _greater_than,
     "agreement": _agreement,
     "capitals": _capitals,
+    "chat-capitals": _chat_capitals,
 }
 
 

@@ -5,28 +5,36 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields
 from typing import Any, TypeAlias, get_args
 
 import numpy as np
 import pandas as pd
 import torch
 
-from circuit_probe.argument_types import PositionLike, PromptsLike, TokenLike
-from circuit_probe.errors import InputError, check_choice, is_integer, known_options, warn
+from circuit_probe.argument_types import PromptsLike, TokenLike
+from circuit_probe.errors import InputError, check_choice, check_integer, is_integer, known_options
 from circuit_probe.inputs.files import task_files
 from circuit_probe.inputs.files.atomic import PathLike
+from circuit_probe.inputs.prompts.positions import Position
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 from circuit_probe.inputs.tasks import task_checks
 from circuit_probe.inputs.tasks.task_checks import LongAnswers, Unequal
-from circuit_probe.inputs.tasks.task_encoding import encode_task
+from circuit_probe.inputs.tasks.task_encoding import Replier, encode_task
 from circuit_probe.inputs.tasks.task_ids import MetricLike as MetricLike
 from circuit_probe.inputs.tasks.task_ids import TaskIds, metric_on
 
 AnswersLike: TypeAlias = TokenLike | Iterable[TokenLike | Iterable[TokenLike]] | torch.Tensor
-"""One token for all pairs; or for each pair a token, or a list of tokens that count alike."""
+"""One answer for all pairs; or for each pair an answer, or a list of tokens that count alike."""
 
 _SHOWN = 3  # How many pairs a printed task shows.
+_NEED_WRONG = ("logit_diff", "prob_diff")
+_ALWAYS_STORED = ("clean", "corrupt", "answers", "wrong", "metric")
+_DEFAULTS = {
+    "unequal": "refuse",
+    "long_answers": None,
+    "reply_tokens": None,
+    "chat_template_kwargs": None,
+}
 
 
 class Task(task_checks.TaskFields):
@@ -37,19 +45,25 @@ class Task(task_checks.TaskFields):
     Args:
         clean: The prompts that show the behaviour, as text, chats or token ids.
         corrupt: A twin for each, with as many tokens unless `unequal` allows otherwise.
-        answers: The right next token of each clean prompt, or a list of right ones.
-        wrong: The tokens to compare the answers with, in the same form.
-        metric: The number that is read from the last position's logits: `"logit_diff"` (the
-            default with `wrong`), `"prob_diff"`, `"log_prob"` (with only `answers`), `"kl"` (with
-            neither), or a function `(logits [row, vocab], prompt_index [row]) → [row]`.
+        answers: What should follow each clean prompt: a token, or text of any length, such as a
+            whole reply. A list of single tokens means alternatives.
+        wrong: What to compare the answers with, in the same form.
+        metric: The number that is read from the logits that predict the answer: `"logit_diff"`
+            (the default with `wrong`), `"prob_diff"`, `"log_prob"` (with only answers), `"kl"`
+            (with neither), or a function `(logits [row, vocab], prompt_index [row]) → [row]`. For
+            answers of several tokens, its logits are `[row, token, vocab]`.
         positions: Names for tokens of the clean prompts, each with one value, or one for each
-            pair. An index counts any BOS, or if negative counts from the end. Text means the last
-            token of its last occurrence.
+            pair. An index counts any BOS, or if negative counts from the prompt's end. Text means
+            the last token of its last occurrence, and a `cp.Span` or a role all of its tokens.
         unequal: What to do with twins of different lengths: `"refuse"` them, `"align"` their
             tokens, or `"drop"` those pairs with a warning.
-        long_answers: `"first"` scores an answer of several tokens by its first; with `wrong`, by
-            the first at which they differ, after adding what they share to both prompts. A list
-            of ids is then one answer.
+        long_answers: How to score an answer of several tokens. `"all"`, the default, scores each
+            token given those before it. `"first"` scores the first; with `wrong`, the first at
+            which they differ, after adding what they share to both prompts. If either is given,
+            a list of ids is one answer. `"refuse"` allows only single tokens.
+        reply_tokens: In place of `answers`, take the model's own greedy reply to each clean
+            prompt, up to its end or this many tokens.
+        chat_template_kwargs: Options of the chat template, such as `{"enable_thinking": False}`.
 
     Example:
         >>> task = cp.Task(["a b c d a", "e f g h e"], ["c b a d a", "g f e h e"], [" b", " f"])
@@ -66,26 +80,36 @@ class Task(task_checks.TaskFields):
         wrong: AnswersLike | None = None,
         *,
         metric: MetricLike | None = None,
-        positions: Mapping[str, PositionLike | Iterable[PositionLike]] | None = None,
+        positions: Mapping[str, Position | Iterable[Position]] | None = None,
         unequal: Unequal = "refuse",
-        long_answers: LongAnswers = "refuse",
+        long_answers: LongAnswers | None = None,
+        reply_tokens: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         self.clean, self.corrupt = task_checks.sides(clean, corrupt)
         self.answers = task_checks.tokens("answers", answers, len(self))
         self.wrong = task_checks.tokens("wrong", wrong, len(self))
-        self.metric = task_checks.metric(metric, self.answers, self.wrong)
+        if reply_tokens is not None and (answers is not None or long_answers not in (None, "all")):
+            raise InputError(
+                "reply_tokens makes the model's own whole replies the answers, so it cannot go "
+                "with answers or long_answers. Leave out one or the other."
+            )
+        if reply_tokens is not None and (wrong is not None or metric in _NEED_WRONG):
+            raise InputError(
+                "With reply_tokens there are no wrong answers. Use 'log_prob' or 'kl'."
+            )
+        if reply_tokens is not None:
+            reply_tokens = check_integer("reply_tokens", reply_tokens)
+        self.metric = task_checks.metric(metric, self.answers or reply_tokens, self.wrong)
         self.positions = task_checks.positions(positions, len(self))
         check_choice("unequal", unequal, get_args(Unequal))
-        check_choice("long_answers", long_answers, get_args(LongAnswers))
-        self.unequal, self.long_answers = unequal, long_answers
+        check_choice("long_answers", long_answers, (*get_args(LongAnswers), None))
+        self.unequal, self.long_answers, self.reply_tokens = unequal, long_answers, reply_tokens
+        self.chat_template_kwargs = task_checks.template_options(chat_template_kwargs)
         self.name: str | None = None
         """A built-in task's name, or the file's."""
-        if metric is None and task_files.looks_like_right_and_wrong(vars(self)):
-            warn(
-                "Every pair has two answers and no wrong one, so both count as right. If the "
-                'second is wrong, pass it as wrong=. If both are right, pass metric="log_prob". '
-                'If they are the ids of one answer, pass long_answers="first".'
-            )
+        if metric is None:
+            task_checks.refuse_right_and_wrong(self)
 
     def __len__(self) -> int:
         return len(self.clean)
@@ -112,8 +136,7 @@ class Task(task_checks.TaskFields):
             *map(some, (self.clean, self.corrupt, self.answers, self.wrong)),
             metric=metric_on(self.metric, indices),
             positions={name: some(places) for name, places in self.positions.items()},
-            unequal=self.unequal,
-            long_answers=self.long_answers,
+            **self._options(),
         )
         task.name = self.name
         return task
@@ -142,7 +165,7 @@ class Task(task_checks.TaskFields):
 
         Returns:
             A row for each pair: `clean`, `corrupt`, any `answers` and `wrong`, `metric`, and
-            `position_NAME` for each position; then `unequal` and `long_answers`, if they were set.
+            `position_NAME` for each position; then each other option that was set.
 
         Example:
             >>> list(cp.Task("a b a", "c b a", " b").table())
@@ -167,7 +190,12 @@ class Task(task_checks.TaskFields):
         return hashlib.sha256(json.dumps(self.arguments(), sort_keys=True).encode()).hexdigest()
 
     def encode(
-        self, vocabulary: Vocabulary, n_ctx: int | None, *, prepend_bos: bool | None
+        self,
+        vocabulary: Vocabulary,
+        n_ctx: int | None,
+        *,
+        prepend_bos: bool | None,
+        reply: Replier | None = None,
     ) -> TaskIds:
         """Turn the task into one model's ids, with every check that needs a model.
 
@@ -175,6 +203,7 @@ class Task(task_checks.TaskFields):
             vocabulary: The model's tokens.
             n_ctx: The longest prompt that it takes, if it has a limit.
             prepend_bos: Whether text starts with a BOS. `None` follows the model.
+            reply: Generates the model's own replies, for a task with `reply_tokens`.
 
         Returns:
             What the analyses run. They call this themselves.
@@ -184,29 +213,31 @@ class Task(task_checks.TaskFields):
             >>> cp.Task([1, 2], [3, 2]).encode(Vocabulary(9), 9, prepend_bos=None).positions
             {'end': array([1])}
         """
-        ids = encode_task(self, vocabulary, n_ctx, prepend_bos)
+        ids = encode_task(self, vocabulary, n_ctx, prepend_bos, reply)
         about = {"task": self.name, "task_digest": self.digest(), "n_pairs": len(ids)}
-        ids.settings = about | {"metric": self.metric_name} | ids.settings | self._options()
+        ids.settings = about | {"metric": self.metric_name} | self._options() | ids.settings
         return ids
 
     def arguments(self) -> dict[str, Any]:
         """List what the task was made from, to store it or to make one like it.
 
         Returns:
-            The keywords of `Task`, as plain values unless the metric is a function. `unequal` and
-            `long_answers` are there only if they were set.
+            The keywords of `Task`, as plain values unless the metric is a function. The options
+            from `unequal` on are there only if they were set.
 
         Example:
             >>> task = cp.Task("a b a", "c b a", " b")
             >>> cp.Task(**task.arguments() | {"metric": "kl"}).metric
             'kl'
         """
-        given = {each.name: getattr(self, each.name) for each in fields(self)}
-        return {name: value for name, value in given.items() if value != "refuse"}
+        given = {name: getattr(self, name) for name in _ALWAYS_STORED}
+        positions = {name: list(map(task_checks.stored, at)) for name, at in self.positions.items()}
+        return given | {"positions": positions} | self._options()
 
-    def _options(self) -> dict[str, str]:
-        options = {"unequal": self.unequal, "long_answers": self.long_answers}
-        return {name: value for name, value in options.items() if value != "refuse"}
+    def _options(self) -> dict[str, Any]:
+        """Those that were set."""
+        found = {name: getattr(self, name) for name in _DEFAULTS}
+        return {name: value for name, value in found.items() if value != _DEFAULTS[name]}
 
 
 @known_options
@@ -217,6 +248,7 @@ def read_task(
     columns: Mapping[str, str] | str | None = None,
     unequal: Unequal | None = None,
     long_answers: LongAnswers | None = None,
+    reply_tokens: int | None = None,
 ) -> Task:
     """Read a task from a file with a row, or a JSON object, for each pair.
 
@@ -228,6 +260,7 @@ def read_task(
             `"clean=prefix,answers=target"`. `"options[0]"` takes one item from a column of lists.
         unequal: As for `Task`, in place of the file's.
         long_answers: As for `Task`, in place of the file's.
+        reply_tokens: As for `Task`, in place of the file's.
 
     Returns:
         The task, named after the file.
@@ -238,7 +271,7 @@ def read_task(
         [[' b']]
     """
     settings = {"metric": metric, "unequal": unequal, "long_answers": long_answers}
-    arguments = task_files.read_task_file(path, columns, settings)
+    arguments = task_files.read_task_file(path, columns, settings | {"reply_tokens": reply_tokens})
     try:
         task = Task(**arguments)
     except InputError as error:

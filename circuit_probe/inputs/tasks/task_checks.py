@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import inspect
+import json
 import re
 from collections.abc import Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import pandas as pd
 
-from circuit_probe.argument_types import PositionLike, TokenLike
+from circuit_probe.argument_types import TokenLike
 from circuit_probe.errors import InputError, check_choice, is_integer
 from circuit_probe.inputs.prompts.containers import checked_text, is_chat, is_scalar, list_prompts
 from circuit_probe.inputs.prompts.encoding import checked_ids
+from circuit_probe.inputs.prompts.positions import Position, Span, one_for_each
 from circuit_probe.inputs.tasks.task_ids import METRICS, MetricLike
 
 Unequal: TypeAlias = Literal["refuse", "align", "drop"]
-LongAnswers: TypeAlias = Literal["refuse", "first"]
+LongAnswers: TypeAlias = Literal["all", "first", "refuse"]
 
 
 @dataclass
@@ -29,9 +32,11 @@ class TaskFields:
     answers: list[list[TokenLike]] | None
     wrong: list[list[TokenLike]] | None
     metric: MetricLike
-    positions: dict[str, list[PositionLike]]  # Text here is to be found in the clean prompt.
+    positions: dict[str, list[Position]]  # Text here is to be found in the clean prompt.
     unequal: Unequal
-    long_answers: LongAnswers
+    long_answers: LongAnswers | None
+    reply_tokens: int | None
+    chat_template_kwargs: dict[str, Any] | None
 
 
 def sides(clean: object, corrupt: object) -> tuple[list[Any], list[Any]]:
@@ -88,7 +93,31 @@ def metric(given: MetricLike | None, answers: object, wrong: object) -> MetricLi
     return str(given)
 
 
-def positions(given: object, n: int) -> dict[str, list[PositionLike]]:
+def refuse_right_and_wrong(task: TaskFields) -> None:
+    """Two answers for every pair, with nothing else said, may be a right and a wrong one."""
+    rows = task.answers or [[]]
+    one_answer = task.long_answers in ("all", "first") and is_integer((rows[0] or [None])[0])
+    if task.wrong is None and not one_answer and all(len(row) == 2 for row in rows):
+        raise InputError(
+            "Every pair has two answers and no wrong one, so both would count as right. If the "
+            'second is wrong, pass it as wrong=; from a file, as columns={"answers": "answers[0]", '
+            '"wrong": "answers[1]"}. If both are right, pass metric="log_prob". If they are the '
+            'ids of one answer, pass long_answers="all".'
+        )
+
+
+def template_options(given: object) -> dict[str, Any] | None:
+    """They are stored with the task, so they must be plain values."""
+    with suppress(TypeError, ValueError):
+        if given is None or isinstance(given, Mapping):
+            return json.loads(json.dumps(dict(given or {}))) or None
+    raise InputError(
+        f"chat_template_kwargs is {given!r:.60}, but must be a dictionary of plain values, such as "
+        '{"enable_thinking": False}.'
+    )
+
+
+def positions(given: object, n: int) -> dict[str, list[Position]]:
     """Each name's position in each pair. `end` is always among them, and last."""
     if given is not None and not isinstance(given, Mapping):
         raise InputError(f"positions is {given!r:.60}, but must map names to indices or text.")
@@ -99,25 +128,26 @@ def positions(given: object, n: int) -> dict[str, list[PositionLike]]:
                 f"A position is named {name!r}. Use a word, such as 'subject', which cannot be "
                 "taken for an index."
             )
-        if isinstance(value, Set) and len(value) > 1:
-            raise InputError(f"The position {name!r} is a set, but must be a list, in order.")
-        places = _listed(value) if _is_several(value) else [_plain(value)] * n
-        if len(places) != n:
-            raise InputError(
-                f"The position {name!r} has {len(places)} indices for {n} pairs. Give one for "
-                "each pair, or one for all."
-            )
+        value = list(map(_unstored, value)) if isinstance(value, list) else _unstored(value)
+        places = one_for_each(value, n, f"The position {name!r}")
         for index, place in enumerate(places):
+            where = f"Pair {index}: the position {name!r}"
+            if isinstance(place, slice):
+                raise InputError(f"{where} is a slice. Name several tokens by cp.Span(text).")
             if isinstance(place, str):
-                checked_text(place, f"Pair {index}: the position {name!r}")
-            elif not is_integer(place):
-                raise InputError(
-                    f"Pair {index}: the position {name!r} is {place!r:.60}, but must be an "
-                    "integer, or text to find."
-                )
+                checked_text(place, where)
         found[checked_text(name, "A position's name")] = places
     end = found.pop("end", [-1] * n)
     return found | {"end": end}
+
+
+def stored(position: Position) -> object:
+    """As a plain value."""
+    return {"span": position.text} if isinstance(position, Span) else position
+
+
+def _unstored(value: Any) -> Any:
+    return Span(value["span"]) if isinstance(value, Mapping) and set(value) == {"span"} else value
 
 
 def _side(name: str, given: object) -> list[Any]:
@@ -137,7 +167,7 @@ def _kind(prompt: Any) -> str:
 def _pair_tokens(given: object, name: str) -> list[TokenLike]:
     listed = _listed(given) if _is_several(given) else [_plain(given)]
     if not listed or any(t is None or t is pd.NA or t != t or t == "" for t in listed):
-        raise InputError(f"{name} is empty or missing. Give a token, or remove the pair.")
+        raise InputError(f"{name} is empty or missing. Give one, or remove the pair.")
     for token in listed:
         if isinstance(token, str):
             checked_text(token, name)

@@ -2,101 +2,82 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from circuit_probe.argument_types import PositionLike
 from circuit_probe.errors import InputError, warn
-from circuit_probe.inputs.prompts.batches import Ids
-from circuit_probe.inputs.prompts.containers import is_chat
-from circuit_probe.inputs.prompts.encoding import (
-    PADDED,
-    checked_ids,
-    encode_texts,
-    looks_padded,
-    start_of_ids,
-    token_count,
-)
+from circuit_probe.inputs.prompts.batches import Ids, Prompts
+from circuit_probe.inputs.prompts.encoding import read_prompts
+from circuit_probe.inputs.prompts.positions import Prompt, indices
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 from circuit_probe.inputs.tasks.alignment import align
-from circuit_probe.inputs.tasks.answer_ids import encode_answers
+from circuit_probe.inputs.tasks.answer_ids import PairAnswers, encode_answers, whole_answer
 from circuit_probe.inputs.tasks.task_checks import TaskFields
 from circuit_probe.inputs.tasks.task_ids import TaskIds, metric_on
 
+Replier = Callable[[list[Ids], int], list[list[int]]]
+"""Gives the model's own reply to each prompt, of at most so many tokens."""
+
 
 def encode_task(
-    task: TaskFields, vocabulary: Vocabulary, n_ctx: int | None, prepend_bos: bool | None
-) -> TaskIds:
-    if is_chat(task.clean[0]):
-        prepend_bos = bool(prepend_bos)  # The template has a BOS if the model wants one.
-    clean = _side("clean", task.clean, vocabulary, n_ctx, prepend_bos)
-    corrupt = _side("corrupt", task.corrupt, vocabulary, n_ctx, prepend_bos)
-    pairs = _kept_pairs(clean, corrupt, task.unequal, vocabulary)
-    _check_twins_differ(clean, corrupt, pairs)
-    answers = encode_answers(task, pairs, vocabulary)
-    positions = {
-        name: np.array([_index(name, at[i], clean[i], i, vocabulary) for i in pairs])
-        for name, at in task.positions.items()
-    }
-
-    for index, (_, _, shared) in zip(pairs, answers, strict=True):
-        for side in (clean, corrupt) if shared else ():
-            side[index] = np.append(side[index], shared).astype(np.int32)
-            if n_ctx is not None and len(side[index]) > n_ctx:
-                raise InputError(
-                    f"Pair {index}: with {vocabulary.text(shared)!r}, which its answers start "
-                    f"with, a prompt is longer than the model's context of {n_ctx}. Shorten it."
-                )
-    clean, corrupt = ([side[index] for index in pairs] for side in (clean, corrupt))
-    positions["end"] = np.array([len(ids) - 1 for ids in clean])
-    twins = [
-        align(one, other) if task.unequal == "align" else (np.arange(len(one)),) * 2
-        for one, other in zip(clean, corrupt, strict=True)
-    ]
-
-    if isinstance(task.clean[0], str) or is_chat(task.clean[0]):
-        settings = vocabulary.bos_settings(prepend_bos)
-    else:
-        settings = start_of_ids(clean, vocabulary, prepend_bos)
-    n_dropped = len(task.clean) - len(pairs)
-    return TaskIds(
-        clean,
-        corrupt,
-        answers=[each.right for each in answers] if task.answers else None,
-        wrong=[each.wrong for each in answers] if task.wrong else None,
-        metric=metric_on(task.metric, pairs) if n_dropped else task.metric,
-        positions=positions,
-        settings=settings | ({"n_dropped": n_dropped} if task.unequal == "drop" else {}),
-        twin_in_corrupt=[each[0] for each in twins],
-        twin_in_clean=[each[1] for each in twins],
-        pair_index=np.array(pairs),
-    )
-
-
-def _side(
-    name: str,
-    prompts: list[Any],
+    task: TaskFields,
     vocabulary: Vocabulary,
     n_ctx: int | None,
     prepend_bos: bool | None,
-) -> list[Ids]:
-    if is_chat(prompts[0]):
-        prompts = [vocabulary.chat_text(chat, continue_reply=True) for chat in prompts]
-    is_text = isinstance(prompts[0], str)
-    given = encode_texts(prompts, vocabulary, n_ctx, prepend_bos) if is_text else prompts
-    rows = []
-    for index, row in enumerate(given):
-        where = f"Pair {index}: the {name} prompt"
-        rows.append(checked_ids(row, where, vocabulary.size))
-        if n_ctx is not None and len(row) > n_ctx:
-            raise InputError(
-                f"{where} has {token_count(rows[-1], n_ctx, is_text)} tokens, but the model's "
-                f"context is {n_ctx}. Shorten it."
-            )
-    if not is_text and looks_padded(rows, vocabulary.pad_id):
-        warn(f"{name}: {PADDED}")
-    return rows
+    reply: Replier | None,
+) -> TaskIds:
+    if task.chat_template_kwargs:
+        options = {**task.chat_template_kwargs, **(vocabulary.chat_template_kwargs or {})}
+        vocabulary = vocabulary.with_template_options(options)
+    sides = [
+        read_prompts(
+            prompts,
+            vocabulary,
+            n_ctx,
+            prepend_bos=prepend_bos,
+            truncate=None,
+            name=f"Pair {{}}: the {name} prompt",
+        )
+        for name, prompts in (("clean", task.clean), ("corrupt", task.corrupt))
+    ]
+    pairs = _kept_pairs(sides[0].ids, sides[1].ids, task.unequal, vocabulary)
+    answers, whole = encode_answers(task, pairs, sides, vocabulary)
+    clean, corrupt = (side.select(pairs) for side in sides)
+    longer = [max(map(len, twins)) for twins in zip(clean.ids, corrupt.ids, strict=True)]
+    if task.reply_tokens:
+        assert reply is not None
+        _check_context(pairs, np.add(longer, task.reply_tokens - 1), n_ctx, "Lower reply_tokens")
+        answers, whole = _own_replies(pairs, reply(clean.ids, task.reply_tokens))
+    n_appended = [max(len(x.appended), len(x.wrong) - 1 if whole else 0) for x in answers]
+    _check_context(pairs, np.add(longer, n_appended), n_ctx, "Shorten the prompt or the answer")
+
+    settings = {k: v for k, v in clean.settings.items() if k not in ("n_prompts", "truncate")}
+    n_dropped = len(task.clean) - len(pairs)
+    forced_clean, forced_corrupt = _followed(clean, answers), _followed(corrupt, answers)
+    ids = TaskIds(
+        forced_clean.ids,
+        forced_corrupt.ids,
+        answers=[each.right for each in answers] if answers[0].right else None,
+        wrong=[each.wrong for each in answers] if task.wrong else None,
+        whole=whole,
+        metric=metric_on(task.metric, pairs) if n_dropped else task.metric,
+        settings=settings | ({"n_dropped": n_dropped} if task.unequal == "drop" else {}),
+        pair_index=np.array(pairs),
+        unanswered=(clean, corrupt) if whole else (forced_clean, forced_corrupt),
+        roles=forced_clean.roles,
+        corrupt_roles=forced_corrupt.roles,
+    )
+    for one, other, length in zip(clean.ids, corrupt.ids, ids.lengths, strict=True):
+        twins = align(one, other) if task.unequal == "align" else (np.arange(len(one)),) * 2
+        answer = np.arange(length - len(one))  # Its tokens are each other's twins.
+        ids.twin_in_corrupt.append(np.append(twins[0], len(other) + answer))
+        ids.twin_in_clean.append(np.append(twins[1], len(one) + answer))
+    _find_positions(ids, task, [len(each) for each in clean.ids], vocabulary)
+    return ids
 
 
 def _kept_pairs(
@@ -124,34 +105,83 @@ def _kept_pairs(
     )
 
 
-def _check_twins_differ(clean: list[Ids], corrupt: list[Ids], pairs: list[int]) -> None:
-    same = [index for index in pairs if np.array_equal(clean[index], corrupt[index])]
-    if len(same) == len(pairs):
+def _check_context(pairs: list[int], lengths: np.ndarray, n_ctx: int | None, fix: str) -> None:
+    if n_ctx is not None and lengths.max() > n_ctx:
         raise InputError(
-            "In every pair the clean and corrupt prompts are the same tokens, so there is nothing "
-            "to patch. Change what the answer depends on in the corrupt ones."
-        )
-    if same:
-        warn(
-            f"In {len(same)} pair(s), first pair {same[0]}, the clean and corrupt prompts are the "
-            "same tokens, so nothing can have an effect there."
+            f"Pair {pairs[lengths.argmax()]}: with its answer, a prompt takes {lengths.max()} "
+            f"tokens, but the model's context is {n_ctx}. {fix}."
         )
 
 
-def _index(name: str, position: PositionLike, ids: Ids, pair: int, vocabulary: Vocabulary) -> int:
-    """A named position in one clean prompt, counted from its start."""
-    length = len(ids)
-    if isinstance(position, str):
-        where = f"Pair {pair}, position {name!r}: the clean prompt"
-        position = vocabulary.position_of(ids, position, where)
-    if not -length <= position < length:
+def _own_replies(pairs: list[int], replies: list[list[int]]) -> tuple[list[PairAnswers], bool]:
+    if empty := [pair for pair, reply in zip(pairs, replies, strict=True) if not reply]:
         raise InputError(
-            f"Pair {pair}: the position {name!r} is {position}, outside its {length} tokens. "
-            f"Use {-length} to {length - 1}; a BOS counts."
+            f"Pair {empty[0]}: the model's reply to the clean prompt is empty, since it ends the "
+            "text at once. Reword the prompt, or give answers in place of reply_tokens."
         )
-    if name == "end" and position % length != length - 1:
+    return list(map(whole_answer, replies)), True
+
+
+def _followed(prompts: Prompts, answers: list[PairAnswers]) -> Prompts:
+    """The prompts, each followed by what its answer appends."""
+    ids, roles = list(prompts.ids), prompts.roles and list(prompts.roles)
+    for row, (_, _, appended) in enumerate(answers):
+        if appended:
+            ids[row] = np.append(ids[row], appended).astype(np.int32)
+            if roles:
+                roles[row] = roles[row].with_reply(len(appended))
+    return Prompts(ids, roles=roles)
+
+
+def _find_positions(
+    ids: TaskIds, task: TaskFields, typed_lengths: list[int], vocabulary: Vocabulary
+) -> None:
+    """Fill in `prompts`, `positions` and `spans`."""
+    for row, pair in enumerate(ids.pair_index.tolist()):
+        tokens, n_prompt = ids.clean[row], int(ids.prompt_lengths[row])
+        if ids.whole and ids.answers:
+            # Where the wrong answer is the longer, its last tokens have positions too.
+            wrong = ids.wrong[row] if ids.wrong and row in ids.forks else []
+            answer = ids.answers[row] + wrong[len(ids.answers[row]) :]
+            tokens = np.append(tokens[:n_prompt], answer)
+        named: dict[str, range] = {}
+        roles = ids.unanswered[0].roles[row] if ids.unanswered[0].roles else None
+        prompt = Prompt(
+            tokens,
+            vocabulary,
+            pair,
+            roles,
+            n_prompt if ids.whole else None,
+            where=f"Pair {pair}: the clean prompt",
+        )
+        as_typed = prompt
+        if (n_typed := typed_lengths[row]) < n_prompt:  # The start that two answers share follows.
+            as_typed = replace(prompt, ids=tokens[:n_typed], roles=roles and roles.cut(n_typed))
+        for name, entries in task.positions.items():
+            named[name] = _own_position(name, entries[pair], as_typed, pair, ids.lengths[row])
+        named["end"] = range(n_prompt - 1, n_prompt)
+        ids.prompts.append(replace(prompt, named=named))
+    for name in task.positions:
+        found = [prompt.named[name] for prompt in ids.prompts]
+        ids.positions[name] = np.array([each[-1] for each in found])
+        if max(map(len, found)) > 1:
+            ids.spans[name] = ids.tokens(found)
+    for name in ("system", "user", "reply", "generated") if ids.roles or ids.whole else ():
+        with suppress(InputError):
+            if name not in task.positions:
+                ids.spans[name] = ids.tokens([indices(name, prompt) for prompt in ids.prompts])
+
+
+def _own_position(name: str, entry: Any, prompt: Prompt, pair: int, n_run: int) -> range:
+    found = indices(entry, replace(prompt, where=f"Pair {pair}, position {name!r}: the prompt"))
+    if name == "end" and found != [prompt.length - 1]:
         raise InputError(
-            f"Pair {pair}: the position 'end' is {position}, but always means the last token, "
-            f"here {length - 1}. If the indices leave out the BOS, add 1 to each."
+            f"Pair {pair}: the position 'end' is {entry!r}, but always means the last token, "
+            f"here {prompt.length - 1}. If the indices leave out the BOS, add 1 to each."
         )
-    return position % length
+    if found[0] >= n_run:
+        raise InputError(
+            f"Pair {pair}: the position {name!r} is the answer's last token, where nothing that is "
+            "scored is predicted. Name an earlier one."
+        )
+    return range(found[0], min(found[-1] + 1, n_run))

@@ -22,6 +22,20 @@ CAPITAL_TEMPLATES = (
     "Most visitors to {country} start in the capital,",
     "The embassy in {country} is in the capital city of",
 )
+CAPITAL_QUESTIONS = tuple(
+    f"{opening}{question}"
+    for opening in ("", "Hi! ", "Quick question. ", "I forgot. ")
+    for question in (
+        "What is the capital of {country}?",
+        "What's the capital of {country}?",
+        "Which city is the capital of {country}?",
+        "Tell me the capital of {country}.",
+        "Name the capital of {country}.",
+        "Do you know the capital of {country}?",
+        "Can you tell me the capital of {country}?",
+        "What is the capital of {country} called?",
+    )
+)
 
 NAMES = """
     Adam Alan Alex Alice Amy Andrew Anna Anne Ben Bob Brian Carl Charles Chris Claire Dan Daniel

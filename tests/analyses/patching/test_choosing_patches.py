@@ -1,4 +1,4 @@
-"""Which activations are patched: `only`, `place` and `window`; and integrated gradients."""
+"""Which activations are patched: `only`, `along` and `window`; and integrated gradients."""
 
 import numpy as np
 import pandas as pd
@@ -21,19 +21,36 @@ def gpt2_layout():
 
 
 @pytest.mark.parametrize(
-    ("site", "label", "place"),
-    [("key", "L1H2", "L1H2.k"), ("neuron", "MLP1", "L1N2"), ("pattern", "L1H2", "L1H2")],
+    ("site", "label", "holder"),
+    [("key", "L1H2.k", "L1H2"), ("neuron", "L1N2", "MLP1"), ("pattern", "L1H2", "L1H2")],
 )
-def test_a_rows_place_its_table_and_its_file_can_be_passed_back(
-    gpt2_layout, site, label, place, tmp_path
+def test_a_rows_label_its_table_and_its_file_can_be_passed_back(
+    gpt2_layout, site, label, holder, tmp_path
 ):
     everything = cp.patch(gpt2_layout, TASK, site, method="gradient")
-    rows = everything[everything["place"] == place]
-    assert rows["label"].item() == label and everything.columns[-1] == "place"
+    rows = everything[everything["label"] == label]
     cp.export(rows, tmp_path / "rows.csv")
-    for only in (place.lower(), rows, rows.drop(columns="place"), str(tmp_path / "rows.csv")):
+    as_stored_earlier = rows.assign(label=holder, place=label)
+    for only in (label.lower(), rows, rows.iloc[0], as_stored_earlier, str(tmp_path / "rows.csv")):
         found = cp.patch(gpt2_layout, TASK, site, method="gradient", only=only)
         pd.testing.assert_frame_equal(found, rows.reset_index(drop=True), atol=1e-5)
+    coarser = "mlp" if site == "neuron" else "head"
+    assert cp.patch(gpt2_layout, TASK, coarser, only=rows)["label"].tolist() == [holder]
+
+
+@pytest.mark.parametrize("method", ["exact", "gradient"])
+def test_a_row_is_patched_again_at_its_own_position(gpt2_layout, method, tmp_path):
+    table = cp.patch(gpt2_layout, TASK, by_position=[1, "middle", 4, "end"], method=method)
+    rows = table.iloc[[0, 5, 6, 22, 31]].reset_index(drop=True)
+    cp.export(rows, tmp_path / "rows.csv")
+    for only in (rows, tmp_path / "rows.csv"):
+        found = cp.patch(gpt2_layout, TASK, only=only, method=method)
+        pd.testing.assert_frame_equal(found, rows, atol=1e-5)
+    each = cp.patch(gpt2_layout, TASK, only=rows, method=method, by_prompt=True)
+    np.testing.assert_allclose(
+        each["effect"].to_numpy().reshape(3, -1).mean(0), rows["effect"], 0, 1e-5
+    )
+    assert cp.patch(gpt2_layout, TASK, only=next(rows.itertuples()))["effect"].tolist() == [0]
 
 
 @pytest.mark.parametrize(
@@ -44,17 +61,45 @@ def test_two_integers_are_two_layers_in_a_list_and_one_head_in_a_tuple(gpt2_layo
 
 
 def test_named_neurons_are_patched_as_in_their_whole_layer(gpt2_layout):
-    layer = cp.patch(gpt2_layout, TASK, "neuron", only="L0N").set_index("place")["effect"]
+    layer = cp.patch(gpt2_layout, TASK, "neuron", only="L0N").set_index("label")["effect"]
     some = cp.patch(gpt2_layout, TASK, "neuron", only=["L0N90", "L0N7"])
-    assert some["place"].tolist() == ["L0N7", "L0N90"] and len(layer) == 128
-    np.testing.assert_allclose(some["effect"], layer[some["place"]], atol=1e-4)
+    assert some["label"].tolist() == ["L0N7", "L0N90"] and len(layer) == 128
+    np.testing.assert_allclose(some["effect"], layer[some["label"]], atol=1e-4)
 
 
-def test_positions_that_go_unused_or_unnamed_get_a_warning(gpt2_layout):
-    with pytest.warns(UserWarning, match="column position is not used"):
-        cp.patch(gpt2_layout, TASK, only=pd.DataFrame({"label": ["L0H0"], "position": [3]}))
-    with pytest.warns(UserWarning, match='6 to 8 tokens.*"end".*positions='):
-        cp.patch(gpt2_layout, random_task((6, 8), positions=None), "mlp", by_position=True)
+def test_pairs_of_mixed_lengths_with_no_names_share_indices_from_the_end(gpt2_layout):
+    task = random_task((6, 8), positions=None)
+    table = cp.patch(gpt2_layout, task, "mlp", by_position=True, only=0)
+    assert table["position"].tolist() == list(range(-6, 0))
+
+
+@pytest.mark.parametrize(
+    ("site", "label", "name"),
+    [("residual", "L1", "hook_resid_pre"), ("head", "L1H2", "attn.hook_z")],
+)
+def test_a_patch_along_a_vector_moves_only_that_coordinate(site, label, name):
+    model, name = random_toy().requires_grad_(False), f"blocks.1.{name}"
+    logits, cache = model.run_with_cache(CLEAN)
+    vector, at = (
+        torch.arange(cache[name].shape[-1]).cos(),
+        (slice(None), 4, 2)[: cache[name].ndim - 1],
+    )
+    low = logit_differences(model(CORRUPT), TASK)
+    gap, size = (logit_differences(logits, TASK) - low).mean(), torch.ones((), requires_grad=True)
+
+    def effect(share):
+        def move(x, hook):
+            step = torch.zeros_like(x)
+            step[at] = ((cache[name] - x)[at] @ vector)[:, None] * vector / (vector @ vector)
+            return x + share * step
+
+        patched = model.run_with_hooks(CORRUPT, fwd_hooks=[(name, move)])
+        return (logit_differences(patched, TASK) - low).mean() / gap
+
+    (slope,) = torch.autograd.grad(effect(size - 1), size)
+    for method, expected in (("exact", effect(1)), ("gradient", slope)):
+        found = cp.patch(model, TASK, site, along=vector, by_position=4, only=label, method=method)
+        assert found["effect"].item() == pytest.approx(expected.item(), abs=1e-4)
 
 
 @pytest.mark.parametrize(("window", "below", "above"), [(2, 1, 0), (3, 1, 1)])
@@ -104,7 +149,7 @@ def test_integrated_gradients_approach_exact_patches_of_a_small_difference(site)
         cp.patch(model, task, site, method=method, only=[1], dtype="float64")
         for method in ("exact", "integrated")
     )
-    pd.testing.assert_frame_equal(estimate, exact, atol=2e-3, rtol=2e-3)
+    pd.testing.assert_frame_equal(estimate.assign(exact=True), exact, atol=2e-3, rtol=2e-3)
 
 
 @pytest.mark.parametrize(
@@ -113,8 +158,14 @@ def test_integrated_gradients_approach_exact_patches_of_a_small_difference(site)
         ({"only": "L0N5"}, "pass site='neuron'"),
         ({"site": "neuron", "only": "L0N128"}, "no node.*L0N127"),
         ({"site": "key", "only": "L0H0.q"}, "pass site='query'"),
-        ({"only": pd.DataFrame({"lable": ["L0H0"]})}, "column label or place.*'lable'"),
+        ({"only": pd.DataFrame({"lable": ["L0H0"]})}, "column label.*'lable'"),
         ({"only": {"L0H0": True, "L0H1": False}}, "values would be ignored"),
+        ({"only": pd.DataFrame({"label": ["L0H0"] * 2, "position": [3, None]})}, "some have none"),
+        ({"direction": np.ones(8)}, "pass along="),
+        ({"along": np.ones(7)}, "along has 7 numbers"),
+        ({"along": np.zeros(8)}, "not zero"),
+        ({"along": np.ones((2, 4))}, "one vector"),
+        ({"along": [1, 2], "site": "neuron"}, "not a vector"),
         ({"window": 3}, "no counterpart"),
         ({"site": "mlp", "window": 0}, "window is 0"),
         ({"site": "mlp", "window": 3, "method": "gradient"}, "do not add up"),
@@ -124,3 +175,21 @@ def test_integrated_gradients_approach_exact_patches_of_a_small_difference(site)
 def test_a_bad_choice_is_named(gpt2_layout, options, message):
     with pytest.raises(cp.InputError, match=message):
         cp.patch(gpt2_layout, TASK, **options)
+
+
+@pytest.mark.parametrize("no", [False, 0, np.False_])
+def test_only_refuses_a_dict_that_leaves_a_head_out(wired, no):
+    with pytest.raises(cp.InputError, match="values would be ignored"):
+        cp.patch(wired, random_task(), only={"L0H0": True, "L0H1": no})
+
+
+def test_a_list_of_two_layers_is_not_taken_for_a_head(wired):
+    for call in (
+        lambda: cp.record(wired, "abc", [0, 1]),
+        lambda: cp.Edit(np.array([0, 1]), scale=0),
+        lambda: cp.find_directions(wired, random_task(), at=[0, 1]),
+    ):
+        with pytest.raises(cp.InputError, match=r'two layers or one head.*\["L0", "L1"\]'):
+            call()
+    with cp.ablated(wired, [0, 1], method="zero"):  # It has always taken heads in this form.
+        assert cp.token_losses(wired, "abc").attrs["ablated"][0]["heads"] == ["L0H1"]

@@ -128,7 +128,7 @@ def test_the_gradient_is_the_limit_of_exact_patches(family, site):
         cp.patch(model, task, site, method=m, **options) for m in ("exact", "gradient")
     )
     assert exact["effect"].abs().max() > 1e-3
-    pd.testing.assert_frame_equal(estimate, exact, atol=2e-3, rtol=2e-3)
+    pd.testing.assert_frame_equal(estimate.assign(exact=True), exact, atol=2e-3, rtol=2e-3)
 
 
 @pytest.mark.parametrize("name", ["logit_diff", "prob_diff", "log_prob", "kl", "own"])
@@ -423,9 +423,10 @@ def with_metric(function):
         (lambda m: cp.patch(m, TASK, "mixer"), "has no mixer"),
         (lambda m: cp.patch(m, TASK, only="L2H0"), "no node .*'L2H0'"),
         (lambda m: cp.patch(m, TASK, only=[]), "only is empty"),
-        (lambda m: cp.patch(m, TASK, by_position=[6]), "Pair 0 has 6 tokens"),
+        (lambda m: cp.patch(m, TASK, by_position=[6]), "Pair 0: the clean prompt has 6 tokens"),
         (lambda m: cp.patch(m, TASK, by_position="midle"), "Did you mean 'middle'"),
         (lambda m: cp.patch(m, TASK, "neuron"), r"256 exact patches.*128 forward passes.*gradient"),
+        (lambda m: cp.patch(m, cp.Task(CLEAN, CLEAN)), "nothing to patch"),
         (lambda m: cp.patch(m, ["a", "b"]), "must be a cp.Task"),
         (lambda m: cp.patch(m, with_metric(lambda x, i: x[:, :2])), r"returned \(3, 2\)"),
         (lambda m: cp.patch(m, with_metric(lambda x, i: x[:, 0] / (i != 1) * 0)), "Pair 1: .*NaN"),
@@ -457,5 +458,7 @@ def test_work_past_the_limit_is_refused_before_the_task_is_run():
 
 
 def test_a_gap_within_its_noise_gets_a_warning():
+    with pytest.warns(UserWarning, match="first pair 1.* same tokens"):
+        cp.patch("wired-2l", cp.Task(["abca", "xy"], ["cbaa", "xy"], "b"), only="L0H0")
     with pytest.warns(UserWarning, match="does not do this task"):
         cp.patch("toy-1l", cp.make_task("induction", "toy-1l"), only="L0H0")

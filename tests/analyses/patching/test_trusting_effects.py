@@ -9,7 +9,7 @@ from pairs import logit_differences, random_task
 from torch import nn
 
 import circuit_probe as cp
-from circuit_probe.analyses.patching.pair_groups import group_pairs
+from circuit_probe.analyses.patching.effect_shares import group_pairs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(does not do this task|higher on the corrupt)")
 

@@ -49,7 +49,17 @@ def test_each_position_is_patched_from_its_twin(site, name, positions, direction
                 x[0, ours, head] = donor[1][name][0, theirs, head]
 
         change = run(model, (CORRUPT if denoise else CLEAN)[pair], [(name, put)])[0] - base[0]
-        assert row.effect == pytest.approx((change if denoise else -change) / gap, abs=1e-3)
+        expected = (change if denoise else -change) / gap if moves else np.nan
+        assert row.effect == pytest.approx(expected, abs=1e-3, nan_ok=True)
+
+
+def test_a_token_that_is_no_ones_twin_is_left_out_of_its_rows_share():
+    model = random_toy()
+    options = {"by_position": {2, 3}, "only": 0, "site": "residual"}
+    assert cp.patch(model, TASK[0], **options)["effect"].isna().all()
+    mixed, others = (cp.patch(model, task, **options) for task in (TASK, TASK[1:]))
+    assert abs(mixed["effect"][0]) > 0.01
+    pd.testing.assert_frame_equal(*(x.select_dtypes("float") for x in (mixed, others)), atol=1e-4)
 
 
 def test_a_path_carries_the_twins_outputs():

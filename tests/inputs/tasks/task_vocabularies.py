@@ -1,9 +1,10 @@
-"""Real tokenizers of three kinds: GPT-2's words, single bytes, and one laid out as Llama 2's."""
+"""Real tokenizers of four kinds: GPT-2's words, single bytes, a chat's, and one like Llama 2's."""
 
 import string
 from functools import cache
 
 import transformers
+from chat_templates import VOCABULARY_SIZE, chat_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
@@ -14,6 +15,11 @@ from circuit_probe.models.toys.byte_pairs import train_tokenizer
 def gpt2_words():
     tokenizer = transformers.AutoTokenizer.from_pretrained("gpt2")
     return Vocabulary(len(tokenizer), tokenizer)
+
+
+@cache
+def chat_words():
+    return Vocabulary(VOCABULARY_SIZE, chat_tokenizer())
 
 
 def _byte_fallback():

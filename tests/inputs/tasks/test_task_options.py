@@ -4,17 +4,16 @@ import json
 import pickle
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from task_vocabularies import BYTE_FALLBACK, BYTES, gpt2_words
+from task_vocabularies import BYTE_FALLBACK, BYTES, chat_words, gpt2_words
 
 import circuit_probe as cp
-from circuit_probe.inputs.prompts.encoding import read_prompts
 from circuit_probe.inputs.tasks.alignment import align
 from circuit_probe.inputs.tasks.builtin_tasks import TASK_NAMES, build_task
+from circuit_probe.jobs.sweeps.task_source import TaskChoice
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -78,8 +77,6 @@ def test_a_long_answer_is_scored_where_it_first_differs():
     words = gpt2_words()
     sides = ["It is in", "We are in"], ["It was in", "We were in"]
     answers, wrong = [" New York", " Kuala Lumpur"], [" New Orleans", " Paris"]
-    with pytest.raises(cp.InputError, match='2 of the 2 pairs.*long_answers="first"'):
-        encode(cp.Task(*sides, answers, wrong), words)
     options = {"long_answers": "first", "positions": {"last": -1}}
     as_ids = [[words.tokenizer.encode(text) for text in side] for side in (answers, wrong)]
     for tokens in ((answers, wrong), as_ids):
@@ -92,29 +89,30 @@ def test_a_long_answer_is_scored_where_it_first_differs():
     assert words.text(alone.answers[0]) == " New" and len(alone.clean[0]) == 4
     with pytest.raises(cp.InputError, match="' New' is the start of ' New York'"):
         encode(cp.Task(*sides, " New York", " New", **options), words)
-    with pytest.raises(cp.InputError, match=r"Pair 0: with ' New'.*context"):
+    with pytest.raises(cp.InputError, match="Pair 0: with its answer.*context"):
         encode(cp.Task(*sides, answers, wrong, **options), words, n_ctx=4)
 
 
-def test_a_position_as_text_is_the_last_token_of_its_last_occurrence():
-    words, text = gpt2_words(), "The Eiffel Tower, 東京 😀 and the Eiffel Tower stand"
-    encoded = words.tokenizer(text, return_offsets_mapping=True)
-    ids = [words.bos_id, *encoded["input_ids"]]
-    for wanted in ("Eiffel", "The", " Tower,", "東", "東京", "😀", "ff", "stand"):
-        last = text.rindex(wanted) + len(wanted) - 1
-        holders = [i for i, (a, b) in enumerate(encoded["offset_mapping"]) if a <= last < b]
-        assert words.position_of(ids, wanted) == 1 + holders[-1], wanted
-    assert words.find_position(ids, "text") is None
-    assert words.find_position(ids, "<|endoftext|>") == 0
-    task = cp.Task(["a b a c", "b a d d"], ["e b a c", "e a d d"], positions={"p": "a"})
-    assert encode(task, words).positions["p"].tolist() == [3, 2]
-    with pytest.raises(cp.InputError, match=r"Pair 1, position 'p'.* does not contain 'c'"):
-        encode(cp.Task(task.clean, task.corrupt, positions={"p": "c"}), words)
+def test_a_position_is_read_by_the_one_parser_in_the_prompt_and_its_answer():
+    words = gpt2_words()
+    positions = {"p": " key", "both": cp.Span("the keys"), "last": -1, "said": cp.Span("lost")}
+    task = cp.Task(
+        "The key to the keys", "The keys to the keys", " is lost now", positions=positions
+    )
+    ids = encode(task, words)
+    found = {name: at.item() for name, at in ids.positions.items()}
+    assert found == {"p": 2, "both": 5, "last": 5, "said": 7, "end": 5}
+    spans = {name: np.flatnonzero(tokens).tolist() for name, tokens in ids.spans.items()}
+    assert spans == {"both": [4, 5], "reply": [6, 7], "generated": [5, 6, 7]}
+    for text, message in (("c", "Pair 0, position 'p'.* not contain 'c'"), ("now", "last token")):
+        with pytest.raises(cp.InputError, match=message):
+            encode(cp.Task(task.clean, task.corrupt, task.answers, positions={"p": text}), words)
 
 
 @pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl", "parquet"])
 def test_the_options_and_text_positions_are_kept(tmp_path, suffix):
     positions = {"p": ["1732", " a"], "q": [-1, "x"], "s": ["[1]", "y"], "r": ["-2", "=b"]}
+    positions["t"] = cp.Span(["a", "b c"])
     options = {"unequal": "align", "long_answers": "first", "positions": positions}
     task = cp.Task(["a", "b"], ["c d", "e"], " x y", **options)
     cp.export(task.table(), tmp_path / f"t.{suffix}")
@@ -125,74 +123,33 @@ def test_the_options_and_text_positions_are_kept(tmp_path, suffix):
     assert changed.unequal == "drop" and changed.digest() != task.digest()
 
 
-def test_a_task_without_the_options_keeps_its_released_digest():
-    assert cp.Task("a b", "c b", " x").digest().startswith("b7d0d106509f51d4")
+@pytest.mark.parametrize("answers", [[" is", " are"], [[" is", " are"]], torch.tensor([[7, 8]])])
+def test_two_answers_and_no_wrong_one_are_refused_unless_the_metric_is_given(answers):
+    with pytest.raises(cp.InputError, match="both would count as right"):
+        cp.Task("The key", "The keys", answers)
+    assert len(cp.Task("The key", "The keys", answers, metric="log_prob")[0].answers[0]) == 2
 
 
-@pytest.mark.parametrize("suffix", ["csv", "json", "parquet"])
-def test_a_files_own_columns_can_be_named(tmp_path, suffix):
-    table = pd.DataFrame(
-        {"Prefix": ["a b"], "clean": ["no"], "patch": ["c b"], "noun": ["b"], "ids": [[7, 8]]}
-    )
-    path = tmp_path / f"t.{suffix}"
-    table.to_json(path) if suffix == "json" else cp.export(table, path)
-    flag = "clean=prefix, corrupt=patch,answers=ids[0],wrong=ids[1],position_subject=noun"
-    names = dict(item.strip().split("=") for item in flag.split(","))
-    expected = cp.Task("a b", "c b", 7, 8, positions={"subject": "b"})
-    assert cp.read_task(path, columns=names) == cp.read_task(path, columns=flag) == expected
-    for columns, message in [
-        ({"prefix": "clean"}, "own names are the values"),
-        ("clean", "--columns clean=prefix"),
-        (names | {"corrupt": "pacth"}, "Did you mean 'patch'"),
-        (names | {"wrong": "ids[2]"}, r"a cell there is \[7, 8\]"),
-    ]:
-        with pytest.raises(cp.InputError, match=message):
-            cp.read_task(path, columns=columns)
-
-
-def test_columns_that_are_no_slip_of_the_keys_get_no_hint(tmp_path):
-    (path := tmp_path / "t.csv").write_text(
-        "clean_prefix,patch_prefix,clean_answer,patch_answer\na,b,c,d\n"
-    )
-    with pytest.raises(cp.InputError, match="--columns clean=") as refusal:
-        cp.read_task(path)
-    names = {"clean": "clean_prefix", "corrupt": "patch_prefix"}
-    with pytest.warns(UserWarning, match="no column named answers.*columns=") as first:
-        cp.read_task(path, columns=names)
-    with pytest.warns(UserWarning, match="'patch_answer'.* not read") as second:
-        cp.read_task(path, columns=names | {"answers": "clean_answer"})
-    assert "Did you mean" not in str([refusal.value, *(w.message for w in [*first, *second])])
-
-
-@pytest.mark.parametrize(
-    ("rows", "message"),
-    [
-        ([{"answers": ["x", "y"]}] * 2, r'both count as right.*"answers\[1\]"'),
-        ([{"answer": "x"}, {"answer": 2}], 'read as token ids.*"2"'),
-        ([{"answer": "x", "correct_idx": 3}], "'answer' was read, and not 'correct_idx'"),
-        ([{"answer": "x", "subject_pos": 1}], "'subject_pos'.* not read"),
-    ],
-)
-def test_what_a_file_may_not_mean_gets_a_warning(tmp_path, rows, message):
-    (tmp_path / "t.json").write_text(json.dumps([{"clean": "a", "corrupt": "b"} | r for r in rows]))
-    with pytest.warns(UserWarning, match=message):
-        cp.read_task(tmp_path / "t.json")
-
-
-def test_a_list_of_answers_that_is_not_of_alternatives_gets_a_warning():
+def test_ids_that_spell_one_answer_are_refused_unless_long_answers_is_given():
     words = gpt2_words()
-    with pytest.warns(UserWarning, match="both count as right"):
-        cp.Task(["a", "b"], ["c", "d"], torch.tensor([[1, 2], [3, 4]]))
-    for text in (" Kuala Lumpur", " Kathmandu", " 12345", " 😀😀", "<|endoftext|> is"):
-        with pytest.warns(UserWarning, match='alternatives.*long_answers="first"'):
-            encode(
-                cp.Task("It is", "It was", [words.tokenizer.encode(text)], metric="log_prob"), words
-            )
-    with pytest.warns(UserWarning, match="spell ' Kathmandu'"):
-        encode(cp.Task("It is", "It was", [[" Kath", "mand", "u"]]), words)
-    for alternatives in ([" is", " was"], [" Mary", "Mary"], ["98", "99"]):
-        for row in (alternatives, words.single_ids(alternatives)):
-            encode(cp.Task("It is", "It was", [row], metric="log_prob"), words)
+
+    def task(row, **options):
+        return encode(cp.Task("It is", "It was", [row], metric="log_prob", **options), words)
+
+    for text in (" Kuala Lumpur", " Kathmandu", " 12345", " 😀😀", " in the east.", " on it"):
+        row = words.tokenizer.encode(text)
+        for ids in (row, [words.bos_id, *row]):
+            with pytest.raises(cp.InputError, match='alternatives.*long_answers="all"'):
+                task(ids)
+            for whole in (task(ids, long_answers="all"), task(text)):
+                assert whole.answers == [row] and whole.clean[0][3:].tolist() == row[:-1]
+        assert not task(row, long_answers="refuse").whole
+    with pytest.raises(cp.InputError, match="'mand' has no leading space"):
+        task([" Kath", "mand", "u"])
+    for alternatives in ([" Mary", "Mary"], [" is", " was"]):
+        assert task(alternatives).answers == [words.single_ids(alternatives)]
+    for alternatives in ([" Mary", "Mary"], ["98", "99"]):
+        assert not task(words.single_ids(alternatives)).whole
 
 
 def test_a_word_without_its_space_is_told_of_it():
@@ -222,21 +179,17 @@ def test_text_names_the_token_that_the_tokenizer_uses_and_not_a_raw_byte():
     assert all(tokenizer.convert_ids_to_tokens(i).isdigit() for row in ids.answers for i in row)
     long = encode(cp.Task("the(", "A(", "A7", "A.", long_answers="first"), BYTE_FALLBACK)
     assert tokenizer.convert_ids_to_tokens([long.clean[0][-1], *long.answers[0]]) == ["A", "7"]
-    row = tokenizer.encode("the é A", add_special_tokens=False)
-    assert tokenizer.convert_ids_to_tokens(row[BYTE_FALLBACK.position_of(row, " é")]) == "<0xA9>"
 
 
-def test_a_task_continues_the_assistants_reply_and_scoring_closes_it():
+def test_a_task_continues_the_assistants_reply():
     def chat(question, reply):
         return [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
 
     task = cp.Task([chat("A", "the"), chat("A", "")], [chat("7", "the"), chat("7", "")])
     texts = [BYTE_FALLBACK.text(row) for row in encode(task, BYTE_FALLBACK).clean]
     assert [text.rpartition("</s>")[2].strip() for text in texts] == ["assistant:the", "assistant:"]
-    for is_open in (True, False):
-        options = {"prepend_bos": None, "truncate": False, "continue_reply": is_open}
-        ids = read_prompts(chat("A", "the"), BYTE_FALLBACK, 64, **options).ids[0]
-        assert BYTE_FALLBACK.text(ids).endswith("the" if is_open else "the</s>")
+    with pytest.raises(cp.InputError, match="the prompt ends in one"):
+        encode(cp.Task([chat("A", "the ")], [chat("7", "the ")], " A"), BYTE_FALLBACK)
 
 
 def build(name, vocabulary, n=16):
@@ -268,4 +221,23 @@ def test_capitals_aligns_the_ends_of_countries_of_any_length():
 
 @pytest.mark.parametrize("name", TASK_NAMES)
 def test_a_search_can_have_256_distinct_pairs(name):
-    assert len(set(map(tuple, build(name, gpt2_words(), 256).clean))) == 256
+    words = chat_words() if name.startswith("chat") else gpt2_words()
+    assert len(set(map(str, build(name, words, 256).clean))) == 256
+
+
+@pytest.mark.parametrize("name", TASK_NAMES)
+def test_no_built_in_task_is_refused_for_its_answers(name):
+    fitted = 0
+    for vocabulary in (gpt2_words(), BYTES, BYTE_FALLBACK, chat_words()):
+        try:
+            task = build(name, vocabulary, 32)
+        except cp.InputError:
+            continue
+        fitted += len(encode(task, vocabulary, 199))
+    assert fitted >= 32
+
+
+def test_a_built_in_task_can_be_told_to_drop_unequal_twins():
+    usual, dropping = TaskChoice.of("capitals"), TaskChoice.of("capitals", unequal="drop")
+    assert [each.fitted("toy-2l").unequal for each in (usual, dropping)] == ["align", "drop"]
+    assert usual.identity != dropping.identity
