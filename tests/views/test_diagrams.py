@@ -92,7 +92,8 @@ def assert_fits_a_page(found):
 
 def test_groups_stand_over_their_tokens_from_the_input_up_to_the_answer():
     ax = assert_fits_a_page(circuit())
-    at = {text.get_text(): text.get_position() for text in ax.texts}
+    bold_last = sorted(ax.texts, key=lambda text: text.get_weight() == "bold")
+    at = {text.get_text(): text.get_position() for text in bold_last}
     columns = {"Early MLPs": "io", "Induction heads": "s2", "Movers": "end", "Logits": "end"}
     assert all(at[title][0] == at[name][0] for title, name in columns.items())
     assert at["io"][0] == at["␣Mary"][0] and at["5"][0] == at["␣left"][0] > at["s1"][0]
