@@ -71,13 +71,9 @@ class InductionCircuitLike(ResultLike, Protocol):
 class PatternsLike(Protocol):
     """A `cp.Patterns` pass that has been run."""
 
-    _value_weighted: bool
-
     def matrix(self, head: HeadLike, prompt: int, /) -> Tensor: ...
 
-    def tokens(self, prompt: int, /) -> list[str]: ...
-
-    def table(self, top_k: int | None) -> pd.DataFrame: ...
+    def table(self, top_k: int | None, /) -> pd.DataFrame: ...
 
 
 def is_induction_circuit(result: object) -> TypeGuard[InductionCircuitLike]:

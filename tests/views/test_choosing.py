@@ -54,7 +54,7 @@ def test_what_cannot_be_drawn_is_refused_with_the_cause(wired):
         cp.plot("circuit.json")
     every, one = cp.Patterns(), cp.Patterns("L1H0")
     cp.run(wired, "abab", every, one)
-    with pytest.raises(cp.InputError, match="Choose one: head="):
+    with pytest.raises(cp.InputError, match="Choose one, as head="):
         cp.plot(every)
     with pytest.raises(cp.InputError, match="Did you mean 'head'"):
         cp.plot(every, heads="L1H0")

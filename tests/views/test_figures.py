@@ -4,6 +4,7 @@ import matplotlib.figure
 import numpy as np
 import pytest
 from builders import tiny
+from chat_templates import chat, chat_model
 from figures import drawn, ticks
 
 import circuit_probe as cp
@@ -101,6 +102,19 @@ def test_hiding_bos_leaves_the_other_weights_as_they_are(wired):
     np.testing.assert_array_equal(
         ax.images[0].get_array().filled(0), patterns.matrix("L1H0")[1:, 1:]
     )
+
+
+def test_a_chats_pattern_folds_the_template_and_each_row_still_sums_to_one():
+    patterns = cp.Patterns("L0H1")
+    cp.run(chat_model("smollm2"), [chat("Hi")], patterns)
+    full, start = patterns.matrix("L0H1"), patterns.tokens().index("H")
+    for source in (patterns, patterns.table()):
+        ax = drawn(cp.plot(source))
+        shown = ax.images[0].get_array().filled(0)
+        assert ticks(ax.xaxis) == ["⋯", "H", "i", "⋯", "↵"]
+        np.testing.assert_allclose(shown.sum(1), 1, atol=1e-5)
+        np.testing.assert_allclose(shown[-1, 1:3], full[-1, start : start + 2])
+    assert ticks(drawn(cp.plot(patterns, hide_bos=True)).xaxis) == ["⋯", "H", "i", "⋯", "↵"]
 
 
 def test_a_figure_saves_at_column_width_with_fonts_that_publishers_take(wired):

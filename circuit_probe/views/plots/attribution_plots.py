@@ -102,6 +102,7 @@ def plot_lens(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
     names = [f"{_fitted(token)}\n{position}" for position, token in inputs.items()]
     axis.set_xticks(range(len(names)), names, size=6, **token_style())
     some = f", the last {len(names)} of {len(positions):,}" if len(names) < len(positions) else ""
+    some += ", without the template" * ("role" in table)
     axis.set(xlabel=f"Input token and its position{some}", ylabel="Layers passed")
     entitle(axis, title_of(table))
     colour_bar(image, [axis], "Probability")

@@ -32,7 +32,11 @@ from circuit_probe.views.plots.marks import (
 
 _ORIGIN = "cp.patch or cp.patch_paths"
 _LABEL = "Share of the gap"
-_ACROSS = {"position": "Position", "reply_index": "Token of the reply", "prompt_index": "Pair"}
+_ACROSS = {
+    "position": "Position",
+    "reply_index": "Token of the reply, as in the first pair",
+    "prompt_index": "Pair",
+}
 _MOST_ROWS = 36  # Of a grid, so that each has room for its name.
 _MOST_POSITIONS = 56  # As many tokens as can be named across a page.
 _MOST_BARS = 24

@@ -143,6 +143,7 @@ def _shade(tokens: pd.DataFrame, title: str, label: str, ax: Axes | None) -> Fig
     axis.set(xlim=(0, width), ylim=(max(y, 80) - _LINE, -_LINE), xticks=[], xlabel=". ".join(notes))
     axis.set_yticks(starts, list(map(str, shown)))
     axis.set_ylabel("Prompt")
+    axis.tick_params(length=0, pad=4)
     axis.spines[:].set_visible(False)
     marks.colour_bar(ScalarMappable(**scale), [axis], label)
     entitle(axis, title)

@@ -64,7 +64,8 @@ def plot_token_losses(
         entries.append((axis.scatter(at, rows["loss_ablated"], s=6, color=RED, lw=0), "ablated"))
     if labelled:
         axis.set_xticks(at, list(map(visible, rows["next_token"])), rotation=90, **token_style())
-    axis.set(xlabel="Token predicted" if labelled else "Position", ylabel="Loss, nats")
+    folded = ", without the template" * ("role" in rows)
+    axis.set(xlabel=("Token predicted" if labelled else "Position") + folded, ylabel="Loss, nats")
     axis.margins(x=0.01)
     entitle(axis, f"{title_of(table)}, prompt {prompt}".removeprefix(", "))
     legend(figure, ax, entries, 3)
