@@ -9,10 +9,10 @@ HOSTILE = "</script><img src=x onerror=alert(1)> 🙂 中文 </script><!--"
 
 
 @contextmanager
-def opened(browser, path, view="", width=1280):
+def opened(browser, path, view="", width=1280, height=900):
     """Fails on any console message, script error, dialog, or request beyond the file itself."""
     page, faults = browser.new_page(), []
-    page.set_viewport_size({"width": width, "height": 900})
+    page.set_viewport_size({"width": width, "height": height})
     page.set_default_timeout(15_000)
     for event in ("console", "pageerror", "dialog"):
         page.on(event, lambda fault: faults.append(str(fault)))
@@ -37,6 +37,24 @@ def on_screen(page, selector):
         return node.contains(document.elementFromPoint(x + 3, y + Math.min(height / 2, 20)));
     }"""
     return page.locator(selector).first.evaluate(seen)
+
+
+def in_sight(page, selector):
+    """Whether the middle of an element is in the window, with nothing drawn over it."""
+    seen = """node => {
+        const { x, y, width, height } = node.getBoundingClientRect();
+        return node.contains(document.elementFromPoint(x + width / 2, y + height / 2));
+    }"""
+    return page.locator(selector).first.evaluate(seen)
+
+
+def box(key):
+    """The selector of a box of the figure."""
+    return f'#figure [data-key="{key}"]'
+
+
+def fits(page):
+    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
 def strongest_key(page, prefix=""):

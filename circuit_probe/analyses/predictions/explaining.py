@@ -13,6 +13,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import pandas as pd
@@ -28,16 +29,18 @@ from circuit_probe.analyses.predictions.node_edges import EdgeFinder, FlowEdge
 from circuit_probe.analyses.predictions.node_effects import RealRun, random_twins
 from circuit_probe.analyses.predictions.node_sets import ModelNodes, NodeSet, PlacedNode
 from circuit_probe.analyses.predictions.readout import Readout
-from circuit_probe.analyses.predictions.reference_means import reference_means, reference_prompts
+from circuit_probe.analyses.predictions.reference_means import reference_means
 from circuit_probe.argument_types import PromptLike, PromptsLike, TokenLike
 from circuit_probe.engine.open_blocks import open_edit_hooks
 from circuit_probe.engine.options import SeededRunOptions
+from circuit_probe.engine.places.ablation_values import reference_prompts
 from circuit_probe.engine.runs.entry import Model, analysis, open_session
 from circuit_probe.engine.runs.feature_sites import host_of
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.runs.stream_ends import unembedding
 from circuit_probe.errors import InputError, check_integer
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
+from circuit_probe.inputs.tasks.answer_check import answer_id, check_answers
 from circuit_probe.tables import make_table
 
 MOST_NODES = 500
@@ -110,12 +113,15 @@ def explain_prediction(
             f"dtype is {session.options.dtype!r}, in which the flows cannot be checked to add up. "
             "Leave it at float32: half-precision weights are cast as they are used."
         )
-    token_id, against_id = (
-        None if t is None else vocabulary.single_id(t) for t in (token, against)
-    )
-    read = session.one_prompt(prompt, continue_reply=True)
+    read = session.one_prompt(prompt)
     ids = read.ids[0].tolist()
     n_bos = _leading_bos(session, ids)
+    if token is None and read.texts and not read.roles:
+        check_answers(vocabulary, read.texts[0])
+    token_id, against_id = (
+        None if given is None else answer_id(vocabulary, ids, given, name)
+        for name, given in (("token", token), ("against", against))
+    )
     _check_size(session, len(ids), max_nodes)
     text = reference_prompts(session, reference)
     if isinstance(corpus, Sequence | os.PathLike):  # So that a fault in it costs no work.
@@ -164,17 +170,17 @@ def explain_prediction(
         "seed": session.options.seed,
     }
     attrs = session.attrs(read.settings | settings) | sums | _subject(run)
-    attrs["prompt"] = vocabulary.text(ids[n_bos:])
+    roles = read.roles[0].names() if read.roles else None
+    attrs["prompt"] = _quotation(vocabulary, ids[n_bos:], roles and roles[n_bos:])
     attrs |= {name: [[n.label, n.position] for n in each] for name, each in removed.items()}
     node_table = make_table(_node_columns(run, finder, shown, effects, writes, strings), attrs)
-    token_flows = run.flow[nodes.tokens][:, 0]
+    flows = run.flow[nodes.tokens][:, 0]
+    by_token = {"position": range(len(ids)), "token": strings, "flow": flows, "token_id": ids}
+    by_token["piece"] = token_names(vocabulary, ids)
     return Explanation(
         nodes=node_table,
         edges=make_table(edges.assign(steers=steers(edges, node_table)), attrs),
-        tokens=make_table(
-            {"position": range(len(ids)), "token": strings, "flow": token_flows, "token_id": ids},
-            attrs,
-        ),
+        tokens=make_table(by_token | ({"role": roles} if roles else {}), attrs),
         checks=make_table(checks, attrs),
         examples=make_table(_examples(session, node_table, corpus), attrs),
     )
@@ -197,6 +203,14 @@ def token_names(
             text = bytes(map(_BYTE_OF.__getitem__, piece)).decode(errors="surrogateescape")
             names[index] = re.sub("[\udc80-\udcff]", lambda c: f"<0x{ord(c[0]) % 256:X}>", text)
     return names
+
+
+def _quotation(vocabulary: Vocabulary, ids: list[int], roles: list[str | None] | None) -> str:
+    """The prompt as typed; of a chat, its messages, with an ellipsis for the template between."""
+    runs = groupby(range(len(ids)), key=lambda at: bool(roles and roles[at] == "template"))
+    return " … ".join(
+        vocabulary.text([ids[at] for at in run]) for hidden, run in runs if not hidden
+    )
 
 
 def _leading_bos(session: Session, ids: list[int]) -> int:
@@ -315,7 +329,7 @@ def _node_columns(
         return pd.Series(list(values), dtype="float64")
 
     gazes = [finder.gaze(node) if node.node_set.kind == "head" else None for node in shown]
-    vocabulary, promoted = run.session.vocabulary, run.readout.promoted(writes, _N_PROMOTED)
+    vocabulary, promoted = run.session.vocabulary, run.readout.path.promoted(writes, _N_PROMOTED)
     return {
         "label": [node.label for node in shown],
         "position": pd.Series([node.position for node in shown], dtype="int64"),

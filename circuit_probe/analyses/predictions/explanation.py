@@ -39,7 +39,8 @@ class Explanation(Result):
             One of kind `query` or `key` is the source's share of why a head looks at `attends_to`,
             and `steers` marks those that are large, where the head clearly looks there.
         tokens: Each token's flow, and in a chat its `role`. With `bias`, `untraced` and
-            `logit_cap` from `attrs`, the flows sum to the lead.
+            `logit_cap` from `attrs`, the flows sum to the lead. Of a character that is split,
+            `token` is the whole, and `piece` this token's own bytes, such as `<0xE6>`.
         checks: The lead (`value`) and the token's probability: `clean`; with the ten strongest
             nodes after the tokens at their means, `top_removed`; and with ten like them,
             `random_removed`.
@@ -62,7 +63,7 @@ class Explanation(Result):
             *("source", "source_position", "target", "target_position", "kind", "weight"),
             "steers",
         ),
-        "tokens": ("position", "token", "flow", "token_id"),
+        "tokens": ("position", "token", "flow", "token_id", "piece"),
         "checks": ("condition", "value", "probability"),
         "examples": ("label", "prompt_index", "position", "token", "activation", "context"),
     }
@@ -98,10 +99,12 @@ class Explanation(Result):
             return stored
         nodes, edges, tokens = (stored.tables[name] for name in ("nodes", "edges", "tokens"))
         n_bos = stored.attrs["n_bos"]
-        added = {"prompt": _joined(tokens[n_bos:]), "first_from_other_means": not n_bos}
+        pieces = _pieces(tokens)
+        added = {"prompt": "".join(pieces[n_bos:]), "first_from_other_means": not n_bos}
         attrs = {**stored.attrs, **added}
         tables = stored.tables | {
             "nodes": nodes.assign(bos_attention=np.nan),  # It was not measured.
+            "tokens": tokens.assign(piece=pieces),
             "edges": edges.assign(steers=steers(edges, nodes)),
         }
         for table in tables.values():
@@ -122,8 +125,7 @@ def steers(edges: pd.DataFrame, nodes: pd.DataFrame) -> np.ndarray:
     return (steering & (edges["weight"] >= _STEERS)).to_numpy(bool) & clear
 
 
-def _joined(tokens: pd.DataFrame) -> str:
-    """A prompt from its tokens, where each piece of a split character shows that character."""
-    runs = groupby(tokens.itertuples(), key=lambda row: row.token)
-    ids = ((text, [row.token_id for row in run]) for text, run in runs)
-    return "".join(text * run.count(run[0]) for text, run in ids)
+def _pieces(tokens: pd.DataFrame) -> list[str]:
+    """A first version's file has no bytes, so the first token of a split character gets it all."""
+    runs = (list(run) for _, run in groupby(tokens.itertuples(), key=lambda row: row.token))
+    return [row.token * (row.token_id == run[0].token_id) for run in runs for row in run]

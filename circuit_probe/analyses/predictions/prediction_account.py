@@ -44,9 +44,7 @@ class PredictionAccount:
         self._flows = edges[edges["kind"].isin(["value", "input"]) & large]
         # A head is steered by one source in its query and one in its key: the largest.
         inputs = ["target", "target_position", "kind"]
-        self._steering = edges[edges["steers"]].drop_duplicates(
-            ["target", "target_position", "kind"]
-        )
+        self._steering = edges[edges["steers"]].drop_duplicates(inputs)
         self._checks = checks.set_index("condition")
         self._strings: list[str] = tokens["token"].tolist()
 

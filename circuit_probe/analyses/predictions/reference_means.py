@@ -7,16 +7,14 @@ one of those breaks it, whatever the prompt.
 from __future__ import annotations
 
 import hashlib
-from functools import partial
-from importlib import resources
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from circuit_probe.analyses.predictions.node_sets import ModelNodes, NodeSet
-from circuit_probe.argument_types import PromptsLike
+from circuit_probe.engine.places.ablation_values import Means
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.runs.stream_ends import Embedding
 from circuit_probe.errors import InputError
@@ -25,30 +23,10 @@ from circuit_probe.inputs.prompts.batches import Prompts
 Mean = Float[Tensor, "..."]
 """In the shape of one token's activation, on the CPU."""
 
-_RANDOM_SHAPE = (16, 32)
-"""Prompts and tokens for a model with no tokenizer: about as many as the bundled text has."""
 _MOST_REMEMBERED = 8
 """Means are kept for this many models and texts. GPT-2's take 0.2 MB."""
 
 _remembered: dict[tuple[bytes, int], list[Mean]] = {}
-
-
-def reference_prompts(session: Session, reference: PromptsLike | None) -> Prompts:
-    """The user's text; or else the bundled text, or random tokens if there is no tokenizer."""
-    if reference is not None:
-        return Prompts(session.own_prompts(reference).ids, settings={"reference": "given text"})
-    vocabulary, prepend_bos = session.vocabulary, session.options.prepend_bos
-    if vocabulary.tokenizer is None:
-        drawn = np.random.RandomState(session.options.seed % 2**32).choice(
-            vocabulary.ordinary_ids(), _RANDOM_SHAPE
-        )
-        rows = [[*vocabulary.start(prepend_bos), *row] for row in drawn]
-    else:
-        text = resources.files(__package__).joinpath("reference_text.txt").read_text("utf-8")
-        rows = vocabulary.encode(text.splitlines(), prepend_bos=prepend_bos)
-    name = "random tokens" if vocabulary.tokenizer is None else "bundled text"
-    ids = [np.array(row[: session.n_ctx], dtype=np.int32) for row in rows]
-    return Prompts(ids, settings={"reference": name})
 
 
 def reference_means(
@@ -87,21 +65,17 @@ def _remembered_means(session: Session, nodes: ModelNodes, text: Prompts, start:
 
 
 def _measure(session: Session, nodes: ModelNodes, text: Prompts, start: int) -> list[Mean]:
-    count = sum(len(ids) - start for ids in text.ids)
-    if not count:
+    """Over the tokens from the position `start` on."""
+    at = np.concatenate([np.arange(start, len(ids)) for ids in text.ids])
+    if not len(at):
         raise InputError("The reference has no token after its first, so there is no mean.")
-    sums: dict[NodeSet, Tensor] = {}
-
-    def add(each: NodeSet, counted: Bool[Tensor, "batch pos"], x: Tensor) -> None:
-        if each is nodes.tokens:
-            x = x.cpu() - _position_embeddings(session, x.shape[1])
-        sums[each] = sums.get(each, 0) + x[counted.to(x.device)].sum(0).cpu().double()
-
+    means = Means({each.site for each in nodes.places}, apart=start)
     for batch in session.batches(text, "Averaging the reference"):
-        counted = batch.mask.clone()
-        counted[:, :start] = False
-        session.run_bare(batch.tokens, [(s.site, partial(add, s, counted)) for s in nodes.places])
-    return [(sums[each] / count).to(session.dtype) for each in nodes.places]
+        session.run_bare(batch.tokens, means.hooks(batch))
+    found = {each: means[each.site][-1] for each in nodes.places}
+    shares = torch.from_numpy(np.bincount(at) / len(at))
+    found[nodes.tokens] -= shares @ _position_embeddings(session, len(shares)).double()
+    return [mean.to(session.dtype) for mean in found.values()]
 
 
 def _fingerprint(session: Session, nodes: ModelNodes, text: Prompts) -> bytes:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from circuit_probe.analyses.attribution.token_losses import token_loss_table
 from circuit_probe.analyses.induction.account import InductionCircuit
 from circuit_probe.analyses.induction.discovery import find_induction_circuit
+from circuit_probe.analyses.weights.direct_path import bigrams
+from circuit_probe.analyses.weights.trigrams import skip_trigrams
 from circuit_probe.argument_types import PromptsLike
 from circuit_probe.engine.places.ablation_values import ablator
 from circuit_probe.engine.runs.session import Session
@@ -14,23 +18,23 @@ from circuit_probe.errors import UnsupportedModelError
 from circuit_probe.inputs.prompts.batches import Ids, Prompts
 from circuit_probe.jobs.reports import report_prompts as listing
 from circuit_probe.jobs.reports.report_patterns import record, starts_that_fit
-from circuit_probe.jobs.reports.report_weights import weights_section
+from circuit_probe.views.pages.induction_page import induction_page
 from circuit_probe.views.pages.page_data import ScoredPrompt, Section
-from circuit_probe.views.pages.pages import induction_page
 
 _MOST_LOSSES = 3000  # Tokens whose loss is stored, at about 100 bytes each.
-_FIRST_OF_EDGES = ("source_label", "label", "kind", "key_drop", "query_drop", "value_drop")
-_FIRST_OF_HEADS = ("label", "role", "induction", "previous_token", "direct_logit", "loss_change")
+_TRIGRAMS_A_HEAD = 6
+_MAX_SOURCES = 48  # The tokens that are tried where trying all would be slow.
+_FULL_SEARCH_PAIRS = 2 * 10**9
+"""Heads times vocabulary squared. Past this, a search over every source takes minutes."""
 
 
 def induction_report(session: Session, prompts: PromptsLike | None) -> str:
     given = listing.read(session, prompts)
     circuit = find_induction_circuit(session)
-    sections = _circuit_sections(circuit)
-
+    sections: list[Section] = []
     texts = listing.texts_that_fit(session, given.prompts)
     shown = starts_that_fit(given.prompts.ids[: len(texts)], len(circuit.heads))
-    recordings = record(session, shown) if len(circuit.heads) else []
+    recordings = record(session, replace(given.prompts, ids=shown)) if len(circuit.heads) else []
     scored: list[ScoredPrompt] = []
     if recordings:
         overall, scored = listing.score(session, given, texts, shown)
@@ -40,14 +44,12 @@ def induction_report(session: Session, prompts: PromptsLike | None) -> str:
         sections += _token_losses(session, circuit, shown)
     notes = {"prompts": listing.coverage(given, len(texts), shown)}
     try:
-        weights = weights_section(session, shown)
+        weights = _weights(session, shown)
         notes["trigrams"] = weights.description
-        # The first table starts open. With no circuit, what the weights say is the finding.
-        sections.insert(len(sections) if len(circuit.edges) else 0, weights)
+        sections.append(weights)
     except UnsupportedModelError as error:
         notes["trigrams"] = str(error)
-    filled = [section for section in sections if len(section.table)]
-    return induction_page(circuit, filled, scored, recordings, notes)
+    return induction_page(circuit, sections, scored, recordings, notes)
 
 
 def _token_losses(session: Session, circuit: InductionCircuit, shown: list[Ids]) -> list[Section]:
@@ -63,19 +65,36 @@ def _token_losses(session: Session, circuit: InductionCircuit, shown: list[Ids])
     return [Section("token_losses", "Loss by token", about, table)]
 
 
-def _circuit_sections(circuit: InductionCircuit) -> list[Section]:
-    edges = (
-        "key_drop is the fall in induction score when only the keys come from a run without the "
-        "source, and query_drop the same for the queries. value_drop is the share of its direct "
-        "logit that the head loses through its values. kind is the input that the source feeds; "
-        "only an edge into the keys is called verified."
-    )
-    losses = "Nats a token where induction can know the answer, with heads replaced by their mean."
-    heads = "On repeated random tokens. loss_change was measured only for the heads tested."
-    joint = "The same falls, with all previous-token heads ablated together."
-    return [
-        Section("edges", "Edges", edges, circuit.edges, _FIRST_OF_EDGES).within(),
-        Section("losses", "Loss on repeats", losses, circuit.losses.dropna(subset="loss")),
-        Section("joint", "Joint ablation", joint, circuit.joint),
-        Section("heads", "Heads", heads, circuit.heads, _FIRST_OF_HEADS),
-    ]
+def _weights(session: Session, shown: list[Ids]) -> Section:
+    """What is read from the weights: skip-trigrams, or with no attention, bigrams."""
+    vocabulary = session.vocabulary
+    seen = dict.fromkeys(np.concatenate(shown).tolist())
+    tokens = [i for i in seen if i != vocabulary.bos_id and i < vocabulary.n_tokens]
+    if not session.all_heads():
+        if session.token_frequencies is not None:
+            tokens = session.token_frequencies.argsort(descending=True).tolist()
+        table = bigrams(session, tokens[:_MAX_SOURCES] or None, top_k=3)
+        about = (
+            "With no attention, the model is this table: each token's likeliest successors. It "
+            f"has {table['token_id'].nunique()} of the {vocabulary.n_tokens:,} tokens."
+        )
+        return Section("bigrams", "Bigrams", about, table)
+
+    heads = [head for head in session.all_heads() if head.layer == 0]
+    if not heads:
+        raise UnsupportedModelError("Skip-trigrams are read in layer 0, which has no attention.")
+    about = "Read from the weights: the destination attends to the source, which raises the output."
+    if len(heads) * vocabulary.n_tokens**2 <= _FULL_SEARCH_PAIRS:
+        table = skip_trigrams(session, heads, top_k=_TRIGRAMS_A_HEAD)
+    else:
+        sources = tokens[:_MAX_SOURCES] or [0]
+        about += (
+            f" Of the {vocabulary.n_tokens:,} tokens, only the first {len(sources)} different ones "
+            "in the prompts were tried as sources; cp.skip_trigrams tries all."
+        )
+        table = skip_trigrams(session, heads, sources=sources, top_k=1)
+        table = table.sort_values(["head", "score"], ascending=[True, False])
+        table = table.groupby("label").head(_TRIGRAMS_A_HEAD)
+    if "offset" in table:
+        about += " Positions are rotary, and the source is taken to be one position back."
+    return Section("skip_trigrams", "Skip-trigrams of layer 0", about, table)

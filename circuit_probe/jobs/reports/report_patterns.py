@@ -34,9 +34,10 @@ def starts_that_fit(ids: Sequence[Ids], n_heads: int) -> list[Ids]:
 
 
 def record(
-    session: Session, ids: Sequence[Ids], heads: list[str] | None = None
+    session: Session, prompts: Prompts, heads: list[str] | None = None
 ) -> list[RecordedPatterns]:
     """The heads' attention on each prompt, without its text, which a report stores elsewhere."""
     patterns = Patterns(heads)
-    run_passes(session, Prompts(list(ids)), [patterns])
-    return [replace(patterns._recording(number), text="") for number in range(len(ids))]
+    run_passes(session, Prompts(prompts.ids), [patterns])
+    roles = [each.names() for each in prompts.roles or ()] or [[]] * len(prompts)
+    return [replace(patterns._recording(n), text="", roles=roles[n]) for n in range(len(prompts))]

@@ -17,8 +17,8 @@ from circuit_probe.engine.runs.session import Session
 from circuit_probe.inputs.prompts.batches import Ids, Prompts
 from circuit_probe.inputs.prompts.containers import list_prompts
 from circuit_probe.inputs.prompts.encoding import read_prompts
+from circuit_probe.views.pages.induction_page import SCORES
 from circuit_probe.views.pages.page_data import ScoredPrompt, start_of
-from circuit_probe.views.pages.pages import SCORES
 
 _DEFAULT_TEXT = "The wizard Harry Potter met a dragon. The wizard Harry Potter"
 _DEFAULT_REPEAT = 37  # Tokens: a BOS and two blocks of 18, short enough to read.

@@ -1,22 +1,54 @@
-"""What a page is given to show. Each `packed` method gives the compact JSON that scripts read."""
+"""What a page is given to show, and how. Each `packed` gives the compact JSON that scripts read."""
 
 from __future__ import annotations
 
 import base64
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import methodcaller
 from typing import Any
 
+import jinja2
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 from jinja2.utils import htmlsafe_json_dumps
 from numpy.typing import ArrayLike
 
+MOST_STOPS = 12  # Of a slider, since each stores a drawing.
+
 _MOST_CHARACTERS = 2000  # Of a prompt, where a page quotes it.
 _LEVELS = 65535
 """Attention is stored in two bytes a weight."""
+_TOKEN_SPACES = re.compile(r'(?<= ") +| {2,}')
+"""A browser would join a quoted token's spaces into one, and break a line at the first."""
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("circuit_probe.views.pages", "web"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.policies["json.dumps_kwargs"] = {
+    "separators": (",", ":"),
+    "allow_nan": False,
+    "default": methodcaller("item"),  # For NumPy's numbers.
+}
+_templates.filters["unbroken"] = lambda text: _TOKEN_SPACES.sub(lambda m: "\xa0" * len(m[0]), text)
+
+
+def render(
+    template: str,
+    sections: Sequence[Section] = (),
+    data: Mapping[str, Any] | None = None,
+    **values: object,
+) -> str:
+    """Fill in a template of `web/`, whose scripts read `data`. Text never becomes markup."""
+    data = {"tables": {section.name: section.packed() for section in sections}, **(data or {})}
+    return _templates.get_template(template).render(sections=sections, data=data, **values)
 
 
 @dataclass
@@ -30,6 +62,8 @@ class RecordedPatterns:
     patterns: Mapping[str, Float[np.ndarray, "query key"]]
     value_norms: Mapping[str, Float[np.ndarray, "key"]]
     index: int
+    roles: Sequence[str | None] = ()
+    """In a chat, those of its first tokens, by which a page folds the template's away."""
 
     @staticmethod
     def size(n_tokens: Any, n_heads: int) -> Any:
@@ -45,6 +79,7 @@ class RecordedPatterns:
             "text": self.text,
             "tokens": self.shown,
             "pieces": [i for i, token in enumerate(self.tokens) if token != self.shown[i]],
+            "template": [i for i, role in enumerate(self.roles) if role == "template"],
             "heads": list(self.patterns),
             "step": top / _LEVELS,
             "weights": _base64(np.rint(weights.clip(0) / top * _LEVELS), "<u2"),
@@ -61,8 +96,8 @@ class RecordedPair:
     corrupt: RecordedPatterns
     positions: Mapping[str, int]
     """Where the task's named positions lie in the clean prompt."""
-    twins: list[int]
-    """For each clean position, the corrupt one that stands for it."""
+    twins: dict[str, list[int]]
+    """For `clean` and `corrupt`: the position there that stands for each of the other prompt's."""
 
     def packed(self) -> dict[str, Any]:
         sides = {"clean": self.clean.packed(), "corrupt": self.corrupt.packed()}
@@ -127,6 +162,8 @@ def _rows(table: pd.DataFrame) -> list[tuple[Any, ...]]:
 
 def _plain(value: object) -> object:
     """A cell as JSON can hold it, with `None` for whatever is missing."""
+    if isinstance(value, list | tuple | np.ndarray):
+        return list(map(_plain, value))
     missing = value is pd.NA or (isinstance(value, float) and not math.isfinite(value))
     return None if missing else value.item() if isinstance(value, np.generic) else value
 

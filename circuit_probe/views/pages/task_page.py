@@ -1,102 +1,183 @@
-"""The page of a task's report: the task in words, the figure of its circuit, and the tables."""
+"""The page of a task's circuit: the task in words, the circuit's figure, and the tables."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
 
-from circuit_probe.views.canvas import EDGES, ROLES
-from circuit_probe.views.diagrams.diagram_layout import (
-    NODE_HEIGHT,
-    NODE_WIDTH,
-    DrawnEdge,
-    Point,
-    lay_out,
+from circuit_probe.inputs.tasks.builtin_tasks import ABOUT
+from circuit_probe.views.diagrams.edges import edge_drawing
+from circuit_probe.views.diagrams.groups import group_drawing, has_groups
+from circuit_probe.views.pages.page_data import MOST_STOPS, RecordedPair, Section, render, start_of
+
+_METRICS = {
+    "logit_diff": "the answer's log-probability minus the wrong one's",
+    "prob_diff": "the answers' probability minus the wrong ones'",
+    "log_prob": "the answer's log-probability",
+    "kl": "the negative KL divergence from the clean prediction",
+}
+_ANY_TASK = "To give each clean prompt's answer, where its corrupt twin gives no reason to."
+_POSITIONS = {
+    "system": "the system message",
+    "user": "the user's last message",
+    "reply": "the reply so far",
+    "end": "the prompt's last token",
+}
+_TABLES = {
+    "checks": (
+        "The circuit and its controls",
+        "Faithfulness on held-out pairs: of the circuit, of every edge but the circuit's, of "
+        "random connected circuits of its size, and of the circuit with each edge kept only where "
+        "it acts. 1 is the whole model, and 0 is no edge at all.",
+    ),
+    "groups": (
+        "Groups",
+        "effect is lost when the whole group leaves the circuit, and model_effect when it takes "
+        "its corrupt output in the whole model.",
+    ),
+    "group_edges": (
+        "Connections between groups",
+        "Each row is an arrow of the figure, from position to target_position. effect is lost when "
+        "all its edges leave the circuit together.",
+    ),
+    "nodes": (
+        "Nodes",
+        "effect is in the circuit, and model_effect in the whole model. position is where a node "
+        "matters most, and attends_to where it reads from there.",
+    ),
+    "edges": (
+        "Edges",
+        "effect is lost when that one edge leaves the circuit.",
+    ),
+    "left_out": ("Left out", "What matters in the whole model, and is not in the circuit."),
+    "curve": (
+        "Size and faithfulness",
+        "On the held-out pairs. error is the mean size of a pair's miss, as a share of the gap.",
+    ),
+    "scores": (
+        "The ranking of all edges",
+        "rank is the search's estimate, with 1 the best. size is that of the smallest circuit that "
+        "holds the edge.",
+    ),
+}
+_NO_MODEL = (
+    "This page was written with no model. For attention, effects by position and maps of "
+    "patching, call cp.report(model, path, circuit=circuit)."
 )
-from circuit_probe.views.diagrams.group_diagram import group_drawing
-from circuit_probe.views.diagrams.group_plan import has_groups
-from circuit_probe.views.drawable import TaskCircuitLike
-from circuit_probe.views.pages.page_data import RecordedPair, Section
-from circuit_probe.views.pages.pages import render
-
-_MOST_STOPS = 24  # Of the slider, since each stores a diagram.
+_NO_TASK = "This page was written with no model and no task, so it has only edges and their ranks."
 
 
-def task_page(
-    circuit: TaskCircuitLike,
-    sections: Sequence[Section],
-    maps: Sequence[Section],
-    pairs: Sequence[RecordedPair],
-    notes: Mapping[str, str],
-) -> str:
-    """`maps` are tables of `cp.patch`, which are drawn as well as listed."""
-    tables = {section.name: section for section in (*sections, *maps)}
+@dataclass
+class Measurements:
+    """What a report measures on the model, beyond the circuit."""
+
+    task: Any
+    decode: Callable[[list[int]], str] = lambda ids: " ".join(map(str, ids))
+    sections: list[Section] = field(default_factory=list)
+    maps: list[Section] = field(default_factory=list)
+    """Tables of `cp.patch`, which are drawn as well as listed."""
+    attention: list[RecordedPair] = field(default_factory=list)
+    notes: dict[str, str] = field(default_factory=dict)
+
+
+def task_page(circuit: Any, measured: Measurements | None = None) -> str:
+    """With nothing `measured`, the page has only what the circuit holds."""
+    stored = "" if measured else _NO_MODEL if len(circuit.pairs) else _NO_TASK
+    measured = measured or Measurements(circuit.task)
+    tables = circuit.tables | {"scores": circuit.scores[["source", "target", "rank", "size"]]}
+    own = [Section(name, *words, tables[name]).within() for name, words in _TABLES.items()]
+    sections = [_pairs(circuit, measured), *own, *measured.sections, *measured.maps]
+
     ends = pd.concat([circuit.edges["source"], circuit.edges["target"], circuit.scores["source"]])
     named = ends.drop_duplicates().astype(str).str.split(".").str[0]
     sentences, groups = circuit.sentences(), list(circuit.groups.itertuples())
+    name, model = getattr(measured.task, "name", None), circuit.attrs.get("model")
+    about, meanings = ABOUT.get(name or "", (_ANY_TASK, {}))
+    meanings = _POSITIONS | meanings
     return render(
         "task.html",
-        model=circuit.attrs.get("model") or "A stored circuit",
-        attrs={"versions": None} | circuit.attrs,
-        sentences=sentences,
-        group_of={s: row.group for s in sentences for row in groups if s.endswith(row.sentence)},
-        drawing=group_drawing(circuit) if has_groups(circuit) else None,
-        sections=tables,
-        maps=maps,
-        notes=notes,
-        data={
+        [section for section in sections if len(section.table)],
+        {
             "example": circuit.example or None,
             "modelNodes": list(circuit.attrs.get("model_nodes") or named),
-            "tables": {name: section.packed() for name, section in tables.items()},
-            "maps": [section.name for section in maps],
+            "groups": group_drawing(circuit).packed() if has_groups(circuit) else None,
             "stops": _stops(circuit),
-            "pairs": {pair.index: pair.packed() for pair in pairs},
-            "notes": {"positions": notes["positions"]},
-            "style": {"roles": ROLES, "edges": EDGES, "node": [NODE_WIDTH, NODE_HEIGHT]},
+            "maps": [section.name for section in measured.maps],
+            "pairs": {pair.index: pair.packed() for pair in measured.attention},
+            "notes": {"positions": measured.notes.get("positions", "")},
         },
+        title=f"{model}: the circuit for {name or 'a task'}" if model else "A stored circuit",
+        attrs=circuit.attrs,
+        sentences=sentences,
+        opens={s: row.group for s in sentences for row in groups if s.endswith(row.sentence)},
+        positions={at: meanings[at] for at in circuit.example.get("names", ()) if at in meanings},
+        maps=measured.maps,
+        notes=measured.notes | _method(circuit) | {"task": about, "stored": stored},
     )
 
 
-def _stops(circuit: TaskCircuitLike) -> list[dict[str, Any]]:
-    """The sizes that the slider stops at, each with its diagram."""
+def worst_first(circuit: Any) -> pd.DataFrame:
+    """The pairs, by how far the circuit falls short of the model. Doing better is no fault."""
+    pairs = circuit.pairs.assign(miss=circuit.pairs["circuit"] - circuit.pairs["clean"])
+    upright = circuit.attrs.get("clean", 1) >= circuit.attrs.get("corrupt", 0)
+    return pairs.sort_values("miss", ascending=upright, kind="stable")
+
+
+def _pairs(circuit: Any, measured: Measurements) -> Section:
+    """The worst first, so that a cut keeps the failures."""
+
+    def text(prompt: Any) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        if isinstance(prompt[0], dict):
+            return "\n".join(f"{message['role']}: {message['content']}" for message in prompt)
+        return measured.decode(prompt)
+
+    table = worst_first(circuit)
+    for side in ("clean", "corrupt") if measured.task is not None else ():
+        prompts = getattr(measured.task, side)
+        texts = [start_of(text(prompts[index])) for index in table["prompt_index"]]
+        table[f"{side}_prompt"] = pd.Series(texts, table.index, dtype=object)
+    about = "Each pair's metric, the worst first. miss is the circuit's minus the whole model's."
+    if not circuit.found:
+        about, table = "Each pair's metric.", table.drop(columns=["circuit", "miss"])
+    first = ("prompt_index", "clean_prompt", "miss")
+    return Section("pairs", "Pairs", about, table, first).within()
+
+
+def _method(circuit: Any) -> dict[str, str]:
+    """The metric and its terms, for the top of the page; and the method, for its foot."""
+    attrs, n_pairs = circuit.attrs, len(circuit.pairs)
+    if not n_pairs:
+        return {"method": "read from a file"}
+    metric = attrs["settings"]["metric"]
+    stated = (
+        f"This is one of {n_pairs:,} pairs; its prompts differ where underlined. The metric is "
+        f"{_METRICS.get(metric, 'a function that the task gives')}: on average "
+        f"{attrs['clean']:.2f} on clean prompts and {attrs['corrupt']:.2f} on corrupt ones. The "
+        f"gap is their difference, {attrs['clean'] - attrs['corrupt']:.2f}. Effects and "
+        "faithfulness are shares of the gap: 0 is none of it, and 1 is all."
+    )
+    method = f"{n_pairs:,} pairs, by {metric}"
+    if circuit.found:
+        method += f"; effects are exact, on {attrs['n_effect_pairs']} held-out pairs"
+    return {"metric": stated, "method": method}
+
+
+def _stops(circuit: Any) -> list[dict[str, Any]]:
+    """The sizes that the slider stops at, each with its drawing."""
     sizes, found = sorted(set(circuit.curve["size"]) - {0}), len(circuit.edges)
     stops = []
-    for size in sorted({*sizes[:: -(-len(sizes) // _MOST_STOPS) or 1], found} - {0}):
+    for size in sorted({*sizes[:: -(-len(sizes) // MOST_STOPS) or 1], found} - {0}):
         exact = size == found and bool(circuit.edges["effect"].notna().all())
         edges = circuit.edges if exact else circuit.at(size)
         if size == found and not exact:
             edges = circuit.edges[["source", "target"]].merge(circuit.scores, how="left")
+        # Where a node acts was measured in the circuit that was found, and in no other.
+        drawing = edge_drawing(edges, circuit.nodes if exact else circuit.nodes[["label", "role"]])
         facts = {"size": int(size), "found": bool(size == found), "exact": bool(exact)}
-        stops.append(facts | _packed_diagram(edges, "effect" if exact else "score"))
+        stops.append(facts | {"drawing": drawing.packed()})
     return stops
-
-
-def _packed_diagram(edges: pd.DataFrame, column: str) -> dict[str, Any]:
-    """A layout as the page's script draws it, with y downwards. Each edge carries `column`."""
-    values = dict(
-        zip(zip(edges["source"], edges["target"], strict=True), edges[column], strict=True)
-    )
-    # A score says only which edge is better than which, so its rank sets the width.
-    # The more edges there are, the smaller the share of them that can be wide.
-    by_rank = edges[column].astype(float).rank(pct=True) ** min(1 + len(edges) / 20, 12)
-    strengths = edges[column] if column == "effect" else by_rank
-    layout = lay_out(edges.assign(effect=strengths))
-
-    def path(points: Sequence[Point]) -> str:
-        return " ".join(f"{x:.0f} {layout.height - y:.0f}" for x, y in points)
-
-    def packed(edge: DrawnEdge) -> list[object]:
-        value = values[edge.source, edge.target]
-        number = None if pd.isna(value) else float(f"{value:.6g}")
-        curve = f"M{path(edge.curve[:1])}C{path(edge.curve[1:])}"
-        return [edge.source, edge.node, edge.input, number, round(edge.strength, 2), curve]
-
-    return {
-        "width": layout.width,
-        "height": layout.height,
-        "layers": [[layer, layout.height - y] for layer, y in layout.layers.items()],
-        "nodes": [[n, round(x), round(layout.height - y)] for n, (x, y) in layout.nodes.items()],
-        "edges": list(map(packed, layout.edges)),
-    }

@@ -12,7 +12,7 @@ from figures import drawn
 from plain_effects import PlainHooks, assert_sums, value_of
 
 import circuit_probe as cp
-from circuit_probe.analyses.predictions.explanation import _joined
+from circuit_probe.analyses.predictions.explanation import _pieces
 
 TABLES = ("nodes", "edges", "tokens", "checks", "examples")
 SAMPLE = Path(__file__).parents[2] / "formats" / "circuits" / "prediction_v1.json"
@@ -84,7 +84,7 @@ def test_the_prompt_is_quoted_as_typed_and_a_lone_byte_by_its_value(wired, promp
     why = cp.explain_prediction(wired, prompt, first_byte, max_nodes=3)
     assert why.sentences()[0].startswith(f'After "{prompt}", wired-2l gives "<0xE6>"')
     assert "\ufffd" not in str(why) + "".join(why.nodes["promotes"].sum())
-    assert _joined(why.tokens[1:]) == prompt  # As it is rebuilt for a file of the first version.
+    assert "".join(_pieces(why.tokens)[1:]) == prompt  # As for a file of the first version.
 
 
 def test_each_neuron_gets_its_top_examples(with_corpus):
@@ -116,7 +116,8 @@ def test_it_is_stored_and_read_back_whole(repeat, with_corpus, tmp_path):
 
 def test_a_file_of_the_first_version_still_opens(repeat):
     stored = cp.read_circuit(SAMPLE)
-    assert str(stored) == str(repeat) and stored.edges["steers"].equals(repeat.edges["steers"])
+    assert str(stored) == str(repeat)
+    assert stored.edges.query("steers")["source"].tolist() == ["embed", "L0H0"]
     assert drawn(cp.plot_circuit(stored)).texts
 
 
@@ -169,6 +170,17 @@ def test_a_prediction_that_no_node_changes_has_none(wired, tmp_path):
 def test_bad_input_is_refused_with_its_cause(wired, prompt, options, message):
     with pytest.raises(cp.InputError, match=message):
         cp.explain_prediction(wired, prompt, **options)
+
+
+def test_a_space_on_the_wrong_side_is_refused_with_the_mended_text():
+    for prompt, options, mended in (
+        ("if value ", {}, "Write 'if value'"),
+        ("if value ", {"token": " is"}, "'if value', followed by ' is'"),
+        ("if value", {"token": " is", "against": "in"}, "against 'in' has no leading space"),
+    ):
+        with pytest.raises(cp.InputError, match=mended):
+            cp.explain_prediction("toy-2l", prompt, **options)
+    assert cp.explain_prediction("toy-2l", "f(", "x", max_nodes=1).token == "x"
 
 
 def test_too_many_patterns_and_a_model_with_no_stream_are_refused():

@@ -8,7 +8,7 @@ from pages import HOSTILE, cells, downloaded, on_screen, opened, strongest_key
 from playwright.sync_api import expect
 
 import circuit_probe as cp
-from circuit_probe.views.pages.pages import induction_page
+from circuit_probe.views.pages.pages import result_page
 
 PROMPT = "def spam(eggs): return spam(eggs)"
 PROMPTS = ["a b", PROMPT, "x = y" * 90, *(f"f({n}) + f({n})" for n in range(17))]
@@ -104,7 +104,7 @@ def test_a_head_shows_both_criteria_and_a_suppressor_is_named(
         assert page.get_attribute("[data-head=L1H2]", "title") == f"L1H2: {row.direct_logit:.3f}"
     wired.blocks[1].attn.W_O.data.neg_()
     with opened(browser, cp.report(wired, tmp_path / "r.html")) as page:
-        assert page.inner_text("#chosen") == "L1H0: suppressor" and page.is_visible(".diagram")
+        assert page.inner_text("#chosen") == "L1H0: suppressor" and page.is_visible("#figure")
 
 
 def test_the_loss_by_token_is_that_of_ablating_the_induction_heads(browser, report, heads):
@@ -151,7 +151,7 @@ def test_a_view_comes_back_whole_by_link_by_back_and_from_a_saved_page(browser, 
 
 @pytest.mark.parametrize("width", [1280, 400])
 def test_the_words_agree_with_the_tables_and_a_choice_comes_into_view(browser, report, width):
-    with opened(browser, report, "head=L0H5&open.heads=1", width) as page:
+    with opened(browser, report, "open.heads=1&head=L0H5", width) as page:
         assert on_screen(page, "#chosen")
         said, edges = page.inner_text(".finding"), cells(page, "[data-table=edges]")
         assert f"Rejected: {sum(kind == '' for _, _, kind, *_ in edges)}." in said
@@ -175,8 +175,33 @@ def test_the_words_agree_with_the_tables_and_a_choice_comes_into_view(browser, r
 
         page.locator("[data-table=edges] th button").last.focus()
         for _ in range(page.locator("[data-table=edges] th").count() - 1):
-            page.keyboard.press("Shift+Tab")
+            page.keyboard.press("ArrowLeft")
             assert on_screen(page, ":focus")
+        assert page.get_attribute(":focus", "aria-label") == "source_label"
+
+
+def test_an_arrow_key_is_a_step_for_back_and_a_link_opens_at_its_view(browser, report):
+    with opened(browser, report, "head=L0H5", 400) as page:
+        page.focus("[data-head=L0H5]")
+        for key in ("ArrowRight", "ArrowDown"):
+            page.keyboard.press(key)
+        page.go_back()
+        expect(page.locator("#chosen")).to_contain_text("L0H6")
+        page.select_option("#loss", "loss")
+        link = page.url.partition("#")[2]
+    for view, shown in ((link, "#losses"), ("prompt=1&token=3", "#attention")):
+        with opened(browser, report, view, 400) as page:
+            assert on_screen(page, shown) and f"#{page.get_attribute(':focus', 'id')}" == shown
+
+
+def test_any_result_has_a_page_with_no_model(browser, tmp_path, wired):
+    task = cp.Task([[0, 3], [0, 4]], [[0, 5], [0, 6]], [1, 1], [2, 2])
+    neurons = cp.find_neurons(tiny("gpt2"), task)
+    for result in (cp.find_induction_circuit(wired, n_sequences=2), neurons):
+        cp.export(result, tmp_path / "r.html")
+        with opened(browser, tmp_path / "r.html", width=400) as page:
+            assert page.inner_text(".headline") == result.sentences()[0]
+            assert page.locator("[data-table] tbody tr").count() and page.is_visible("#figure, img")
 
 
 @pytest.mark.parametrize("width", [1280, 400])
@@ -215,15 +240,15 @@ def test_bytes_and_spaces_are_shown_alike_in_every_view(browser, wired_report):
 
 def test_the_footer_says_on_how_many_sequences_an_edge_was_tested(wired):
     circuit = cp.find_induction_circuit(wired, n_sequences=4)
-    assert "of which" not in induction_page(circuit, [], [], [], {})
+    assert "of which" not in result_page(circuit)
     circuit.heads.attrs["settings"]["n_sequences_per_head"] = 2
-    assert "of which 2 were used for each edge" in induction_page(circuit, [], [], [], {})
+    assert "of which 2 were used for each edge" in result_page(circuit)
 
 
 def test_a_report_made_inside_an_edit_says_so(wired):
     with cp.edited(wired, cp.Edit("L0H1", scale=0)):
         circuit = cp.find_induction_circuit(wired, n_sequences=2)
-    said = induction_page(circuit, [], [], [], {}).partition("Measured inside cp.edited")[2]
+    said = result_page(circuit).partition("Measured inside cp.edited")[2]
     assert "L0H1" in said.partition("</p>")[0]
 
 
@@ -274,7 +299,7 @@ def test_a_hostile_prompt_and_model_name_appear_as_text(browser, wired_report):
 def test_any_model_gets_a_report_that_fits_a_narrow_window(browser, tmp_path, model, monkeypatch):
     large_vocabulary = "NeoX" in type(model).__name__
     if large_vocabulary:
-        monkeypatch.setattr("circuit_probe.jobs.reports.report_weights._FULL_SEARCH_PAIRS", 0)
+        monkeypatch.setattr("circuit_probe.jobs.reports.induction_report._FULL_SEARCH_PAIRS", 0)
     with opened(browser, cp.report(model, tmp_path / "r.html"), width=360) as page:
         assert "induction" in page.inner_text(".headline")
         assert page.locator("[data-table] tbody tr").count() > 0

@@ -9,8 +9,26 @@ function picker(name, options, initial = options[0][0], resets = {}, shownIn) {
   view([name], () => (byId(name).value = state[name]));
 }
 
-function checkbox(name, initial) {
-  field(name, initial ? "1" : "0", ["0", "1"]);
+// A slider over `values`, which count `noun`s. `also(value)` gives other fields that must change.
+// A drag is one step for Back.
+function slider(name, values, initial, noun, also = () => ({})) {
+  const input = byId(name);
+  field(name, initial, values, "circuit");
+  input.max = values.length - 1;
+  input.addEventListener("input", () => preview({ ...also(values[input.value]), [name]: values[input.value] }));
+  input.addEventListener("change", () => update({}));
+  view([name], () => ([input.value, input.ariaValueText] = [values.indexOf(state[name]), counted(Number(state[name]), noun)]));
+}
+
+// `changes()` gives the fields that it sets.
+function link(text, changes) {
+  const button = element("button", { type: "button", class: "link" }, text);
+  button.addEventListener("click", () => follow(changes()));
+  return button;
+}
+
+function checkbox(name, initial, shownIn) {
+  field(name, initial ? "1" : "0", ["0", "1"], shownIn);
   byId(name).addEventListener("change", () => update({ [name]: byId(name).checked ? "1" : "0" }));
   view([name], () => (byId(name).checked = state[name] === "1"));
 }

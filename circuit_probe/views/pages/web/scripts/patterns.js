@@ -5,7 +5,7 @@ if (data.recordings.length) {
   labels.sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
   picker("head", labels.map((label) => [label, label]));
   picker("prompt", data.recordings.map(({ index, text }) => [String(index), `${index}: ${excerpt(text, 44)}`]), undefined, { token: "" });
-  attentionFields(data.weighted);
+  attentionFields(data.weighted, data.recordings);
   attentionPanel("", ["head", "prompt"], () => {
     const recording = data.recordings.find(({ index }) => String(index) === state.prompt);
     const absent = `${state.head} was not recorded on this prompt: its forward pass stopped early.`;

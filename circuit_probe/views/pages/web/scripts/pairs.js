@@ -18,9 +18,11 @@ function pairSide(side, other) {
   const shown = { head, text: chosenPair()[`${side}_prompt`] ?? "", absent: whyNoAttention(head) };
   if (!pair) return shown;
   const { position } = nodeFacts(head);
-  const query = isMissing(position) ? undefined : indexOf(position, pair.positions, pair.clean.tokens.length);
+  const named = Object.hasOwn(pair.positions, position) ? pair.positions[position] : pair.positions.end;
+  const query = isIndex(position) ? Number(position) + (position < 0 ? pair.positions.end + 1 : 0) : named;
   const marked = differing(pair[side].tokens, pair[other].tokens);
-  return { ...shown, recording: pair[side], twin: pair[other], marked, query: side === "clean" ? query : pair.twins[query] };
+  const own = { recording: pair[side], twin: pair[other], fromTwin: pair.twins[side], marked };
+  return { ...shown, ...own, query: side === "clean" ? query : pair.twins.corrupt[query] };
 }
 
 function pairAttention() {
@@ -28,7 +30,7 @@ function pairAttention() {
   const first = pairs.find((pair) => pair.prompt_index === data.example?.prompt_index) ?? pairs[0];
   picker("pair", options, String(first.prompt_index), { token: "" }, "attention-title");
   if (byId("weighted")) {
-    attentionFields(false);
+    attentionFields(false, Object.values(data.pairs).map(({ clean }) => clean), "attention-title");
     view(["group", "node"], () => show("attention-title", isHead(shownHead()) && inModel(shownHead()) ? `Attention of ${shownHead()}` : "Attention"));
   }
   attentionPanel("clean-", ["group", "node", "pair"], () => pairSide("clean", "corrupt"));
@@ -54,6 +56,34 @@ function pairChart() {
     });
     return [shape("path", { class: "guide", d: `M${x(low)} ${y(low)}L${x(high)} ${y(high)}` }), ...dots];
   });
-  for (const dot of dots) dot.addEventListener("click", () => go({ pair: dot.dataset.pair, token: "" }));
+  for (const dot of dots) dot.addEventListener("click", () => follow({ token: "", pair: dot.dataset.pair }));
   view(["pair"], () => dots.forEach((dot) => dot.classList.toggle("chosen", dot.dataset.pair === state.pair)));
+}
+
+// A map of one table of patching: layers by heads, or nodes by positions.
+
+function patchingMap(name) {
+  const rows = records(name);
+  const byPosition = "position" in rows[0];
+  const place = ({ position, token }) => (!isIndex(position) || isMissing(token) ? readable(String(position)) : `${position} ${visible(token)}`);
+  const cells = rows.map((row) => (byPosition ? { row: row.label, column: place(row) } : { row: `L${row.layer}`, column: `H${row.head}` }));
+  const titles = rows.map((row) => `${row.label}${byPosition ? ` at ${place(row)}` : ""}: ${withError(row, "effect")}`);
+
+  // A head is a node of the circuit. Any other cell is only read.
+  const choice = byPosition ? `cell.${name}` : "node";
+  const keys = rows.map((row, index) => (byPosition ? String(index) : row.label));
+  if (byPosition) field(choice, "", keys, name);
+  const changes = (index) => (byPosition ? { [choice]: keys[index] } : nodeChoice(keys[index]));
+  const buttons = heatGrid(name, cells, (index, apply) => (byPosition || apply === update ? update : follow)(changes(index)));
+  const scale = centredScale(rows.map((row) => row.effect));
+  rows.forEach(({ effect, effect_sem }, index) => {
+    const noise = Math.abs(effect) <= 2 * effect_sem;
+    paintCell(buttons[index], scale, noise ? effect / 8 : effect, titles[index]);
+    buttons[index].classList.toggle("pale", noise);
+  });
+  show(`${name}-legend`, scale.legend("share of the gap"));
+  view([choice], () => {
+    markChosen(buttons, keys.indexOf(state[choice]));
+    show(`${name}-readout`, titles[keys.indexOf(state[choice])] ?? "Choose a cell to read it.");
+  });
 }
