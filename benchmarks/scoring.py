@@ -16,7 +16,7 @@ SCORES = ["previous_token", "duplicate_token", "induction"]
 
 
 def toy() -> None:
-    _compare("toy", 32, 101, rounds=21, cache=12, expert=1.5)
+    _compare("toy", 32, 101, rounds=21, cache=12, expert=1.25)
 
 
 def short() -> None:

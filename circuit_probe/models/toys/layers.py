@@ -138,7 +138,7 @@ class ToyAttention(nn.Module):
         if cfg.use_attn_result:
             result = self.hook_result(torch.einsum("bphe,hed->bphd", z, self.W_O))
             return result.sum(-2) + self.b_O
-        return F.linear(z.flatten(-2), self.W_O.flatten(0, 1).T.contiguous(), self.b_O)
+        return F.linear(z.flatten(-2), self.W_O.flatten(0, 1).T, self.b_O)
 
     def _attend(
         self, q: PerHead, k: PerHead, v: PerHead, mask: Bool[Tensor, "batch pos"] | None
@@ -166,8 +166,8 @@ def _project(
 ) -> PerHead:
     if x.ndim == 4:
         return torch.einsum("bphd,hde->bphe", x, weight) + bias
-    # Flattening copies the weight either way, and a product is fastest with this layout.
-    return F.linear(x, weight.mT.flatten(0, 1), bias.flatten()).unflatten(-1, bias.shape)
+    matrix = weight.transpose(0, 1).flatten(1)  # A copy, and in this order a quick one.
+    return F.linear(x, matrix.T, bias.flatten()).unflatten(-1, bias.shape)
 
 
 class ToyBlock(nn.Module):

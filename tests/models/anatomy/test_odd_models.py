@@ -41,21 +41,21 @@ def test_resized_embeddings_ask_for_the_tokenizer_unless_it_was_given(tmp_path):
     models = [cp.load(tmp_path), cp.load(tmp_path, tokenizer=tokenizer)]
     for each in models:
         each.resize_token_embeddings(len(tokenizer) + 1, mean_resizing=False)
-    with pytest.warns(UserWarning, match="tokenizer="):
+    with pytest.raises(cp.InputError, match="tokenizer="):
         cp.score_heads(models[0], "a new a new")
     cp.score_heads(models[0], "a new a new", tokenizer=tokenizer)
     assert_scores(cp.score_heads(models[1], "a new a new"), cp.score_heads(models[1], [1, 8, 1, 8]))
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_attribution_uses_a_tokenizers_mask_and_warns_of_padding_without_one(side):
+def test_attribution_uses_a_tokenizers_mask_and_refuses_padding_without_one(side):
     model, tokenizer = tiny("gpt2"), letters(padding_side=side)
-    given = tokenizer(["a b c", "a b"], padding=True, return_tensors="pt")
-    alone = [model(torch.tensor([ids])).logits[0, -1, 4].item() for ids in ([1, 2, 3], [1, 2])]
+    given = tokenizer(["a b c d", "a b"], padding=True, return_tensors="pt")
+    alone = [model(torch.tensor([ids])).logits[0, -1, 4].item() for ids in ([1, 2, 3, 4], [1, 2])]
     assert cp.attribute_logits(model, given, 4)["logit"].sum() == pytest.approx(
         np.mean(alone), 1e-4
     )
-    with pytest.warns(UserWarning, match="look padded"):
+    with pytest.raises(cp.InputError, match="looks like padding"):
         cp.attribute_logits(model, given["input_ids"], 4, tokenizer=tokenizer)
 
 
@@ -138,7 +138,7 @@ def test_an_ablation_whose_site_never_runs_is_an_error():
     layer.forward = lambda x, **k: x if x.shape[1] > 10 else type(layer).forward(layer, x, **k)
     with pytest.raises(cp.UnsupportedModelError, match="never ran"):
         cp.ablate_heads(model, "L1H0", TOKENS, method="zero")
-    with cp.ablated(model, "L1H0", method="zero"), pytest.raises(cp.InputError, match="never ran"):
+    with pytest.raises(cp.InputError, match="never ran"), cp.ablated(model, "L1H0", method="zero"):
         model(TOKENS)
 
 
