@@ -213,7 +213,11 @@ def _lies_under_titles(rows: list[SheetRow], index: int, names: Sequence[str]) -
     top = rows[: _TITLE_ROWS + 2]
     blank_after = [b.line > a.line + a.source.count("\n") for a, b in pairwise(top)]
     set_apart = index > 0 and blank_after[index - 1] and not all(blank_after)
-    narrower = all(each.width < row.width or each.is_prose for each in above)
+    # A row of titles that each span several columns has gaps between them.
+    narrower = all(
+        each.width < row.width or each.is_prose or 2 * each.cells.count("") > row.width
+        for each in above
+    )
     return narrower or set_apart or len(row.cells) == 1
 
 

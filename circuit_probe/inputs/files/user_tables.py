@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import json
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -34,7 +35,8 @@ _MARKDOWN_FENCE = re.compile(rb"```\w*(\r?\n.*\n)```\s*", re.DOTALL)
 _NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 _LIST_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d+)\s*,?""")
-_CONSTANTS = {"": None, "true": True, "false": False}
+_CONSTANTS = {"true": True, "false": False, "inf": math.inf, "-inf": -math.inf}
+_MISSING = ("", "na", "n/a", "nan")
 
 
 @dataclass
@@ -129,7 +131,7 @@ def _value_of(cell: object, decimal_comma: bool) -> object:
     if _NUMBER.fullmatch(number := text.replace("−", "-")) and (decimal_comma or "," not in text):
         is_whole = re.fullmatch(r"[-+]?\d{1,18}", number)
         return int(number) if is_whole else float(number.replace(",", "."))
-    return _CONSTANTS.get(text.lower(), list_in(text))
+    return None if text.lower() in _MISSING else _CONSTANTS.get(text.lower(), list_in(text))
 
 
 def _from_sheet(

@@ -62,6 +62,16 @@ def random_repeats(
     return Prompts(rows, random=True, settings=settings)
 
 
+def period_bounds(period: Any) -> tuple[int, int]:
+    """The shortest and longest block that `period` allows, whatever the model."""
+    bounds = [period[0], period[-1]] if isinstance(period, range) and period else period
+    bounds = [bounds, bounds] if is_integer(bounds) else bounds
+    pair = isinstance(bounds, tuple | list) and len(bounds) == 2 and all(map(is_integer, bounds))
+    if not pair or not 1 <= bounds[0] <= bounds[1]:
+        raise InputError(f"period is {period!r}, but must be a positive integer or (low, high).")
+    return int(bounds[0]), int(bounds[1])
+
+
 def _period_range(period: Any, seq_len: int, room: int, n_ordinary: int) -> tuple[int, int]:
     """The shortest and longest block, for sequences with `room` tokens after their BOS."""
     if n_ordinary < 2:
@@ -70,11 +80,7 @@ def _period_range(period: Any, seq_len: int, room: int, n_ordinary: int) -> tupl
         # It varies, or a head that looks a fixed distance back would pass for an induction head.
         high = min(max(2, (seq_len - 1) // 2), n_ordinary)
         return max(2, min((seq_len - 1) // 4, -(-high // 2))), high
-    bounds = [period[0], period[-1]] if isinstance(period, range) and period else period
-    bounds = [bounds, bounds] if is_integer(bounds) else bounds
-    pair = isinstance(bounds, tuple | list) and len(bounds) == 2 and all(map(is_integer, bounds))
-    if not pair or not 1 <= bounds[0] <= bounds[1]:
-        raise InputError(f"period is {period!r}, but must be a positive integer or (low, high).")
+    bounds = period_bounds(period)
     if bounds[1] >= room:
         raise InputError(
             f"period {period!r} leaves no room for a repeat in seq_len {seq_len}. Use at most "
@@ -85,4 +91,4 @@ def _period_range(period: Any, seq_len: int, room: int, n_ordinary: int) -> tupl
             f"period {period!r} needs more distinct tokens than the model's {n_ordinary} ordinary "
             "ones. Lower it."
         )
-    return int(bounds[0]), int(bounds[1])
+    return bounds

@@ -14,7 +14,7 @@ from circuit_probe.analyses.patching.task_argument import TaskLike
 from circuit_probe.argument_types import PromptsLike, TokenizerLike
 from circuit_probe.errors import InputError, check_choice, check_integer
 from circuit_probe.inputs.files.atomic import user_path
-from circuit_probe.inputs.prompts.encoding import list_prompts
+from circuit_probe.inputs.prompts.containers import list_prompts
 from circuit_probe.inputs.tasks.task import Task
 from circuit_probe.jobs.sweeps.task_source import TaskChoice
 from circuit_probe.tables import make_table
@@ -71,15 +71,6 @@ def distinct_integers(name: str, values: int | Iterable[int] | None, low: int) -
     if not listed:
         raise InputError(f"{name} is empty. Give at least one value.")
     return list(dict.fromkeys(check_integer(f"An entry of {name}", v, low) for v in listed))
-
-
-def period_bounds(period: Any) -> list[int] | None:
-    """`[lowest, highest]`. Whether those fit a model's context is checked with each model."""
-    if period is None:
-        return None
-    bounds = [period[0], period[-1]] if isinstance(period, range) and period else period
-    low, high = bounds if isinstance(bounds, tuple | list) and len(bounds) == 2 else [bounds] * 2
-    return [low := check_integer("period", low), check_integer("period", high, low)]
 
 
 def portable(tokenizer: TokenizerLike | None) -> TokenizerLike | None:

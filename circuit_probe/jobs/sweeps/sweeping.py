@@ -19,12 +19,11 @@ from circuit_probe.engine.options import Options
 from circuit_probe.engine.runs.entry import Model
 from circuit_probe.errors import InputError, check_integer, known_options
 from circuit_probe.inputs.files.atomic import PathLike, user_path
-from circuit_probe.inputs.prompts.repeats import Period
+from circuit_probe.inputs.prompts.repeats import Period, period_bounds
 from circuit_probe.inputs.tasks.task import MetricLike
 from circuit_probe.inputs.tasks.task_checks import LongAnswers, Unequal
 from circuit_probe.jobs.sweeps.arguments import (
     distinct_integers,
-    period_bounds,
     portable,
     what_to_measure,
 )
@@ -125,7 +124,7 @@ def sweep(
     seq_lens = distinct_integers("seq_lens", seq_lens, 4)
     shape: dict[str, Any] = {
         "n_sequences": None if n_sequences is None else check_integer("n_sequences", n_sequences),
-        "period": period_bounds(period),
+        "period": None if period is None else list(period_bounds(period)),
     }
     patching: dict[str, Any] = {
         "metric": metric,
@@ -161,6 +160,7 @@ def sweep(
     )
 
     with store.claimed():
+        store.write_manifest({})
         results = _reusable(bundles, store)
         reused = sum(job.key in results for bundle in bundles for job in bundle.jobs)
         _complete(bundles, results, store, jobs, scheduler)

@@ -85,16 +85,20 @@ def _hold_out(texts: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _read_all(paths: list[Path]) -> list[str]:
+    """Binary files in a folder, such as pictures, are left out. Text must be Unicode."""
     texts, skipped = [], []
     for path in paths:
         try:
             text = read_text(path)
-            if "\0" in text:
-                raise InputError(f"The corpus {path} is not text: it holds NUL bytes.")
-            texts.append(text.replace("\r\n", "\n").replace("\r", "\n"))
         except InputError:
-            if len(paths) == 1:
+            if len(paths) == 1 or not os.access(path, os.R_OK) or b"\0" not in path.read_bytes():
                 raise
+            text = "\0"
+        if "\0" not in text:
+            texts.append(text.replace("\r\n", "\n").replace("\r", "\n"))
+        elif len(paths) == 1:
+            raise InputError(f"The corpus {path} is not text: it holds NUL bytes.")
+        else:
             skipped.append(path.name)
     if skipped:
         warn(f"{len(skipped)} corpus file(s) are not text and were left out, such as {skipped[0]}.")

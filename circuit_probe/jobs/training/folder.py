@@ -3,28 +3,18 @@
 from __future__ import annotations
 
 import hashlib
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-import numpy as np
 import pandas as pd
 import safetensors.torch
 import torch
 
 from circuit_probe.errors import InputError
-from circuit_probe.inputs.files.atomic import (
-    check_writable,
-    locked,
-    visible_files,
-    write_bytes,
-    write_text,
-)
+from circuit_probe.inputs.files.atomic import check_writable, write_bytes
 from circuit_probe.inputs.files.export import export, read_table
-from circuit_probe.inputs.files.text import check_format_version, read_json_object
+from circuit_probe.inputs.files.folders import ResumableFolder
 from circuit_probe.jobs.training.corpus import Corpus
 from circuit_probe.jobs.training.settings import Settings
 from circuit_probe.models.loading import saved
@@ -32,44 +22,31 @@ from circuit_probe.models.loading.sources import local_steps
 from circuit_probe.models.loading.state_files import read_tensors
 from circuit_probe.models.toys.transformer import AttentionOnlyTransformer
 
-FORMAT_VERSION = 1
-RUN, LOG, RESUME, SAMPLE = "run.json", "log.csv", "resume.safetensors", "held_out.jsonl"
+LOG, RESUME, SAMPLE = "log.csv", "resume.safetensors", "held_out.jsonl"
 LOG_COLUMNS = ("step", "loss", "previous_token", "induction", "in_context_score")
 
 
-class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+class RunFolder(ResumableFolder):
+    kind, manifest_name, format_version = "training run", "run.json", 1
+    required: ClassVar = {"settings": dict}
 
-    def check_free(self, settings: Settings, corpus: Corpus) -> None:
+    def check_run(self, settings: Settings, corpus: Corpus) -> None:
         """The folder must be new, empty, this very run's, or that of one that learned nothing."""
-        if (changes := self._changes(settings, corpus)) and self._has_progress():
-            raise InputError(
-                f"{self.path} holds another run ({'; '.join(changes)}). Choose a new folder, "
-                "or give the same settings to resume it."
-            )
-        if not (self.path / RUN).is_file() and self.path.is_dir() and visible_files(self.path):
-            raise InputError(f"{self.path} is not empty and is not a training run. Choose another.")
+        self.check_free()
+        if (stored := self.read_manifest()) and self._has_progress():
+            self.check_same(stored["settings"], asdict(settings))
+            if stored.get("corpus_sha256") != corpus.digest():
+                raise self.mismatch("another corpus")
         if not self.finished:
-            check_writable(self.path / RUN)
+            check_writable(self.path / self.manifest_name)
 
-    @contextmanager
-    def claimed(self, settings: Settings, corpus: Corpus) -> Iterator[None]:
-        """Record the run's settings, and keep other runs out while the block lasts."""
-        with locked(self.path):
-            self.check_free(settings, corpus)
-            record = {
-                "format_version": FORMAT_VERSION,
-                "settings": asdict(settings),
-                "corpus": corpus.name,
-                "corpus_sha256": corpus.digest(),
-            }
-            if not self._has_progress():
-                (self.path / RESUME).unlink(missing_ok=True)
-                write_text(
-                    self.path / RUN, json.dumps(record, indent=2, default=np.generic.item) + "\n"
-                )
-            yield
+    def begin(self, settings: Settings, corpus: Corpus) -> None:
+        """Record the run's settings, once the folder is claimed."""
+        self.check_run(settings, corpus)
+        if not self._has_progress():
+            (self.path / RESUME).unlink(missing_ok=True)
+            text = {"corpus": corpus.name, "corpus_sha256": corpus.digest()}
+            self.write_manifest({"settings": asdict(settings), **text})
 
     @property
     def finished(self) -> bool:
@@ -137,21 +114,6 @@ class RunFolder:
         export(pd.DataFrame(log), self.path / LOG)
         write_bytes(self.path / saved.WEIGHTS, saved.weight_bytes(model))
         (self.path / RESUME).unlink(missing_ok=True)
-
-    def _changes(self, settings: Settings, corpus: Corpus) -> list[str]:
-        """How the run that is recorded here differs from this one."""
-        if not (self.path / RUN).is_file():
-            return []
-        found = read_json_object(self.path / RUN)
-        check_format_version(self.path / RUN, found.get("format_version"), FORMAT_VERSION)
-        if not isinstance(stored := found.get("settings"), dict):
-            raise InputError(f"{self.path / RUN} holds no run's settings. Choose another folder.")
-        changes = [
-            f"{name}={stored.get(name)!r}, not {value!r}"
-            for name, value in asdict(settings).items()
-            if stored.get(name) != value
-        ]
-        return changes + ["another corpus"] * (found.get("corpus_sha256") != corpus.digest())
 
     def _has_progress(self) -> bool:
         return self.finished or any(local_steps(self.path))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -76,26 +77,12 @@ def train(
     """
     if checkpoint_every is None:
         checkpoint_every = min(250, max(1, check_integer("steps", steps) // 10))
-    settings = Settings(
-        n_layers=n_layers,
-        steps=steps,
-        seed=seed,
-        d_model=d_model,
-        n_heads=n_heads,
-        d_head=d_head,
-        n_ctx=n_ctx,
-        vocab_size=vocab_size,
-        normalization_type=normalization_type,
-        positional_embedding_type=positional_embedding_type,
-        repeat_share=repeat_share,
-        batch_size=batch_size,
-        learning_rate=learning_rate,
-        checkpoint_every=checkpoint_every,
-    )
+    arguments = locals()
+    settings = Settings(**{each.name: arguments[each.name] for each in fields(Settings)})
     device = parse_device(device or "auto")
     folder = RunFolder(user_path(out))
     text = read_corpus(corpus, folder.path)
-    folder.check_free(settings, text)
+    folder.check_run(settings, text)
     if not folder.finished:
         tokenizer = train_tokenizer(text.training, vocab_size)
         data = TrainingData(text, tokenizer, settings)
@@ -105,7 +92,8 @@ def train(
             model = AttentionOnlyTransformer(settings.model_config(len(tokenizer)), tokenizer)
             model.token_frequencies = data.frequencies
             initialize(model, seed)
-            with folder.claimed(settings, text), torch.enable_grad():
+            with folder.claimed(), torch.enable_grad():
+                folder.begin(settings, text)
                 _fit(model.to(device), data, settings, folder)
     return load(folder.path, device=device)
 
@@ -171,9 +159,10 @@ def _measure(
     """One row of the log."""
     scores = score_heads(model)
     losses = [model(part, "loss", loss_per_token=True).mean(1) for part in held_out.split(8)]
+    unpadded = {"input_ids": held_out, "attention_mask": torch.ones_like(held_out)}
     return {
         "loss": torch.cat(losses).mean().item(),
         "previous_token": scores["previous_token"].max(),
         "induction": scores["induction"].max(),
-        "in_context_score": in_context_score(model, held_out)["score"].item(),
+        "in_context_score": in_context_score(model, unpadded)["score"].item(),
     }

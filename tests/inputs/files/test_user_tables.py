@@ -21,13 +21,14 @@ ROWS = [dict(zip(EDGES, row, strict=True)) for row in zip(*EDGES.values(), stric
     [
         ("e.csv", ",source,target,position\n0,L0H5,L1H2.k,-1\n1,embed,logits,\n"),
         ("e.csv", "My circuit;;\n\nSource;Target;Position\nL0H5 ;L1H2.k;-1\n;;\nembed;logits;\n"),
+        ("e.csv", "Edge,,,,Where\nsource,target,,,position\nL0H5,L1H2.k,,,-1\nembed,logits,,,NA"),
         ("e.tsv", "source\ttarget\tposition\r\nL0H5\tL1H2.k\t-1\r\nembed\tlogits\t\r\n"),
         ("e.json", json.dumps({"edges": ROWS})),
         ("e.json", json.dumps(EDGES)),
         ("e.json", pd.DataFrame(EDGES).to_json()),
         ("e.jsonl", "\n".join(map(json.dumps, ROWS))),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_table_of_edges_reads_the_same_however_it_was_saved(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode("utf-8-sig"))

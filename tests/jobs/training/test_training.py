@@ -153,11 +153,11 @@ def test_a_bad_corpus_is_named_and_nothing_is_written(tmp_path, text, message):
 
 def test_another_runs_folder_is_never_overwritten(tmp_path, corpus):
     first = cp.train(tmp_path / "run", corpus=corpus, steps=1, **SMALL)
-    with pytest.raises(cp.InputError, match="another run.*seed=0, not 1"):
+    with pytest.raises(cp.InputError, match="another training run.*seed=0, not 1"):
         cp.train(tmp_path / "run", corpus=corpus, steps=1, seed=1, **SMALL)
     with pytest.raises(cp.InputError, match="another corpus"):
         cp.train(tmp_path / "run", corpus=corpus / "json.txt", steps=1, **SMALL)
-    with pytest.raises(cp.InputError, match="not empty"):
+    with pytest.raises(cp.InputError, match="holds other files"):
         cp.train(tmp_path, corpus=corpus, steps=1, **SMALL)
     assert torch.equal(cp.train(tmp_path / "run", corpus=corpus, steps=1, **SMALL).W_E, first.W_E)
 
