@@ -14,6 +14,7 @@ from typing import Any
 
 from circuit_probe.errors import InputError
 from circuit_probe.inputs.files.atomic import user_path
+from circuit_probe.inputs.files.text import json_value
 from circuit_probe.models import toys
 from circuit_probe.models.adapters.selection import adapter_for
 from circuit_probe.models.loading.opening import find_source
@@ -47,7 +48,7 @@ class Bundle:
     loading: dict[str, Any]
     """The options of `cp.load`."""
     options: dict[str, Any]
-    """The shared options of `runtime/options.py`, apart from each job's seed and length."""
+    """The shared options of `engine/options.py`, apart from each job's seed and length."""
     measured: dict[str, Any]
     """The prompts to score, or a task with a circuit or a way to patch."""
     jobs: list[Job] = field(default_factory=list)
@@ -191,7 +192,6 @@ def _file_digest(path: Path) -> str:
 
 
 def _digest(value: Any) -> str:
-    def plain(item: Any) -> Any:
-        return item.tolist() if hasattr(item, "tolist") else str(item)
-
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=plain).encode()).hexdigest()
+    return hashlib.sha256(
+        json.dumps(value, sort_keys=True, default=json_value).encode()
+    ).hexdigest()

@@ -64,12 +64,14 @@ def sweep(
     columns: Mapping[str, str] | str | None = None,
     unequal: Unequal | None = None,
     long_answers: LongAnswers | None = None,
+    reply_tokens: int | None = None,
     jobs: int = 1,
     scheduler: str | None = None,
     n_sequences: int | None = None,
     period: Period = None,
     prepend_bos: bool | None = None,
     truncate: bool = False,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     batch_size: int | None = None,
     config: Mapping[str, Any] | PathLike | None = None,
     tokenizer: TokenizerLike | None = None,
@@ -84,8 +86,8 @@ def sweep(
     that fails goes to `failures.csv`, with a warning, and the rest finish.
 
     Args:
-        models: One or several, or a mapping from names of your choice. A training folder stands
-            for all its checkpoints.
+        models: One model or several, or a mapping from names of your choice. A training folder
+            stands for all its checkpoints.
         out: The folder for the jobs, `scores.parquet` and `summary.csv`.
         steps: Only these checkpoints.
         seeds: Each draws its own random repeats, or its own pairs of a built-in task.
@@ -94,13 +96,18 @@ def sweep(
         task: Patch each head on this `cp.Task`, task file or built-in task, instead of scoring.
         circuit: Test this circuit on the task instead: what `cp.find_circuit` found, a table of
             edges, or the file of either. With no `task`, on the pairs that its search held out.
-        metric: Replaces the task's own.
+        metric: A metric to replace the task's own.
         n_pairs: How many pairs of a built-in task to draw.
-        direction, method: As in `cp.patch`.
-        columns, unequal, long_answers: As in `cp.read_task`. A built-in task takes `unequal`.
+        direction: Which way to patch, as in `cp.patch`.
+        method: How to measure each effect, as in `cp.patch`.
+        columns: A task file's own names for its columns, as in `cp.read_task`.
+        unequal: What to do with twins of different lengths, as in `cp.Task`.
+        long_answers: How to score an answer of several tokens, as in `cp.Task`.
+        reply_tokens: Score each model's own replies, of at most so many tokens.
         jobs: How many processes to use on this machine. −1 is one for each core.
         scheduler: The address of a Dask scheduler, to use its workers instead.
-        n_sequences, period, prepend_bos, truncate, batch_size: As in `cp.score_heads`.
+        n_sequences, period, prepend_bos, truncate, chat_template_kwargs, batch_size: As in
+            `cp.score_heads`.
         config, tokenizer, revision, device, dtype, device_map: As in `cp.load`.
 
     Returns:
@@ -126,16 +133,12 @@ def sweep(
         "n_sequences": None if n_sequences is None else check_integer("n_sequences", n_sequences),
         "period": None if period is None else list(period_bounds(period)),
     }
-    patching: dict[str, Any] = {
-        "metric": metric,
-        "n_pairs": n_pairs,
-        "direction": direction,
-        "method": method,
-    }
-    patching |= {"columns": columns, "unequal": unequal, "long_answers": long_answers}
+    patching: dict[str, Any] = {"direction": direction, "method": method}
+    patching |= {"metric": metric, "n_pairs": n_pairs, "columns": columns, "unequal": unequal}
+    patching |= {"long_answers": long_answers, "reply_tokens": reply_tokens}
     repeats = {"seeds": None if seeds == [0] else seeds, "seq_lens": seq_lens, **shape}
     options: dict[str, Any] = shape | {"prepend_bos": prepend_bos, "truncate": truncate}
-    options["batch_size"] = batch_size
+    options |= {"batch_size": batch_size, "chat_template_kwargs": chat_template_kwargs}
     measured = what_to_measure(prompts, task, circuit, patching, repeats, options)
     drawn = measured["task"].is_named if "task" in measured else prompts is None
     lengths: Sequence[int | None] = seq_lens or (None,)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from circuit_probe.analyses.patching.task_argument import TaskLike, make_task
@@ -12,50 +12,50 @@ from circuit_probe.engine.runs.entry import Model
 from circuit_probe.errors import InputError, check_choice, check_integer, nearest
 from circuit_probe.inputs.files.atomic import user_path
 from circuit_probe.inputs.tasks.builtin_tasks import MAX_PAIRS, TASK_NAMES
-from circuit_probe.inputs.tasks.task import MetricLike, Task, read_task
-from circuit_probe.inputs.tasks.task_checks import LongAnswers, Unequal
+from circuit_probe.inputs.tasks.task import Task, read_task
+from circuit_probe.inputs.tasks.task_checks import Unequal
 from circuit_probe.inputs.tasks.task_ids import METRICS
 
 
 @dataclass(frozen=True)
 class TaskChoice:
     task: Task | str
-    metric: MetricLike | None = None
     n_pairs: int | None = None
-    unequal: Unequal | None = None
+    changes: dict[str, Any] = field(default_factory=dict)
+    """For a name, the arguments of `_changed`."""
 
     @classmethod
     def of(
         cls,
         task: TaskLike,
-        metric: MetricLike | None = None,
+        *,
         n_pairs: int | None = None,
         columns: Mapping[str, str] | str | None = None,
-        unequal: Unequal | None = None,
-        long_answers: LongAnswers | None = None,
+        chat: bool | None = None,
+        **options: Any,
     ) -> TaskChoice:
         """Check the arguments, and read a file, with no need for a model.
 
-        `metric`, `unequal` and `long_answers` replace the task's own.
+        `options` are keywords of `Task`, such as `metric`, which replace the task's own unless
+        they are `None`. `chat` makes each text a user's message.
         """
-        given: dict[str, Any] = {"metric": metric, "unequal": unequal, "long_answers": long_answers}
-        if not (metric is None or callable(metric)):
-            check_choice("metric", metric, METRICS)
+        given = {name: value for name, value in options.items() if value is not None}
+        if "metric" in given and not callable(given["metric"]):
+            check_choice("metric", given["metric"], METRICS)
         if isinstance(task, str) and task in TASK_NAMES:
-            if columns is not None or long_answers is not None:
+            if columns is not None or "long_answers" in given:
                 raise InputError(
                     "columns and long_answers describe your own pairs, so they do not apply to "
                     f"the built-in task {task!r}. Leave them out."
                 )
-            check_choice("unequal", unequal, (None, *get_args(Unequal)))
+            check_choice("unequal", given.get("unequal"), (None, *get_args(Unequal)))
             n_pairs = None if n_pairs is None else check_integer("n_pairs", n_pairs, 1, MAX_PAIRS)
-            return cls(task, metric, n_pairs, unequal)
+            return cls(task, n_pairs, given | ({"chat": True} if chat else {}))
         if isinstance(task, Task):
             if columns is not None:
                 raise InputError("columns names the columns of a task's file, and this is a Task.")
-            task = _changed(task, **given)
         elif isinstance(task, str | os.PathLike) and user_path(task).suffix:
-            task = read_task(task, columns=columns, **given)
+            task, given = read_task(task, columns=columns, **given), {}
         else:
             raise InputError(
                 f"The task is {task!r:.60}, but must be a Task, a file of pairs, or one of "
@@ -63,7 +63,7 @@ class TaskChoice:
             )
         if n_pairs is not None:
             raise InputError("n_pairs applies to a named task. Yours has its pairs already.")
-        return cls(task)
+        return cls(_changed(task, bool(chat), **given))
 
     @property
     def is_named(self) -> bool:
@@ -74,32 +74,37 @@ class TaskChoice:
         """Its part of a job's key. `None` if the metric is a function, which no key can cover."""
         if isinstance(self.task, Task):
             return self.task.digest()
-        newer = [] if self.unequal is None else [self.unequal]  # Stored jobs keep their keys.
-        return None if callable(self.metric) else [self.task, self.metric, self.n_pairs, *newer]
+        return None if callable(self.changes.get("metric")) else self.settings
 
     @property
     def settings(self) -> dict[str, Any]:
         """For a table's `attrs`."""
         if isinstance(self.task, Task):
-            options = {k: v for k, v in self.task.arguments().items() if isinstance(v, str)}
+            options = {k: v for k, v in self.task.arguments().items() if isinstance(v, str | int)}
             return options | {"task": self.task.name, "metric": self.task.metric_name}
-        metric = "function" if callable(self.metric) else self.metric
-        unequal = {} if self.unequal is None else {"unequal": self.unequal}
-        return {"task": self.task, "metric": metric, "n_pairs": self.n_pairs} | unequal
+        changes = {k: "function" if callable(v) else v for k, v in self.changes.items()}
+        return {"task": self.task, "metric": None, "n_pairs": self.n_pairs} | changes
 
     def fitted(self, model: Model, **options: Any) -> Task:
         """The task, drawn for this model if it is a name. `options` are those of `make_task`."""
         if isinstance(self.task, Task):
             return self.task
         options |= {} if self.n_pairs is None else {"n": self.n_pairs}
-        drawn = make_task(self.task, model, **options)
-        return _changed(drawn, metric=self.metric, unequal=self.unequal)
+        return _changed(make_task(self.task, model, **options), **self.changes)
 
 
-def _changed(task: Task, **options: Any) -> Task:
-    """The same pairs, with those of these options that are not `None`."""
-    if not (given := {name: value for name, value in options.items() if value is not None}):
+def _changed(task: Task, chat: bool = False, **options: Any) -> Task:
+    """The same pairs with other options. The model's own replies replace any answers."""
+    if "reply_tokens" in options:
+        kept = {} if task.wrong is None and task.answers else {"metric": None}
+        options = kept | {"answers": None, "wrong": None, "long_answers": None} | options
+    if chat and isinstance(task.clean[0], str):
+        for side in ("clean", "corrupt"):
+            options[side] = [[{"role": "user", "content": text}] for text in getattr(task, side)]
+    elif chat and isinstance(task.clean[0][0], int):
+        raise InputError("--chat makes each text a user's message, but this task holds token ids.")
+    if not options:
         return task
-    changed = Task(**task.arguments() | given)
+    changed = Task(**task.arguments() | options)
     changed.name = task.name
     return changed

@@ -54,17 +54,23 @@ def train(
 
     Args:
         out: The folder for the model, its checkpoints and `log.csv`.
-        n_layers, d_model, n_heads, d_head, n_ctx, vocab_size: The model's sizes.
+        n_layers: How many attention layers it has.
         corpus: A text file, or a folder of them. By default, Python's standard library.
-        steps, batch_size, learning_rate: For AdamW. The rate warms up, and falls over the last
-            third of the steps.
+        steps: How many steps of AdamW to take.
         seed: Fixes the starting weights and the batches.
-        normalization_type: `"LNPre"`, `"LN"`, `"RMSPre"`, `"RMS"` or `None`.
-        positional_embedding_type: `"shortformer"`, `"standard"` or `"rotary"`.
+        d_model: The width of the residual stream.
+        n_heads: How many heads each layer has.
+        d_head: The width of each head.
+        n_ctx: The length of the context, in tokens.
+        vocab_size: How many tokens the tokenizer learns.
+        normalization_type: The norm: `"LNPre"`, `"LN"`, `"RMSPre"`, `"RMS"` or `None`.
+        positional_embedding_type: The positions: `"shortformer"`, `"standard"` or `"rotary"`.
         repeat_share: The share of sequences that are given repeats, which makes induction heads
             form early. 0 is plain text.
-        checkpoint_every: In steps. By default a tenth of the run, and at most 250.
-        device: By default a GPU, if there is one.
+        batch_size: How many sequences each step learns from.
+        learning_rate: The highest rate. It warms up, and falls over the last third of the steps.
+        checkpoint_every: The steps between checkpoints. By default a tenth of the run, and at most 250.
+        device: Where to train. By default a GPU, if there is one.
 
     Returns:
         The trained model.
