@@ -69,7 +69,7 @@ def train(
             form early. 0 is plain text.
         batch_size: How many sequences each step learns from.
         learning_rate: The highest rate. It warms up, and falls over the last third of the steps.
-        checkpoint_every: The steps between checkpoints. By default a tenth of the run, and at most 250.
+        checkpoint_every: Steps between checkpoints. By default a tenth of the run, at most 250.
         device: Where to train. By default a GPU, if there is one.
 
     Returns:
