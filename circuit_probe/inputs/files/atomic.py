@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import filelock
 import psutil
 from safetensors import SafetensorError
 
@@ -104,20 +103,6 @@ def make_folder(path: PathLike) -> Path:
     except OSError as error:
         raise InputError(f"Cannot use {path} as a folder: {error.strerror}.") from error
     return folder
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other runs out of a folder. The system frees the lock if this process is killed."""
-    lock = filelock.FileLock(make_folder(folder) / ".lock")
-    try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout as error:
-        raise InputError(f"Another process is writing to {folder}. Wait for it to end.") from error
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def visible_files(folder: Path) -> list[Path]:

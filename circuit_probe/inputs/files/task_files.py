@@ -96,19 +96,15 @@ def read_task_file(
             fields[field] = _answers(name, columns[name], field, fields["clean"], path)
         elif (value := _setting(field, columns[name], path)) is not None:
             fields[field] = value
+    if settings.get("reply_tokens") is not None:  # The model's replies replace the file's answers.
+        if "wrong" in fields or "answers" not in fields:
+            fields["metric"] = settings.get("metric")
+        unused = {"answers": None, "wrong": None, "long_answers": settings.get("long_answers")}
+        return fields | unused
     fields = _greater_than(fields, columns, path)
     if "metric" not in fields:
         _check_nothing_was_missed(fields, list(columns), path)
     return fields
-
-
-def looks_like_right_and_wrong(fields: Mapping[str, Any]) -> bool:
-    rows = fields.get("answers") or [None]
-    two_each = all(isinstance(row, list) and len(row) == 2 for row in rows)
-    if not two_each or fields.get("wrong"):
-        return False
-    is_one_answer = fields.get("long_answers") == "first" and is_integer(rows[0][0])
-    return not is_one_answer and any(str(a).strip() != str(b).strip() for a, b in rows)
 
 
 def _checked_names(given: Mapping[str, str] | str | None) -> dict[str, str]:

@@ -12,8 +12,13 @@ from circuit_probe.argument_types import PromptsLike
 from circuit_probe.errors import InputError, warn
 from circuit_probe.inputs.prompts.batches import Ids, Prompts, pack
 from circuit_probe.inputs.prompts.chats import encode_chat
-from circuit_probe.inputs.prompts.containers import Unpadded, as_array, is_chat, is_scalar
-from circuit_probe.inputs.prompts.containers import list_prompts as list_prompts
+from circuit_probe.inputs.prompts.containers import (
+    Unpadded,
+    as_array,
+    is_chat,
+    is_scalar,
+    list_prompts,
+)
 from circuit_probe.inputs.prompts.padding import refuse_padding
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 
@@ -31,7 +36,6 @@ def read_prompts(
     prepend_bos: bool | None,
     truncate: bool | None,
     name: str = "Prompt {}",
-    continue_reply: bool = True,
 ) -> Prompts:
     """Checked ids for text, chats, ids, or whatever holds them.
 
@@ -46,16 +50,17 @@ def read_prompts(
         texts, rows = [chat.text for chat in chats], [chat.ids for chat in chats]
         roles, prepend_bos = [chat.roles.cut(n_ctx) for chat in chats], bool(prepend_bos)
     elif isinstance(items[0], str):
-        texts, rows = items, encode_texts(items, vocabulary, n_ctx, prepend_bos)
+        texts, rows = items, _encode_texts(items, vocabulary, n_ctx, prepend_bos)
 
     def fitted(index: int, row: object) -> Ids:
         ids = checked_ids(row, name.format(index), vocabulary.size)
         if n_ctx is not None and len(ids) > n_ctx:
             if not truncate:
                 option = "" if truncate is None else ", or pass truncate=True (--truncate)"
+                read_whole = texts is not items or len(ids) < n_ctx + _MARGIN
                 raise InputError(
-                    f"{name.format(index)} has {token_count(ids, n_ctx, texts is items)} tokens, "
-                    f"but the model's context is {n_ctx}. Shorten it{option}."
+                    f"{name.format(index)} has {len(ids) if read_whole else f'more than {n_ctx}'} "
+                    f"tokens, but the model's context is {n_ctx}. Shorten it{option}."
                 )
             cut.append(index)
         return ids[:n_ctx]
@@ -66,7 +71,7 @@ def read_prompts(
     if texts is None:
         if not isinstance(items[0], Unpadded):
             refuse_padding(ids, vocabulary, name=name)
-        start = start_of_ids(ids, vocabulary, prepend_bos)
+        start = _start_of_ids(ids, vocabulary, prepend_bos)
     else:
         bare = prepend_bos is None and all(map(vocabulary.is_templated, texts))
         start = vocabulary.bos_settings(False if bare else prepend_bos)
@@ -76,7 +81,7 @@ def read_prompts(
     return Prompts(ids, texts, settings=settings, roles=roles)
 
 
-def start_of_ids(
+def _start_of_ids(
     rows: Sequence[Ids], vocabulary: Vocabulary, prepend_bos: bool | None
 ) -> dict[str, Any]:
     """Whether prompts given as ids start with a BOS, for a table's `attrs`. None is ever added."""
@@ -91,13 +96,7 @@ def start_of_ids(
     return {"prepend_bos": has_bos, "bos_token_id": first if has_bos else None}
 
 
-PADDED = (
-    "These ids look padded, and padding is scored like any token. Pass the text, the tokenizer's "
-    "whole output with its mask, or each prompt's ids without padding."
-)
-
-
-def encode_texts(
+def _encode_texts(
     texts: Sequence[str], vocabulary: Vocabulary, n_ctx: int | None, prepend_bos: bool | None
 ) -> Iterator[list[int]]:
     """Each text's ids. One that is far past the context is read only far enough to show that."""
@@ -110,25 +109,6 @@ def encode_texts(
                 read *= 2
                 (row,) = vocabulary.encode([text[:read]], prepend_bos=prepend_bos)
             yield row
-
-
-def token_count(ids: Ids, n_ctx: int, from_text: bool) -> str:
-    """A prompt's length, for a message. `encode_texts` may not have read to its end."""
-    return f"more than {n_ctx}" if from_text and len(ids) >= n_ctx + _MARGIN else str(len(ids))
-
-
-def looks_padded(rows: Sequence[Ids], pad_id: int | None) -> bool:
-    """Whether rows of one length have two padding tokens at an end, or only some have one.
-
-    The same token often serves as BOS or EOS, and then every row has it once.
-    """
-    if pad_id is None or len({len(row) for row in rows}) != 1 or len(rows[0]) < 2:
-        return False
-    padding = np.array([row[[0, 1, -2, -1]] for row in rows]) == pad_id
-    return any(
-        (padding[:, end] & padding[:, inner]).any() or 0 < padding[:, end].sum() < len(rows)
-        for end, inner in ((0, 1), (3, 2))
-    )
 
 
 def checked_ids(item: object, name: str, d_vocab: int) -> Ids:

@@ -13,6 +13,11 @@ if TYPE_CHECKING:
 
 _TURNS = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
 _CHATML_MARKER = "<|im_start|>"  # Opens each turn of a chat, though some tokenizers call it BOS.
+# A byte-level tokenizer writes a printable byte as itself, and the others as U+0100 onwards.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
 
 
 def usual_start(tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -35,10 +40,19 @@ def chat_openings(tokenizer: PreTrainedTokenizerBase) -> set[str]:
     return {opening for opening in openings if opening.strip()}
 
 
+def with_byte_values(tokenizer: PreTrainedTokenizerBase, token: int, decoded: str) -> str:
+    """The text of a token that holds part of a character, which decoding has lost."""
+    name = tokenizer.convert_ids_to_tokens(token)
+    if not set(name) <= _BYTE_OF.keys():
+        return decoded
+    text = bytes(map(_BYTE_OF.__getitem__, name)).decode(errors="surrogateescape")
+    return re.sub("[\udc80-\udcff]", lambda found: f"<0x{ord(found[0]) % 256:X}>", text)
+
+
 def is_outgrown(tokenizer: PreTrainedTokenizerBase, size: int) -> bool:
     """Whether an embedding's spare rows were added for new tokens, rather than as padding.
 
-    Padding comes to a round number, and is already in the config stored beside the tokenizer.
+    Padding is already in the config stored beside the tokenizer, and comes to a round number.
     """
     from transformers import PretrainedConfig
 
@@ -48,7 +62,7 @@ def is_outgrown(tokenizer: PreTrainedTokenizerBase, size: int) -> bool:
         stored, _ = PretrainedConfig.get_config_dict(tokenizer.name_or_path, local_files_only=True)
     except (OSError, ValueError):
         stored = {}
-    return size % 8 != 0 or size != stored.get("vocab_size", size)
+    return size != stored["vocab_size"] if "vocab_size" in stored else size % 8 != 0
 
 
 def _opens_turns(tokenizer: PreTrainedTokenizerBase) -> bool:

@@ -10,11 +10,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from circuit_probe.errors import InputError, is_integer
-from circuit_probe.inputs.prompts.batches import Ids
 from circuit_probe.inputs.prompts.tokenizer_conventions import (
     chat_openings,
     is_outgrown,
     usual_start,
+    with_byte_values,
 )
 
 # Decoding a whole vocabulary takes longer than scoring a toy, so it is done once per tokenizer.
@@ -112,16 +112,10 @@ class Vocabulary:
             for text, ids in zip(texts, encoded["input_ids"], strict=True)
         ]
 
-    def chat_text(self, messages: list[dict[str, Any]], *, continue_reply: bool = True) -> str:
-        import importlib
-
-        chats = importlib.import_module("circuit_probe.inputs.prompts.chats")
-        return chats.chat_text(messages, self)
-
     def find(self, text: str) -> int | None:
         """The id of the one token with this text, if there is one."""
         ids = self.encode([text], prepend_bos=False)[0]
-        if self.strings(ids) == [text]:
+        if self.pieces(ids) == [text]:
             return ids[0]
         # Some tokenizers put a space before any text, which makes it another token.
         if not text or "\ufffd" in text or text not in self._all_strings():
@@ -143,20 +137,6 @@ class Vocabulary:
         if not (ids := self.encode([text], prepend_bos=False)[0]):
             raise InputError(f"The tokenizer gives no token for {text!r:.200}.")
         return ids
-
-    def find_position(self, ids: Sequence[int] | Ids, text: str) -> int | None:
-        try:
-            return self.position_of(ids, text)
-        except InputError:
-            return None
-
-    def position_of(self, ids: Sequence[int] | Ids, text: str, where: str = "The prompt") -> int:
-        import importlib
-
-        import numpy as np
-
-        found = importlib.import_module("circuit_probe.inputs.prompts.positions")
-        return found.find(found.Span(text), found.Prompt(np.array(ids), self, where=where))[-1]
 
     def single_id(self, token: Any) -> int:
         """The id of a token that is given as an id, or as a string that is one token."""
@@ -186,10 +166,18 @@ class Vocabulary:
             raise InputError("The list of tokens is empty. Name at least one.")
         return ids
 
-    def strings(self, ids: Iterable[int]) -> list[str]:
-        """Each id's text; `<id>` for one that has none."""
+    def pieces(self, ids: Iterable[int]) -> list[str]:
+        """Each id's text, as the tokenizer decodes it; `<id>` for one that has none."""
         known = self._all_strings()
         return [known[i] if i < len(known) else f"<{i}>" for i in ids]
+
+    def strings(self, ids: Iterable[int]) -> list[str]:
+        """As `pieces`, with bytes that are no whole character as their values, like `<0xE6>`."""
+        ids = list(ids)
+        return [
+            with_byte_values(self.tokenizer, int(i), piece) if "\ufffd" in piece else piece
+            for i, piece in zip(ids, self.pieces(ids), strict=True)
+        ]
 
     def strings_in_context(self, ids: Sequence[int]) -> list[str]:
         """As `strings`, but each piece of a character that spans tokens shows that character."""
@@ -254,17 +242,16 @@ class Vocabulary:
 
     def split_characters(self, ids: Sequence[int]) -> Iterator[tuple[int, int]]:
         """The start and stop of each run of tokens that are whole characters only together."""
-        strings, start = self.strings(ids), 0
+        strings, start = self.pieces(ids), 0
         while start < len(ids):
             stop = start + 1
             if "\ufffd" in strings[start]:
                 stops = range(start + 2, min(len(ids), start + _LONGEST_RUN) + 1)
                 whole = (end for end in stops if "\ufffd" not in self.text(ids[start:end]))
                 stop = next(whole, stop)
-                yield start, stop
+                if stop > start + 1:
+                    yield start, stop
             start = stop
-
-    _split_characters = split_characters
 
     def _readable_ids(self) -> list[int]:
         strings = self._all_strings()

@@ -59,8 +59,7 @@ def head_scores(session: Session, prompts: PromptsLike | None) -> pd.DataFrame:
 def head_effects(session: Session, task: TaskChoice, **patching: Any) -> pd.DataFrame:
     """The patch table, with whether the model does the task at all."""
     pairs = task.fitted(session, seed=session.options.seed)
-    result = patch(session, pairs, **patching)
-    return _with_gap(result.drop(columns="place"))  # A head's place is its label.
+    return _with_gap(patch(session, pairs, **patching))
 
 
 def circuit_effects(session: Session, task: TaskChoice, circuit: Circuit) -> pd.DataFrame:

@@ -36,7 +36,7 @@ def _layout(bundles: Sequence[Bundle]) -> _Layout:
         columns = ["group", "name", *kept, "effect", "effect_sem", *GAP_COLUMNS]
         return _Layout(columns, [*gap, *kept], _circuit_summary)
     if "task" in bundles[0].measured:
-        columns = ["site", *heads, "effect", "effect_sem", *GAP_COLUMNS]
+        columns = ["site", *heads, "effect", "effect_sem", "exact", *GAP_COLUMNS]
         extremes = ["best_effect", "effect", "lowest_head", "lowest_effect"]
         return _Layout(columns, [*gap, *extremes], _effects_summary)
     scores = [name + suffix for name in SCORES for suffix in ("", "_sem", "_chance", "_n")]

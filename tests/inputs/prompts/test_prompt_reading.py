@@ -6,7 +6,8 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import circuit_probe as cp
-from circuit_probe.inputs.prompts.encoding import list_prompts, read_prompts
+from circuit_probe.inputs.prompts.containers import list_prompts
+from circuit_probe.inputs.prompts.encoding import read_prompts
 from circuit_probe.inputs.prompts.repeats import random_repeats
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 
@@ -83,7 +84,7 @@ def test_text_that_starts_with_bos_gets_the_tokenizers_own_ids():
     ]
 
 
-@pytest.mark.parametrize(("size", "stored"), [(11, None), (11, 11), (24, 16)])
+@pytest.mark.parametrize(("size", "stored"), [(11, None), (11, 9), (24, 16)])
 def test_an_embedding_that_outgrew_a_guessed_tokenizer_asks_for_the_real_one(
     tmp_path, size, stored
 ):
@@ -137,6 +138,13 @@ def test_padding_with_zeros_is_told_from_exclamation_marks():
     assert read([[15496, 0], [15496, 995]], tokenizer)[0] == tokenizer.encode("Hello!")
     with pytest.raises(cp.InputError, match="ends with 2 × '!'"):
         read([[15496, 0, 0]], tokenizer)
+
+
+def test_a_token_that_is_part_of_a_character_shows_its_bytes():
+    tokenizer = transformers.AutoTokenizer.from_pretrained("gpt2")
+    vocabulary, ids = Vocabulary(len(tokenizer), tokenizer), tokenizer.encode("It’s 東")
+    strings = ["It", "<0xE2><0x80>", "<0x99>", "s", " <0xE6>", "<0x9D>", "<0xB1>"]
+    assert vocabulary.strings(ids) == strings
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

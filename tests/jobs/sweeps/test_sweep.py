@@ -319,7 +319,6 @@ def test_a_version_2_sweep_opens_and_its_job_is_whole(tmp_path):
 
 
 @pytest.mark.parametrize("saved", [True, False])
-@pytest.mark.filterwarnings("ignore:The embedding has")
 def test_another_chat_template_is_scored_anew(tmp_path, saved):
     tiny("llama").save_pretrained(tmp_path / "model")
     for start in ("a", "c d"):

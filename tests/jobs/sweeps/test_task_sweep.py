@@ -2,12 +2,13 @@ import pandas as pd
 import pytest
 import torch
 from builders import random_toy
+from chat_templates import chat, chat_model
 
 import circuit_probe as cp
+from circuit_probe.jobs.sweeps.task_source import TaskChoice
 
 
 def assert_effects(rows, expected):
-    expected = expected.drop(columns="place")
     found = rows[expected.columns].reset_index(drop=True)
     pd.testing.assert_frame_equal(found, expected, atol=1e-6)
 
@@ -88,3 +89,28 @@ def test_a_files_own_columns_uneven_twins_and_long_answers_are_swept(cli, tmp_pa
     # Another metric keeps the task's other options.
     settings = cp.sweep("wired-2l", tmp_path, task=task, metric="kl").attrs["settings"]
     assert (options | {"metric": "kl"}).items() <= settings.items()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # A random model does not do the task.
+def test_chats_and_whole_replies_are_swept(tmp_path):
+    model = chat_model("qwen3")
+    for part in (model, model.tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    twins = [chat("Spain?"), chat("Name Italy")], [chat("Japan?"), chat("Name the France")]
+    task = cp.Task(*twins, ["The capital is Madrid.", "Yes Rome."], unequal="align")
+    cp.export(task.table(), file := tmp_path / "task.csv")
+    own, options = cp.Task(*twins, reply_tokens=3, unequal="align"), {"enable_thinking": False}
+    for given, expected in [
+        ({}, cp.patch(model, task)),
+        ({"chat_template_kwargs": options}, cp.patch(model, task, chat_template_kwargs=options)),
+        ({"reply_tokens": 3}, cp.patch(model, own)),
+    ]:
+        for computed in (1, 0):
+            table = cp.sweep(tmp_path / "model", tmp_path / "out", task=file, **given)
+            assert table.attrs["jobs"]["computed"] == computed
+        assert_effects(table, expected)
+
+
+def test_a_tasks_texts_can_be_made_a_users_messages():
+    task = TaskChoice.of(cp.Task("a", "b", "c"), chat=True).task
+    assert task == cp.Task(chat("a"), chat("b"), "c")

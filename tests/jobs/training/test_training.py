@@ -135,6 +135,12 @@ def test_whole_files_are_held_out_and_their_copies_not_trained_on(tmp_path, corp
     assert found.held_out and sorted(found.training + found.held_out) == sorted(texts)
 
 
+def test_a_corpus_with_text_that_is_not_unicode_is_refused(tmp_path, corpus):
+    (corpus / "old.txt").write_bytes("Привет".encode("cp1251"))
+    with pytest.raises(cp.InputError, match="old.txt is not Unicode"):
+        read_corpus(corpus, tmp_path / "run")
+
+
 def test_the_default_corpus_is_the_standard_library(tmp_path):
     found = read_corpus(None, tmp_path)
     assert inspect.getsource(textwrap) in found.training + found.held_out
