@@ -15,6 +15,7 @@ import torch
 from circuit_probe.analyses.circuits.comparison import EdgeCircuitLike
 from circuit_probe.analyses.patching.task_argument import TaskLike
 from circuit_probe.argument_types import DtypeLike, PromptsLike, TokenizerLike
+from circuit_probe.engine.open_blocks import refuse_copy
 from circuit_probe.engine.options import Options
 from circuit_probe.engine.runs.entry import Model
 from circuit_probe.errors import InputError, check_integer, known_options
@@ -161,6 +162,9 @@ def sweep(
     bundles = make_bundles(
         models, steps, settings, loading, options | {"dtype": parse_dtype(dtype)}, measured
     )
+    if not any(bundle.in_memory for bundle in bundles):  # Else the copy is there for comparison.
+        for bundle in bundles:
+            refuse_copy(bundle.source)
 
     with store.claimed():
         store.write_manifest({})

@@ -337,5 +337,7 @@ def test_a_sweep_of_an_ablated_model_says_so(tmp_path, wired):
     assert table.attrs["ablated"] == [{"model": "mine", "heads": ["L0H0"], "method": "zero"}]
     with cp.edited(wired, cp.Edit("L0H0", scale=0)):
         table = cp.sweep({"mine": wired}, tmp_path, n_sequences=2)
+        with pytest.raises(cp.InputError, match="its own copy"):
+            cp.sweep("wired-2l", tmp_path)
         (note,) = cp.score_heads(wired, n_sequences=2).attrs["edited"]
     assert table.attrs["edited"] == [{"model": "mine", **note}] and table["induction"].max() < 0.3
