@@ -79,6 +79,10 @@ class PairBatch(BaseRun):
         ours, theirs = (clean, corrupt) if in_clean else (corrupt, clean)
         self.mask: CpuMask = ours.mask
         self.end = self.read_at = self._reads(ours.mask)
+        # Up to its first read, a wrong answer's row repeats its pair's.
+        row, column = (self.mask & ~self.read_at)[len(indices) :].nonzero().T
+        row, width = row + len(indices), self.mask.shape[1]
+        self.same = (row * width + column, self.owner[row] * width + column) if forked else None
 
         twins = ids.twin_in_corrupt if in_clean else ids.twin_in_clean
         lengths = (self.mask.sum(1) + self.offset).tolist()

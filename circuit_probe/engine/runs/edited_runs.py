@@ -21,7 +21,7 @@ from torch import Tensor
 
 from circuit_probe.engine.runs.edits import Activation, SiteEdit, as_hooks
 from circuit_probe.engine.runs.session import Session
-from circuit_probe.engine.runs.shortcuts import Fresh, Memory, Shortcut, TokenIndex
+from circuit_probe.engine.runs.shortcuts import Fresh, Memory, Repeats, Shortcut, TokenIndex
 from circuit_probe.engine.sites import Site
 from circuit_probe.models.anatomy.parts import Sublayer
 from circuit_probe.models.hooks.attention_hooks import Hook
@@ -66,6 +66,8 @@ class BaseRun:
     """The real tokens."""
     read_at: Bool[Tensor, "batch pos"]
     """The tokens whose logits the caller reads. The last MLPs are computed only for these."""
+    same: Repeats | None = None
+    """Tokens that repeat others, as where two rows have one prompt. Edit both alike."""
 
     def edited(self, variants: Sequence[Variant], max_tokens: int = 0) -> Iterator[EditedRun]:
         """The forward passes that make these variants, in their order.
@@ -76,9 +78,12 @@ class BaseRun:
         for (layer, site), group in groupby(variants, _start):
             alike = list(group)
             changed = torch.stack([self._changed_by(variant) for variant in alike])
-            for some in self.stacks(changed.sum((1, 2)).tolist(), max_tokens):
-                fresh = self.fresh(changed[some], site) if self.memory.sublayers else None
-                shortcut = Shortcut(self.memory, layer, fresh, len(alike[some]))
+            computed = changed.clone()
+            if self.same is not None:
+                computed.flatten(1)[:, self.same[0]] = False
+            for some in self.stacks(computed.sum((1, 2)).tolist(), max_tokens):
+                fresh = self.fresh(computed[some], site) if self.memory.sublayers else None
+                shortcut = Shortcut(self.memory, layer, fresh, len(alike[some]), same=self.same)
                 which = slice(first + some.start, first + some.stop)
                 yield EditedRun(which, _stacked_hooks(alike[some]), shortcut, changed[some])
             first += len(alike)

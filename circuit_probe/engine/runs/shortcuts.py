@@ -23,6 +23,8 @@ TokenIndex = Int[Tensor, "token"]
 """Indices into a batch's flattened `[batch, pos]`."""
 Fresh = Callable[[Sublayer, bool], TokenIndex | None]
 """The tokens to compute in a sublayer's input projections (`True`), or in the rest of it."""
+Repeats = tuple[TokenIndex, TokenIndex]
+"""Some tokens of a batch, and for each another that has the same context and the same edits."""
 
 
 @dataclass
@@ -78,6 +80,8 @@ class Shortcut:
     copies: int = 1
     idle: frozenset[int] = frozenset()
     """Later layers to pass over too, as a circuit's run does with those that have no kept node."""
+    same: Repeats | None = None
+    """Tokens that need not be fresh, since they take the results of others."""
 
     @property
     def first_layer(self) -> int:
@@ -128,6 +132,10 @@ class Shortcut:
                     rows.index_copy_(0, tokens.cpu(), new.flatten(0, -2))
                 else:
                     rows[tokens.to(y.device)] = new.flatten(0, -2)
+                if self.same is not None:
+                    repeats, originals = (each.to(y.device) for each in self.same)
+                    copies = rows.view(self.copies, -1, y.shape[-1])
+                    copies[:, repeats] = copies[:, originals]
         return replaced(earlier, old, y)
 
     def _repeated(self, x: Tensor) -> Tensor:
