@@ -145,14 +145,19 @@ def patch(
                 yield exact_changes_by_token(batch, each, spans, bar, together, unit_vector, some)
             return
         n_tokens, found = len(batch.base.parts) if by_token else 1, []
+        work = n_slots * len(batch) // n_tokens
+
+        def on_steps(n: int) -> None:
+            bar.advance(work * n // steps)
+
         for tokens in (slice(i, i + 1 if by_token else None) for i in range(n_tokens)):
             if method == "gradient":
                 gradients = base_gradients(batch, sites, tokens)
+                bar.advance(work)
             else:
-                gradients = integrated_gradients(batch, sites, steps, tokens)
+                gradients = integrated_gradients(batch, sites, steps, tokens, on_steps)
             changes = estimated_changes(batch, chosen, gradients, spans, unit_vector)
             found.append(list(changes) if by_token else changes)
-            bar.advance(n_slots * len(batch) // n_tokens)
         yield from (torch.stack(parts, 2) for parts in zip(*found, strict=True))
 
     base: SideName = "corrupt" if direction == "denoise" else "clean"

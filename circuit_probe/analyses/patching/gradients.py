@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -30,11 +30,15 @@ def base_gradients(
 
 
 def integrated_gradients(
-    batch: PairBatch, sites: Sequence[Site], steps: int, tokens: slice = _ALL
+    batch: PairBatch,
+    sites: Sequence[Site],
+    steps: int,
+    tokens: slice = _ALL,
+    on_steps: Callable[[int], None] = lambda _: None,
 ) -> list[Tensor]:
     """The mean gradient over runs whose embeddings lie `k / steps` of the way to the clean ones.
 
-    The batch must have recorded `EMBEDDING`.
+    The batch must have recorded `EMBEDDING`. `on_steps` is told whenever so many more are done.
     """
     clean, corrupt = batch.clean.at[EMBEDDING], batch.corrupt.at[EMBEDDING]
     means: dict[Site, Tensor] = {}
@@ -44,6 +48,7 @@ def integrated_gradients(
         gradients = _gradients(batch, sites, tokens, 0, hooks, len(starts))
         for site, found in zip(sites, gradients, strict=True):
             means[site] = means.get(site, 0) + found.unflatten(0, (len(starts), -1)).sum(0) / steps
+        on_steps(len(starts))
     return list(means.values())
 
 

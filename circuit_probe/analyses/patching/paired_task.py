@@ -213,7 +213,8 @@ class PairedTask:
     def token(self, pair: int, at: int | np.ndarray) -> str:
         """The text of one token of a clean prompt, or of those that a mask chooses."""
         ids = self.ids.prompts[pair].ids[np.flatnonzero(at) if np.ndim(at) else [at]]
-        return "".join(self.session.vocabulary.strings(ids.tolist()))
+        joined = "".join(self.session.vocabulary.strings(ids.tolist()))
+        return self.session.vocabulary.text(ids.tolist()) if "\ufffd" in joined else joined
 
     def role(self, pair: int, at: np.ndarray) -> str | None:
         """In a chat, who wrote the first of the tokens that a mask chooses."""
