@@ -119,7 +119,7 @@ def _refuse_spelled(ids: list[int], vocabulary: Vocabulary) -> None:
     if len(ids) < 2 or vocabulary.tokenizer is None:
         return
     after_bos = ids[0] == vocabulary.bos_id
-    pieces = vocabulary.strings(ids[after_bos:])
+    pieces = vocabulary.pieces(ids[after_bos:])
     text = "".join(pieces) if "\ufffd" not in "".join(pieces) else vocabulary.text(ids[after_bos:])
     # " Mary" and "Mary" are two ways to write one answer, and "98" and "99" are two answers.
     words = {piece.strip().casefold() for piece in pieces}
