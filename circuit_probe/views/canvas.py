@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import matplotlib
@@ -11,9 +11,8 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.container import Container
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 
-from circuit_probe.views.lettering import LITERAL, Style, titled
+from circuit_probe.views.lettering import LITERAL, Style
 
 LegendEntry: TypeAlias = tuple[Artist | Container, str]
 
@@ -121,13 +120,3 @@ def message(ax: Axes | None, text: str) -> Figure:
     if ax is None:
         figure.set_label("nothing")  # So that a page can leave it out.
     return figure
-
-
-def role_entries(roles: Iterable[str]) -> list[LegendEntry]:
-    """A legend's swatch for each of these roles."""
-    used = set(roles)
-    return [
-        (Patch(facecolor=fill, edgecolor="#555555", linewidth=0.5), titled(role).lower())
-        for role, fill in ROLES.items()
-        if role and role in used
-    ]

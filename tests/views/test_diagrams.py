@@ -230,6 +230,7 @@ def test_no_two_nodes_of_a_dense_circuit_overlap():
     edges += [(f"L{a}H{b}", f"MLP{a}", 20) for a, b in heads]
     drawing = edge_drawing(table(edges, "source target effect"))
     boxes = [box for box in drawing.boxes if box.key]
+    assert json.dumps([drawing.packed(), group_drawing(circuit()).packed()], allow_nan=False)
     assert len(boxes) == 52 and "The strongest 600 of 912 edges." in written(drawing)
     for a, b in itertools.combinations(boxes, 2):
         assert not holds(a, np.array([b.x, b.y]), (b.width / 2, b.height / 2))

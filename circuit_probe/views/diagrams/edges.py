@@ -32,7 +32,7 @@ def edge_drawing(edges: pd.DataFrame, nodes: pd.DataFrame | None = None) -> Draw
         sizes = (-values).rank(pct=True) ** min(1 + len(edges) / 20, 12)
     diagram, drawn = _by_layer(edges.assign(value=values), sizes.fillna(0), nodes)
     for arrow, edge in zip(diagram.arrows, drawn.itertuples(), strict=True):
-        arrow.dashed = edge.value < 0
+        arrow.dashed = bool(edge.value < 0)
         arrow.title += (
             f": {measure} {edge.value:.{3 if measure == 'effect' else 9}g}" if measure else ""
         )

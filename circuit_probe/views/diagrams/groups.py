@@ -16,7 +16,6 @@ from circuit_probe.views.canvas import INPUTS, ROLES
 from circuit_probe.views.diagrams.edges import LINE, show_doubts
 from circuit_probe.views.diagrams.layout import TALLEST, WIDE, Diagram, lay_out
 from circuit_probe.views.diagrams.shapes import SOFT_INK, Arrow, Box, Drawing, Words, wrapped
-from circuit_probe.views.drawable import TaskCircuitLike
 from circuit_probe.views.lettering import Prompt, number, titled
 
 _MIN_ARROW = 0.05  # A weaker connection is drawn only if a group would otherwise have no arrow.
@@ -27,12 +26,12 @@ _LISTED_BOX, _FLAT_BOX = 78, 150  # Widths. A flat box has fewer lines.
 _NOWHERE = -1  # The column of what acts at no one position.
 
 
-def has_groups(circuit: TaskCircuitLike) -> bool:
+def has_groups(circuit: Any) -> bool:
     """A circuit that was read from another tool's file has only edges."""
     return bool(len(circuit.groups) and circuit.example)
 
 
-def group_drawing(circuit: TaskCircuitLike, on_paper: bool = False) -> Drawing:
+def group_drawing(circuit: Any, on_paper: bool = False) -> Drawing:
     figure = _GroupFigure(circuit, on_paper)
     room = (WIDE - 50) / max(figure.groups["position"].map(figure.column).nunique(), 1) - 36
     drawing = lay_out(figure.diagram(float(np.clip(room, 74, 84))))
@@ -42,7 +41,7 @@ def group_drawing(circuit: TaskCircuitLike, on_paper: bool = False) -> Drawing:
 class _GroupFigure:
     """A *column* is the index of a position's last token in the example."""
 
-    def __init__(self, circuit: TaskCircuitLike, on_paper: bool) -> None:
+    def __init__(self, circuit: Any, on_paper: bool) -> None:
         self.circuit, example = circuit, circuit.example
         self.names = list(map(str, example["names"]))
         self.prompt = Prompt(example["clean"], example.get("roles"), on_paper)
@@ -74,7 +73,7 @@ class _GroupFigure:
             notes = [*self._looks(row), f"effect {number(row.effect)}"]
             lines = self._title(row, width) + _members(row, width, 2) + _notes(notes, width)
             box = self._box(row, lines, width)
-            box.strongest = abs(row.effect) == self.groups["effect"].abs().max()
+            box.strongest = bool(abs(row.effect) == self.groups["effect"].abs().max())
             boxes[row.group, box.column] = box
             starts, ends = drawn["start"][drawn["source"] == row.group], drawn["end"]
             for at in sorted({*starts, *ends[drawn["target"] == row.group]} - {box.column}):

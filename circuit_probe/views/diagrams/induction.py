@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,6 @@ from circuit_probe.views.canvas import GREY, INPUTS, ROLES
 from circuit_probe.views.diagrams.edges import role_legend
 from circuit_probe.views.diagrams.layout import Diagram, lay_out
 from circuit_probe.views.diagrams.shapes import SOFT_INK, Arrow, Box, Drawing, Words
-from circuit_probe.views.drawable import InductionCircuitLike
 from circuit_probe.views.lettering import number
 
 _MOST_REJECTED = 24  # Past this, only each source's strongest rejected edge is drawn.
@@ -26,7 +26,7 @@ def has_diagram(heads: pd.DataFrame) -> bool:
     return bool(heads["role"].isin(_FED).any())
 
 
-def induction_drawing(circuit: InductionCircuitLike, rejected: bool = False) -> Drawing:
+def induction_drawing(circuit: Any, rejected: bool = False) -> Drawing:
     heads, edges = circuit.heads.set_index("label"), circuit.edges
     drop = edges["key_drop"]  # Through the input that the edge feeds.
     for kind, (name, _) in INPUTS.items():

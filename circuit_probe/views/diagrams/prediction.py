@@ -13,7 +13,6 @@ from circuit_probe.labels import Place, parse_place
 from circuit_probe.views.canvas import EDGES, PINK, ROLES
 from circuit_probe.views.diagrams.layout import Diagram, fits_a_page, lay_out
 from circuit_probe.views.diagrams.shapes import SOFT_INK, Arrow, Box, Drawing, Words
-from circuit_probe.views.drawable import ExplanationLike
 from circuit_probe.views.lettering import Prompt, number
 
 LOGITS = -1
@@ -37,13 +36,13 @@ _ABREAST = 2
 """The most nodes side by side at one position."""
 
 
-def prediction_drawings(explanation: ExplanationLike, sizes: Iterable[int]) -> list[Drawing]:
+def prediction_drawings(explanation: Any, sizes: Iterable[int]) -> list[Drawing]:
     """For a page: a drawing of each of these numbers of the strongest nodes."""
     edges = linked_edges(explanation)
     return [lay_out(_diagram(explanation, edges, size, on_paper=False)) for size in sizes]
 
 
-def prediction_drawing(explanation: ExplanationLike, detail: bool) -> Drawing:
+def prediction_drawing(explanation: Any, detail: bool) -> Drawing:
     """For a figure: with `detail`, every node, and otherwise as many as fit a paper's page."""
     edges = linked_edges(explanation)
     for size in [len(explanation.nodes)] if detail else range(USUAL_SIZE, _LEAST_SIZE - 1, -1):
@@ -52,7 +51,7 @@ def prediction_drawing(explanation: ExplanationLike, detail: bool) -> Drawing:
     return lay_out(diagram)
 
 
-def linked_edges(explanation: ExplanationLike) -> pd.DataFrame:
+def linked_edges(explanation: Any) -> pd.DataFrame:
     """`.edges`, with the row in `.nodes` of each end that is a node, as `start` and `end`."""
     nodes, edges = explanation.nodes, pd.DataFrame(explanation.edges)  # Faster with no `attrs`.
     keys = zip(nodes["label"], nodes["position"], strict=True)
@@ -66,7 +65,7 @@ def linked_edges(explanation: ExplanationLike) -> pd.DataFrame:
     return edges.assign(start=rows("source"), end=rows("target"))
 
 
-def _diagram(why: ExplanationLike, edges: pd.DataFrame, size: int, on_paper: bool) -> Diagram:
+def _diagram(why: Any, edges: pd.DataFrame, size: int, on_paper: bool) -> Diagram:
     nodes, attrs = pd.DataFrame(why.nodes).head(size), why.attrs
     roles = list(why.tokens.get("role", [""] * len(why.tokens)))
     prompt = Prompt(

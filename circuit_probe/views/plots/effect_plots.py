@@ -10,7 +10,7 @@ from matplotlib.image import AxesImage
 
 from circuit_probe.errors import InputError
 from circuit_probe.views.canvas import COLUMN, PAGE, entitle, finish, panels
-from circuit_probe.views.drawable import CurveResult
+from circuit_probe.views.drawable import ResultLike
 from circuit_probe.views.lettering import FOLDED, Style, plain, token_style, visible
 from circuit_probe.views.plots.facets import (
     ESTIMATES,
@@ -43,7 +43,7 @@ _MOST_BARS = 24
 _BARS_UNDER_A_GRID = 8
 
 
-def plot_effects(table: pd.DataFrame | CurveResult, *, ax: Axes | None = None) -> Figure:
+def plot_effects(table: pd.DataFrame | ResultLike, *, ax: Axes | None = None) -> Figure:
     """Draw the effects of patching, on a scale centred on zero.
 
     Heads are a grid of layers by heads, with the strongest as bars under it. A table by position,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -19,7 +21,7 @@ from circuit_probe.views.canvas import (
     legend,
     panels,
 )
-from circuit_probe.views.drawable import CurveResult
+from circuit_probe.views.drawable import ResultLike
 from circuit_probe.views.plots.facets import plain_table, title_of
 from circuit_probe.views.plots.marks import draw_points
 
@@ -33,7 +35,7 @@ _CHECKS = {
 }
 
 
-def plot_faithfulness(circuit: CurveResult | pd.DataFrame, *, ax: Axes | None = None) -> Figure:
+def plot_faithfulness(circuit: ResultLike | pd.DataFrame, *, ax: Axes | None = None) -> Figure:
     """Draw how much of the behaviour a circuit keeps at each size, with standard errors.
 
     Args:
@@ -49,7 +51,8 @@ def plot_faithfulness(circuit: CurveResult | pd.DataFrame, *, ax: Axes | None = 
         >>> curve = pd.DataFrame({"size": [2, 5, 40], "faithfulness": [0.2, 0.9, 1.0]})
         >>> figure = cp.plot_faithfulness(curve)
     """
-    given = getattr(circuit, "curve", circuit)
+    result: Any = circuit
+    given = getattr(result, "curve", result)
     curve = plain_table(given, ["size", "faithfulness"], "cp.find_circuit").sort_values("size")
     figure, (axis,) = panels(ax, (COLUMN, 2.7))
     axis.axhline(1, color=GREY, linewidth=0.6)
@@ -63,8 +66,8 @@ def plot_faithfulness(circuit: CurveResult | pd.DataFrame, *, ax: Axes | None = 
     site = curve.attrs.get("settings", {}).get("site")
     parts = f"{site}s" if site in ("neuron", "feature") else "edges"
     if given is not circuit:
-        n_parts = len(getattr(circuit, "edges", circuit.nodes))
-        for condition, row in circuit.checks.groupby("condition", sort=False):
+        n_parts = len(getattr(result, "edges", result.nodes))
+        for condition, row in result.checks.groupby("condition", sort=False):
             name, marker, colour, size = _CHECKS.get(condition, (condition, ".", GREY, 5))
             style = {"color": colour, "marker": marker, "markersize": size, "linestyle": ""}
             style["fillstyle"] = "none" if condition == "random" else "full"  # Both are near 0.

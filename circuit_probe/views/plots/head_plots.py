@@ -13,7 +13,7 @@ from circuit_probe.errors import InputError, check_integer
 from circuit_probe.labels import HeadsLike, parse_heads
 from circuit_probe.views.canvas import COLUMN, SERIES, LegendEntry, entitle, legend, panels
 from circuit_probe.views.diagrams.painting import plot_circuit
-from circuit_probe.views.drawable import ExplanationLike
+from circuit_probe.views.drawable import ResultLike
 from circuit_probe.views.lettering import Style
 from circuit_probe.views.plots.facets import plain_table, title_of
 from circuit_probe.views.plots.marks import ERRORS, draw_bars, numbers, strongest
@@ -58,7 +58,7 @@ def plot_ablation(table: pd.DataFrame, *, top_k: int = 20, ax: Axes | None = Non
 
 
 def plot_explanation(
-    table: pd.DataFrame | ExplanationLike, *, top_k: int = 12, ax: Axes | None = None
+    table: pd.DataFrame | ResultLike, *, top_k: int = 12, ax: Axes | None = None
 ) -> Figure:
     """Draw what most makes a head attend where it does: pairs of a query's source and a key's.
 

@@ -1,1 +1,0 @@
-from circuit_probe.views.diagrams.painting import plot_circuit as plot_circuit
