@@ -151,7 +151,7 @@ class Patterns(Recorder):
         }
         if any(each.roles for each in seen):
             roles = [each.roles.names() if each.roles else [None] * len(each.ids) for each in seen]
-            by_token["role"] = np.concatenate(roles, dtype=object)
+            by_token["role"] = np.array([role for each in roles for role in each], object)
         start = np.cumsum([0, *(len(each.ids) for each in seen)])[np.searchsorted(numbers, owner)]
         for side, at in (("query", start + query), ("key", start + key)):
             columns |= {f"{side}_{name}": values[at] for name, values in by_token.items()}

@@ -234,10 +234,13 @@ class _Fitting:
 
     def dictionary(self, centre: bool | None) -> Dictionary:
         described, host, sample = self.described, self.host, self.sample
-        norm = self.sublayer.norm if self.sublayer and host.kind == "mlp" else None
-        taps = [host, self._behind(), *self._neighbours(), norm and (norm.module, "input")]
-        taps.append(self.sublayer and Site("residual", host.layer + 1))  # So that its modules end.
-        sample.read([*filter(None, taps)])
+        taps: list[Tap | None] = [host, self._behind(), *self._neighbours()]
+        if (sublayer := self.sublayer) is not None:
+            taps.append(Site("residual", host.layer + 1))  # So that its modules run to their ends.
+            taps += (
+                [(sublayer.norm.module, "input")] if sublayer.norm and host.kind == "mlp" else []
+            )
+        sample.read([tap for tap in taps if tap is not None])
         width = sample[host].shape[1]
         if isinstance(coder := described.coder, WeightsCoder) and set(coder.widths) != {width}:
             raise InputError(

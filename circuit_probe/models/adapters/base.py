@@ -67,6 +67,7 @@ class Adapter(ABC):
     query_key_positions: Float[Tensor, "n_ctx d_model"] | None = None
     """Shortformer positions, which are added to what queries and keys read, after the norm."""
     bos_id: int | None = None
+    pad_id: int | None = None
     special_ids: Sequence[int] = ()
     default_prepend_bos: bool | None = None
     remembered: bool = True
@@ -120,9 +121,3 @@ class Adapter(ABC):
     def skip_values(self, changes: Changes, layer: int) -> None:
         """Spare a run that ends at this layer's pattern the work of the layer's values."""
         return None
-
-
-def read_tokens(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    """Read the token ids from the arguments of an embedding module."""
-    tokens = next(iter((*args, *kwargs.values())), None)
-    return Call(tokens=tokens if isinstance(tokens, Tensor) and tokens.ndim == 2 else None)

@@ -11,7 +11,7 @@ from jaxtyping import Int
 from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 
-from circuit_probe.errors import UnsupportedModelError
+from circuit_probe.errors import UnsupportedModelError, is_integer
 from circuit_probe.models.adapters.base import Adapter, Call, CallReader
 from circuit_probe.models.adapters.hooked import PER_HEAD_FLAGS, read_lens_call
 from circuit_probe.models.hooks.changes import Changes, has_hooks, this_thread
@@ -75,6 +75,7 @@ class TransformersAdapter(Adapter):
         kinds = [str(vars(module).get("rope_type", "")) for module in self.modules]
         self.length_matters = any("dynamic" in kind or "longrope" in kind for kind in kinds)
         self.bos_id = getattr(config, "bos_token_id", None)
+        self.pad_id = pad if is_integer(pad := getattr(config, "pad_token_id", None)) else None
         self.special_ids = []
         for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
             ids = getattr(config, name, None)

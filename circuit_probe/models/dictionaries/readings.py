@@ -131,7 +131,7 @@ def choose(readings: Sequence[Reading], advice: str) -> Dictionary:
         raise InputError(
             f"it was trained on another tensor: it explains {best}, but only {readings[0]}. A "
             "dictionary must describe its place itself, and a transcoder must read what its MLP "
-            "does."
+            f"does. Is this one meant for that place? {advice}"
         )
     measured = {"n_features": best.result[0].shape[1], "explained_variance": best.explained}
     return best.using(**measured).dictionary

@@ -68,6 +68,7 @@ class Subject:
         return Vocabulary(
             *(size, tokenizer, adapter.bos_id, adapter.special_ids, adapter.default_prepend_bos),
             guessed=guessed,
+            config_pad_id=adapter.pad_id,
         )
 
 

@@ -238,7 +238,7 @@ class AttentionOnlyTransformer(HookedRootModule):
         ids = torch.atleast_1d(torch.as_tensor(input).squeeze())
         if ids.ndim > 1:
             return [self.to_str_tokens(row) for row in ids]
-        return self._vocabulary.strings(ids.tolist())
+        return self._vocabulary.pieces(ids.tolist())
 
     def to_single_token(self, string: str) -> int:
         """Look up one token.
@@ -260,7 +260,7 @@ class AttentionOnlyTransformer(HookedRootModule):
         Returns:
             Its token's text.
         """
-        return self._vocabulary.strings([int_token])[0]
+        return self._vocabulary.pieces([int_token])[0]
 
     def to_string(self, tokens: Any) -> str | list[str]:
         """Turn ids back into text.

@@ -156,7 +156,7 @@ def test_patching_and_its_gradient_equal_a_plain_hook(model, place):
     changes = [setting(i, clean[0][..., i]) for i in range(12)] + [lambda f, _: (f, clean[1])]
     expected = [metric(by_hand(model, place, CORRUPT, c)[0] - low).item() / gap for c in changes]
     table = cp.patch(model, TASK, "feature", only=only)
-    assert table["place"].tolist() == [*(f"{place}.F{i}" for i in range(12)), f"{place}.error"]
+    assert table["label"].tolist() == [*(f"{place}.F{i}" for i in range(12)), f"{place}.error"]
     np.testing.assert_allclose(table["effect"], expected, atol=1e-3)
 
     parts = [x.detach().requires_grad_() for x in corrupt]
@@ -164,7 +164,7 @@ def test_patching_and_its_gradient_equal_a_plain_hook(model, place):
     terms = [(a - b).detach() * g / gap for a, b, g in zip(clean, corrupt, slopes, strict=True)]
     # With every dictionary spliced at once, none may hide another's gradient.
     table = cp.patch(model, TASK, "feature", method="gradient")
-    found = table.loc[table["place"].str.startswith(f"{place}."), "effect"]
+    found = table.loc[table["label"].str.startswith(f"{place}."), "effect"]
     np.testing.assert_allclose(found, [*terms[0].sum((0, 1)), terms[1].sum()], atol=1e-3)
 
 
@@ -242,7 +242,7 @@ def test_the_known_features_are_found_to_carry_the_task():
     answers = [f"final.F{10 + colour}" for colour in range(5)]
     for method in ("exact", "gradient", "integrated"):
         table = cp.patch(model, task, "feature", method=method, only=["L0.F", "final.F"])
-        effects = table.set_index("place")["effect"]
+        effects = table.set_index("label")["effect"]
         np.testing.assert_allclose(effects[colours + answers], 0.2, atol=1e-3)
         assert effects.drop(colours + answers).abs().max() < 1e-3
     found = cp.find_neurons(model, task, site="feature", top_k=10)
