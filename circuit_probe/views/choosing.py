@@ -10,11 +10,11 @@ from matplotlib.figure import Figure
 
 from circuit_probe.errors import InputError, known_options
 from circuit_probe.views.diagrams.painting import plot_circuit
+from circuit_probe.views.facets import plain_table
 from circuit_probe.views.plots.attribution_plots import plot_attribution, plot_lens
 from circuit_probe.views.plots.composition_plot import plot_composition
 from circuit_probe.views.plots.direction_plots import plot_directions, plot_steering
 from circuit_probe.views.plots.effect_plots import plot_effects
-from circuit_probe.views.plots.facets import plain_table
 from circuit_probe.views.plots.faithfulness_plot import plot_faithfulness
 from circuit_probe.views.plots.head_plots import plot_ablation, plot_explanation, plot_profile
 from circuit_probe.views.plots.pattern_plot import plot_pattern

@@ -74,11 +74,11 @@ class _GroupFigure:
             lines = self._title(row, width) + _members(row, width, 2) + _notes(notes, width)
             box = self._box(row, lines, width)
             box.strongest = bool(abs(row.effect) == self.groups["effect"].abs().max())
-            boxes[row.group, box.column] = box
+            boxes[row.group, self.column(row.position)] = box
             starts, ends = drawn["start"][drawn["source"] == row.group], drawn["end"]
             for at in sorted({*starts, *ends[drawn["target"] == row.group]} - {box.column}):
-                title = [replace(words, size=6, bold=False) for words in self._title(row, 74)]
-                lines = title + _notes(["here too"], width)
+                name = [replace(words, size=6, bold=False) for words in self._title(row, 74)]
+                lines = name + _notes(["here too"], width)
                 boxes[row.group, at] = replace(self._box(row, lines, 0), column=at)
         last = max(drawn["end"][drawn["target"] == "logits"], default=len(self.names) - 1)
         logits = Box(self._answer(width), "white", last, "logits", "node", "logits", width=width)

@@ -19,8 +19,8 @@ from circuit_probe.views.diagrams.induction import has_diagram, induction_drawin
 from circuit_probe.views.diagrams.prediction import prediction_drawing
 from circuit_probe.views.diagrams.shapes import SOFT_INK, Drawing
 from circuit_probe.views.drawable import ResultLike
+from circuit_probe.views.facets import ESTIMATES, plain_table
 from circuit_probe.views.lettering import LITERAL, Style, font, plain
-from circuit_probe.views.plots.facets import ESTIMATES, plain_table
 
 
 def plot_circuit(

@@ -9,8 +9,8 @@ from matplotlib.lines import Line2D
 
 from circuit_probe.errors import InputError, check_integer
 from circuit_probe.views.canvas import COLUMN, PAGE, LegendEntry, entitle, legend, panels
+from circuit_probe.views.facets import plain_table, title_of
 from circuit_probe.views.lettering import cut, token_style, visible
-from circuit_probe.views.plots.facets import plain_table, title_of
 from circuit_probe.views.plots.marks import (
     colour_bar,
     colour_scale,

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from circuit_probe.errors import check_choice
 from circuit_probe.views.canvas import COLUMN, PAGE, entitle, panels
-from circuit_probe.views.plots.facets import plain_table
+from circuit_probe.views.facets import plain_table
 from circuit_probe.views.plots.marks import colour_bar, colour_scale, draw_grid
 
 _MOST_HEAD_LABELS = 16  # More would overlap along a panel's side.

@@ -22,9 +22,9 @@ from circuit_probe.views.canvas import (
     message,
     panels,
 )
+from circuit_probe.views.facets import FACET_TITLES, facets, plain_table, title_of
 from circuit_probe.views.lettering import LITERAL, Style, number, plain
 from circuit_probe.views.plots import marks
-from circuit_probe.views.plots.facets import FACET_TITLES, facets, plain_table, title_of
 
 _LINES = {
     "accuracy": ("accuracy: it can be read", BLUE, "accuracy_shuffled", "with shuffled labels"),

@@ -11,8 +11,7 @@ from matplotlib.image import AxesImage
 from circuit_probe.errors import InputError
 from circuit_probe.views.canvas import COLUMN, PAGE, entitle, finish, panels
 from circuit_probe.views.drawable import ResultLike
-from circuit_probe.views.lettering import FOLDED, Style, plain, token_style, visible
-from circuit_probe.views.plots.facets import (
+from circuit_probe.views.facets import (
     ESTIMATES,
     FACET_TITLES,
     facets,
@@ -20,6 +19,7 @@ from circuit_probe.views.plots.facets import (
     require_numbers,
     template_stretches,
 )
+from circuit_probe.views.lettering import FOLDED, Style, plain, token_style, visible
 from circuit_probe.views.plots.marks import (
     colour_bar,
     colour_scale,

@@ -22,7 +22,7 @@ from circuit_probe.views.canvas import (
     panels,
 )
 from circuit_probe.views.drawable import ResultLike
-from circuit_probe.views.plots.facets import plain_table, title_of
+from circuit_probe.views.facets import plain_table, title_of
 from circuit_probe.views.plots.marks import draw_points
 
 # How each row of a circuit's `checks` is drawn: its name, marker, colour and size.

@@ -14,8 +14,8 @@ from circuit_probe.labels import HeadsLike, parse_heads
 from circuit_probe.views.canvas import COLUMN, SERIES, LegendEntry, entitle, legend, panels
 from circuit_probe.views.diagrams.painting import plot_circuit
 from circuit_probe.views.drawable import ResultLike
+from circuit_probe.views.facets import plain_table, title_of
 from circuit_probe.views.lettering import Style
-from circuit_probe.views.plots.facets import plain_table, title_of
 from circuit_probe.views.plots.marks import ERRORS, draw_bars, numbers, strongest
 
 _PROFILED = 6  # Heads drawn by default, each in a colour of its own.

@@ -79,7 +79,7 @@ def draw_points(
 ) -> Container:
     """Draw the column `name` upwards, with its standard error if the table has one."""
     errors = numbers(rows[f"{name}_sem"]) if f"{name}_sem" in rows else None
-    bars = ERRORS | {"ecolor": style.get("color")}
+    bars: Style = ERRORS | {"ecolor": style.get("color")}
     return axis.errorbar(at, numbers(rows[name]), errors, **style, **bars)
 
 

@@ -11,8 +11,8 @@ from circuit_probe.errors import InputError
 from circuit_probe.labels import HeadLike, parse_head
 from circuit_probe.views.canvas import COLUMN, entitle, panels
 from circuit_probe.views.drawable import PatternsLike
+from circuit_probe.views.facets import plain_table, template_stretches
 from circuit_probe.views.lettering import FOLDED, token_style, visible
-from circuit_probe.views.plots.facets import plain_table, template_stretches
 from circuit_probe.views.plots.marks import colour_bar
 
 _MOST_TOKEN_LABELS = 128  # Past this, the axes show positions instead.

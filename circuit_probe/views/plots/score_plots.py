@@ -9,8 +9,7 @@ from matplotlib.figure import Figure
 
 from circuit_probe.errors import InputError
 from circuit_probe.views.canvas import COLUMN, PAGE, entitle, finish, panels
-from circuit_probe.views.lettering import Style, plain, titled
-from circuit_probe.views.plots.facets import (
+from circuit_probe.views.facets import (
     FACET_TITLES,
     facet_names,
     facets,
@@ -18,6 +17,7 @@ from circuit_probe.views.plots.facets import (
     require_numbers,
     with_heads,
 )
+from circuit_probe.views.lettering import Style, plain, titled
 from circuit_probe.views.plots.marks import (
     colour_bar,
     colour_scale,

@@ -24,8 +24,8 @@ from circuit_probe.views.canvas import (
     legend,
     panels,
 )
+from circuit_probe.views.facets import facet_names, plain_table, require_numbers
 from circuit_probe.views.lettering import LITERAL, Style, plain, titled
-from circuit_probe.views.plots.facets import facet_names, plain_table, require_numbers
 from circuit_probe.views.plots.marks import ERRORS, numbers
 
 _MARKERS = "osD^vP"

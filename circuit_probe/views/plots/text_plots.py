@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from circuit_probe.views.canvas import COLUMN, GREY, PAGE, entitle, panels
+from circuit_probe.views.facets import plain_table, title_of
 from circuit_probe.views.lettering import (
     FOLDED,
     Style,
@@ -21,7 +22,6 @@ from circuit_probe.views.lettering import (
     token_style,
 )
 from circuit_probe.views.plots import marks
-from circuit_probe.views.plots.facets import plain_table, title_of
 
 _SIZE, _LINE = 7, 11.5  # Of the type, and from one line to the next, in points.
 _WIDTH = 72 * PAGE - 75  # What a page's width leaves beside the colour bar.

@@ -19,8 +19,8 @@ from circuit_probe.views.canvas import (
     legend,
     panels,
 )
+from circuit_probe.views.facets import facets, plain_table, title_of
 from circuit_probe.views.lettering import plain, token_style, visible
-from circuit_probe.views.plots.facets import facets, plain_table, title_of
 from circuit_probe.views.plots.marks import draw_bars, numbers
 
 _MOST_TOKEN_LABELS = 64  # Past this, the axis shows positions instead.
