@@ -24,9 +24,8 @@ from circuit_probe.models.adapters.plain import PlainAdapter
 from circuit_probe.models.anatomy.find_attention import remembered
 from circuit_probe.models.anatomy.trial_run import differ
 from circuit_probe.models.hooks.attention_hooks import Hook
-from circuit_probe.models.hooks.changes import Changes, Forward, this_thread, unwatched
+from circuit_probe.models.hooks.changes import Changes, Forward, editing, this_thread, unwatched
 from circuit_probe.models.hooks.module_io import first_tensor, input_of, replaced
-from circuit_probe.models.hooks.wrappers import editing
 
 
 def ablations_of(adapter: Adapter) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from torch import nn
 
 from circuit_probe.engine.runs.prepared_model import PreparedModel
-from circuit_probe.models.hooks.wrappers import own_forward
+from circuit_probe.models.hooks.changes import own_forward
 
 _LIBRARIES = {
     *("torch", "transformers", "transformer_lens", "circuit_probe"),

@@ -20,7 +20,7 @@ from circuit_probe.engine.sites import Hooks, Site, in_attention, tap_attention,
 from circuit_probe.errors import UnsupportedModelError
 from circuit_probe.models.hooks.attention_hooks import Hook, Stop
 from circuit_probe.models.hooks.changes import Around, Changes, has_hooks, this_thread
-from circuit_probe.models.hooks.fast_matmul import use_faster_products
+from circuit_probe.models.hooks.fast_kernels import use_faster_products
 from circuit_probe.models.hooks.module_io import at_input, at_output
 
 Logits = Float[Tensor, "chosen d_vocab"]

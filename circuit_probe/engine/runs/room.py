@@ -33,7 +33,7 @@ T = TypeVar("T")
 _CPU_TOKENS = 1024
 """A larger batch is no faster on a CPU, since it falls out of the cache."""
 _NARROW_STREAM = 512
-"""A model this narrow does so little with a token that it takes batches of twice the size."""
+"""A model this narrow does so little with a token that it takes batches four times as large."""
 _CPU_PATTERN_ENTRIES = 2**26
 """The most entries in one layer's pattern on a CPU: 256 MB."""
 _CPU_LOGITS = 2**28
@@ -78,7 +78,7 @@ class Room:
         d_vocab, width = next(self._anatomy.embed.parameters()).shape[:2]
         pattern = self._anatomy.n_heads * longest
         if self._on_cpu:
-            usual = _CPU_TOKENS * (2 if width <= _NARROW_STREAM else 1)
+            usual = _CPU_TOKENS * (4 if width <= _NARROW_STREAM else 1)
             tokens = min(usual, _CPU_PATTERN_ENTRIES // pattern, _CPU_LOGITS // d_vocab)
         else:
             kept = _VECTORS_PER_LAYER * width * len(self._anatomy.blocks)

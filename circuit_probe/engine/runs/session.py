@@ -117,14 +117,14 @@ class Session(PreparedModel):
             )
         return self.own_prompts(given)
 
-    def own_prompts(self, given: PromptsLike, *, continue_reply: bool = True) -> Prompts:
+    def own_prompts(self, given: PromptsLike) -> Prompts:
         """The user's text, chats or ids, checked against the model."""
         bos, truncate = self.options.prepend_bos, self.options.truncate
         read = read_prompts(given, self.vocabulary, self.n_ctx, prepend_bos=bos, truncate=truncate)
         announce(self.adapter, read)
         return read
 
-    def one_prompt(self, given: PromptsLike, *, continue_reply: bool = True) -> Prompts:
+    def one_prompt(self, given: PromptsLike) -> Prompts:
         if len(prompts := self.own_prompts(given)) != 1:
             raise InputError(f"This takes one prompt, and was given {len(prompts)}.")
         return prompts

@@ -433,7 +433,7 @@ def _find_text(text: str, prompt: Prompt) -> range:
 def _pieces(ids: list[int], vocabulary: Vocabulary) -> list[str]:
     """Each token's text. A character of several tokens goes with the last of them."""
     vocabulary.text_reader()  # It refuses a model with no tokenizer.
-    pieces = vocabulary.strings(ids)
+    pieces = vocabulary.pieces(ids)
     for start, stop in vocabulary.split_characters(ids):
         pieces[start:stop] = [""] * (stop - start - 1) + [vocabulary.text(ids[start:stop])]
     return pieces
