@@ -4,7 +4,7 @@ from .analyses.attribution.attention_terms import explain_attention as explain_a
 from .analyses.attribution.direct_effects import attribute_logits as attribute_logits
 from .analyses.attribution.direct_effects import logit_lens as logit_lens
 from .analyses.attribution.path_expansion import expand_paths as expand_paths
-from .analyses.attribution.term_importance import term_importance as term_importance
+from .analyses.attribution.path_expansion import term_importance as term_importance
 from .analyses.attribution.token_losses import in_context_score as in_context_score
 from .analyses.attribution.token_losses import token_losses as token_losses
 from .analyses.circuits.comparison import compare_circuits as compare_circuits
@@ -15,12 +15,16 @@ from .analyses.circuits.neurons.find_neurons import find_neurons as find_neurons
 from .analyses.circuits.neurons.neuron_circuit import NeuronCircuit as NeuronCircuit
 from .analyses.circuits.result import Circuit as Circuit
 from .analyses.compatibility import check as check
+from .analyses.directions.compare_models import ModelComparison as ModelComparison
+from .analyses.directions.compare_models import compare_models as compare_models
 from .analyses.directions.find_directions import find_directions as find_directions
+from .analyses.directions.find_steering import find_steering as find_steering
+from .analyses.directions.steering_result import Steering as Steering
 from .analyses.heads.examples import top_examples as top_examples
 from .analyses.heads.head_scores import HeadScores as HeadScores
 from .analyses.heads.patterns import Patterns as Patterns
-from .analyses.heads.run import run as run
 from .analyses.heads.scoring import repeated_tokens as repeated_tokens
+from .analyses.heads.scoring import run as run
 from .analyses.heads.scoring import score_heads as score_heads
 from .analyses.induction.account import InductionCircuit as InductionCircuit
 from .analyses.induction.discovery import find_induction_circuit as find_induction_circuit

@@ -59,7 +59,9 @@ def known_options(function: F) -> F:
     def checked(*args: Any, **kwargs: Any) -> Any:
         for name, value in kwargs.items():
             if name not in parameters:
-                raise UnknownOption(f"{called} has no option {name!r}.{nearest(name, names)}")
+                others = ", ".join(each for each in names if each != "self")
+                hint = nearest(name, names) or f" It takes {others}."
+                raise UnknownOption(f"{called} has no option {name!r}.{hint}")
             if name not in names:
                 raise UnknownOption(f"{called} takes its {name} as arguments with no keyword.")
             if choices := _SWITCHES.get(str(parameters[name].annotation)):
@@ -105,10 +107,10 @@ def check_number(name: str, value: Any, low: float, high: float) -> float:
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
-    if value not in list(choices):
+    if getattr(value, "ndim", 0) or value not in list(choices):
         listed = ", ".join(map(repr, choices))
         raise InputError(
-            f"{name} is {value!r}, but must be one of {listed}.{nearest(value, choices)}"
+            f"{name} is {value!r:.80}, but must be one of {listed}.{nearest(value, choices)}"
         )
 
 

@@ -31,6 +31,7 @@ def calls(model, first, last):
             model, n_sequences=2, seq_len=13
         ),
         **{f"patch {s}": partial(cp.patch, model, TASK, s, method="gradient") for s in SITES},
+        "evaluate": lambda: cp.evaluate(model, TASK),
         "patch_paths": lambda: cp.patch_paths(model, TASK, f"{last}.k", only=first),
         "find_directions": lambda: cp.find_directions(model, TASK, at="L1", positions=-1),
         "find_neurons": lambda: cp.find_neurons(model, TASK, top_k=2).nodes,

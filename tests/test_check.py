@@ -12,6 +12,13 @@ OTHERS = {
     "dynamic rotary": lambda: tiny("llama", rope_scaling={"rope_type": "dynamic", "factor": 2.0}),
 }
 
+ALIKE = {
+    "find_circuit": "score_edges",
+    "find_steering": "find_directions",
+    "compare_models": "evaluate",
+}
+"""Analyses that are too long to call on every model, each with one that needs the same."""
+
 
 @pytest.mark.parametrize("kind", [*FAMILIES, *OTHERS])
 def test_each_row_agrees_with_really_calling_the_analysis(kind):
@@ -20,8 +27,8 @@ def test_each_row_agrees_with_really_calling_the_analysis(kind):
     assert table["supported"].equals(table["reason"] == "")
     real = refusals(model, "L0H0", "L2H1" if kind in HYBRIDS else "L1H1")
     assert {name: not why for name, why in real.items()} == table["supported"][list(real)].to_dict()
-    assert set(table.index) - set(real) == {"find_circuit"}
-    assert table["reason"]["find_circuit"] == table["reason"]["score_edges"]
+    assert set(table.index) - set(real) == set(ALIKE)
+    assert table["reason"][list(ALIKE)].tolist() == table["reason"][list(ALIKE.values())].tolist()
     assert not table["reason"].str.contains("cp.check").any()
 
 

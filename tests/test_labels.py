@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import circuit_probe as cp
@@ -37,3 +38,15 @@ def test_anything_else_is_refused(label):
     assert as_place(label) is None
     with pytest.raises(cp.InputError, match="is not a place"):
         parse_place(label)
+
+
+def test_a_list_of_two_layers_is_not_taken_for_a_head(wired):
+    for call in (
+        lambda: cp.record(wired, "abc", [0, 1]),
+        lambda: cp.Edit(np.array([0, 1]), scale=0),
+        lambda: cp.find_directions(wired, "induction", at=[0, 1]),
+    ):
+        with pytest.raises(cp.InputError, match=r'two layers or one head.*\["L0", "L1"\]'):
+            call()
+    with cp.ablated(wired, [0, 1], method="zero"):
+        assert cp.token_losses(wired, "abc").attrs["ablated"][0]["heads"] == ["L0H1"]

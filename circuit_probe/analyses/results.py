@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import textwrap
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -81,7 +82,7 @@ class Result:
 
     def __repr__(self) -> str:
         # A line must not break at the space that starts a quoted token.
-        headline, *rest = (s.replace(' " ', ' "\0') for s in self.sentences())
+        headline, *rest = (re.sub(r"""(?<= ["']) """, "\0", s) for s in self.sentences())
         lines = [
             textwrap.fill(s, _WIDTH, initial_indent="  ", subsequent_indent="     ") for s in rest
         ]

@@ -55,7 +55,4 @@ def read_circuit(path: PathLike) -> Any:
     if stored.kind not in list(_CLASSES):
         raise InputError(f"{path} holds an unknown kind of result, {stored.kind!r:.60}. Upgrade.")
     kind: type[Result] = getattr(circuit_probe, _CLASSES[stored.kind])
-    if not issubclass(kind, Result):  # TEMPORARY
-        old = __import__("circuit_probe.analyses.predictions.explanation", fromlist=["x"])
-        return old.stored_explanation(stored, path)
     return kind._from_stored(stored, path)

@@ -1,184 +1,171 @@
-"""`cp.find_directions`: the one direction in an activation that tells clean from corrupt.
+"""`cp.find_directions`: where a model tells two sets of prompts apart, and whether it uses that.
 
-1. On half of the pairs, take each pair's clean minus corrupt activation, at one place and position.
-2. The direction is the first singular vector of those differences. Their mean would cancel in a
-   task whose pairs go both ways, from singular to plural and from plural to singular.
-3. On the other half, give the corrupt run the clean run's coordinate along that direction alone.
+1. A direction is the first set's mean activation minus the second's. For a task, the sets are the
+   clean prompts and the corrupt ones.
+2. The prompts are split in two halves, and each is tested with the other's direction: how well it
+   *reads* the set (`fitting.py`), and whether the model *uses* it. For that, it is added to the
+   second set's activations (`likeness.py`), or a task is patched along it (`along_pairs.py`).
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-import torch
-from jaxtyping import Float
-from torch import Tensor
+from jaxtyping import Float, Int
 from typing_extensions import Unpack
 
-from circuit_probe.analyses.patching.effect_shares import Shares
-from circuit_probe.analyses.patching.pair_batch import PairBatch, pair_batches
-from circuit_probe.analyses.patching.paired_task import PairedTask, Positions
-from circuit_probe.analyses.patching.patch_effects import changes_by
+from circuit_probe.analyses.directions import fitting
+from circuit_probe.analyses.directions.along_pairs import PairRuns
+from circuit_probe.analyses.directions.likeness import SetRuns
+from circuit_probe.analyses.directions.sets import GroupsLike, Samples, SetsLike, read_sets
 from circuit_probe.analyses.patching.task_argument import TaskLike
-from circuit_probe.analyses.patching.twins import require_twins
-from circuit_probe.argument_types import PositionLike
-from circuit_probe.engine.options import SeededTaskOptions
-from circuit_probe.engine.places.places import Located, locate
-from circuit_probe.engine.runs.edits import SiteEdit
+from circuit_probe.argument_types import TokenLike
+from circuit_probe.engine.options import SeededRunOptions
+from circuit_probe.engine.places.places import locate
 from circuit_probe.engine.runs.entry import Model, analysis, open_session
-from circuit_probe.errors import InputError
+from circuit_probe.errors import InputError, check_choice
+from circuit_probe.inputs.prompts.positions import PositionsLike
 from circuit_probe.labels import Place, PlacesLike, parse_places
 from circuit_probe.progress import Bar
 from circuit_probe.tables import make_table
 
 MAX_BYTES = 2**32
-"""For the differences, which are all held at once."""
+"""For the activations, which are all held at once."""
 
-Differences = Float[Tensor, "position pair width"]
+_FITS = {
+    "mean": fitting.mean_difference,
+    "logistic": fitting.logistic,
+    "singular": fitting.singular,
+}
 
 
 @analysis
 def find_directions(
     model: Model,
-    task: TaskLike,
+    task: TaskLike | SetsLike,
     *,
     at: PlacesLike | None = None,
-    positions: PositionLike | Iterable[PositionLike] | None = None,
-    **options: Unpack[SeededTaskOptions],
+    positions: PositionsLike = None,
+    method: Literal["mean", "logistic"] = "mean",
+    answers: TokenLike | Iterable[TokenLike] | None = None,
+    wrong: TokenLike | Iterable[TokenLike] | None = None,
+    label_column: str | None = None,
+    towards: Hashable | None = None,
+    groups: GroupsLike | None = None,
+    **options: Unpack[SeededRunOptions],
 ) -> pd.DataFrame:
-    """Find the direction that carries a behaviour at each place, and test it on held-out pairs.
+    """Find the direction that tells two sets of prompts apart, and test whether the model uses it.
+
+    Every figure is measured on one half of the prompts with the other half's direction.
 
     Args:
         model: A live model, or a name or path to load.
-        task: A `cp.Task`, its file, or the name of a built-in one. Half of it is held out.
+        task: Two sets of any sizes, such as `{"story": requests, "plain": questions}`, or their
+            file. Or a `cp.Task`, its file or its name, with its clean and corrupt prompts.
         at: The places to look in. By default, the stream that enters each layer.
-        positions: Indices, or names that the task gives. By default, every index if the prompts
-            have one length, and otherwise the named positions.
-        **options: `seed`, `prepend_bos`, `tokenizer`, `batch_size`, `dtype`.
+        positions: Where to look; a span or a role is averaged. For sets, `"end"` by default. For a
+            task, every index if its prompts have one length, and otherwise those that it names.
+        method: `"mean"` is the difference of the sets' means, and `"logistic"` a linear probe's
+            direction. Where a task's pairs go both ways, as singular and plural do, their mean
+            cancels. It is then replaced by their first singular vector, if the task has `wrong`.
+        answers, wrong: For sets, tokens on which to measure the effect, as a task does. By default
+            it is measured on all the tokens that one set's predictions favour over the other's.
+        label_column: The file's column that says which set each prompt is in.
+        towards: The set that the direction points to. By default the first one, and in a file the
+            label that sorts last, such as 1 or true.
+        groups: Related prompts, which stay on one side of every split. For each set, a name for
+            each prompt's group; or the file's column of those.
+        **options: The shared ones.
 
     Returns:
-        A row for each place (`label`) and `position`. `effect` is the share of the gap that is
-        restored along that direction alone, and `effect_sem` its standard error. `random` is the
-        same for random directions. `vector` is a NumPy array that points to the first pair's clean
-        side, and is as long as a pair's mean difference along it: pass it to `cp.Edit` to steer.
-        `token` is the first pair's. `attrs["held_out"]` lists the pairs that were tested on.
+        A row for each place (`label`) and `position`. `accuracy` is that of a threshold on the
+        direction, with both sets weighted equally, and `accuracy_shuffled` the same with the labels
+        shuffled. `effect` is the share of the gap between the sets' predictions that adding the
+        vector to the second set closes; for a task, that patching along it restores. `random` is
+        the same for random directions. `vector` is a NumPy array for `cp.Edit`, which is fitted on
+        all prompts by `method`, points `towards` a set or an answer, and is as long as the sets
+        differ along it. `token` is the first prompt's. `attrs["halves"]` lists the prompts or pairs
+        of each half, with the second set's numbered after the first's.
 
     Example:
-        >>> task = cp.Task(["xbydx", "zbydz"], ["xdybx", "zdybz"], "b", "d")
-        >>> found = cp.find_directions("wired-2l", task, at="final", positions="end")
-        >>> found[["effect", "random"]].round().abs().to_numpy().tolist()
-        [[1.0, 0.0]]
+        >>> cues = "cdefghij"
+        >>> sets = {"a": [f"{x}ay{x}" for x in cues], "b": [f"{x}by{x}" for x in cues]}
+        >>> found = cp.find_directions("wired-2l", sets, at=["L0", "final"])
+        >>> found[["accuracy", "effect"]].round(1).to_numpy().tolist()
+        [[0.5, 0.0], [1.0, 1.0]]
     """
+    check_choice("method", method, ("mean", "logistic"))
     session = open_session(model, **options)
-    paired = PairedTask(session, task)
-    every_layer = [Place("residual", layer) for layer in range(session.n_layers)]
+    seed, every_layer = (
+        session.options.seed,
+        [Place("residual", i) for i in range(session.n_layers)],
+    )
     places = locate(session, (every_layer or ["final"]) if at is None else parse_places(at))
-    chosen = paired.positions(True if positions is None or positions is False else positions)
-    fitted, held_out = paired.split(session.options.seed)
-    _check_work(paired, places, len(chosen), len(fitted))
-    require_twins(paired, [each.site for each in places])
-
-    n_patches, sites = 2 * len(places) * len(chosen), [each.site for each in places]
-    generator, shares = torch.Generator().manual_seed(session.options.seed), Shares(paired.groups)
-    # Each pair has a random direction of its own, so the control is a mean over many.
-    widths = sorted({each.width for each in places})
-    random = {width: torch.randn(len(paired), width, generator=generator) for width in widths}
-    with Bar("Finding directions", len(fitted) + len(held_out) * n_patches) as bar:
-        vectors = _fit(paired, places, chosen, fitted, bar)
-        for batch in pair_batches(paired, set(sites), "corrupt", held_out):
-            changes = [
-                _test(batch, place, chosen, found, random[place.width][batch.indices], bar)
-                for place, found in zip(places, vectors, strict=True)
-            ]
-            shares.add(torch.cat(changes), batch.gaps, batch.indices)
-            del batch
-    columns = {
-        "label": [each.place.label for each in places for _ in chosen],
-        "position": list(chosen) * len(places),
-        "effect": shares.mean[:, 0],
-        "effect_sem": shares.sem[:, 0],
-        "random": shares.mean[:, 1],
-        "vector": pd.Series([x.numpy() for found in vectors for x in found], dtype=object),
-        "token": [paired.token(0, index[0]) for index in chosen.values()] * len(places),
-    }
-    tested = {"held_out": paired.ids.pair_index[held_out].tolist()}
-    return make_table(columns, paired.attrs(seed=session.options.seed) | tested)
-
-
-def _check_work(paired: PairedTask, places: list[Located], n_positions: int, n_pairs: int) -> None:
-    fewer = "Name fewer places with at=, or fewer positions."
-    paired.refuse_above_limit(2 * len(places) * n_positions, fewer)
-    if (size := 4 * n_pairs * n_positions * sum(each.width for each in places)) > MAX_BYTES:
+    runs: SetRuns | PairRuns
+    if isinstance(task, Mapping) or label_column is not None:
+        sets = read_sets(session, task, 2, label_column, towards, groups)  # type: ignore[arg-type]
+        runs = SetRuns(session, sets, positions, answers, wrong)
+    elif any(each is not None for each in (answers, wrong, towards, groups)):
+        raise InputError(
+            "answers, wrong, towards and groups describe two sets, and this is a task."
+        )
+    else:
+        runs = PairRuns(session, task, positions, places)
+    n_rows, n_prompts = len(places) * len(runs.names), len(runs.halves)
+    if (size := 4 * n_prompts * len(runs.names) * sum(x.width for x in places)) > MAX_BYTES:
         raise InputError(
             f"These activations would take {size / 2**30:.1f} GB, and the limit is "
-            f"{MAX_BYTES / 2**30:g}. {fewer}"
+            f"{MAX_BYTES / 2**30:g}. Name fewer places with at=, or fewer positions."
         )
 
-
-def _fit(
-    paired: PairedTask, places: list[Located], positions: Positions, pairs: list[int], bar: Bar
-) -> list[Float[Tensor, "position width"]]:
-    # The task's first pair settles each vector's sign, and nothing else if it is held out.
-    rows = {pair: row for row, pair in enumerate(sorted({0, *pairs}))}
-    differences = [torch.empty(len(positions), len(rows), each.width) for each in places]
-    for batch in pair_batches(paired, {each.site for each in places}, "clean", list(rows)):
-        index = torch.from_numpy(np.stack([at[batch.indices] for at in positions.values()]))
-        for place, kept in zip(places, differences, strict=True):
-            x = place.of(batch.clean.at[place.site]) - place.of(batch.corrupt.at[place.site])
-            x = x[torch.arange(len(batch), device=x.device), index.to(x.device)].cpu().float()
-            # Before a pair's first difference, anything but zero is rounding.
-            live = batch.live[torch.arange(len(batch)), index]
-            kept[:, [rows[pair] for pair in batch.indices]] = x.where(live[..., None], 0)
-        bar.advance(len(set(batch.indices) & set(pairs)))
-        del batch
-    used = [rows[pair] for pair in pairs]
-    return [torch.stack([_vector(x[used], x) for x in each]) for each in differences]
-
-
-def _vector(
-    differences: Float[Tensor, "pair width"], in_order: Float[Tensor, "more width"]
-) -> Float[Tensor, "width"]:
-    """It points the way of the first of `in_order` that has any part along it."""
-    x = differences.double()
-    if not x.any():
-        return differences[0]
-    # The smaller of the two Gram matrices gives the same singular vector for less work.
-    if len(x) < x.shape[1]:
-        direction = torch.linalg.eigh(x @ x.T).eigenvectors[:, -1] @ x
-    else:
-        direction = torch.linalg.eigh(x.T @ x).eigenvectors[:, -1]
-    direction = direction / direction.norm()
-    along = in_order.double() @ direction
-    return (direction * (x @ direction).abs().mean() * along[along != 0][0].sign()).float()
-
-
-def _test(
-    batch: PairBatch,
-    place: Located,
-    positions: Positions,
-    vectors: Float[Tensor, "position width"],
-    random: Float[Tensor, "pair width"],
-    bar: Bar,
-) -> Float[Tensor, "position found_or_random pair"]:
-    clean, variants, ran = place.of(batch.donor.at[place.site]), [], []
-    differs = (clean != place.of(batch.base.at[place.site])).any(2).cpu() & batch.live
-    for row, (at, vector) in enumerate(zip(positions.values(), vectors, strict=True)):
-        if (where := batch.at(at) & differs).any():
-            ran.append(row)
-            for direction in (vector, random[:, None]):
-                unit = torch.nn.functional.normalize(direction, dim=-1, eps=1e-30).to(clean)
-                variants.append(
-                    [SiteEdit(place.site, partial(_move, clean, unit), place.units, where)]
+    rows, tested = [], {place: list[np.ndarray]() for place in places}
+    with Bar("Reading activations", n_prompts) as bar:
+        activations = runs.activations(places, bar)
+    with Bar("Fitting directions", n_rows) as bar:
+        for place, by_position in zip(places, activations, strict=True):
+            for position, x in zip(runs.names, by_position, strict=True):
+                own_method, is_first, target = runs.contrast(x, method)
+                row, by_half = _fitted(
+                    x, replace(runs.samples, is_first=is_first), runs.halves, own_method, seed
                 )
-    changes = torch.zeros(len(positions), 2, len(batch), dtype=torch.float64)
-    changes[ran] = changes_by(batch, variants, bar).view(len(ran), 2, len(batch))
-    bar.advance(2 * (len(positions) - len(ran)) * len(batch))
-    return changes
+                where = {
+                    "label": place.place.label,
+                    "layer": place.site.layer,
+                    "position": position,
+                }
+                rows.append(where | row | {"towards": target, "token": runs.token(position)})
+                tested[place].append(by_half)
+                bar.advance()
+    del activations
+    effects, sems = runs.effects(tested)
+
+    table = pd.DataFrame(rows)
+    table["effect"], table["effect_sem"], table["random"] = effects[:, 0], sems, effects[:, 1]
+    first = ["label", "position", "effect", "effect_sem", "random", "vector", "token"]
+    table = table[[*first, *table.columns.drop(first)]]
+    return make_table(table, runs.attrs(method=method, seed=seed))
 
 
-def _move(clean: Tensor, unit: Tensor, x: Tensor) -> Tensor:
-    """Give `x` the clean coordinate along a unit vector."""
-    return x + (((clean - x.flatten(2)) * unit).sum(2, keepdim=True) * unit).view(x.shape)
+def _fitted(
+    x: fitting.Activations,
+    samples: Samples,
+    halves: Int[np.ndarray, "prompt"],
+    method: str,
+    seed: int,
+) -> tuple[dict[str, Any], Float[np.ndarray, "half width"]]:
+    """One row's columns about reading, and the vector that each half is tested with."""
+    fit, is_first = _FITS[method], samples.is_first
+    by_half = fitting.for_each_half(fit, x, is_first, halves)
+    accuracy, sem, shuffled = np.nan, np.nan, np.nan
+    # A task of many answers has no two classes for its singular vector to tell apart.
+    if method != "singular" or 2 * is_first.sum() == len(is_first):
+        accuracy, sem = fitting.accuracy(x, samples, halves, by_half)
+        shuffled = fitting.shuffled_accuracy(x, samples, halves, fit, seed)
+    row = {"accuracy": accuracy, "accuracy_sem": sem, "accuracy_shuffled": shuffled}
+    return row | {"method": method, "vector": fit(x, is_first).astype(np.float32)}, np.stack(
+        by_half
+    )
