@@ -1,5 +1,6 @@
 """The `circuit-probe` command."""
 
+import inspect
 import sys
 import warnings
 from collections.abc import Callable
@@ -7,59 +8,32 @@ from typing import Annotated, Any
 
 import typer
 
-from circuit_probe.cli import (
-    circuit_commands,
-    head_commands,
-    job_commands,
-    model_commands,
-    prediction_commands,
-    steering_commands,
-    stored_commands,
-    task_commands,
-    weights_command,
-)
-from circuit_probe.cli.flag_groups import command
+from circuit_probe.cli.commands import PANELS, Command
+from circuit_probe.cli.flags import Given
+from circuit_probe.cli.signatures import signature
 from circuit_probe.cli.terminal import note, tolerate_any_encoding
 from circuit_probe.errors import InputError
 from circuit_probe.version import __version__
 
-_PANELS: dict[str, list[Callable[..., None]]] = {
-    "A model": [
-        prediction_commands.explain,
-        model_commands.score,
-        weights_command.weights,
-        circuit_commands.circuit,
-        model_commands.report,
-        model_commands.check,
-    ],
-    "A task": [
-        task_commands.patch,
-        task_commands.patch_paths,
-        circuit_commands.score_edges,
-        circuit_commands.evaluate_circuit,
-        stored_commands.compare_circuits,
-        task_commands.find_neurons,
-    ],
-    "Activations": [
-        steering_commands.record,
-        task_commands.find_directions,
-        steering_commands.generate,
-    ],
-    "Heads in depth": [
-        head_commands.ablate_heads,
-        head_commands.token_losses,
-        head_commands.in_context_score,
-        head_commands.explain_attention,
-        head_commands.induction_profile,
-        head_commands.top_examples,
-    ],
-    "Long jobs": [job_commands.sweep, job_commands.train],
-}
+
+def _for_typer(command: Command) -> Callable[..., None]:
+    """Typer takes a command's flags from a function's signature."""
+    flags = command.flags()
+
+    def run(**values: Any) -> None:
+        command.run(command.function, Given(flags, values))
+
+    parameters = [flag.for_typer() for flag in flags.values()]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    run.__doc__ = command.summary or signature(command.function).summary.replace("`", "")
+    return run
+
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for panel, functions in _PANELS.items():
-    for function in functions:
-        app.command(rich_help_panel=panel)(command(function))
+for panel, commands in PANELS.items():
+    for name, command in commands.items():
+        app.command(name, rich_help_panel=panel)(_for_typer(command))
 
 
 def _print_version(wanted: bool) -> None:

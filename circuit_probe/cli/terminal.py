@@ -23,6 +23,8 @@ STRONG_SCORE = 0.3
 
 _MAX_ROWS = 40
 """About one screen."""
+_MAIN = ("effect", "loss_change", "induction", "score", "copying", "attention")
+"""A table's main column is the first of these that it has."""
 _GAP = 2
 """The spaces between two columns."""
 _NARROWEST = 24
@@ -62,12 +64,12 @@ def note(message: str) -> None:
     print(escaped(message, keep="\n"), file=sys.stderr, flush=True)
 
 
-def show(table: pd.DataFrame, *, best_by: str | None = None) -> None:
-    """Print a table. Of a long one, print the first rows, or the best by the column `best_by`."""
+def show(table: pd.DataFrame) -> None:
+    """Print a table. Of a long one, print the rows that are largest by its main column."""
     shown, which = table, "first"
-    if len(table) > _MAX_ROWS and best_by:
-        # An effect matters whichever its sign.
-        signed = best_by in ("effect", "loss_change")
+    best_by = next((name for name in _MAIN if name in table and table[name].notna().any()), None)
+    if len(table) > _MAX_ROWS and best_by and not {"prompt", "group"} & set(table):
+        signed = best_by in ("effect", "loss_change")  # These matter whichever their sign.
         order = (table[best_by].abs() if signed else table[best_by]).nlargest(_MAX_ROWS)
         shown, which = table.loc[order.index], f"{'largest' if signed else 'highest'} by {best_by}"
     rows = shown.head(_MAX_ROWS).to_dict("records")
@@ -77,13 +79,13 @@ def show(table: pd.DataFrame, *, best_by: str | None = None) -> None:
 
 
 def _worth_showing(table: pd.DataFrame) -> list[str]:
-    """The columns, without those that only repeat or qualify another."""
+    """The columns, without vectors, and those that only repeat or qualify another."""
     hidden = {
         f"{name}_{part}" for name in table for part in ("id", "sem", "chance", "n", "queries")
     }
     for prefix in (name.removesuffix("label") for name in table if name.endswith("label")):
         hidden |= {f"{prefix}layer", f"{prefix}head"}
-    hidden |= {"place"} if "place" in table and table["place"].equals(table.get("label")) else set()
+    hidden |= {"vector"}
     hidden |= {"prompt_index"} if "prompt" in table else set()
     hidden |= {name for name in ("step",) if name in table and table[name].isna().all()}
     return [name for name in table if name not in hidden]

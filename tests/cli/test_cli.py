@@ -1,3 +1,4 @@
+import ast
 import inspect
 import io
 import re
@@ -9,7 +10,11 @@ import pytest
 from reference import assert_scores
 
 import circuit_probe as cp
+from circuit_probe.cli.commands import PANELS
+from circuit_probe.cli.signatures import signature
 
+COMMANDS = {name: command for panel in PANELS.values() for name, command in panel.items()}
+FUNCTIONS = {name for each in COMMANDS.values() for name in (each.function, *each.others)}
 FEW = ("--n-sequences", 2, "--seq-len", 21)
 
 
@@ -101,7 +106,7 @@ def test_circuit_keeps_its_account_out_of_a_pipe(cli):
         (["score", "--device", "meta"], "holds no numbers"),
         (["score", "--prompt", "a\udcff"], "surrogate"),
         (["score", "--plot", "p.bmp"], ".svg"),
-        (["circuit", "--table", "curve"], "without --task it is one of edges"),
+        (["circuit", "--table", "curve"], "without --task it is one of heads, edges"),
         (["circuit", "--max-edges", 3], "--max-edges does not apply without --task"),
         (["circuit", "--metric", "kl"], "--metric does not apply without --task"),
     ],
@@ -180,10 +185,19 @@ def test_train_prints_its_log(cli, tmp_path):
     assert status == 0 and read(output)["step"].tolist() == [0, 1]
 
 
-def test_the_train_command_has_the_functions_defaults():
-    from circuit_probe.cli.job_commands import train
+@pytest.mark.parametrize("name", sorted(FUNCTIONS))
+def test_a_signature_read_from_source_is_the_functions_own(name):
+    own = inspect.signature(getattr(cp, name)).parameters
+    read = signature(name).parameters
+    assert list(read) == list(own) and all(each.help for each in read.values())
+    for each in own.values():
+        if each.default is not each.empty:
+            assert ast.literal_eval(read[each.name].default) == each.default
 
-    def defaults(function):
-        return {name: p.default for name, p in inspect.signature(function).parameters.items()}
 
-    assert defaults(train) == defaults(cp.train)
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_command_has_help_and_takes_chats_if_it_takes_text(cli, name):
+    status, shown, _ = cli(name, "--help")
+    flags = COMMANDS[name].flags()
+    assert status == 0 and "`" not in shown
+    assert ("chat" in flags) == bool(flags.keys() & {"prompt", "prompts", "task"})

@@ -153,7 +153,7 @@ def test_a_wrong_flag_is_named_before_a_model_is_loaded(cli, monkeypatch, flags,
 def test_a_stored_circuit_is_reported_with_its_model_or_without(cli, tmp_path, monkeypatch):
     stored, page = tmp_path / "c.json", tmp_path / "r.html"
     assert cli("circuit", *NAMED, "--effort", 0.1, "--out", stored)[0] == 0
-    monkeypatch.setattr("circuit_probe.jobs.reports.report.find_circuit", None)
+    monkeypatch.setattr("circuit_probe.jobs.reports.task_report.find_circuit", None)
     assert cli("report", "wired-2l", "--circuit", stored, "--out", page)[0] == 0
     with_model = page.stat().st_size
     monkeypatch.setattr(cp, "load", None)
