@@ -11,7 +11,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -58,9 +57,6 @@ _N_PROMOTED, _N_EXAMPLES = 5, 5
 """How many tokens a node's `promotes` lists, and how many examples it gets from a corpus."""
 _NEGLIGIBLE = 1e-4
 """A node whose effect is below this share of the largest is rounding, and is not shown."""
-_UNPRINTED = [*range(33), *range(127, 161), 173]
-_BYTE_OF = {chr(256 + _UNPRINTED.index(b) if b in _UNPRINTED else b): b for b in range(256)}
-"""A byte-level tokenizer writes each byte as a printable character."""
 
 
 @analysis
@@ -162,7 +158,7 @@ def explain_prediction(
         "probability": logits.double().softmax(1)[:, run.readout.token],
     }
 
-    strings = token_names(vocabulary, ids, vocabulary.strings_in_context(ids))
+    strings = vocabulary.strings_in_context(ids)
     settings = {
         "max_nodes": max_nodes,
         "reference": text.settings["reference"],
@@ -176,7 +172,7 @@ def explain_prediction(
     node_table = make_table(_node_columns(run, finder, shown, effects, writes, strings), attrs)
     flows = run.flow[nodes.tokens][:, 0]
     by_token = {"position": range(len(ids)), "token": strings, "flow": flows, "token_id": ids}
-    by_token["piece"] = token_names(vocabulary, ids)
+    by_token["piece"] = vocabulary.strings(ids)
     return Explanation(
         nodes=node_table,
         edges=make_table(edges.assign(steers=steers(edges, node_table)), attrs),
@@ -190,19 +186,6 @@ def explainable_nodes(session: Session) -> ModelNodes:
     """The model's nodes. Refuses a model whose stream or logits cannot be taken apart."""
     session.once(unembedding)
     return session.once(ModelNodes)
-
-
-def token_names(
-    vocabulary: Vocabulary, ids: Sequence[int], strings: Sequence[str] | None = None
-) -> list[str]:
-    """Each token's text, with bytes that are no whole character as their values, like `<0xE6>`."""
-    names = list(vocabulary.strings(ids) if strings is None else strings)
-    for index in (index for index, name in enumerate(names) if "\ufffd" in name):
-        names[index] = piece = vocabulary.tokenizer.convert_ids_to_tokens(ids[index])
-        if set(piece) <= _BYTE_OF.keys():
-            text = bytes(map(_BYTE_OF.__getitem__, piece)).decode(errors="surrogateescape")
-            names[index] = re.sub("[\udc80-\udcff]", lambda c: f"<0x{ord(c[0]) % 256:X}>", text)
-    return names
 
 
 def _quotation(vocabulary: Vocabulary, ids: list[int], roles: list[str | None] | None) -> str:
@@ -290,9 +273,9 @@ def _subject(run: LinearRun) -> dict[str, Any]:
     """What was explained, for `attrs`."""
     vocabulary, token, against = run.session.vocabulary, run.readout.token, run.readout.against
     return {
-        "token": token_names(vocabulary, [token])[0],
+        "token": vocabulary.strings([token])[0],
         "token_id": token,
-        "against": None if against is None else token_names(vocabulary, [against])[0],
+        "against": None if against is None else vocabulary.strings([against])[0],
         "against_id": against,
         "rank": 1 + int((run.logits > run.logits[token]).sum()),
         "n_bos": run.n_bos,
@@ -339,7 +322,7 @@ def _node_columns(
         "flow": numbers(float(run.flow[node.node_set][node.position, node.unit]) for node in shown),
         "effect": numbers(effects[node] for node in shown),
         "attends_to": pd.array([gaze and gaze.key for gaze in gazes], dtype="Int64"),
-        "promotes": pd.Series([token_names(vocabulary, ids) for ids in promoted], dtype=object),
+        "promotes": pd.Series(map(vocabulary.strings, promoted), dtype=object),
         "attention": numbers(gaze and gaze.attention for gaze in gazes),
         "bos_attention": numbers(gaze and gaze.bos_attention for gaze in gazes),
     }

@@ -46,7 +46,7 @@ _TABLES = {
     "nodes": (
         "Nodes",
         "effect is in the circuit, and model_effect in the whole model. position is where a node "
-        "matters most, and attends_to where it reads from there.",
+        "matters most, and attends_to where it looks from there.",
     ),
     "edges": (
         "Edges",
@@ -155,8 +155,8 @@ def _method(circuit: Any) -> dict[str, str]:
         return {"method": "read from a file"}
     metric = attrs["settings"]["metric"]
     stated = (
-        f"This is one of {n_pairs:,} pairs; its prompts differ where underlined. The metric is "
-        f"{_METRICS.get(metric, 'a function that the task gives')}: on average "
+        f"This is one of {n_pairs:,} pairs; its prompts differ where underlined. The metric, "
+        f"{metric}, is {_METRICS.get(metric, 'a function that the task gives')}: on average "
         f"{attrs['clean']:.2f} on clean prompts and {attrs['corrupt']:.2f} on corrupt ones. The "
         f"gap is their difference, {attrs['clean'] - attrs['corrupt']:.2f}. Effects and "
         "faithfulness are shares of the gap: 0 is none of it, and 1 is all."

@@ -88,7 +88,7 @@ function nodePanel(label) {
   // A task's own name for a position may have a comma in it, and so not survive being split.
   const others = (facts.acts_at ?? "").split(", ").filter((at) => at !== String(facts.position) && (isIndex(at) || tokensAt(at).length));
   const where = isMissing(facts.position) ? [] : ["It acts at ", positionWords(facts.position)];
-  if (!isMissing(facts.attends_to)) where.push(", and from there it reads ", positionWords(facts.attends_to));
+  if (!isMissing(facts.attends_to)) where.push(", and from there it looks at ", positionWords(facts.attends_to));
   where.push(...others.flatMap((at, index) => [index ? ", " : ". It also acts at ", positionWords(at)]), where.length ? ". " : "");
   const patched = records("patch_head").find((row) => row.label === label);
   const attention = element("button", { type: "button", class: "link" }, "See its attention.");
