@@ -33,18 +33,18 @@ def read_prompt_file(
         raise InputError(f"{path} has one prompt a line, and no columns to choose from.")
     names = _NAMES if column is None else (column,)
     fix += ". If it has no header, put the line prompt at its top, or name it .txt"
-    table = read_columns(path, "prompt", names, fix, bare=column is None)
+    wanted = [*names, group_column] if group_column else names
+    table = read_columns(path, "prompt", names, fix, bare=column is None, only=wanted)
     if not table.numbers:
         raise InputError(f"{path} holds no prompts.")
     header, columns = list(table.columns), list(table.columns.values())
     require(header, names, str(path), fix)
     # In JSON, each row may use another of the names.
-    candidates = [columns[index] for name in names for index in matches(header, [name])]
-    prompts = [
-        chat_in(next((cell for cell in cells if cell is not None), None))
-        for cells in zip(*candidates, strict=True)
-    ]
+    prompts, *others = (columns[index] for name in names for index in matches(header, [name]))
+    for other in others:
+        prompts = [b if a is None else a for a, b in zip(prompts, other, strict=True)]
     for row, prompt in enumerate(prompts):
+        prompt = prompts[row] = chat_in(prompt)
         is_chat = isinstance(prompt, list) and prompt and isinstance(prompt[0], dict)
         if not is_chat and not (isinstance(prompt, str) and prompt.strip()):
             found = "missing" if prompt is None else repr(prompt)

@@ -38,6 +38,8 @@ def unescape(text: str) -> str:
 class Unquoted(str):
     """A cell that was not in quotation marks, and so may be a number."""
 
+    __slots__ = ()
+
 
 class SheetRow(NamedTuple):
     line: int
@@ -76,7 +78,7 @@ def split_rows(
 
 def read_sheet(
     data: bytes, path: PathLike, names: Sequence[str], fix: str, header_needed: bool
-) -> tuple[list[str], list[SheetRow], str]:
+) -> tuple[list[str], Iterator[SheetRow], str]:
     """The header, which has one of these names; the rows under it; and the separator.
 
     `fix` is the advice if there is no such header. Unless one is needed, a single column of
@@ -86,9 +88,10 @@ def read_sheet(
     if declared := re.match(rb'"?sep=([ -~\t])"?[,;]*(?=[\r\n])', data, re.IGNORECASE):
         data, delimiters = data[declared.end() :], declared[1].decode()  # Excel's convention.
     # Line ends inside a cell mostly follow the system. In a file with Unix's, any other is meant.
-    lines = list(lines_of(data, keep_ends=bool(re.match(rb"[^\r\n]*\n", data))))
+    keep_ends = bool(re.match(rb"[^\r\n]*\n", data))
+    top = list(islice(lines_of(data, keep_ends), _SAMPLE_LINES))
     samples = {
-        each: [r for r in split_rows(lines[:_SAMPLE_LINES], each, path, strict=False) if r.width]
+        each: [r for r in split_rows(top, each, path, strict=False) if r.width]
         for each in delimiters
     }
     ranks = {
@@ -109,28 +112,29 @@ def read_sheet(
             f"{path} needs a header with the column {names[0]}, but starts with {first!r:.200}. "
             f"{fix}.{nearest_column(first, names)}"
         )
-    return header, list(_body(lines[start:], start + 1, header, delimiter, path, names)), delimiter
-
-
-def _body(
-    lines: list[str],
-    first_line: int,
-    header: list[str],
-    delimiter: str,
-    path: PathLike,
-    names: Sequence[str],
-) -> Iterator[SheetRow]:
-    """The rows that are not blank, each with a cell for every column."""
+    lines, again = (islice(lines_of(data, keep_ends), start, None) for _ in range(2))
     # A header with a space after each separator shows that one such space belongs to no cell.
     dialect: dict[str, Any] = {"skipinitialspace": all(n.startswith(" ") for n in header[1:])}
     if delimiter == "\t":
-        dialect = {"quoting": _tab_quoting(lines, first_line, len(header), path)}
+        dialect = {"quoting": _tab_quoting(again, start + 1, len(header), path)}
     if len(header) == 1:
-        yield from _one_column(iter(lines), first_line, delimiter, path)
-        return
+        return header, _one_column(lines, start + 1, delimiter, path), delimiter
+    body = split_rows(lines, delimiter, path, start + 1, **dialect)
+    return header, _complete(body, header, names, delimiter, path), delimiter
+
+
+def _complete(
+    rows: Iterable[SheetRow],
+    header: list[str],
+    names: Sequence[str],
+    delimiter: str,
+    path: PathLike,
+) -> Iterator[SheetRow]:
+    """The rows that are not blank, each with a cell for every column."""
     n_named, key_is_first = SheetRow(0, header, "").width, matches(header, names) == [0]
-    for row in split_rows(lines, delimiter, path, first_line, **dialect):
-        if not (width := row.width) or list(map(str.strip, row.cells)) == [*map(str.strip, header)]:
+    bare_header = [name.strip() for name in header]
+    for row in rows:
+        if not (width := row.width) or [cell.strip() for cell in row.cells] == bare_header:
             continue
         # Any cell may be the one that a short row lacks, unless it has only the first.
         is_short = len(row.cells) < n_named and not (len(row.cells) == 1 and key_is_first)
@@ -140,7 +144,8 @@ def _body(
                 f"{path}, line {row.line}: {len(row.cells)} cells under a header of {len(header)}. "
                 + ("Complete the row: an empty cell needs its separator too." if is_short else fix)
             )
-        yield row._replace(cells=row.cells + [Unquoted()] * (len(header) - len(row.cells)))
+        row.cells.extend([Unquoted()] * (len(header) - len(row.cells)))
+        yield row
 
 
 def _one_column(
@@ -161,6 +166,8 @@ def _one_column(
 
 def _as_written(cells: list[str], source: str, dialect: Any) -> list[str]:
     """Restore what `csv` does not tell: which cells had no quotes, and their own leading spaces."""
+    if '"' not in source and "\0" not in source and not dialect.skipinitialspace:
+        return list(map(Unquoted, cells))
     written, at = list[str](), 0
     for cell in cells:
         start = at
@@ -173,7 +180,7 @@ def _as_written(cells: list[str], source: str, dialect: Any) -> list[str]:
     return written
 
 
-def _tab_quoting(lines: list[str], first_line: int, n_columns: int, path: PathLike) -> int:
+def _tab_quoting(lines: Iterable[str], first_line: int, n_columns: int, path: PathLike) -> int:
     """Whether a tab-separated file quotes its cells as CSV does. Many have no quoting."""
     joined_at, text_types = None, set()
     try:

@@ -11,7 +11,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Mapping, MutableSequence, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -42,25 +43,47 @@ _MISSING = ("", "na", "n/a", "nan")
 @dataclass
 class UserTable:
     path: PathLike
-    columns: Columns
+    columns: Columns = field(default_factory=dict)
     """In CSV and TSV every cell is text, and is `Unquoted` if it had no quotation marks."""
-    numbers: Sequence[int] = ()
+    numbers: MutableSequence[int] = field(default_factory=lambda: array("q"))
     """Each row's number, as a user would count it."""
     unit: str = "line"
     separator: str | None = None
     beside: dict[str, Any] = field(default_factory=dict)
     """In JSON, the other values of the object that holds the rows."""
 
+    def filled(
+        self, rows: Iterable[tuple[int, Mapping[str, Any]]], only: Sequence[str] | None = None
+    ) -> UserTable:
+        """Add numbered rows. Where one lacks a name that another has, its cell is `None`."""
+        kept: Columns = {}
+        for number, row in rows:
+            for name in [name for name in row if name not in self.columns]:
+                self.columns[name] = []
+                if only is None or matches([name], only):
+                    kept[name] = self.columns[name] = [None] * len(self.numbers)
+            for name, cells in kept.items():
+                cells.append(row.get(name))
+            self.numbers.append(number)
+        return self
+
     def where(self, row: int) -> str:
         return f"{self.path}, {self.unit} {self.numbers[row]}"
 
 
 def read_columns(
-    path: PathLike, kind: str, keys: Sequence[str], fix: str, *, bare: bool = False
+    path: PathLike,
+    kind: str,
+    keys: Sequence[str],
+    fix: str,
+    *,
+    bare: bool = False,
+    only: Sequence[str] | None = None,
 ) -> UserTable:
     """The table whose header has one of the `keys`. `fix` is the advice if there is none.
 
     With `bare`, a plain list is that one column: the lines of a `.txt` file, or strings in JSON.
+    Given `only`, any other column of a text file is left empty, to save memory.
     """
     file, suffixes = user_path(path), (".txt",) * bare + SUFFIXES
     if (suffix := file.suffix.lower()) not in suffixes:
@@ -73,12 +96,13 @@ def read_columns(
     if b"\0" in data:
         raise InputError(f"{path} holds NUL bytes, so it is not plain text. Save it as UTF-8.")
     if suffix == ".txt":
-        lines = {n: line.rstrip("\n") for n, line in enumerate(lines_of(data), 1) if line.strip()}
-        return UserTable(path, {keys[0]: list(lines.values())}, list(lines))
+        lines = (line.rstrip("\n") for line in lines_of(data))
+        rows = ((number, {keys[0]: line}) for number, line in enumerate(lines, 1) if line.strip())
+        return UserTable(path).filled(rows)
     data = fenced[1] if (fenced := _MARKDOWN_FENCE.fullmatch(data)) else data
     if suffix in (".csv", ".tsv"):
-        return _from_sheet(data, path, keys, fix, bare)
-    return _from_json(data, path, keys, bare)
+        return _from_sheet(data, path, keys, fix, bare, only)
+    return _from_json(data, path, keys, bare, only)
 
 
 def read_user_table(path: PathLike, key_columns: Sequence[str]) -> pd.DataFrame:
@@ -135,19 +159,31 @@ def _value_of(cell: object, decimal_comma: bool) -> object:
 
 
 def _from_sheet(
-    data: bytes, path: PathLike, keys: Sequence[str], fix: str, bare: bool
+    data: bytes,
+    path: PathLike,
+    keys: Sequence[str],
+    fix: str,
+    bare: bool,
+    only: Sequence[str] | None,
 ) -> UserTable:
     header, rows, separator = read_sheet(data, path, keys, fix, header_needed=not bare)
-    columns: Columns = {}
-    for index, name in enumerate(header):
-        cells = [row.cells[index] for row in rows]
-        # Apostrophes are our escape only if no other text lacks one where we would have put it.
-        if all(escape(unescape(cell)) == cell or _NUMBER.fullmatch(cell) for cell in cells):
-            cells = [unescape(cell) if cell.startswith("'") else cell for cell in cells]
-        # pandas writes its index under no name.
-        if name.strip() and columns.setdefault(name.strip(), cells) != cells:
-            raise InputError(f"{path}: {header.count(name)} columns are named {name!r}. Keep one.")
-    return UserTable(path, columns, [row.line for row in rows], separator=separator)
+    names = [name.strip() for name in header]
+    for name in names:
+        if name and names.count(name) > 1 and (only is None or matches([name], only)):
+            raise InputError(f"{path}: {names.count(name)} columns are named {name!r}. Keep one.")
+    numbered = ((row.line, dict(zip(names, row.cells, strict=False))) for row in rows)
+    table = UserTable(path, separator=separator).filled(numbered, only)
+    # pandas writes its index under no name.
+    table.columns = {name: _unescaped(table.columns.get(name, [])) for name in names if name}
+    return table
+
+
+def _unescaped(cells: list[str]) -> list[str]:
+    """Apostrophes are our escape only if no other text lacks one where we would have put it."""
+    marked = any(cell.startswith("'") for cell in cells)
+    if marked and all(escape(unescape(cell)) == cell or _NUMBER.fullmatch(cell) for cell in cells):
+        return [unescape(cell) if cell.startswith("'") else cell for cell in cells]
+    return cells
 
 
 def _from_parquet(path: PathLike) -> UserTable:
@@ -158,30 +194,28 @@ def _from_parquet(path: PathLike) -> UserTable:
         str(name): [cell.tolist() if hasattr(cell, "tolist") else cell for cell in cells]
         for name, cells in table.astype(object).where(table.notna(), None).items()
     }
-    return UserTable(path, columns, range(1, len(table) + 1), "row")
+    return UserTable(path, columns, list(range(1, len(table) + 1)), "row")
 
 
-def _from_json(data: bytes, path: PathLike, keys: Sequence[str], bare: bool) -> UserTable:
+def _from_json(
+    data: bytes, path: PathLike, keys: Sequence[str], bare: bool, only: Sequence[str] | None
+) -> UserTable:
     """From an object for each row, in lines or in a list; or from one object of columns."""
-    table = UserTable(path, {})
-    if _is_json_lines(data):
-        numbered = dict(json_lines(lines_of(data), path))
-    else:
+    table, numbered = UserTable(path), json_lines(lines_of(data), path)
+    if not _is_json_lines(data):
         whole, table.unit = parse_json(data.decode(), path), "item"
         if isinstance(whole, dict):
             whole, table.beside = _rows_in(whole, keys)
-        numbered = dict(enumerate(whole if isinstance(whole, list) else [whole], 1))
-    table.numbers, rows = list(numbered), list(numbered.values())
-    for index, row in enumerate(rows):
-        if not isinstance(row, dict):
-            if not bare:
-                raise InputError(
-                    f"{table.where(index)} must be an object, with {keys[0]} among its keys."
-                )
-            rows[index] = {keys[0]: row}
-    names = dict.fromkeys(name for row in rows for name in row)
-    table.columns = {name: [row.get(name) for row in rows] for name in names}
-    return table
+        numbered = enumerate(whole if isinstance(whole, list) else [whole], 1)
+
+    def as_object(number: int, row: object) -> dict[str, Any]:
+        if not isinstance(row, dict) and not bare:
+            raise InputError(
+                f"{path}, {table.unit} {number} must be an object, with {keys[0]} among its keys."
+            )
+        return row if isinstance(row, dict) else {keys[0]: row}
+
+    return table.filled(((number, as_object(number, row)) for number, row in numbered), only)
 
 
 def _rows_in(whole: dict[str, Any], keys: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:

@@ -68,7 +68,12 @@ def _padded_row(
 
 
 def _longest_run_inside(token: int, rows: Sequence[Ids]) -> int:
-    """How many times in a row the token stands between other tokens, as between documents."""
+    """How many times in a row the token stands between other tokens, as between documents.
+
+    Rows that all open alike, as chats do, were not cut from packed documents.
+    """
+    if len(rows) > 1 and len({row[row != token][:2].tobytes() for row in rows}) == 1:
+        return 0
     longest = 0
     for row in rows:
         runs = [hit * len(list(run)) for hit, run in groupby((row == token).tolist())]

@@ -1,13 +1,16 @@
-"""From finished jobs to a sweep's three tables."""
+"""From finished jobs to a sweep's three tables, and the warnings that end it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from circuit_probe.errors import warn
 from circuit_probe.inputs.prompts.score_targets import SCORES
 from circuit_probe.jobs.sweeps.measures import GAP_COLUMNS
 from circuit_probe.jobs.sweeps.plan import Bundle
@@ -17,6 +20,8 @@ Results = dict[str, pd.DataFrame]
 """Each finished job's table, by its key."""
 
 _INTEGERS = dict.fromkeys(("step", "seed", "seq_len"), "Int64")
+_LISTED = 6
+"""The most checkpoints that one warning names."""
 
 
 class _Layout(NamedTuple):
@@ -108,3 +113,44 @@ def failure_table(bundles: Sequence[Bundle], results: Results) -> pd.DataFrame:
         if job.key not in results
     ]
     return pd.DataFrame(rows, columns=["model", *_INTEGERS, "error"]).astype(_INTEGERS)
+
+
+def give_warnings(bundles: Sequence[Bundle], results: Results, failures_file: Path) -> None:
+    """Give each warning once, with everywhere that it was met, even if its figures differ."""
+    met: dict[str, dict[tuple[str, int | None], str]] = {}
+    for bundle in bundles:
+        for job in (job for job in bundle.jobs if job.key in results):
+            for message in results[job.key].attrs.get("warnings", ()):
+                wording = re.sub(r"-?\d[\d.e+-]*", "", message)
+                met.setdefault(wording, {}).setdefault((bundle.name, bundle.step), message)
+    for by_place in met.values():
+        first, *others = by_place.values()
+        whose = ", with the first one's figures" if set(others) - {first} else ""
+        warn(f"In {_named(by_place)}{whose}: {first}")
+    summary = summary_table(bundles, results)
+    if "does_task" in summary and len(idle := summary[~summary["does_task"].astype(bool)]):
+        warn(
+            f"{len(idle)} of {len(summary)} models or checkpoints do not do the task: "
+            f"{_named(zip(idle['model'], idle['step'], strict=True))}. Their effects are shares of "
+            "a gap that may be noise. See the column does_task."
+        )
+    if len(failures := failure_table(bundles, results)):
+        row = failures.iloc[0]
+        warn(
+            f"{len(failures)} job(s) failed; see {failures_file}. The first is "
+            f"{_named([(row['model'], row['step'])])}: {row['error']}"
+        )
+
+
+def _named(places: Iterable[tuple[str, int | None]]) -> str:
+    """Such as "run at steps 0, 50; gpt2"."""
+    distinct = list(dict.fromkeys(places))
+    steps: dict[str, list[str]] = {}
+    for model, step in distinct[:_LISTED]:
+        steps.setdefault(model, []).extend([] if pd.isna(step) else [str(step)])
+    names = [
+        f"{model} at step{'s' * (len(each) > 1)} {', '.join(each)}" if each else model
+        for model, each in steps.items()
+    ]
+    more = f" and {len(distinct) - _LISTED} more" if len(distinct) > _LISTED else ""
+    return "; ".join(names) + more

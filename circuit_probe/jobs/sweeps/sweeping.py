@@ -31,13 +31,14 @@ from circuit_probe.jobs.sweeps.arguments import (
 from circuit_probe.jobs.sweeps.cluster import on_cluster
 from circuit_probe.jobs.sweeps.plan import Bundle, make_bundles
 from circuit_probe.jobs.sweeps.pool import in_pool
-from circuit_probe.jobs.sweeps.results import Results, failure_table, score_table, summary_table
-from circuit_probe.jobs.sweeps.store import FAILURES, Store
-from circuit_probe.jobs.sweeps.sweep_warnings import (
-    repeat_job_warnings,
-    warn_of_failures,
-    warn_of_unsolved_task,
+from circuit_probe.jobs.sweeps.results import (
+    Results,
+    failure_table,
+    give_warnings,
+    score_table,
+    summary_table,
 )
+from circuit_probe.jobs.sweeps.store import FAILURES, Store
 from circuit_probe.jobs.sweeps.work import Outcomes, run_bundle
 from circuit_probe.models.hooks.precision import parse_dtype
 from circuit_probe.models.loading.checkpoints import read_fields
@@ -181,10 +182,8 @@ def sweep(
         scores.attrs = _attrs(bundles, results, parse_dtype(dtype), described)
         computed = len(bundles) * len(settings) - reused - len(failures)
         scores.attrs["jobs"] = {"computed": computed, "reused": reused, "failed": len(failures)}
-        store.publish(scores, summary := summary_table(bundles, results), failures)
-    repeat_job_warnings(bundles, results)
-    warn_of_unsolved_task(summary)
-    warn_of_failures(failures, Path(out) / FAILURES)
+        store.publish(scores, summary_table(bundles, results), failures)
+    give_warnings(bundles, results, Path(out) / FAILURES)
     return scores
 
 

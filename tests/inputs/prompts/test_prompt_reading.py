@@ -113,13 +113,14 @@ EOS, BOTH = {"eos_token": "</s>"}, {"eos_token": "</s>", "bos_token": "</s>"}
         (EOS, [[3, 5, 1, 1]], True),  # Another special token.
         ({**EOS, "pad_token": "<s>"}, [[3, 5, 1]], True),
         (BOTH, [[3, 2, 5, 5], [3, 5, 2, 2]], True),
+        (EOS, [[1, 7, 3, 2, 8, 2], [1, 7, 3, 5, 2, 8]], True),  # Chats, with an EOS in each turn.
         (EOS, [[2, 3, 5], [2, 5, 5]], False),
         (EOS, [[3, 5, 2], [5, 5, 2]], False),
         (EOS, [[3, 5, 2]], False),
         (EOS, [[3, 5, 5, 5], [3, 5, 2]], False),
         (BOTH, [[2, 3, 5], [3, 5, 5]], False),  # One document, cut into rows.
-        (EOS, [[3, 2, 5, 2], [2, 3, 5, 5]], False),  # Packed documents.
-        (BOTH, [[2, 3, 2, 2, 5], [3, 5, 5, 2, 2]], False),  # Packed, each with a BOS and an EOS.
+        (EOS, [[3, 2, 5, 2], [2, 5, 3, 5]], False),  # Packed documents.
+        (BOTH, [[2, 3, 2, 2, 5], [5, 5, 3, 2, 2]], False),  # Packed, each with a BOS and an EOS.
     ],
 )
 def test_padding_with_no_mask_is_refused(special, ids, padded):
