@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +12,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from circuit_probe.engine.row_positions import PromptRows, RowPositions
+from circuit_probe.errors import InputError, warn
 from circuit_probe.inputs.prompts.batches import Ids, Prompts
 from circuit_probe.inputs.prompts.padding import refuse_padding
 from circuit_probe.inputs.prompts.positions import (
@@ -27,10 +27,8 @@ from circuit_probe.inputs.prompts.positions import (
 from circuit_probe.inputs.prompts.roles import Roles
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 
-Tally = dict[bool, tuple[int, int]]
-"""For each kind of forward pass: how many there were, and how often a token was chosen."""
-
 ASK_FOR_MASK = "Pass the model an attention_mask; if every token is meant, one of ones."
+COUNTING = "Positions count from 0, with any BOS, and the last generated token is never run."
 _SPARE_COLUMNS = 256
 """A table of chosen tokens is made this much longer than the rows, so that it lasts many steps."""
 
@@ -64,9 +62,9 @@ class ChosenPositions:
         self._roles: dict[bytes, Roles] = {}
         self.answered: dict[int, set[bytes]] = {}
         """By their length, the prompts to which the running analysis appends answers."""
-        self._n_passes: Counter[bool] = Counter()
-        self._n_hits: dict[bool, Int[Tensor, "entry"]] = {}
-        """Both are kept apart for those of our own runs that read logits."""
+        self.n_hits: Int[Tensor, "entry"] | None = None
+        """How often each entry has chosen a token that could change a result. Each pass makes a
+        new tensor."""
 
     def announce(self, prompts: Prompts, *, answered: bool = False) -> None:
         """Tell it what the ids of the coming forward passes will not show."""
@@ -86,32 +84,19 @@ class ChosenPositions:
         make = partial(self._table, rows, n_columns)
         table = make() if prompt is None else prompt.once((self, n_columns), make)
         hits = ((table.starts < rows.n_measured) & (table.stops > rows.n_cached)).sum(0)
-        kind = rows.logits_at is not None
-        self._n_hits[kind] = hits + self._n_hits.get(kind, hits * 0).to(hits.device)
-        self._n_passes[kind] += 1
+        self.n_hits = hits if self.n_hits is None else hits + self.n_hits.to(hits.device)
         return table.chosen.gather(1, positions.clamp(min=0)) & (positions >= 0)
 
-    def tally(self) -> Tally:
-        """For `missed_since`."""
-        return {kind: (self._n_passes[kind], int(x.sum())) for kind, x in self._n_hits.items()}
+    def missed_since(self, n_hits: Tensor | None) -> bool:
+        """Whether it has been run since it had these `n_hits`, and has added none."""
+        if self.n_hits is None or self.n_hits is n_hits:
+            return False
+        return int(self.n_hits.sum()) == (0 if n_hits is None else int(n_hits.sum()))
 
-    def missed_since(self, before: Tally) -> bool:
-        """Whether it has been run since, and has chosen no token that could change a result.
-
-        Where logits were read, the other runs only prepared for that, as by taking a mean.
-        """
-        for kind, (n_passes, n_hits) in sorted(self.tally().items(), reverse=True):
-            earlier_passes, earlier_hits = before.get(kind, (0, 0))
-            if n_passes > earlier_passes:
-                return n_hits == earlier_hits
-        return False
-
-    def never_reached(self) -> list[int | str]:
-        """The entries that no row of any forward pass has had. Empty if there was no pass."""
-        shared = self.positions.shared if self.positions else ()
-        names = [name(each) for each in shared] or ["given for each prompt"]
-        counts = zip(*(each.tolist() for each in self._n_hits.values()), strict=True)
-        return [each for each, hits in zip(names, counts, strict=False) if not any(hits)]
+    def check_reached(self, what: str) -> None:
+        """After the last forward pass, if there was one. `what` is the edit or the recording."""
+        if self.positions is not None and self.n_hits is not None:
+            check_reached(what, self.positions, (self.n_hits > 0).tolist())
 
     def _refuse_padding(self, prompt: PromptRows) -> None:
         if prompt.tokens is not None:
@@ -166,6 +151,16 @@ class ChosenPositions:
     def _answer_start(self, ids: Ids) -> int | None:
         fits = (n for n, known in self.answered.items() if _key(ids[:n]) in known)
         return max(fits, default=None)
+
+
+def check_reached(what: str, positions: Positions, reached: list[bool]) -> None:
+    """Refuse positions of which no entry was reached, and warn if only some were."""
+    if not any(reached):
+        raise InputError(
+            f"{what} reaches no token, at positions={positions.written()!r:.60}. {COUNTING}"
+        )
+    if missed := [name(x) for x, hit in zip(positions.shared, reached, strict=False) if not hit]:
+        warn(f"{what} never reaches the positions {missed!r:.60}, only the others. {COUNTING}")
 
 
 def _find_in_users_row(entry: Position, prompt: Prompt) -> range:

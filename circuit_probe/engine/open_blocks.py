@@ -67,12 +67,7 @@ class OpenBlock:
         if not self.has_run and not self.saw_error:
             warn(never_ran)  # Perhaps nothing was run at all.
         for number, chosen in enumerate(self.chosen):
-            for position in chosen.never_reached():
-                raise InputError(
-                    f"Edit {number} never reached the position {position!r}, so it changed nothing "
-                    "there. Positions count from 0, with any BOS, and the last generated token is "
-                    "never run."
-                )
+            chosen.check_reached(f"Edit {number}")
 
 
 @dataclass
@@ -125,7 +120,7 @@ def edits_must_reach(analysis: str) -> Iterator[None]:
     """Around an analysis: refuse its result if an edit was run, and chose nothing that counts."""
     blocks = [block for _, block in _edits_of_this_thread()]
     edits = [(number, chosen) for block in blocks for number, chosen in enumerate(block.chosen)]
-    before = [(chosen.tally(), dict(chosen.answered)) for _, chosen in edits]
+    before = [(chosen.n_hits, dict(chosen.answered)) for _, chosen in edits]
     try:
         yield
     except Exception:
@@ -135,8 +130,8 @@ def edits_must_reach(analysis: str) -> Iterator[None]:
     finally:
         for (_, chosen), (_, answered) in zip(edits, before, strict=True):
             chosen.answered = answered
-    for (number, chosen), (tally, _) in zip(edits, before, strict=True):
-        if chosen.positions and chosen.missed_since(tally):
+    for (number, chosen), (n_hits, _) in zip(edits, before, strict=True):
+        if chosen.positions and chosen.missed_since(n_hits):
             raise InputError(
                 f"Edit {number}, at positions={chosen.positions.written()!r:.60}, reaches nothing "
                 f"that cp.{analysis} measures: those tokens are not there, or come after the last "
@@ -146,6 +141,15 @@ def edits_must_reach(analysis: str) -> Iterator[None]:
             )
     for block in blocks:
         block.saw_analysis = True
+
+
+@contextmanager
+def preparing(adapter: Adapter) -> Iterator[None]:
+    """Around runs that measure nothing, as for a mean: what edits reach there does not count."""
+    before = {each: each.n_hits for block in editing_blocks(adapter) for each in block.chosen}
+    yield
+    for chosen, n_hits in before.items():
+        chosen.n_hits = n_hits
 
 
 def refuse_copy(name: str) -> None:

@@ -308,9 +308,11 @@ class UserCalls:
         generation.beams = (config.num_beams or 1) > 1
         generation.ends = _listed(config.eos_token_id)
 
+        steps = generation.stopped
+
         class Recorded(type(criteria)):  # type: ignore[misc]
             def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-                generation.stopped.append(stopped := super().__call__(*args, **kwargs))
+                steps.append(stopped := super().__call__(*args, **kwargs))
                 return stopped
 
         return Recorded(criteria)

@@ -216,8 +216,8 @@ class Activations(PlaceReader):
         return [(located.site, partial(keep, located)) for located in self._located]
 
     def _finish(self) -> None:
-        for position in self._chosen.never_reached() if self._is_attached else ():
-            raise InputError(f"No prompt had the position {position!r}, so it was not recorded.")
+        if self._is_attached:
+            self._chosen.check_reached("The recording")
 
     def _keep(
         self, located: Located, rows: RowPositions, x: Activation, generation: Generation | None

@@ -21,8 +21,8 @@ from circuit_probe.argument_types import PromptsLike
 from circuit_probe.engine.following.pass_runner import run_passes
 from circuit_probe.engine.options import RunOptions
 from circuit_probe.engine.places.places import locate
-from circuit_probe.engine.runs.custom_forwards import custom_forwards
 from circuit_probe.engine.runs.entry import Model, analysis, open_session
+from circuit_probe.engine.runs.prepared_model import custom_forwards
 from circuit_probe.engine.runs.session import Session, is_streamed
 from circuit_probe.errors import InputError
 from circuit_probe.inputs.files.atomic import PathLike, user_path

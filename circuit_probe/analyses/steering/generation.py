@@ -25,6 +25,7 @@ from typing_extensions import Unpack
 from circuit_probe.analyses.steering.edit import Edit
 from circuit_probe.analyses.steering.edited import block_of_edits, list_edits, locate_edits
 from circuit_probe.argument_types import PromptsLike
+from circuit_probe.engine.chosen_positions import COUNTING, check_reached
 from circuit_probe.engine.following.user_runs import hook_user_runs
 from circuit_probe.engine.open_blocks import OpenBlock, watched
 from circuit_probe.engine.options import SeededRunOptions
@@ -34,7 +35,7 @@ from circuit_probe.engine.sites import Args, Kwargs
 from circuit_probe.engine.user_calls import Generation
 from circuit_probe.errors import InputError, check_integer, check_number
 from circuit_probe.inputs.prompts.batches import Prompts
-from circuit_probe.inputs.prompts.positions import Positions, Prompt, each_prompt, find, name
+from circuit_probe.inputs.prompts.positions import Positions, Prompt, each_prompt, find
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 from circuit_probe.models.adapters.huggingface import BridgeAdapter, TransformersAdapter
 from circuit_probe.models.adapters.plain import PlainAdapter
@@ -130,7 +131,6 @@ def _checked_positions(
     if edit._positions is None:
         return None
     positions = edit._positions.fitted(prompts, session.vocabulary, given)
-    advice = "Positions count from 0, with any BOS, and the last generated token is never run."
 
     def reaches(prompt: Prompt) -> list[bool]:
         prompt = replace(prompt, n_prompt=len(prompt.ids))
@@ -142,11 +142,10 @@ def _checked_positions(
         if row and not any(row):
             raise InputError(
                 f"{called}, at positions={positions.written()!r:.60}, cannot reach prompt {number}"
-                f", which has {len(prompts.ids[number])} tokens. {advice}"
+                f", which has {len(prompts.ids[number])} tokens. {COUNTING}"
             )
-    for index, entry in enumerate(positions.shared):
-        if not any(row[index] for row in reached):
-            raise InputError(f"{called} cannot reach the position {name(entry)!r}. {advice}")
+    if positions.shared:
+        check_reached(called, positions, list(map(any, zip(*reached, strict=True))))
     return positions
 
 

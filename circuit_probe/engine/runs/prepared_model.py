@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from torch import nn
 from typing_extensions import Self
 
 from circuit_probe.argument_types import DtypeLike
@@ -16,11 +17,17 @@ from circuit_probe.models.anatomy.find_attention import find_anatomy
 from circuit_probe.models.anatomy.find_stream import Trace
 from circuit_probe.models.anatomy.parts import Stream
 from circuit_probe.models.anatomy.trial_run import TrialRun
-from circuit_probe.models.hooks.changes import Changes
+from circuit_probe.models.hooks.changes import Changes, own_forward
 from circuit_probe.models.hooks.precision import Precision, parse_dtype
 from circuit_probe.models.loading.live import Subject
 
 T = TypeVar("T")
+
+_LIBRARIES = {
+    *("torch", "transformers", "transformer_lens", "circuit_probe"),
+    *("accelerate", "peft", "bitsandbytes"),
+}
+"""Their modules single out no position and cut no gradient, so they are spared the checks."""
 
 
 class PreparedModel:
@@ -93,6 +100,19 @@ class PreparedModel:
                 f"{type(self.adapter.model).__name__} has no output layer, so it gives no logits. "
                 "Load it with AutoModelForCausalLM."
             )
+
+
+def custom_forwards(prepared: PreparedModel) -> list[nn.Module]:
+    """The modules of the user's own classes, and any with a replaced forward."""
+    return [m for m in prepared.trial.modules if _is_custom(own_forward(m))]
+
+
+def _is_custom(code: Callable[..., object]) -> bool:
+    """`functools.wraps` copies `__module__`, so this asks `__globals__`, behind decorators too."""
+    code = getattr(code, "func", code)
+    module = getattr(code, "__globals__", {}).get("__name__", type(code).__module__)
+    inner = getattr(code, "__wrapped__", None)
+    return module.partition(".")[0] not in _LIBRARIES or (inner is not None and _is_custom(inner))
 
 
 def _trace(model: PreparedModel) -> Trace:

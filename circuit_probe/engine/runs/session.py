@@ -17,9 +17,8 @@ from typing_extensions import Unpack
 from circuit_probe.argument_types import PromptsLike
 from circuit_probe.engine.open_blocks import announce, editing_blocks, open_edit_notes
 from circuit_probe.engine.options import Options, ScoringOptions
-from circuit_probe.engine.runs.custom_forwards import custom_forwards
 from circuit_probe.engine.runs.forward_pass import run
-from circuit_probe.engine.runs.prepared_model import PreparedModel
+from circuit_probe.engine.runs.prepared_model import PreparedModel, custom_forwards
 from circuit_probe.engine.sites import Hooks
 from circuit_probe.errors import InputError, is_integer, nearest
 from circuit_probe.inputs.prompts.batches import Batch, Prompts

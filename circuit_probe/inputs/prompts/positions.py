@@ -226,7 +226,7 @@ class Positions:
         return plain
 
 
-def read_positions(given: object, names: Collection[str] = ()) -> Positions | None:
+def read_positions(given: Any, names: Collection[str] = ()) -> Positions | None:
     """Check `positions` as far as can be done without a prompt. `None` is every token.
 
     With a task's `names`, entries may also be as a table shows them: `"3"`, `3.0` or `"span:a b"`.
@@ -262,9 +262,9 @@ def read_positions(given: object, names: Collection[str] = ()) -> Positions | No
     return Positions(tuple(entries))
 
 
-def read_position(given: object, names: Collection[str] = ()) -> Position:
+def read_position(given: Any, names: Collection[str] = ()) -> Position:
     """Check one entry."""
-    given = given.item() if getattr(given, "ndim", None) == 0 else given  # type: ignore[attr-defined]
+    given = given.item() if getattr(given, "ndim", None) == 0 else given
     if names and isinstance(given, str) and given not in names:
         given = _from_text(given)
     if names and isinstance(given, float) and given.is_integer():
@@ -286,14 +286,14 @@ def read_position(given: object, names: Collection[str] = ()) -> Position:
     )
 
 
-def one_for_each(given: object, n_prompts: int, what: str) -> list[Position]:
+def one_for_each(given: Any, n_prompts: int, what: str) -> list[Position]:
     """For a name that a task gives: one entry for all prompts, or a list with one for each."""
     given = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(given, Span) and isinstance(given.text, tuple):
         given = [Span(text) for text in given.text]
     if isinstance(given, Set) and len(given) > 1:
         raise InputError(f"{what} is a set, but must be a list, in order.")
-    listed = list(given) if _is_several(given) else [given] * n_prompts
+    listed: list[Any] = list(given) if _is_several(given) else [given] * n_prompts
     if len(listed) != n_prompts:
         raise InputError(
             f"{what} has {len(listed)} entries for {n_prompts} pairs. Give one for each pair, or "

@@ -292,7 +292,7 @@ def test_positions_that_would_be_misread_are_refused():
         with pytest.raises(cp.InputError, match="positions? is"):
             cp.Activations("L1", positions=given)
     model, seen = random_toy(), cp.Activations("L1", positions=9)
-    with pytest.raises(cp.InputError, match="No prompt had the position 9"), cp.attach(model, seen):
+    with pytest.raises(cp.InputError, match="reaches no token"), cp.attach(model, seen):
         model(random_ids(1, 4))
 
 

@@ -400,8 +400,11 @@ def test_rows_are_never_matched_with_the_wrong_prompt():
 
 @pytest.mark.parametrize("position", [9, -8])
 def test_a_position_that_is_never_reached_is_refused(position):
-    model, edit = random_toy(), cp.Edit("L1", add=1, positions={2, position})
-    with pytest.raises(cp.InputError, match=f"the position {position},"), cp.edited(model, edit):
+    model, edit = random_toy(), cp.Edit("L1", add=1, positions=position)
+    with pytest.raises(cp.InputError, match="reaches no token"), cp.edited(model, edit):
+        model(random_ids(2, 5))
+    edit = cp.Edit("L1", add=1, positions={2, position})
+    with pytest.warns(UserWarning, match=rf"positions \[{position}\],"), cp.edited(model, edit):
         model(random_ids(2, 5))
 
 
@@ -496,3 +499,18 @@ def test_nothing_stays_on_the_model_after_an_interrupt(stop):
         model.generate(tokens, max_new_tokens=2, pad_token_id=0)
     assert not any({"forward", "generate"} & set(vars(module)) for module in model.modules())
     assert model(tokens).logits.equal(clean) and "edited" not in cp.score_heads(model, tokens).attrs
+
+
+@torch.no_grad()
+def test_around_a_task_the_prompt_ends_where_the_answer_starts():
+    model = chat_model()
+    task = cp.Task([chat("cat")], [chat("dog")], [" one two three"], unequal="align")
+    prompt = cp.record(model, task.clean, "L0").index["token_id"].tolist()
+    answer, n = model.tokenizer.encode(" one two three"), len(prompt)
+    for positions, at in [("end", [n - 1]), ("reply", slice(n, None))]:
+        with hooked(layers_of(model)[1], slice(None), adding(VECTOR, at)):
+            logits = model(torch.tensor([prompt + answer])).logits[0, n - 1 : -1]
+        with cp.edited(model, cp.Edit("L1", add=VECTOR, positions=positions)):
+            found = cp.evaluate(model, task)["clean"].item()
+        expected = logits.log_softmax(1)[range(len(answer)), answer].sum()
+        assert found == pytest.approx(float(expected), abs=1e-4)
