@@ -504,9 +504,9 @@ def test_nothing_stays_on_the_model_after_an_interrupt(stop):
 @torch.no_grad()
 def test_around_a_task_the_prompt_ends_where_the_answer_starts():
     model = chat_model()
-    task = cp.Task([chat("cat")], [chat("dog")], [" one two three"], unequal="align")
+    task = cp.Task([chat("cat")], [chat("dog")], ["one two three"], unequal="align")
     prompt = cp.record(model, task.clean, "L0").index["token_id"].tolist()
-    answer, n = model.tokenizer.encode(" one two three"), len(prompt)
+    answer, n = model.tokenizer.encode("one two three"), len(prompt)
     for positions, at in [("end", [n - 1]), ("reply", slice(n, None))]:
         with hooked(layers_of(model)[1], slice(None), adding(VECTOR, at)):
             logits = model(torch.tensor([prompt + answer])).logits[0, n - 1 : -1]
