@@ -17,9 +17,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuit_probe.analyses.predictions.freezing import Freezer
-from circuit_probe.analyses.predictions.frozen_pass import FrozenPass
+from circuit_probe.analyses.predictions.frozen_pass import FrozenPass, calling_projections
 from circuit_probe.analyses.predictions.node_sets import ByUnit, ModelNodes, NodeSet
-from circuit_probe.analyses.predictions.node_writes import calling_projections
 from circuit_probe.analyses.predictions.readout import Readout
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.errors import UnsupportedModelError

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
+from circuit_probe.analyses.predictions.frozen_pass import calling_projections
 from circuit_probe.analyses.predictions.linear_run import LinearRun, Stream
 from circuit_probe.analyses.predictions.node_sets import NodeSet, PlacedNode
-from circuit_probe.analyses.predictions.node_writes import calling_projections
 
 _FAINTEST = 1e-30
 """A key with less attention than this is masked, or too faint for its score to be read."""

@@ -43,55 +43,42 @@ _NODE_SITES: dict[str, SiteName] = {"head": "head", "mlp": "mlp", "mixer": "mixe
 
 def task_report(session: Session, circuit: Circuit | None, given: TaskLike | None) -> str:
     """The page of a circuit that was found in this model; or else of the task's, found now."""
-    if circuit is None:
-        circuit = find_circuit(session, cast(TaskLike, given))
-        task = cast(Task, circuit.task)
-    else:
-        task = _task_of(session, circuit, given)
-    with warnings.catch_warnings():
-        # The search has said these once, of all the task's pairs.
-        warnings.filterwarnings("ignore", ".*(does not do this task|and were left out)")
-        bos = session.options.prepend_bos
-        ids = task.encode(session.vocabulary, session.n_ctx, prepend_bos=bos)
-        by_position = _position_effects(session, circuit, task[:POSITION_PAIRS])
-        maps, patching = _maps(session, circuit, task, ids)
-    heads = _by_interest(session, circuit, maps)
-    recorded, attention = _attention(session, ids, _telling_pairs(circuit), *heads)
-    notes = {"patching": patching, "attention": attention, "positions": by_position.description}
-    measured = Measurements(task, session.vocabulary.text, [by_position], maps, recorded, notes)
-    return task_page(circuit, measured)
-
-
-def _task_of(session: Session, circuit: Circuit, given: TaskLike | None) -> Task:
-    task = circuit.task if given is None else as_task(session, given, len(circuit.pairs) or 1)
+    searching = circuit is None
+    circuit = circuit or find_circuit(session, cast(TaskLike, given))
+    task = circuit.task
+    if given is not None and not searching:
+        task = as_task(session, given, len(circuit.pairs) or 1)
     if task is None or circuit.pairs.empty:
         hint = "Pass it as task=, or call" if len(circuit.pairs) else "Call"
         raise InputError(
             f"This circuit was stored without its task. {hint} cp.report(circuit, path)."
         )
-    _require_same_model(session, circuit, task)
-    return task
+    with warnings.catch_warnings():
+        # The search has said these once, of all the task's pairs.
+        warnings.filterwarnings("ignore", ".*(does not do this task|and were left out)")
+        paired = PairedTask(session, task, needs_gap=False)
+        if not searching:
+            _require_same_tokens(paired.ids, circuit)
+            _require_same_metrics(paired, circuit, task)
+        by_position = _position_effects(session, circuit, task[:POSITION_PAIRS])
+        maps, patching = _maps(session, circuit, task, paired.ids)
+    heads = _by_interest(session, circuit, maps)
+    recorded, attention = _attention(session, paired.ids, _telling_pairs(circuit), *heads)
+    notes = {"patching": patching, "attention": attention, "positions": by_position.description}
+    measured = Measurements(task, session.vocabulary.text, [by_position], maps, recorded, notes)
+    return task_page(circuit, measured)
 
 
-def _require_same_model(session: Session, circuit: Circuit, task: Task) -> None:
+def _require_same_metrics(paired: PairedTask, circuit: Circuit, task: Task) -> None:
     """A page must not mix one model's circuit with another's attention, or other prompts.
 
     Each pair's metric is compared, since other pairs of the same kind have nearly the same mean.
     """
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        paired = PairedTask(session, task)
-        if paired.ids.pair_index.tolist() != circuit.pairs["prompt_index"].tolist():
-            raise InputError(
-                f"The circuit was found on {len(circuit.pairs)} pairs, and this task has "
-                f"{len(paired)} others. Pass the task that it was found on."
-            )
-        _require_same_tokens(paired.ids, circuit)
-        # Any task but the circuit's own may differ in a single pair.
-        own = (digest := task.digest()) and digest == circuit.attrs["settings"].get("task_digest")
-        rows = list(range(len(paired)))[: POSITION_PAIRS if own else None]
-        for indices in paired.plan(rows):
-            PairBatch(paired, indices)
+    # Any task but the circuit's own may differ in a single pair.
+    own = (digest := task.digest()) and digest == circuit.attrs["settings"].get("task_digest")
+    session, rows = paired.session, list(range(len(paired)))[: POSITION_PAIRS if own else None]
+    for indices in paired.plan(rows):
+        PairBatch(paired, indices)
     ours = np.stack([paired.clean, paired.corrupt], axis=1)[rows]
     theirs = circuit.pairs[["clean", "corrupt"]].to_numpy(float)[rows]
     dtypes = {session.attrs({})["dtype"], circuit.attrs["dtype"]}
@@ -109,6 +96,11 @@ def _require_same_model(session: Session, circuit: Circuit, task: Task) -> None:
 
 def _require_same_tokens(ids: TaskIds, circuit: Circuit) -> None:
     """A BOS may leave the metric as it is, and still moves every position."""
+    if ids.pair_index.tolist() != circuit.pairs["prompt_index"].tolist():
+        raise InputError(
+            f"The circuit was found on {len(circuit.pairs)} pairs, and this task has {len(ids)} "
+            "others. Pass the task that it was found on."
+        )
     index, theirs = circuit.example["prompt_index"], len(circuit.example["clean"])
     ours = len(ids.clean[int(np.searchsorted(ids.pair_index, index))])
     if ours != theirs:
@@ -220,12 +212,13 @@ def _attention(
     kept, labels = rows[:n_pairs], heads[:n_heads]
     sides = Prompts(ids.clean, roles=ids.roles), Prompts(ids.corrupt, roles=ids.corrupt_roles)
     clean, corrupt = (record(session, side.select(kept), labels) for side in sides)
+    last = {name: span.cumsum(1).argmax(1) for name, span in ids.spans.items()}
     recorded = [
         RecordedPair(
             index=int(ids.pair_index[row]),
             clean=one,
             corrupt=other,
-            positions={name: int(at[row]) for name, at in ids.positions.items()},
+            positions={name: int(at[row]) for name, at in (last | ids.positions).items()},
             twins={
                 "clean": ids.twin_in_clean[row].tolist(),
                 "corrupt": ids.twin_in_corrupt[row].tolist(),

@@ -11,6 +11,7 @@ import pandas as pd
 from circuit_probe.inputs.tasks.builtin_tasks import ABOUT
 from circuit_probe.views.diagrams.edges import edge_drawing
 from circuit_probe.views.diagrams.groups import group_drawing, has_groups
+from circuit_probe.views.lettering import as_typed
 from circuit_probe.views.pages.page_data import MOST_STOPS, RecordedPair, Section, render, start_of
 
 _METRICS = {
@@ -96,12 +97,13 @@ def task_page(circuit: Any, measured: Measurements | None = None) -> str:
     sentences, groups = circuit.sentences(), list(circuit.groups.itertuples())
     name, model = getattr(measured.task, "name", None), circuit.attrs.get("model")
     about, meanings = ABOUT.get(name or "", (_ANY_TASK, {}))
-    meanings = _POSITIONS | meanings
+    meanings, example = _POSITIONS | meanings, circuit.example
+    typed = {side: as_typed(example[side]) for side in ("clean", "corrupt") if side in example}
     return render(
         "task.html",
         [section for section in sections if len(section.table)],
         {
-            "example": circuit.example or None,
+            "example": example | typed or None,
             "modelNodes": list(circuit.attrs.get("model_nodes") or named),
             "groups": group_drawing(circuit).packed() if has_groups(circuit) else None,
             "stops": _stops(circuit),
@@ -113,7 +115,7 @@ def task_page(circuit: Any, measured: Measurements | None = None) -> str:
         attrs=circuit.attrs,
         sentences=sentences,
         opens={s: row.group for s in sentences for row in groups if s.endswith(row.sentence)},
-        positions={at: meanings[at] for at in circuit.example.get("names", ()) if at in meanings},
+        positions={at: meanings[at] for at in example.get("names", ()) if at in meanings},
         maps=measured.maps,
         notes=measured.notes | _method(circuit) | {"task": about, "stored": stored},
     )

@@ -4,6 +4,7 @@ import os
 import pandas as pd
 import pytest
 from builders import random_toy, tiny
+from chat_templates import chat, chat_model
 from pages import HOSTILE, cells, downloaded, on_screen, opened, strongest_key
 from playwright.sync_api import expect
 
@@ -238,6 +239,15 @@ def test_bytes_and_spaces_are_shown_alike_in_every_view(browser, wired_report):
         assert "a\u00a0 b\u00a0 a" in page.text_content("#prompt")
 
 
+def test_a_chats_template_is_folded_away(browser, tmp_path):
+    path = cp.report(chat_model("gemma"), tmp_path / "r.html", [chat("a b a", "b")])
+    with opened(browser, path) as page:
+        for strip, shown in (("#tokens > *", "⋯a␣b␣a⋯b"), ("#losses button", "a␣b␣ab")):
+            assert "".join(page.locator(strip).all_inner_texts()) == shown
+        page.check("#template")
+        assert "<start_of_turn>" in page.inner_text("#tokens")
+
+
 def test_the_footer_says_on_how_many_sequences_an_edge_was_tested(wired):
     circuit = cp.find_induction_circuit(wired, n_sequences=4)
     assert "of which" not in result_page(circuit)
@@ -322,7 +332,7 @@ def test_many_heads_and_long_prompts_stay_under_ten_megabytes(browser, tmp_path)
 
 
 def test_prompts_past_the_files_room_are_counted_and_still_scored(browser, tmp_path, monkeypatch):
-    monkeypatch.setattr("circuit_probe.jobs.reports.report_prompts._SCORE_BYTES", 3500)
+    monkeypatch.setattr("circuit_probe.jobs.reports.induction_report._SCORE_BYTES", 3500)
     monkeypatch.setattr("circuit_probe.jobs.reports.report_patterns.PATTERN_BYTES", 5000)
     prompts = [f"a{n}a{n}" for n in range(10)] + ["aaaa"] * 30
     scores = cp.score_heads("wired-2l", prompts).set_index("label")

@@ -35,6 +35,7 @@ function exampleLine(side, twin) {
   for (const { positions, hidden } of runs) {
     const [index, name] = [positions[0], nameAt(positions[0])];
     const own = { class: changed.includes(index) ? "marked" : "", title: `Position ${index}` };
+    if (!hidden && !tokens[index]) continue; // The start of a character, which its last token shows.
     const chip = hidden ? foldChip(positions.map((at) => tokens[at])) : element("code", own, visible(tokens[index]));
     if (name && name === spans.at(-1)?.name) spans.at(-1).chips.push(chip);
     else spans.push({ name, chips: [chip] });
@@ -45,7 +46,12 @@ function exampleLine(side, twin) {
 
 function exampleView() {
   show("example", ...exampleLine("clean", "corrupt"), ...exampleLine("corrupt", "clean"));
-  const listed = (words, tokens) =>
-    tokens?.length ? [words, ...tokens.slice(0, 4).flatMap((token) => [" ", tokenChip(token)]), tokens.length > 4 ? ` and ${tokens.length - 4} more. ` : ". "] : [];
+  // Tokens after the prompt's end mean that an answer is a whole reply, and not a list of alternatives.
+  const whole = data.example.names.length > data.example.positions.end + 1;
+  function listed(words, tokens) {
+    const texts = whole ? [tokens.join("")] : tokens;
+    const chips = texts.slice(0, 4).flatMap((text) => [" ", tokenChip(text)]);
+    return tokens.length ? [words, ...chips, texts.length > 4 ? ` and ${texts.length - 4} more. ` : ". "] : [];
+  }
   show("answers", ...listed("Answer:", data.example.answers), ...listed("Wrong:", data.example.wrong));
 }

@@ -125,8 +125,9 @@ function lossView() {
   const names = { loss_change: "Rise without the induction heads", loss: "Loss", loss_ablated: "Loss without the induction heads" };
   picker("loss", Object.entries(names).filter(([name]) => name in all[0]), undefined, {}, "losses");
 
-  view(["prompt", "loss"], () => {
-    const rows = all.filter((row) => String(row.prompt_index) === state.prompt);
+  view(["prompt", "loss", "template"], () => {
+    const isFolded = (row) => state.template === "0" && data.recordings[row.prompt_index].template.includes(row.position + 1);
+    const rows = all.filter((row) => String(row.prompt_index) === state.prompt && !isFolded(row));
     show("loss-readout", rows.length ? note("Point at a token, tap it or use the arrow keys, to read its number.") : "");
     if (!rows.length) return show("losses", note("This file has no losses for this prompt."));
     const values = rows.map((row) => row[state.loss]);

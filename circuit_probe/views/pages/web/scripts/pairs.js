@@ -77,9 +77,10 @@ function patchingMap(name) {
   const buttons = heatGrid(name, cells, (index, apply) => (byPosition || apply === update ? update : follow)(changes(index)));
   const scale = centredScale(rows.map((row) => row.effect));
   rows.forEach(({ effect, effect_sem }, index) => {
-    const noise = Math.abs(effect) <= 2 * effect_sem;
+    const noise = !isMissing(effect) && Math.abs(effect) <= 2 * effect_sem;
     paintCell(buttons[index], scale, noise ? effect / 8 : effect, titles[index]);
     buttons[index].classList.toggle("pale", noise);
+    if (isMissing(effect)) buttons[index].style.background = "none";
   });
   show(`${name}-legend`, scale.legend("share of the gap"));
   view([choice], () => {
