@@ -98,7 +98,7 @@ def _parse_column(cells: list[str], name: str, path: PathLike) -> list[object]:
     words = [value for value in values if isinstance(value, Unquoted)]
     is_text = isinstance(name, Unquoted) and name in TEXT_COLUMNS
     if not is_text and (kinds := {int, float} & set(map(type, values))):
-        odd = [word for word in words if word not in _MISSING]
+        odd: list[str] = [word for word in words if word not in _MISSING]
         if words and not odd:
             return [None if isinstance(value, Unquoted) else value for value in values]
         if name in _INDICES_OR_NAMES:

@@ -81,10 +81,12 @@ def read_task_file(
     if not table.numbers:
         raise InputError(f"{path} holds no pairs.")
     columns = _renamed(_flattened(table, own_names), own_names, path)
-    fields: dict[str, Any] = {"positions": {}}
-    for name, cells in columns.items():
-        if _role(name).startswith(_POSITION):
-            fields["positions"][name.strip()[len(_POSITION) :]] = _positions(name, cells, path)
+    positions = {
+        each.strip()[len(_POSITION) :]: _positions(each, cells, path)
+        for each, cells in columns.items()
+        if _role(each).startswith(_POSITION)
+    }
+    fields: dict[str, Any] = {"positions": positions}
     for field in _NAMES:
         if settings.get(field) is not None:
             fields[field] = settings[field]

@@ -54,7 +54,7 @@ def _padded_row(
         if twice["input_ids"][-1:] == [0]:
             return None
     pads, opens = token in vocabulary.pad_ids, token in (vocabulary.bos_id, *vocabulary.start(None))
-    marks_text = opens or token == vocabulary.eos_id or not pads
+    marks_text = opens or not pads or vocabulary.eos_id in (token, None)
     one_length = len(set(map(len, rows))) == 1
 
     def is_suspect(end: int, run: int) -> bool:
