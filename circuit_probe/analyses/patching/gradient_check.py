@@ -22,7 +22,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from circuit_probe.analyses.patching.paired_task import PairedTask
-from circuit_probe.engine.runs.custom_forwards import custom_forwards
+from circuit_probe.engine.runs.prepared_model import custom_forwards
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.sites import Recording, Site
 from circuit_probe.errors import UnsupportedModelError

@@ -16,7 +16,7 @@ from circuit_probe.analyses.patching.shared_start import AfterStart, after_start
 from circuit_probe.analyses.patching.task_argument import TaskLike, encoded_task
 from circuit_probe.engine.following.user_runs import ablations_of
 from circuit_probe.engine.open_blocks import announce
-from circuit_probe.engine.runs.custom_forwards import custom_forwards
+from circuit_probe.engine.runs.prepared_model import custom_forwards
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.runs.shortcuts import Shortcut
 from circuit_probe.engine.runs.stream_ends import Unembedding, unembedding

@@ -46,7 +46,8 @@ class AfterStart(Session):
             return result
 
         session.run(start, logits_at=start.new_zeros(1), around=[(self.adapter.model, keep_cache)])
-        self._spare = copy.deepcopy(self._cache)
+        self._spare = copy.copy(self._cache)
+        self._spare.layers = list(map(copy.copy, self._cache.layers))
         self._cache.update = self._joined
 
     def run(  # type: ignore[override]
