@@ -1,3 +1,0 @@
-"""Moved."""
-
-from circuit_probe.analyses.heads.scoring import run as run
