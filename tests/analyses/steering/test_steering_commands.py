@@ -37,3 +37,25 @@ def test_generate_takes_numbers_and_files_as_edits(cli, tmp_path, form):
 def test_a_bad_edit_is_named(cli, edit):
     status, _, errors = cli("generate", "--prompt", "a", "--edit", edit)
     assert status == 2 and ("is not an edit" in errors or "no.npy" in errors)
+
+
+@pytest.mark.parametrize(
+    ("command", "flags", "options"),
+    [
+        ("token-losses", "--positions 2:4,end", {"positions": {2, 3, -1}}),
+        (
+            "ablate-heads",
+            "--heads L1H0 --positions span:ca",
+            {"heads": "L1H0", "positions": {9, 10}},
+        ),
+        ("in-context-score", "--early 1,3 --late 8,12", {"early": (1, 3), "late": (8, 12)}),
+    ],
+)
+def test_a_loss_takes_its_tokens_from_flags(cli, command, flags, options):
+    status, output, errors = cli(command, "wired-2l", "--prompt", "abc" * 4, *flags.split())
+    expected = getattr(cp, command.replace("-", "_"))("wired-2l", prompts="abc" * 4, **options)
+    assert status == 0, errors
+    numbers = expected.select_dtypes("float")
+    np.testing.assert_allclose(
+        pd.read_csv(io.StringIO(output))[numbers.columns], numbers, atol=1e-5
+    )
