@@ -86,7 +86,7 @@ def score_edges(
     fractions = torch.ones(1) if method == "gradient" else torch.arange(steps) / steps
     sites = [*graph.sites(), *(graph.input_sites() if exact else ())]
     with Bar("Scoring edges", len(paired) * (int(chosen.sum()) if exact else 1)) as bar:
-        for batch in pair_batches(paired, sites):
+        for batch in pair_batches(paired, sites, skip_start=True):
             check_batch(graph, batch)
             if exact:
                 patched = torch.stack(list(_without_each_edge(graph, batch, chosen, bar)))

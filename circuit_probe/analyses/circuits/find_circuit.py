@@ -3,12 +3,14 @@
 The pairs are split in three, and pairs that share a prompt stay together.
 
 1. On some, every edge gets a score (`learning.py`), which gives a circuit of each size.
-2. On others, the smallest size that is faithful enough is chosen, and where its edges act.
+2. On others, the smallest size that is faithful enough is chosen (`sizing.py`), and where its edges
+   act.
 3. The rest are held out. They choose nothing, and give every figure (`held_out.py`).
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,23 +18,24 @@ import pandas as pd
 from typing_extensions import Unpack
 
 from circuit_probe.analyses.circuits.account.held_out import describe, example_of
-from circuit_probe.analyses.circuits.account.positions import where_edges_act
+from circuit_probe.analyses.circuits.account.positions import ByPosition, where_edges_act
 from circuit_probe.analyses.circuits.circuit_argument import model_shape
 from circuit_probe.analyses.circuits.edges.edge_checks import check_size, checked_graph
-from circuit_probe.analyses.circuits.edges.measuring import Runners, measure_circuits, metric_of
+from circuit_probe.analyses.circuits.edges.measuring import Runners, measure_circuits, metric_of, summarise
 from circuit_probe.analyses.circuits.result import Circuit, make_circuit
-from circuit_probe.analyses.circuits.search.learning import Learner, ObjectiveName
+from circuit_probe.analyses.circuits.search.learning import Learner, ObjectiveName, Scores
 from circuit_probe.analyses.circuits.search.ranking import joining_sizes
-from circuit_probe.analyses.circuits.search.sizing import SizeChooser, curve_sizes
+from circuit_probe.analyses.circuits.search.sizing import Sizes, choose_size, curve_sizes
 from circuit_probe.analyses.patching.gradient_check import check_gradients
-from circuit_probe.analyses.patching.nodes import Nodes
+from circuit_probe.analyses.patching.nodes import Edges, Nodes
 from circuit_probe.analyses.patching.paired_task import PairedTask
-from circuit_probe.analyses.patching.task_argument import TaskLike, as_task, make_task
+from circuit_probe.analyses.patching.task_argument import TaskLike, as_task
 from circuit_probe.engine.options import SeededTaskOptions, WeightOptions
 from circuit_probe.engine.runs.entry import Model, analysis, open_session
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.errors import InputError, check_choice, check_integer, check_number
-from circuit_probe.inputs.tasks.builtin_tasks import TASK_NAMES
+from circuit_probe.progress import Bar, track
+from circuit_probe.analyses.patching.pair_batch import PairBatch
 
 MIN_PAIRS = 4
 """With fewer, neither half of the pairs has a standard error."""
@@ -46,12 +49,12 @@ EFFECT_PAIRS = 32
 
 _ENOUGH_HELD_OUT = 64
 """Half of the pairs are held out, up to this many. Of a larger task, it is a quarter."""
-_MOST_LEARNED, _MOST_CHOOSING = 512, 256
+_MOST_LEARNED, _MOST_CHOOSING = 384, 256
 """More pairs than these would cost time, and change little."""
 _FEWEST_CHOOSING = 4
 """If fewer pairs could be spared to choose the size, those that were learned on choose it."""
-_SMALL_MODEL = 1000
-"""In edges. A search in such a model needs fewer pairs."""
+_PAIRS_NEEDED = {1000: 64, 50_000: 256, np.inf: 1024}
+"""For a model of up to so many edges. GPT-2 has 32,491."""
 
 
 class _Split(NamedTuple):
@@ -69,6 +72,7 @@ def find_circuit(
     max_edges: int | None = None,
     objective: ObjectiveName = "metric",
     effort: float = 1,
+    seeds: Sequence[int] | None = None,
     **options: Unpack[SeededTaskOptions],
 ) -> Circuit:
     """Find a small circuit of edges that does a task, and test it on pairs that it never saw.
@@ -82,6 +86,9 @@ def find_circuit(
         objective: What the search makes right on each pair. `"metric"` is the task's metric, and
             the rest of the prediction too. `"kl"` is the whole prediction alone.
         effort: Multiplies the number of learning steps.
+        seeds: Learn once with each of these seeds, and rank the edges by their mean score. An
+            edge's `stability` is the share of seeds whose own circuit of that size has it. All
+            share one split of the pairs, which `seed` fixes.
         **options: `seed`, `prepend_bos`, `tokenizer`, `batch_size`, `dtype`.
 
     Returns:
@@ -97,97 +104,145 @@ def find_circuit(
     max_edges = None if max_edges is None else check_integer("max_edges", max_edges, 1, MAX_SIZE)
     check_choice("objective", objective, ("metric", "kl"))
     effort = check_number("effort", effort, 0.01, MAX_EFFORT)
+    seeds = None if seeds is None else _checked_seeds(seeds)
     nodes = session.once(Nodes)
     check_size(nodes)
-    if isinstance(task, str) and task in TASK_NAMES:
-        task = make_task(task, session, n=pairs_needed(session), seed=0)
-    task = as_task(session, task)
+    task = as_task(session, task, n=pairs_needed(session))
     paired = PairedTask(session, task)
-    search = _Search(paired, objective, seed)
-    attrs = paired.attrs(
-        faithfulness=wanted, max_edges=max_edges, seed=seed, objective=objective, effort=effort
-    )
-    why_none, limit = _why_no_search(paired, search.split), max_edges or DEFAULT_SIZE
-    if not why_none and not search.run(effort, limit, 1 - wanted):
-        why_none = (
-            f"No circuit of at most {limit:,} edges was found within {1 - wanted:.2g} of full "
-            "faithfulness. Raise max_edges or effort, or lower faithfulness; .curve has the "
-            "circuits of other sizes."
-        )
+    search = _Search(paired, seed)
+    why_none = search.run(objective, effort, seeds or [seed], max_edges or DEFAULT_SIZE, 1 - wanted)
+    settings = {"faithfulness": wanted, "max_edges": max_edges, "seed": seed, "seeds": seeds}
+    attrs = paired.attrs(**settings, objective=objective, effort=effort)
     attrs |= _about(session, nodes) | search.attrs
-    return make_circuit(search.tables, attrs, search.example, task, why_none)
+    pairs = {
+        "prompt_index": paired.ids.pair_index,
+        "held_out": np.isin(np.arange(len(paired)), search.split.held_out),
+        "clean": paired.clean,
+        "corrupt": paired.corrupt,
+        "circuit": search.metrics,
+    }
+    tables = search.tables | {"pairs": pd.DataFrame(pairs)}
+    return make_circuit(tables, attrs, example_of(paired, search.sample), task, why_none)
 
 
 class _Search:
-    """Making one runs every pair once. `run` then fills in the tables."""
+    """Each part of the pairs has its runs made in turn, since all together take much memory."""
 
-    def __init__(self, paired: PairedTask, objective: ObjectiveName, seed: int) -> None:
+    def __init__(self, paired: PairedTask, seed: int) -> None:
         self.paired, self.seed = paired, seed
         self.split = split = _split(paired, seed)
-        self.graph = graph = checked_graph(paired)
+        self.graph = checked_graph(paired)
         check_gradients(paired)
         self.few = _some(split.choosing, EFFECT_PAIRS, seed)
         self.sample = _some(split.held_out, EFFECT_PAIRS, seed)
-        self.choosing = Runners(graph, paired, apart=self.few)
-        self.testing = Runners(graph, paired, apart=self.sample)
-        self.choosing.prepare(split.choosing)
-        self.testing.prepare(split.held_out)
-        gap = np.abs(paired.clean - paired.corrupt)[split.choosing].mean()
-        self.learner = Learner(Runners(graph, paired), split.learning, gap, objective, seed)
-        self.unused = np.flatnonzero(np.isnan(paired.clean)).tolist()
-        self.choosing.prepare(self.unused)
-        self.example = example_of(paired, self.sample)
+        self.tables: dict[str, pd.DataFrame] = {}
+        self.metrics = np.full(len(paired), np.nan)
+        """The circuit's, on each pair."""
         self.attrs: dict[str, float] = {
             "n_distinct_pairs": paired.n_distinct,
             "n_distinct_held_out": paired.count_distinct(split.held_out),
             "n_effect_pairs": len(self.sample),
         }
-        pairs = {
-            "prompt_index": paired.ids.pair_index,
-            "held_out": np.isin(np.arange(len(paired)), split.held_out),
-            "clean": paired.clean,
-            "corrupt": paired.corrupt,
-        }
-        self.tables = {"pairs": pd.DataFrame(pairs)}
 
-    def run(self, effort: float, limit: int, tolerance: float) -> bool:
-        """Whether there is a circuit of at most `limit` edges."""
-        nodes, held_out, tables = self.graph.nodes, self.split.held_out, self.tables
-        scores = self.learner.learn(effort)
-        sizes = joining_sizes(nodes, scores)
-        ranked = pd.DataFrame(nodes.table(nodes.edges)).assign(
-            score=scores, size=sizes[nodes.edges]
+    def run(
+        self, objective: ObjectiveName, effort: float, seeds: list[int], limit: int, allowed: float
+    ) -> str:
+        """Fill in the tables. If there is no circuit of at most `limit` edges, say why."""
+        paired, held_out, nodes = self.paired, self.split.held_out, self.graph.nodes
+        # A few pairs mostly show that the model does the task, and the rest are run when needed.
+        if self._why_no_search(self.few) and (why_none := self._why_no_search()):
+            return why_none
+        ranking, *of_seeds = self._learn(objective, effort, seeds)
+        sizes = joining_sizes(nodes, ranking)
+        size, acting = self._choose(sizes, limit, allowed)
+        testing = Runners(self.graph, paired, apart=self.sample)
+        shown = curve_sizes(np.unique(sizes[nodes.edges]), size or limit // 4 + 1)
+        curve = measure_circuits(testing, held_out, [sizes <= each for each in shown])
+        if why_none := self._why_no_search():
+            self.metrics[:] = np.nan
+            return why_none
+
+        stability = np.full(sizes.shape, np.nan)
+        if size and of_seeds:
+            stability = np.mean([joining_sizes(nodes, each) <= size for each in of_seeds], 0)
+        scores = pd.DataFrame(nodes.table(nodes.edges)).assign(
+            score=ranking, size=sizes[nodes.edges], stability=stability[nodes.edges]
         )
-        tables["scores"] = ranked.sort_values(["size", "score"], ascending=[True, False])
-
-        possible = np.unique(sizes[nodes.edges])
-        chooser = SizeChooser(self.learner, self.choosing, self.split.choosing, sizes)
-        size = chooser.smallest(possible[possible <= limit], tolerance)
-        shown = curve_sizes(possible, size or limit // 4 + 1)
-        curve = measure_circuits(self.testing, held_out, [sizes <= each for each in shown])
-        tables["curve"] = pd.DataFrame([each.summary for each in curve]).assign(size=shown)
+        self.tables["scores"] = scores.sort_values(["size", "score"], ascending=[True, False])
+        self.tables["curve"] = pd.DataFrame([each.summary for each in curve]).assign(size=shown)
         if size is None:
-            return False
-
-        edges, whole, metrics = sizes <= size, curve[shown.index(size)], np.empty(len(self.paired))
-        self.attrs["search_faithfulness"] = chooser.faithfulness(size, chooser.pairs)[0]
-        metrics[chooser.pairs], metrics[held_out] = (
-            chooser.metrics(size, chooser.pairs),
-            whole.metric,
+            return (
+                f"No circuit of at most {limit:,} edges was found within {allowed:.2g} of full "
+                "faithfulness. Raise max_edges or effort, or lower faithfulness; .curve has the "
+                "circuits of other sizes."
+            )
+        whole, edges = curve[shown.index(size)], sizes <= size
+        self.metrics[held_out] = whole.metric
+        self.tables |= describe(
+            testing, held_out, self.sample, edges, acting, whole, self.seed, stability
         )
-        metrics[self.unused] = metric_of(self.choosing, self.unused, edges)
-        tables["pairs"]["circuit"] = metrics
-        acting = where_edges_act(self.choosing, self.few, edges)
-        del self.choosing, self.learner, chooser  # Their batches take much memory.
-        tables |= describe(self.testing, held_out, self.sample, edges, acting, whole, self.seed)
-        return True
+        return ""
+
+    def _learn(self, objective: ObjectiveName, effort: float, seeds: list[int]) -> list[Scores]:
+        """The ranking by all seeds together; and then, if there are several, by each."""
+        paired = self.paired
+        gap = np.abs(paired.clean - paired.corrupt)[self.few].mean() or 1
+        runners = Runners(self.graph, paired)
+        learner = Learner(runners, self.split.learning, gap, objective, self.seed)
+        learned = [learner.learn(effort, seed) for seed in seeds]
+        alone = [[each] for each in learned] if len(seeds) > 1 else []
+        return [learner.ranking(some) for some in (learned, *alone)]
+
+    def _choose(self, sizes: Sizes, limit: int, allowed: float) -> tuple[int | None, ByPosition]:
+        """The size, and where its edges act. It is also measured on all but the held-out pairs."""
+        paired, choosing = self.paired, self.split.choosing
+        runners = Runners(self.graph, paired, apart=self.few)
+        if (size := choose_size(runners, choosing, self.few, sizes, limit, allowed)) is None:
+            return None, np.zeros(0)
+        edges = sizes <= size
+        acting = where_edges_act(runners, self.few, edges)
+        others = np.setdiff1d(range(len(paired)), choosing + self.split.held_out).tolist()
+        with Bar("Running the circuit", len(choosing) + len(others)) as bar:
+            self.metrics[choosing] = metric_of(runners, choosing, edges, bar)
+            runners.forget()
+            self.metrics[others] = metric_of(runners, others, edges, bar)
+        found = summarise(paired, choosing, self.metrics[choosing])
+        self.attrs["search_faithfulness"] = found["faithfulness"]
+        return size, acting
+
+    def _why_no_search(self, among: list[int] | None = None) -> str:
+        """Judged on these pairs, or on all. Those that have not been run yet are run."""
+        paired = self.paired
+        pairs = among or list(range(len(paired)))
+        if waiting := [pair for pair in pairs if np.isnan(paired.clean[pair])]:
+            for indices in track(paired.plan(waiting, skip_start=True), "Running the task"):
+                PairBatch(paired, indices, skip_start=True)
+        gaps = paired.clean - paired.corrupt
+        gap, sem = paired.mean_and_sem(gaps[pairs], pairs)
+        if gap > STANDARD_ERRORS * sem and (among or all(gaps[x].mean() > 0 for x in self.split)):
+            return ""
+        return (
+            f"It does not clearly do this task: the gap is {gap:.3g} ± {sem:.2g}. A search needs "
+            f"it to be {STANDARD_ERRORS} standard errors above zero, and positive in each part of "
+            "the pairs."
+        )
 
 
 @analysis
 def pairs_needed(model: Model, **options: Unpack[WeightOptions]) -> int:
     """With fewer, the search fits the pairs that it learns on much better than others."""
-    nodes = open_session(model, **options).once(Nodes)
-    return 64 if nodes.edges.sum() <= _SMALL_MODEL else 256
+    n_edges = open_session(model, **options).once(Nodes).edges.sum()
+    return next(pairs for most, pairs in _PAIRS_NEEDED.items() if n_edges <= most)
+
+
+def _checked_seeds(seeds: object) -> list[int]:
+    several = isinstance(seeds, Iterable) and not isinstance(seeds, str)
+    found = [check_integer("A seed", each, low=0) for each in seeds] if several else []  # type: ignore[attr-defined]
+    if not found or len(set(found)) < len(found):
+        raise InputError(
+            f"seeds is {seeds!r:.60}, but must be a list of different integers, such as [0, 1, 2]."
+        )
+    return found
 
 
 def _split(paired: PairedTask, seed: int) -> _Split:
@@ -208,17 +263,6 @@ def _split(paired: PairedTask, seed: int) -> _Split:
 
 def _some(pairs: list[int], count: int, seed: int) -> list[int]:
     return sorted(np.random.default_rng(seed).permutation(pairs)[:count].tolist())
-
-
-def _why_no_search(paired: PairedTask, split: _Split) -> str:
-    gaps = paired.clean - paired.corrupt
-    gap, sem = paired.mean_and_sem(gaps)
-    if gap > STANDARD_ERRORS * sem and all(gaps[pairs].mean() > 0 for pairs in split):
-        return ""
-    return (
-        f"It does not clearly do this task: the gap is {gap:.3g} ± {sem:.2g}. A search needs it to "
-        f"be {STANDARD_ERRORS} standard errors above zero, and positive in each part of the pairs."
-    )
 
 
 def _about(session: Session, nodes: Nodes) -> dict[str, Any]:

@@ -6,7 +6,8 @@ and ones, and the search learns one with fractions.
 
 1. Each target reads the base run's stream, plus weight × (write − base write) for each source.
 2. So a node with no input edge need not be computed, nor one that nothing reads; and a node that
-   reaches the logits only from the last position is computed only there.
+   reaches the logits only at the *reads*, the tokens whose logits the metric scores, is computed
+   only there.
 3. The model's own modules do each node's work. The model's own stream goes unread.
 4. The backward pass goes one sublayer at a time. An edge's gradient is its source's change, times
    the gradient at its target.
@@ -36,14 +37,15 @@ from circuit_probe.analyses.patching.pair_batch import PairBatch
 from circuit_probe.engine.runs.edits import SiteEdit, as_hooks
 from circuit_probe.engine.runs.shortcuts import Memory, Shortcut, TokenIndex
 from circuit_probe.engine.sites import Recording, Site
+from circuit_probe.inputs.tasks.task_ids import TaskTokens as TaskTokens
 from circuit_probe.models.anatomy.parts import Sublayer
 from circuit_probe.models.hooks.module_io import first_tensor, replaced
 
 EdgeMask = Float[np.ndarray, "target source"] | Edges
-TaskTokens = Bool[np.ndarray, "pair pos"]
-"""Some tokens of each clean prompt of the whole task."""
 EdgePositions = Mapping[tuple[int, int], TaskTokens]
 """By target and source, the only tokens at which an edge is kept."""
+Depths = Int[np.ndarray, "row pos"]
+"""How far into the model each token matters: 0 nowhere, 1 in the embedding, 2 in a stage too…"""
 _Sources = Bool[np.ndarray, "source"]
 
 _DENSE = 8
@@ -58,13 +60,13 @@ class MaskedRun:
     """Without the edges that can carry nothing to the logits."""
     only_at: EdgePositions
     writes: dict[int, StreamRows]
-    """By source, its write minus the base run's: at all of the runner's tokens, or at the ends."""
+    """By source, its write minus the base run's: at all of the runner's tokens, or the reads."""
     buffer: Float[Tensor, "slot token d_model"] | None = None
     """The same writes as one tensor, for a mask with so many edges that a product is faster."""
     slots: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     """The source in each slot of the buffer, in order."""
     final: StreamRows = field(init=False)
-    """The stream that the logits read, at each pair's last position."""
+    """The stream that the logits read, at the reads."""
     inputs: dict[Stage, tuple[Fed, NodeInputs]] = field(default_factory=dict)
     outputs: dict[Stage, tuple[list[int], Tensor]] = field(default_factory=dict)
     """With gradients, each stage's nodes and their writes, which autograd joins to its inputs."""
@@ -85,13 +87,17 @@ class CircuitRunner:
         if not self._base_is_a_real_run:
             edits = [SiteEdit(site, (donor or base.at)[site]) for site in graph.output_sites()]
             base = batch.side(base.tokens, [*graph.sites(), *graph.input_sites()], as_hooks(edits))
-        # The ends come first, since late nodes are often needed only there.
-        order = torch.cat([x.flatten().nonzero() for x in (batch.end, differing & ~batch.end)])
-        self.row, self.position = np.divmod(order[:, 0].numpy(), differing.shape[1])
-        self.tokens: TokenIndex = order[:, 0].to(self.session.device)
-        rows, ends = partial(graph.rows, tokens=self.tokens), self.tokens[: len(batch)]
-        self.clean_final = graph.rows(batch.clean.at[graph.last], ends)
-        self.base_final = graph.rows(base.at[graph.last], ends)
+        # The reads come first, since late nodes are often needed only there.
+        parts = (batch.read_at, differing & ~batch.read_at)
+        self._order = np.concatenate([np.flatnonzero(part) for part in parts])
+        self._n_reads = int(batch.read_at.sum())
+        row, column = np.divmod(self._order, differing.shape[1])
+        self.pair, self.position = batch.pairs[row], column + batch.offset
+        """For each of its tokens, the pair's number in the task, and the index in its prompt."""
+        self.tokens: TokenIndex = torch.from_numpy(self._order).to(self.session.device)
+        rows, reads = partial(graph.rows, tokens=self.tokens), self.tokens[: self._n_reads]
+        self.clean_final = graph.rows(batch.clean.at[graph.last], reads)
+        self.base_final = graph.rows(base.at[graph.last], reads)
         self._embed = rows(batch.clean.at[graph.first]) - rows(base.at[graph.first])
         self._streams = {s: graph.stream(base.at, s, self.tokens) for s in self.nodes.stages}
         self._outputs = {s: rows(base.at[s.site]) for s in self.nodes.stages}
@@ -104,25 +110,17 @@ class CircuitRunner:
         return len(self.indices)
 
     @property
-    def pair(self) -> np.ndarray:
-        """For each of its tokens, the pair's number in the task."""
-        return np.array(self.indices)[self.row]
-
-    @property
     def n_bytes(self) -> int:
         held = (self._streams, self._outputs, self._inputs)
         return sum(x.numel() * x.element_size() for each in held for x in each.values())
 
-    def narrowed(self, depths: Int[np.ndarray, "pair pos"]) -> CircuitRunner:
-        """A faster runner, in which each token leaves its base values only so far into the model.
-
-        A depth of 0 is nowhere, 1 is in the embedding, 2 is in the first stage too, and so on.
-        """
-        depth = depths[self.pair, self.position]
-        depth[: len(self)] = len(self.nodes.stages) + 1
+    def narrowed(self, depths: Depths) -> CircuitRunner:
+        """A faster runner, in which each token leaves its base values only to its depth."""
+        depth = depths.ravel()[self._order]
+        depth[: self._n_reads] = len(self.nodes.stages) + 1
         order = np.argsort(-depth, kind="stable")[: np.count_nonzero(depth)]
         other, kept = copy.copy(self), torch.from_numpy(order)
-        other.row, other.position = self.row[order], self.position[order]
+        other.pair, other.position = self.pair[order], self.position[order]
         other.tokens, other._embed = self.tokens[kept], self._embed[kept]
         other._widths = {s: int((depth > i).sum()) for i, s in enumerate(self.nodes.stages, 1)}
         other._outputs = {s: self._outputs[s][kept[:n]] for s, n in other._widths.items()}
@@ -153,7 +151,7 @@ class CircuitRunner:
         taps, n_tokens = Taps(), {}
         for stage in self.nodes.stages:
             if nodes := np.flatnonzero(computed[stage.sources]).tolist():
-                n = self._widths[stage] if everywhere[stage.sources][nodes].any() else len(self)
+                n = self._widths[stage] if everywhere[stage.sources][nodes].any() else self._n_reads
                 n_tokens[stage.sublayer] = n
                 has_input = edges[stage.targets].any(1).reshape(stage.n_inputs, -1)
                 fed = [[i for i in nodes if row[i] or not stage.attends] for row in has_input]
@@ -184,6 +182,10 @@ class CircuitRunner:
     def measure(self, final: StreamRows) -> Float[Tensor, "pair"]:
         """The task's metric, from the stream that the logits read."""
         return self.graph.measure(self.metric, final)
+
+    def compare(self, final: StreamRows) -> tuple[Float[Tensor, "pair"], Float[Tensor, "pair"]]:
+        """The metric, and the KL divergence from the clean run's predictions."""
+        return self.measure(final), self.graph.divergence(self.metric, self.clean_final, final)
 
     def mask_gradient(self, run: MaskedRun, pull: StreamRows) -> Float[Tensor, "edge token"]:
         """Given a gradient at `run.final`, that of each edge of `run.mask.nonzero()`, by token."""
@@ -262,7 +264,7 @@ class CircuitRunner:
         return y.detach()
 
     def _plan(self, edges: Edges) -> tuple[Edges, _Sources, _Sources]:
-        """The edges that carry anything, the nodes to compute, and those read before the end."""
+        """The edges that carry anything, the nodes to compute, and those read elsewhere."""
         coupled, owner = self.graph.coupled, self.nodes.owner
         changed = self._downstream(edges, None) | (not self._base_is_a_real_run)
         edges = edges & changed
@@ -274,7 +276,7 @@ class CircuitRunner:
             edges[stage.targets] &= needed[owner[stage.targets], None]
             incoming = edges[stage.targets]
             needed |= incoming.any(0)
-            # A whole stage is computed at the same tokens. At the ends alone, only its keys and
+            # A whole stage is computed at the same tokens. At the reads alone, only its keys and
             # values read other positions.
             wide = everywhere[stage.sources].any() or stage.sublayer.kind == "mixer"
             everywhere |= incoming[0 if wide else stage.n_nodes :].any(0)

@@ -80,9 +80,8 @@ def check_batch(graph: Graph, batch: PairBatch) -> None:
 def _every_edge_gives_the_clean_run(graph: Graph, batch: PairBatch) -> bool:
     runner = CircuitRunner(graph, batch)
     final, clean = runner.run(graph.nodes.edges).final, runner.clean_final
-    allowed = _SHARE_OF_GAP * (clean - runner.base_final).norm(dim=1) + _ROUNDING * clean.norm(
-        dim=1
-    )
+    gap = (clean - runner.base_final).norm(dim=1)
+    allowed = _SHARE_OF_GAP * gap + _ROUNDING * clean.norm(dim=1)
     miss = (batch.metric.finite(runner.measure(final)) - batch.clean.metric).abs()
     slack = _SHARE_OF_GAP * batch.gaps.abs() + 100 * _ROUNDING * (1 + batch.clean.metric.abs())
     return bool(((final - clean).norm(dim=1) <= allowed).all() and (miss <= slack).all())
@@ -94,17 +93,19 @@ def _in_full_precision(graph: Graph, paired: PairedTask, indices: list[int]) -> 
     precise.clean, precise.corrupt = np.zeros((2, len(paired)))
     precise.session = session = copy.copy(paired.session)
     session.precision, session.dtype = session.trial.precision, session.trial.dtype
+    if session.dtype != paired.session.dtype:
+        vars(precise).pop("after_start", None)  # It holds a session in the other type.
     inputs = [site for stage in graph.nodes.stages for site in graph.inputs(stage)]
-    return PairBatch(precise, indices, [*graph.sites(), *inputs])
+    return PairBatch(precise, indices, [*graph.sites(), *inputs], skip_start=True)
 
 
 def _writes_add_up(graph: Graph, batch: PairBatch, rounding: float) -> bool:
     """Whether each layer changes the difference between the twins by just what its nodes write."""
     runs, stages = (batch.clean.at, batch.corrupt.at), graph.nodes.stages
-    # The corrupt run does the last layers' work only for the last position.
+    # The corrupt run does the last layers' work only for the tokens that the metric reads.
     last = max((s.sublayer.layer for s in stages if s.sublayer.kind != "mlp"), default=0)
     for layer in range(batch.session.n_layers):
-        tokens = batch.flat(batch.live if layer < last else batch.end)
+        tokens = batch.flat(batch.live if layer < last else batch.read_at)
         entering = _both(graph, runs, Site("residual", layer), tokens)
         change = entering[0] - entering[1]
         for stage in (each for each in stages if each.sublayer.layer == layer):
@@ -135,9 +136,9 @@ def _reads_are_right(graph: Graph, batch: PairBatch) -> bool:
 
 
 def _logits_are_right(graph: Graph, batch: PairBatch) -> bool:
-    ends = batch.flat(batch.end)
-    real = batch.session.run(batch.clean.tokens, logits_at=ends)
-    ours = graph.readout.logits(graph.rows(batch.clean.at[graph.last], ends))
+    reads = batch.flat(batch.read_at)
+    real = batch.session.run(batch.clean.tokens, logits_at=reads)
+    ours = graph.readout.logits(graph.rows(batch.clean.at[graph.last], reads))
     return not differ(ours, real.to(ours), _ROUNDING)
 
 

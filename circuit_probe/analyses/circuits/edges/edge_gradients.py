@@ -25,8 +25,8 @@ from circuit_probe.engine.sites import Recording, Site
 
 Fractions = Float[Tensor, "step pair"]
 """How far each run's embeddings lie along the way from the corrupt prompt's to the clean one's."""
-Objective = Callable[[StreamRows], Float[Tensor, "row"]]
-"""A function of the final stream at the last position, for some copies of the batch."""
+Objective = Callable[[StreamRows], Float[Tensor, "pair"]]
+"""A function of the final stream at the tokens that the metric reads, for some copies of the batch."""
 _AtSteps = dict[Site, Float[Tensor, "step token ..."]]
 
 
@@ -34,7 +34,7 @@ class Estimates(NamedTuple):
     """Changes in the metric, to first order."""
 
     edges: Float[Tensor, "target source pair"]
-    nodes: Float[Tensor, "source batch pos"]
+    nodes: Float[Tensor, "source row pos"]
 
 
 def estimate_effects(
@@ -42,7 +42,8 @@ def estimate_effects(
 ) -> Estimates:
     """(clean − corrupt write) · (the mean gradient at the target), of the metric by default."""
     tokens, nodes = batch.flat(batch.live), graph.nodes
-    streams, gradients = _run_steps(graph, batch, tokens, fractions, objective)
+    by_row = fractions.expand(-1, len(batch))[:, batch.owner]
+    streams, gradients = _run_steps(graph, batch, tokens, by_row, objective)
 
     def both(site: Site) -> tuple[Tensor, Tensor]:
         return graph.rows(batch.clean.at[site], tokens), graph.rows(batch.corrupt.at[site], tokens)
@@ -54,14 +55,14 @@ def estimate_effects(
         writes[stage.sources] = graph.difference(stage, *both(stage.site))
     by_pair = embed.new_zeros(*nodes.edges.shape, len(batch))
     by_token = embed.new_zeros(batch.mask.numel(), len(writes))
-    rows = tokens // batch.mask.shape[1]
+    pairs = batch.owner.to(tokens.device)[tokens // batch.mask.shape[1]]
 
     def along(vectors: Tensor, n_readable: int) -> Float[Tensor, "token vector source"]:
         return vectors.transpose(0, 1) @ writes[:n_readable].permute(1, 2, 0)
 
     def add(targets: slice, terms: Float[Tensor, "token target source"]) -> None:
         terms, n_readable = terms / len(fractions), terms.shape[2]
-        totals = terms.new_zeros(len(batch), *terms.shape[1:]).index_add_(0, rows, terms)
+        totals = terms.new_zeros(len(batch), *terms.shape[1:]).index_add_(0, pairs, terms)
         by_pair[targets, :n_readable] = totals.permute(1, 2, 0)
         by_token[tokens, :n_readable] += terms.sum(1)
 
@@ -113,9 +114,9 @@ def _run_steps(
             values = batch.measure(batch.clean.tokens, taps.hooks, copies=copies, **options)
         else:
             batch.session.run(batch.clean.tokens.repeat(copies, 1), taps.hooks, **options)
-            ends = batch.flat(batch.end.repeat(copies, 1))
+            reads = batch.flat(batch.read_at.repeat(copies, 1))
             with torch.enable_grad():
-                values = objective(graph.rows(leaves[graph.last], ends))
+                values = objective(graph.rows(leaves[graph.last], reads))
         inputs, ones = list(leaves.values()), torch.ones_like(values)
         found = torch.autograd.grad(values, inputs, ones, materialize_grads=True)
         for site, gradient in zip(leaves, found, strict=True):

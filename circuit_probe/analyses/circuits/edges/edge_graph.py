@@ -16,7 +16,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from circuit_probe.analyses.patching.metrics import Metric
+from circuit_probe.analyses.patching.metrics import Metric, in_blocks
 from circuit_probe.analyses.patching.nodes import Nodes, Stage
 from circuit_probe.engine.runs.head_weights import AttentionWiring, Wiring
 from circuit_probe.engine.runs.session import Session
@@ -106,10 +106,19 @@ class Graph:
         return found.to(self.session.device, self.session.trial.dtype)
 
     def measure(self, metric: Metric, final: StreamRows) -> Float[Tensor, "pair"]:
-        """A batch's metric, from the stream that the logits read at the last position."""
-        if (ids := metric.tokens(len(final))) is None:
-            return metric(self.readout.logits(final))
-        return metric.of_tokens(self.readout.logits_of(final, ids))
+        """A batch's metric, from the final stream at the tokens that the metric reads."""
+        return metric.of_stream(self.readout, final)
+
+    def divergence(
+        self, metric: Metric, clean: StreamRows, final: StreamRows
+    ) -> Float[Tensor, "pair"]:
+        """The KL divergence of each pair's predictions from those of the `clean` final stream."""
+
+        def of_block(logits: Tensor, reads: Tensor) -> Tensor:
+            return kl_divergence(self.readout.logits(clean[reads]), logits)
+
+        reads = torch.arange(len(final)) % len(clean)
+        return metric.per_pair(in_blocks(of_block, final, self.readout, reads))
 
     def difference(
         self, stage: Stage, new: Tensor, old: Tensor, nodes: list[int] | None = None
@@ -233,6 +242,12 @@ class Graph:
         """The writes of its own layer that a stage reads."""
         seen = self.session.stream.sublayers[: stage.sublayer.sees]
         return [Site(s.kind, s.layer) for s in seen if s.layer == stage.sublayer.layer]
+
+
+def kl_divergence(clean: Float[Tensor, "row d_vocab"], logits: Tensor) -> Float[Tensor, "row"]:
+    """Of a prediction from the clean one, in nats. Both are given as logits."""
+    wanted = clean.log_softmax(1)
+    return (wanted.exp() * (wanted - logits.log_softmax(1)).where(wanted.isfinite(), 0)).sum(1)
 
 
 class _SharedKeys:

@@ -10,9 +10,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuit_probe.analyses.circuits.edges.circuit_runner import CircuitRunner, EdgePositions
+from circuit_probe.analyses.circuits.edges.circuit_runner import CircuitRunner, Depths, EdgePositions
 from circuit_probe.analyses.circuits.edges.edge_checks import check_batch
 from circuit_probe.analyses.circuits.edges.edge_graph import Graph
+from circuit_probe.analyses.circuits.edges.edge_graph import kl_divergence as kl_divergence
 from circuit_probe.analyses.patching.effect_shares import Shares
 from circuit_probe.analyses.patching.nodes import Edges, Flags
 from circuit_probe.analyses.patching.pair_batch import PairBatch
@@ -20,7 +21,7 @@ from circuit_probe.analyses.patching.paired_task import PairedTask, PairValues
 from circuit_probe.progress import Bar
 
 _SHARE_OF_ROOM = 3.5
-"""Of `session.room.bytes`. On a CPU, that holds GPT-2's runs of about 2,500 tokens."""
+"""Of `session.room.bytes`: 1.9 GB on a CPU. So hold only one `Runners` at a time."""
 
 
 class Runners:
@@ -30,34 +31,33 @@ class Runners:
         """The pairs of `apart` will also be run alone, so they share no batch with others."""
         self.graph, self.paired, self._apart = graph, paired, set(apart)
         self._kept: dict[tuple[int, ...], CircuitRunner] = {}
+        self._depths: dict[tuple[int, ...], Depths | None] = {}
         self._room = _SHARE_OF_ROOM * paired.session.room.bytes
-        self._checked: set[int] = set()
-        self.depths: Int[np.ndarray, "pair pos"] | None = None
-        """If set, its runners are `narrowed` to these, and so are not exact."""
+
+    def plan(self, pairs: list[int]) -> list[list[int]]:
+        parts = (sorted(self._apart.intersection(pairs)), sorted(set(pairs) - self._apart))
+        return [x for part in parts if part for x in self.paired.plan(part, skip_start=True)]
 
     def of(self, pairs: list[int]) -> Iterator[CircuitRunner]:
-        parts = (sorted(self._apart.intersection(pairs)), sorted(set(pairs) - self._apart))
-        for indices in (indices for part in parts if part for indices in self.paired.plan(part)):
-            kept = self._kept.get(tuple(indices))
-            yield self.keep(self.batch(indices)) if kept is None else kept
+        for indices in self.plan(pairs):
+            kept, depths = self._kept.get(tuple(indices)), self._depths.get(tuple(indices))
+            yield self.keep(self.batch(indices), depths) if kept is None else kept
 
-    def prepare(self, pairs: list[int]) -> None:
-        """Run these pairs now, so that their clean and corrupt metrics are known."""
-        with Bar("Running the task", len(pairs)) as bar:
-            for runner in self.of(pairs):
-                bar.advance(len(runner))
+    def forget(self) -> None:
+        """Free the runners that are kept, and keep no more."""
+        self._kept, self._room = {}, 0
 
     def batch(self, indices: list[int]) -> PairBatch:
-        batch = PairBatch(self.paired, indices, [*self.graph.sites(), *self.graph.input_sites()])
-        if not self._checked.issuperset(indices):
+        sites = [*self.graph.sites(), *self.graph.input_sites()]
+        batch = PairBatch(self.paired, indices, sites, skip_start=True)
+        if tuple(indices) not in self._depths:  # Otherwise it has been checked.
             check_batch(self.graph, batch)
-            self._checked.update(indices)
         return batch
 
-    def keep(self, batch: PairBatch) -> CircuitRunner:
-        runner = CircuitRunner(self.graph, batch)
-        if self.depths is not None:
-            runner = runner.narrowed(self.depths)
+    def keep(self, batch: PairBatch, depths: Depths | None = None) -> CircuitRunner:
+        """With `depths`, this batch's runner is always `narrowed` to them, and so is not exact."""
+        runner, self._depths[tuple(batch.indices)] = CircuitRunner(self.graph, batch), depths
+        runner = runner if depths is None else runner.narrowed(depths)
         if runner.n_bytes <= self._room:
             self._room -= runner.n_bytes
             self._kept[tuple(batch.indices)] = runner
@@ -78,14 +78,12 @@ def measure_circuits(
     circuits: Sequence[Edges],
     only_at: EdgePositions | None = None,
 ) -> list[Measured]:
-    readout, paired = runners.graph.readout, runners.paired
+    paired = runners.paired
     found = np.empty((len(circuits), 2, len(paired)))
     with Bar("Running circuits", len(pairs) * len(circuits)) as bar:
         for runner in runners.of(pairs):
-            clean = readout.logits(runner.clean_final)
             for values, edges in zip(found, circuits, strict=True):
-                logits = readout.logits(runner.run(edges, only_at).final)
-                both = torch.stack([runner.metric(logits), kl_divergence(clean, logits)])
+                both = torch.stack(runner.compare(runner.run(edges, only_at).final))
                 values[:, runner.indices] = runner.metric.finite(both).numpy()
                 bar.advance(len(runner))
     return [
@@ -94,12 +92,13 @@ def measure_circuits(
     ]
 
 
-def metric_of(runners: Runners, pairs: list[int], edges: Edges) -> PairValues:
+def metric_of(runners: Runners, pairs: list[int], edges: Edges, bar: Bar) -> PairValues:
     """Only the metric, which often needs just two logits."""
     found = np.empty(len(runners.paired))
     for runner in runners.of(pairs):
         metric = runner.measure(runner.run(edges).final)
         found[runner.indices] = runner.metric.finite(metric).numpy()
+        bar.advance(len(runner))
     return found[pairs]
 
 
@@ -146,9 +145,3 @@ def summarise(
     error = np.abs(circuit - clean).mean() / abs((clean - corrupt).mean())
     found["error"] = float(error)
     return found if kl is None else found | {"kl": max(0.0, float(kl.mean()))}
-
-
-def kl_divergence(clean: Float[Tensor, "row d_vocab"], logits: Tensor) -> Float[Tensor, "row"]:
-    """Of a prediction from the clean one, in nats. Both are given as logits."""
-    wanted = clean.log_softmax(1)
-    return (wanted.exp() * (wanted - logits.log_softmax(1)).where(wanted.isfinite(), 0)).sum(1)
