@@ -21,13 +21,19 @@ from circuit_probe.analyses.circuits.account.held_out import describe, example_o
 from circuit_probe.analyses.circuits.account.positions import ByPosition, where_edges_act
 from circuit_probe.analyses.circuits.circuit_argument import model_shape
 from circuit_probe.analyses.circuits.edges.edge_checks import check_size, checked_graph
-from circuit_probe.analyses.circuits.edges.measuring import Runners, measure_circuits, metric_of, summarise
+from circuit_probe.analyses.circuits.edges.measuring import (
+    Runners,
+    measure_circuits,
+    metric_of,
+    summarise,
+)
 from circuit_probe.analyses.circuits.result import Circuit, make_circuit
 from circuit_probe.analyses.circuits.search.learning import Learner, ObjectiveName, Scores
 from circuit_probe.analyses.circuits.search.ranking import joining_sizes
 from circuit_probe.analyses.circuits.search.sizing import Sizes, choose_size, curve_sizes
 from circuit_probe.analyses.patching.gradient_check import check_gradients
-from circuit_probe.analyses.patching.nodes import Edges, Nodes
+from circuit_probe.analyses.patching.nodes import Nodes
+from circuit_probe.analyses.patching.pair_batch import PairBatch
 from circuit_probe.analyses.patching.paired_task import PairedTask
 from circuit_probe.analyses.patching.task_argument import TaskLike, as_task
 from circuit_probe.engine.options import SeededTaskOptions, WeightOptions
@@ -35,7 +41,6 @@ from circuit_probe.engine.runs.entry import Model, analysis, open_session
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.errors import InputError, check_choice, check_integer, check_number
 from circuit_probe.progress import Bar, track
-from circuit_probe.analyses.patching.pair_batch import PairBatch
 
 MIN_PAIRS = 4
 """With fewer, neither half of the pairs has a standard error."""

@@ -1,19 +1,21 @@
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from builders import random_toy, tiny
 from pairs import random_task
 
 import circuit_probe as cp
-from circuit_probe.analyses.circuits.account.grouping import describe_groups, group_nodes
-from circuit_probe.analyses.circuits.account.random_circuits import random_circuit
+from circuit_probe.analyses.circuits import find_circuit as searching
+from circuit_probe.analyses.circuits.edges.edge_checks import checked_graph
+from circuit_probe.analyses.circuits.edges.measuring import Runners
 from circuit_probe.analyses.circuits.evaluation import group_effects
+from circuit_probe.analyses.circuits.search import learning
 from circuit_probe.analyses.circuits.search.learning import Learner
 from circuit_probe.analyses.circuits.search.ranking import joining_sizes
-from circuit_probe.analyses.circuits.search.sizing import SizeChooser
+from circuit_probe.analyses.circuits.search.sizing import first_that_will_do
 from circuit_probe.analyses.patching.nodes import Nodes
+from circuit_probe.analyses.patching.paired_task import PairedTask
 from circuit_probe.engine.options import Options
 from circuit_probe.engine.runs.entry import in_session
 from circuit_probe.models.loading.live import take
@@ -45,20 +47,9 @@ def joined(edges):
 def test_the_wired_circuit_is_found_whole_and_alone(wired_circuit):
     circuit = wired_circuit
     assert joined(circuit.edges) == {"embed→L0H0.v", "L0H0→L1H0.k", "L1H0→logits"}
-    heads = circuit.nodes.set_index("label")[["position", "attends_to", "role"]]
-    assert heads.loc["L0H0"].tolist() == ["b", "a", "previous_token"]
-    assert heads.loc["L1H0"].tolist() == ["end", "b", "induction"]
     assert circuit.checks["faithfulness"].tolist() == pytest.approx([1, 0, 0, 1], abs=0.01)
     assert str(circuit).startswith("wired-2l has a circuit of 3 edges, of 81, through 2 heads.")
-    # The twins swap [a] and [c], so the first head matters after each, and the second at the end.
-    acts_at = {edge.target: set(edge.acts_at.split(", ")) for edge in circuit.edges.itertuples()}
-    assert acts_at == {"L0H0.v": {"a", "c"}, "L1H0.k": {"b", "d"}, "logits": {"end"}}
-    assert circuit.group_edges[["source", "target", "kind"]].values.tolist() == [
-        ["embed", "previous-token heads", "value"],
-        ["previous-token heads", "induction heads", "key"],
-        ["induction heads", "logits", "input"],
-    ]
-    assert "at b, looks at a, steers the keys of the induction heads" in circuit.groups["name"][1]
+    assert circuit.edges["stability"].isna().all()
     assert circuit.left_out.empty and "only 8 distinct pairs" in str(circuit)
 
 
@@ -182,15 +173,6 @@ def test_a_pair_and_its_reverse_are_never_on_opposite_sides(wired):
         cp.find_circuit(wired, task[:3])
 
 
-@pytest.mark.parametrize("size", [1, 2, 7, 60, 110])
-@pytest.mark.parametrize("seed", range(12))
-def test_a_random_control_is_connected_and_of_the_same_size(size, seed, nodes):
-    edges = random_circuit(nodes, size, np.random.default_rng(seed))
-    assert edges.sum() == size and not (edges & ~nodes.edges).any()
-    sources, readers = set(edges.nonzero()[1]) - {0}, set(nodes.owner[edges.any(1)]) - {-1}
-    assert sources == readers
-
-
 def test_a_circuit_of_two_edges_and_a_model_with_no_layers_are_searched(wired):
     rows = [("xbyd" + a, "xbyd" + b, c, d) for a, b, c, d in ("xybd", "yxdb")]
     rows += [("pqrs" + a, "pqrs" + b, c, d) for a, b, c, d in ("prqs", "rpsq")]
@@ -198,30 +180,6 @@ def test_a_circuit_of_two_edges_and_a_model_with_no_layers_are_searched(wired):
     assert joined(circuit.edges) == {"embed→L1H0.q", "L1H0→logits"}
     bigrams = cp.Task([[0, i] for i in range(1, 41)], [[0, i] for i in range(41, 81)])
     assert joined(cp.find_circuit("toy-0l", bigrams).edges) == {"embed→logits"}
-
-
-def test_a_head_that_works_against_the_answer_is_a_suppressor(wired):
-    attn = wired.blocks[1].attn
-    for weight in (attn.W_Q, attn.W_K, attn.W_V):
-        weight.data[2] = weight.data[0]
-    attn.W_O.data[2] = -0.4 * attn.W_O.data[0]
-    circuit = cp.find_circuit(wired, cp.make_task("induction", wired, n=8), effort=0.25)
-    assert "negative movers" in circuit.groups["group"].tolist()
-    head = circuit.nodes.set_index("label").loc["L1H2"]
-    assert head["role"] == "suppressor" and head["effect"] == pytest.approx(-0.4 / 0.6, abs=0.01)
-
-
-def test_a_head_that_matters_in_the_model_and_is_not_needed_is_left_out(wired):
-    attn = wired.blocks[1].attn
-    for weight in (attn.W_Q, attn.W_K, attn.W_V):
-        weight.data[2] = weight.data[0]
-    attn.W_O.data[2] = -0.2 * attn.W_O.data[0]
-    task = cp.make_task("induction", wired, n=8)
-    circuit = cp.find_circuit(wired, task, faithfulness=0.7, effort=0.25)
-    ((label, position, attends_to, effect, _, role),) = circuit.left_out.values
-    assert (label, position, attends_to, role) == ("L1H2", "end", "b", "suppressor")
-    assert effect == pytest.approx(-0.2 / 0.8, abs=0.01)
-    assert "L1H2 (-0.25, a negative mover, at end, looks at b)" in circuit.sentences()[-3]
 
 
 def test_one_search_gives_a_circuit_of_every_size(toy):
@@ -258,10 +216,10 @@ def test_learning_mends_a_ranking_that_starts_wrong(toy, objective, monkeypatch)
     integrate = Learner._integrate
 
     def misled(self, pairs):
-        scores, tokens = integrate(self, pairs)
+        scores = integrate(self, pairs)
         start = np.where(scores > np.sort(scores)[-30], 0.0, -2.0)
         start[np.argsort(scores)[-30:-20]] = 0.5
-        return start, tokens
+        return start
 
     monkeypatch.setattr(Learner, "_integrate", misled)
     circuit = cp.find_circuit(model, task, objective=objective)
@@ -296,28 +254,13 @@ def test_twins_of_different_lengths_are_searched(wired):
     assert again["faithfulness"].item() == pytest.approx(circuit.checks["faithfulness"][0], 1e-4)
 
 
-def test_many_kinds_of_node_become_twelve_groups_and_the_strong_stay_apart():
-    heads = pd.DataFrame({"label": [f"L{i}H0" for i in range(20)], "position": range(20)})
-    heads = heads.assign(attends_to=0, role="", effect=np.arange(20) / 20, model_effect=0.0)
-    edges = pd.DataFrame({"source": heads["label"], "target": "logits", "effect": heads["effect"]})
-    groups = group_nodes(heads, edges)
-    assert groups == [list(range(8, -1, -1)), *([row] for row in range(9, 20))]
-
-
-@pytest.mark.parametrize("options", [{"effort": 0}, {"objective": "kld"}, {"max_edges": 0}])
+@pytest.mark.parametrize(
+    "options",
+    [{"effort": 0}, {"objective": "kld"}, {"max_edges": 0}, {"seeds": 3}, {"seeds": [1, 1]}],
+)
 def test_a_wrong_setting_is_refused(wired, options):
     with pytest.raises(cp.InputError, match=next(iter(options))):
         cp.find_circuit(wired, "induction", **options)
-
-
-def test_heads_that_read_the_wrong_answer_and_steer_the_movers_are_inhibition_heads():
-    nodes = pd.DataFrame({"label": ["L0H0", "L0H1", "L1H0"], "attends_to": ["no", 1, "yes"]})
-    nodes = nodes.assign(position="end", role=["", "", "mover"], effect=0.5, model_effect=0.5)
-    bundles = pd.DataFrame({"source": [0, 1, 2], "target": [2, 2, -1], "effect": 0.5})
-    bundles["kind"] = ["query", "query", "input"]
-    groups = describe_groups(nodes, [[0], [1], [2]], bundles, ["a", " b"], lambda at: at == "no")
-    assert groups["group"].tolist() == ["inhibition heads", "heads at end", "movers"]
-    assert groups["name"][1] == "at end, looks at 1 (' b'), steers the queries of the movers"
 
 
 def test_the_account_counts_copies_of_a_pair_once():
@@ -326,19 +269,89 @@ def test_the_account_counts_copies_of_a_pair_once():
     assert "on 6 held-out pairs (2 distinct)." in circuit.sentences()[0]
 
 
-def test_the_account_doubts_a_circuit_that_random_ones_rival(wired_circuit):
-    assert "Random circuits of this size" not in str(wired_circuit)
-    rivalled = replace(wired_circuit, checks=wired_circuit.checks.assign(faithfulness=0.95))
-    assert rivalled.sentences()[1].startswith("Random circuits of this size have 0.95")
+@pytest.mark.parametrize(
+    ("curve", "sem", "expected"),
+    [
+        ([0, 1, 1, 0.8, 1], 0, 170),  # Doubling would try 128 and 256, and pass over it.
+        ([0, 1, 1, 0.8, 1], 0.04, 180),
+        ([0, 0.87, 0.89, 0.8, 1], 0.04, 210),  # The margin would come only at three times the size.
+        ([0, 0.7, 0.7, 0.7, 0.7], 0.5, None),
+    ],
+)
+def test_the_size_that_is_chosen_on_a_known_curve(curve, sem, expected):
+    def measure(size):
+        return 1 - np.interp(size, [60, 180, 210, 260, 600], curve), sem
+
+    assert first_that_will_do(iter(range(10, 1000, 10)), measure, 0.1) == expected
 
 
-def test_a_small_size_that_will_do_is_found_though_faithfulness_falls_again():
-    class OfAKnownCurve(SizeChooser):
-        def __init__(self):
-            self._unlearned = self.pairs = []
+def test_stability_is_the_share_of_seeds_whose_own_circuit_has_the_edge(wired, monkeypatch):
+    """Two seeds of three put a useless edge first."""
+    learn, learned = Learner.learn, []
 
-        def faithfulness(self, size, pairs):
-            return np.interp(size, [60, 180, 210, 260, 600], [0, 1, 1, 0.8, 1]), 0.0
+    def misled(self, effort, seed):
+        learned.append(learn(self, effort, seed))
+        table = pd.DataFrame(self._nodes.table(self._nodes.edges))
+        useless = table.eval("source == 'embed' and target == 'logits'").to_numpy()
+        return np.where(useless, 50 if seed else -50, learned[-1])
 
-    # The curve first reaches 0.9 at 168 edges, and is below that at both 128 and 256.
-    assert 168 <= OfAKnownCurve().smallest(np.arange(3, 1000), 0.1) <= 1.05 * 168
+    monkeypatch.setattr(Learner, "learn", misled)
+    task = cp.make_task("induction", wired, n=8)
+    circuit = cp.find_circuit(wired, task, effort=0.25, seeds=range(3))
+    for table in (circuit.edges, circuit.at(4)):
+        found = dict(zip(table["source"] + "→" + table["target"], table["stability"], strict=True))
+        assert found.pop("embed→logits") == 2 / 3 and list(found.values()) == [1, 1, 1]
+    assert circuit.attrs["settings"]["seeds"] == [0, 1, 2] and (learned[0] != learned[1]).any()
+
+
+def test_the_size_is_chosen_on_pairs_that_were_not_learned_on(wired, monkeypatch):
+    seen = {}
+
+    def spy(function, name, where):
+        def noting(*args):
+            seen[name] = set(args[where])
+            return function(*args)
+
+        return noting
+
+    monkeypatch.setattr(Learner, "_integrate", spy(Learner._integrate, "learned", 1))
+    monkeypatch.setattr(searching, "choose_size", spy(searching.choose_size, "chose", 1))
+    pairs = cp.find_circuit(wired, cp.make_task("induction", wired, n=24), effort=0.1).pairs
+    held_out = np.flatnonzero(pairs["held_out"])
+    assert sorted([*seen["learned"], *seen["chose"], *held_out]) == list(range(24))
+    np.testing.assert_allclose(pairs["circuit"], pairs["clean"], rtol=0.02)
+
+
+def test_a_copied_reply_needs_the_previous_token_and_induction_heads_and_no_other(wired):
+    rows = []
+    for first in range(8):
+        a, b, c, d, w, x, y = "abcdefghijklmnop"[first : first + 7]
+        # In the twin, each of the reply's tokens follows another one.
+        rows.append((a + b + c + d + w + x + a, w + b + x + c + y + d + a, b + c + d))
+    circuit = cp.find_circuit(wired, cp.Task(*map(list, zip(*rows, strict=True))), effort=0.25)
+    assert set(circuit.nodes["label"]) == {"embed", "L0H0", "L1H0"}
+    assert {"embed→L0H0.v", "L0H0→L1H0.k", "L1H0→logits"} <= joined(circuit.edges)
+    assert circuit.checks["faithfulness"][0] == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("metric", ["logit_diff", "log_prob", "kl"])
+def test_the_learnings_likely_logits_give_nearly_the_true_loss(metric, monkeypatch):
+    monkeypatch.setattr(learning, "LIKELY_TOKENS", 24)
+    pairs, wrong = random_task((6, 8)), [[7, 8], [9, 4, 2]] if metric == "logit_diff" else None
+    right = [[3, 4, 5], [6]]
+    task = cp.Task(pairs.clean, pairs.corrupt, right, wrong, metric=metric, long_answers="all")
+
+    def work(session):
+        paired = PairedTask(session, task)
+        runners = Runners(checked_graph(paired), paired)
+        runner = runners.keep(batch := runners.batch([0, 1]))
+        loss = learning._PairLoss(runners.graph, batch)
+        assert len(loss._ids) == 24
+        np.testing.assert_allclose(torch.stack(loss(runner.clean_final)), 0, atol=1e-5)
+        (miss, kl), (_, true_kl) = loss(runner.base_final), runner.compare(runner.base_final)
+        np.testing.assert_allclose(miss, -batch.gaps, atol=0.05 * batch.gaps.abs().max())
+        np.testing.assert_allclose(kl, true_kl, rtol=0.2)
+
+    model = tiny("gpt2")
+    model.transformer.ln_f.weight.data *= 8  # A few tokens then hold most of the probability.
+    in_session(take(model, None, "float32"), Options(), work)

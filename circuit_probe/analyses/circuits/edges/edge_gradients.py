@@ -26,7 +26,7 @@ from circuit_probe.engine.sites import Recording, Site
 Fractions = Float[Tensor, "step pair"]
 """How far each run's embeddings lie along the way from the corrupt prompt's to the clean one's."""
 Objective = Callable[[StreamRows], Float[Tensor, "pair"]]
-"""A function of the final stream at the tokens that the metric reads, for some copies of the batch."""
+"""A function of the final stream at the metric's reads, for some copies of the batch."""
 _AtSteps = dict[Site, Float[Tensor, "step token ..."]]
 
 

@@ -7,10 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuit_probe.analyses.circuits.edges.circuit_runner import CircuitRunner, Depths, EdgePositions
+from circuit_probe.analyses.circuits.edges.circuit_runner import (
+    CircuitRunner,
+    Depths,
+    EdgePositions,
+)
 from circuit_probe.analyses.circuits.edges.edge_checks import check_batch
 from circuit_probe.analyses.circuits.edges.edge_graph import Graph
 from circuit_probe.analyses.circuits.edges.edge_graph import kl_divergence as kl_divergence

@@ -168,7 +168,7 @@ class Learner:
 
             def objective(final: StreamRows, loss: _PairLoss = loss) -> Tensor:
                 miss, kl = loss(final)
-                return self._weights[0] * miss - self._weights[1] * kl
+                return self._weights[0] * miss if self._weights[0] else -kl
 
             fractions = (np.arange(n_points)[:, None] + offsets[indices]) / n_points
             found = estimate_effects(runners.graph, batch, torch.from_numpy(fractions), objective)
