@@ -48,7 +48,7 @@ Depths = Int[np.ndarray, "row pos"]
 """How far into the model each token matters: 0 nowhere, 1 in the embedding, 2 in a stage too…"""
 _Sources = Bool[np.ndarray, "source"]
 
-_DENSE = 8
+_DENSE = 12
 """With more edges than this for each target, a matrix product is faster than adding each."""
 
 
@@ -60,7 +60,7 @@ class MaskedRun:
     """Without the edges that can carry nothing to the logits."""
     only_at: EdgePositions
     writes: dict[int, StreamRows]
-    """By source, its write minus the base run's: at all of the runner's tokens, or the reads."""
+    """By source, its write minus the base run's: at the runner's first so many tokens."""
     buffer: Float[Tensor, "slot token d_model"] | None = None
     """The same writes as one tensor, for a mask with so many edges that a product is faster."""
     slots: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
@@ -144,7 +144,7 @@ class CircuitRunner:
         if like is not None:
             run.writes = dict(like.writes)
             computed &= self._downstream(edges, (like.mask != run.mask).any(1))
-        elif gradients or (not only_at and edges.sum() > _DENSE * edges.any(1).sum()):
+        elif not only_at and edges.sum() > _DENSE * edges.any(1).sum():
             run.slots = np.union1d(0, np.flatnonzero(computed))
             run.buffer = self._embed.new_zeros(len(run.slots), *self._embed.shape)
             run.buffer[0] = self._embed
@@ -189,27 +189,24 @@ class CircuitRunner:
 
     def mask_gradient(self, run: MaskedRun, pull: StreamRows) -> Float[Tensor, "edge token"]:
         """Given a gradient at `run.final`, that of each edge of `run.mask.nonzero()`, by token."""
-        writes = run.buffer
-        assert writes is not None and not run.only_at
-        pulls = torch.zeros_like(writes)  # The gradient at each write.
+        assert not run.only_at
+        pulls = {source: torch.zeros_like(write) for source, write in run.writes.items()}
         edge_targets = run.mask.nonzero()[0]
-        found = writes.new_zeros(len(edge_targets), len(self.tokens))
+        found = pull.new_zeros(len(edge_targets), len(self.tokens))
 
-        def pass_back(targets: list[int], gradient: Float[Tensor, "target token d_model"]) -> None:
-            n, (weights, slots) = gradient.shape[1], _in_slots(run, targets)
-            terms = gradient.transpose(0, 1) @ writes[:, :n].index_select(0, slots).permute(1, 2, 0)
-            target, source = weights.nonzero(as_tuple=True)
-            first = int(np.searchsorted(edge_targets, targets[0]))
-            found[first : first + len(source), :n] = terms[:, target, source].T
-            passed = torch.tensordot(weights.T.to(gradient), gradient, 1)
-            pulls[:, :n].index_add_(0, slots, passed)
+        def pass_back(targets: list[int], gradients: Float[Tensor, "target token d_model"]) -> None:
+            for target, gradient in zip(targets, gradients, strict=True):
+                first = int(np.searchsorted(edge_targets, target))
+                for edge, source in enumerate(np.flatnonzero(run.mask[target]).tolist(), first):
+                    n = min(len(gradient), len(pulls[source]))
+                    torch.linalg.vecdot(gradient[:n], run.writes[source][:n], out=found[edge, :n])
+                    pulls[source][:n].add_(gradient[:n], alpha=float(run.mask[target, source]))
 
         pass_back([len(run.mask) - 1], pull[None])
         for stage in reversed(list(run.outputs)):
             (nodes, written), (fed, inputs) = run.outputs.pop(stage), run.inputs.pop(stage)
             if kinds := [kind for kind in range(stage.n_inputs) if fed[kind]]:
-                first = int(np.searchsorted(run.slots, stage.sources.start))
-                pulled = pulls[first : first + len(nodes), : written.shape[1]]
+                pulled = torch.stack([pulls[stage.sources.start + node] for node in nodes])
                 leaves = [inputs[kind] for kind in kinds]
                 gradients = torch.autograd.grad(written, leaves, pulled, materialize_grads=True)
                 for kind, gradient in zip(kinds, gradients, strict=True):
@@ -236,9 +233,10 @@ class CircuitRunner:
         """The stream that each target reads, given the base run's at the first so many tokens."""
         n = len(stream)
         if run.buffer is not None and targets:
-            weights, slots = _in_slots(run, targets)
-            writes = run.buffer[:, :n].index_select(0, slots).flatten(1)
-            return torch.addmm(stream.flatten(), weights.to(stream), writes).view(-1, *stream.shape)
+            weights = run.mask[targets][:, run.slots]
+            used = np.flatnonzero(weights.any(0)).max(initial=0) + 1
+            mix, writes = torch.from_numpy(weights[:, :used]).to(stream), run.buffer[:used, :n]
+            return torch.addmm(stream.flatten(), mix, writes.flatten(1)).view(-1, *stream.shape)
         inputs = stream.repeat(len(targets), 1, 1)
         for target, x in zip(targets, inputs, strict=True):
             for source in np.flatnonzero(run.mask[target]).tolist():
@@ -291,15 +289,6 @@ class CircuitRunner:
             nodes = by_node(stage, hit if targets is None else hit | targets[stage.targets])
             reached[stage.sources] = nodes | (stage in self.graph.coupled and nodes.any())
         return reached
-
-
-def _in_slots(
-    run: MaskedRun, targets: list[int]
-) -> tuple[Float[Tensor, "target source"], Int[Tensor, "source"]]:
-    """These targets' weights for the sources that any of them reads; and those sources' slots."""
-    weights = run.mask[targets][:, run.slots]
-    slots = np.flatnonzero(weights.any(0))
-    return torch.from_numpy(weights[:, slots]), torch.from_numpy(slots).to(run.writes[0].device)
 
 
 def _shapes_only(memory: Memory) -> Memory:

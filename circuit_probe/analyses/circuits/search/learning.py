@@ -49,12 +49,15 @@ FASTEST_RATE, TOTAL_RATE = 0.2, 19
 falls to zero over the second half."""
 TEMPERATURE = 0.3
 """`T`. Soft masks pass gradients; hard ones are like a circuit."""
+OPPOSING = 0.6
+"""A negative effect starts at this share of its size. A part of a model mostly falls short of the
+whole, so the edges that work against the answer should join later than those that work for it."""
 KL_WEIGHT = 0.5
 """Of the KL divergence in nats, beside the metric's miss as a share of the gap."""
 SMALL_MISS = 0.6
 """Below this share of the gap, a pair's miss counts by its square. Chasing each small miss would
 fit the noise of the pairs that are learned on."""
-MEAN_SLOPE = 0.3
+MEAN_SLOPE = 0.5
 """The most that a miss which all pairs share adds to the slope of a pair's loss, which is up to 1.
 Each pair's own miss is too noisy to show a small common one."""
 SIZE_BANDS = 6
@@ -168,14 +171,14 @@ class Learner:
 
             def objective(final: StreamRows, loss: _PairLoss = loss) -> Tensor:
                 miss, kl = loss(final)
-                return self._weights[0] * miss if self._weights[0] else -kl
+                return self._weights[0] * miss - self._weights[1] * kl
 
             fractions = (np.arange(n_points)[:, None] + offsets[indices]) / n_points
             found = estimate_effects(runners.graph, batch, torch.from_numpy(fractions), objective)
             effects += batch.metric.finite(found.edges[edges]).sum(1).numpy() / len(pairs)
             runners.keep(batch, _depths(self._nodes, found.nodes.abs().cpu().numpy()))
             del batch, found
-        return np.log(np.abs(effects) + 1e-12)
+        return np.log(np.maximum(effects, -OPPOSING * effects) + 1e-12)
 
 
 class _PairLoss:
