@@ -21,16 +21,19 @@ def test_a_short_job_prints_nothing(capsys):
     assert capsys.readouterr() == ("", "")
 
 
-def test_a_log_gets_a_few_plain_lines(slow, capsys):
+def test_a_log_gets_a_plain_line_at_least_every_ten_seconds(slow, capsys):
     list(track(range(100), "Working"))
-    assert re.fullmatch(r"(Working: \d+/100, [\d:?]+ left\n){2,9}", capsys.readouterr().err)
+    log = capsys.readouterr().err
+    assert re.fullmatch(r"(Working: \d+/100, [\d:?]+ left\n){10,25}", log)
+    steps = [0, *map(int, re.findall(r"(\d+)/", log)), 100]
+    assert max(b - a for a, b in itertools.pairwise(steps)) <= 8
 
 
 def test_a_job_of_unknown_length_logs_its_count(slow, capsys):
     with Bar("Working", None) as bar:
         for _ in range(100):
             bar.advance()
-    assert re.fullmatch(r"(Working: \d+\n){2,9}", capsys.readouterr().err)
+    assert re.fullmatch(r"(Working: \d+\n){10,25}", capsys.readouterr().err)
 
 
 def test_a_terminal_gets_a_bar_with_the_time_left(slow, capsys, monkeypatch):
