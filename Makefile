@@ -51,6 +51,7 @@ lowest: $(LOWEST)/.installed
 
 manual: $(MAIN)/.installed-dev
 	$(MAIN)/bin/python tests/manual.py README.md docs/*.md
+	cd "$$(mktemp -d)" && $(CURDIR)/$(MAIN)/bin/python $(CURDIR)/examples/steer_a_chat_model.py
 
 browser: $(MAIN)/.installed-dev
 	@$(MAIN)/bin/python tests/browser.py

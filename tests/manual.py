@@ -1,26 +1,45 @@
-"""Running the Python blocks of a page. Run as a script, this checks the slow ones too."""
+"""Running the blocks of a page. Run as a script, this checks the slow ones too."""
 
 import io
 import os
 import re
+import shlex
 import sys
 import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
 
-BLOCK = re.compile(r"(<!-- slow -->\n)?```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
+from circuit_probe.cli.main import main
+
+BLOCK = re.compile(
+    r"(<!-- slow -->\n)?```(python|sh)\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL
+)
 DECIMAL = re.compile(r"(-?\d+\.\d+)")
 
 
 def outputs(page, slow=False):
     """What each block prints, beside what the page shows under it."""
     names = {}
-    for is_slow, code, shown in BLOCK.findall(page.read_text(encoding="utf-8")):
+    for is_slow, language, code, shown in BLOCK.findall(page.read_text(encoding="utf-8")):
         if slow or not is_slow:
-            with redirect_stdout(io.StringIO()) as printed:
-                exec(compile(code, str(page), "exec"), names)
+            with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")) as printed:
+                if language == "python":
+                    exec(compile(code, str(page), "exec"), names)
+                else:
+                    run_commands(code)
             if shown:
-                yield printed.getvalue(), shown
+                printed.seek(0)
+                yield printed.read(), shown
+
+
+def run_commands(block):
+    """Those that call circuit-probe, in this process."""
+    for line in block.replace("\\\n", " ").splitlines():
+        if (words := shlex.split(line, comments=True))[:1] == ["circuit-probe"]:
+            try:
+                main(words[1:])
+            except SystemExit as stopped:
+                assert not stopped.code, line
 
 
 def agree(printed, shown):

@@ -1,4 +1,4 @@
-"""Every example runs, and so does every Python block of the manual, with the output it shows."""
+"""Every example runs, and so does every quick block of the manual, with the output it shows."""
 
 import re
 import runpy
@@ -11,7 +11,9 @@ import pytest
 import circuit_probe as cp
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+SLOW = "steer_a_chat_model.py"  # `make manual` runs it.
+EXAMPLES = sorted(path for path in ROOT.glob("examples/*.py") if path.name != SLOW)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -20,11 +22,13 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypa
     text = page.read_text(encoding="utf-8")
     for printed, shown in manual.outputs(page):
         assert manual.agree(printed, shown), printed
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        assert (target := page.parent / link if link else page).exists(), link
+        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else [""]
+        assert anchor in (re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings)
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_an_example_runs(example, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [str(example)])

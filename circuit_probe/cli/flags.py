@@ -16,7 +16,7 @@ import typer
 from rich.markup import escape
 
 from circuit_probe.cli.edits import read_edit, read_vector
-from circuit_probe.cli.signatures import Parameter
+from circuit_probe.cli.signatures import Parameter, choices
 from circuit_probe.errors import InputError
 
 _OUTPUTS = ("out", "plot")
@@ -42,7 +42,8 @@ class Flag(NamedTuple):
         if kind.type is bool and default != "False":
             names = (f"{self.typed}/--no-{self.typed[2:]}",)
         shown = default not in (None, "None", "False") and str(default).strip("'(,)")
-        text = escape(" ".join(filter(None, [meaning.replace("`", ""), kind.hint])))
+        allowed = f"One of {', '.join(listed)}." if (listed := choices(annotation)) else ""
+        text = escape(" ".join(filter(None, [allowed, meaning.replace("`", ""), kind.hint])))
         options: dict[str, Any] = {"help": text, "show_default": shown}
         info = (
             typer.Argument(**options)
@@ -190,9 +191,7 @@ _KINDS = {
     r"^Frequencies": _Kind(Path, _json_file, "A JSON file."),
     r"^(DeviceMap|Mapping\[str, Any\] \| None)": _Kind(str, _json_or_text, "As JSON."),
     r"^Edit": _Kind(list[str], lambda texts, flag: list(map(read_edit, texts))),
-    r"^VectorLike": _Kind(
-        str, lambda text, flag: read_vector(text), "A .npy, .pt or .safetensors."
-    ),
+    r"^Tensor": _Kind(str, lambda text, flag: read_vector(text), "A .npy, .pt or .safetensors."),
 }
 """By the first pattern that a parameter's annotation matches. Any other flag is plain text."""
 

@@ -54,6 +54,18 @@ def signature(name: str) -> Signature:
     return Signature(docstring.splitlines()[0], by_name, _text(function.returns))
 
 
+def choices(annotation: str) -> list[str]:
+    """The texts that an annotation allows, if it is a `Literal` or the name of one."""
+    spelled_out = _literals().get(annotation.partition(" |")[0], annotation)
+    return re.findall(r"""["']([\w-]+)["']""", spelled_out)
+
+
+@cache
+def _literals() -> dict[str, str]:
+    sources = "".join(path.read_text("utf-8") for path in _PACKAGE.rglob("*.py"))
+    return dict(re.findall(r"\n(\w+)(?:: TypeAlias)? = (Literal\[[^]]*)", sources))
+
+
 def _definition(name: str) -> ast.FunctionDef:
     public = (_PACKAGE / "__init__.pyi").read_text("utf-8")
     (module,) = re.findall(rf"from \.(\S+) import {name} as", public)
