@@ -172,6 +172,9 @@ def test_a_minor_group_and_what_was_left_out_are_listed_and_joined_to_nothing():
     assert "late MLPs" not in {arrow.source.key for arrow in drawing.arrows}
     (box,) = [box for box in drawing.boxes if box.dashed]
     assert [words.text for words in box.lines[:2]] == ["L10H7  −0.50", "suppressor"]
+    assert drawing.bottom < box.top < min(b.y for b in drawing.boxes if b.key == "embed")
+    drawing = group_drawing(found, on_paper=True)
+    (box,) = [box for box in drawing.boxes if box.dashed]
     assert not any(holds(box, BEZIER @ arrow.curve, 2).any() for arrow in drawing.arrows)
     assert "Late MLPs" in said(cp.plot(circuit([GROUPS[0], weak], [more])))
 

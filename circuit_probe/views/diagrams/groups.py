@@ -42,7 +42,7 @@ class _GroupFigure:
     """A *column* is the index of a position's last token in the example."""
 
     def __init__(self, circuit: Any, on_paper: bool) -> None:
-        self.circuit, example = circuit, circuit.example
+        self.circuit, self.on_paper, example = circuit, on_paper, circuit.example
         self.names = list(map(str, example["names"]))
         self.prompt = Prompt(example["clean"], example.get("roles"), on_paper)
         groups = circuit.groups[circuit.groups["group"] != "embed"]
@@ -102,7 +102,8 @@ class _GroupFigure:
             note += f" Not drawn: {count} connections between groups, none above {most:.2f}."
         rows = [list(tokens.values()), *([box] for box in boxes.values()), [logits]]
         diagram = Diagram([("", row) for row in rows], arrows, legend, note, self.prompt)
-        diagram.asides, diagram.routing, diagram.rises = self._asides(), "apart", (26, 18, 12)
+        diagram.asides, diagram.compact = self._asides(), self.on_paper
+        diagram.routing, diagram.rises = "apart", (26, 18, 12)
         show_doubts(diagram, drawn)
         return diagram
 

@@ -48,6 +48,8 @@ class Diagram:
     prompt: Prompt | None = None
     asides: dict[str, list[Box]] = field(default_factory=dict)
     """Boxes that no arrow joins, by their heading."""
+    compact: bool = False
+    """Whether those go beside the rest, to save paper, and not after it."""
     routing: Routing = "bundled"
     rises: tuple[float, ...] = (20, 16, 12)
     """From a box to the one above. The first that lets the drawing fit a page is taken."""
@@ -71,13 +73,14 @@ def lay_out(diagram: Diagram) -> Drawing:
     heights = [(name, row[0].y) for name, row in reversed(diagram.rows) if name]
     for name, y in heights if in_columns else dict(heights).items():
         words.append(Words(name, 7, SOFT_INK, left=True, x=2, y=y))
-    boxes += _place_asides(diagram.asides, boxes, top)
+    boxes += _place_asides(diagram, width, top)
+    bottom = min(box.top - box.height for box in boxes) - 2
     top = max(box.top for box in boxes) + 4
 
     tokens = diagram.rows[0][1] if prompt else []
     ground = max((box.top for box in tokens), default=0)
     line = Box(x=width / 2, y=ground / 2 - 3, width=width, height=ground)
-    router = Router(width, top, [*boxes, line], diagram.routing)
+    router = Router(width, top, [*(box for box in boxes if box.y > 0), line], diagram.routing)
     for arrow in diagram.arrows:
         router.route(arrow)
     for arrow in diagram.arrows:
@@ -94,7 +97,7 @@ def lay_out(diagram: Diagram) -> Drawing:
             )
     words += [line for box in boxes if not box.fill for line in box.placed_lines()]
     framed = [box for box in boxes if box.fill]
-    drawing = Drawing(width, 0, top, bands, diagram.arrows[::-1], framed, words)
+    drawing = Drawing(width, bottom, top, bands, diagram.arrows[::-1], framed, words)
     _add_legend(drawing, diagram.legend, diagram.note)
     return drawing
 
@@ -235,21 +238,22 @@ def _stack(diagram: Diagram, rise: float) -> float:
     return max(box.top for box in placed)
 
 
-def _place_asides(asides: dict[str, list[Box]], boxes: list[Box], top: float) -> list[Box]:
-    """At the top left, where a circuit that rises to the right leaves room; or else above it."""
-    placed, y = [], 0.0
-    for heading, listed in asides.items():
-        threes = [listed[start : start + 3] for start in range(0, len(listed), 3)]
-        for row in ([Box([Words(heading, 6.5)], fill="")], *threes):
+def _place_asides(diagram: Diagram, width: float, top: float) -> list[Box]:
+    """Underneath; or at the top left, where a circuit that rises to the right leaves room."""
+    placed, y = [], -4.0
+    for heading, listed in diagram.asides.items():
+        count = 3 if diagram.compact else int((width - 2) / (listed[0].width + 2))
+        rows = [listed[start : start + count] for start in range(0, len(listed), count)]
+        for row in ([Box([Words(heading, 6.5)], fill="")], *rows):
             for place, box in enumerate(row):
-                box.x, box.y = 4 + place * (box.width + 2) + box.width / 2, y - box.height / 2
+                box.x, box.y = 2 + place * (box.width + 2) + box.width / 2, y - box.height / 2
             y -= max(box.height for box in row) + 2 * bool(row[0].fill)
             placed += row
         y -= 3
     reach = max((box.left + box.width for box in placed), default=0) + 20
-    under = max((box.top for box in boxes if box.left < reach), default=0)
-    for box in placed:
-        box.y += max(under + 12 - y, top)
+    under = max((box.top for box in diagram.boxes if box.left < reach), default=0)
+    for box in placed if diagram.compact else ():
+        box.y += max(under + 12 - y, top + 4)
     return placed
 
 
@@ -259,7 +263,7 @@ def _add_legend(drawing: Drawing, legend: dict[str, Box | Arrow], note: str) -> 
     pitch = max((words.width for words in names), default=0) + 28
     n_lines = -(-len(names) // max(int(drawing.width / pitch), 1))
     for index, (words, sample) in enumerate(zip(names, legend.values(), strict=True)):
-        x, y = 4 + pitch * (index // n_lines), -9.0 * (1 + index % n_lines)
+        x, y = 4 + pitch * (index // n_lines), drawing.bottom - 9 * (1 + index % n_lines)
         words.x, words.y = x + 18, y
         if isinstance(sample, Box):
             drawing.boxes.append(replace(sample, x=x + 7, y=y, width=14, height=6, radius=1))
@@ -267,6 +271,6 @@ def _add_legend(drawing: Drawing, legend: dict[str, Box | Arrow], note: str) -> 
             drawing.arrows.append(replace(sample, curve=np.linspace((x, y), (x + 14, y), 4)))
     lines = wrapped(note.split(), drawing.width - 8, colour=SOFT_INK, left=True)
     for index, words in enumerate(lines):
-        words.x, words.y = 4, -9.0 * (n_lines + 1) - LEADING * words.size * index - 1
+        words.x, words.y = 4, drawing.bottom - 9 * (n_lines + 1) - LEADING * words.size * index - 1
     drawing.words += [*names, *lines]
-    drawing.bottom = min([0, *(words.y - 6 for words in (*names, *lines))])
+    drawing.bottom = min([drawing.bottom, *(words.y - 6 for words in (*names, *lines))])
