@@ -38,10 +38,13 @@ def replies() -> None:
         print(f"Every head of {MODEL}, on 4 replies of 8 tokens, by {task.metric}")
         cp.patch(model, task, only=29), _tokenizer()  # A warm-up.
         sides = {"ours": partial(cp.patch, model, task), "plain": partial(_plain, model, task)}
+        sides["plain, pair by pair"] = partial(_plain, model, task[:1])
         seconds, results = race(sides, 1, False)
         found = results["ours"].set_index(["layer", "head"])["effect"][_SAMPLED]
         torch.testing.assert_close(torch.tensor(found.values), results["plain"], atol=1e-4, rtol=0)
-        seconds["plain"] *= (270 + 2) / (len(_SAMPLED) + 2)
+        scale = (270 + 2) / (len(_SAMPLED) + 2)
+        seconds["plain"] *= scale
+        seconds["plain, pair by pair"] *= scale * len(task)
         show(seconds)
         judge("speed against plain hooks", seconds["plain"] / seconds["ours"], at_least=10)
 
@@ -77,12 +80,12 @@ def _plain(model: Any, task: cp.Task) -> Tensor:
 
     def followed(side: list[Any]) -> Tensor:
         ids = tokenizer.apply_chat_template(side, add_generation_prompt=True, return_dict=True)
-        return torch.cat([torch.tensor(ids["input_ids"] * (len(answers) // 4)), replies], 1)
+        return torch.cat([torch.tensor(ids["input_ids"] * (len(answers) // len(task))), replies], 1)
 
     def metric(tokens: Tensor) -> Tensor:
         logits = model(tokens, use_cache=False).logits[:, -9:-1]
         each = logits.log_softmax(2).gather(2, replies[..., None]).double()
-        return each[:4].sum() - each[4:].sum()
+        return each[: len(task)].sum() - each[len(task) :].sum()
 
     def put(layer: int, head: int, _: Any, inputs: tuple[Tensor]) -> None:
         inputs[0].unflatten(2, (9, -1))[:, :, head] = kept[layer].unflatten(2, (9, -1))[:, :, head]

@@ -26,8 +26,7 @@ from circuit_probe.engine.runs.prepared_model import custom_forwards
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.sites import Recording, Site
 from circuit_probe.errors import UnsupportedModelError
-from circuit_probe.models.hooks.changes import has_hooks
-from circuit_probe.models.hooks.wrappers import hook_tables
+from circuit_probe.models.hooks.changes import has_hooks, hook_tables
 
 _TRIALS = 5
 """Random nudges. The median decides, so one that crosses a jump, as in a top-k, does not."""

@@ -80,27 +80,19 @@ class Metric:
             self.clean = in_blocks(lambda y, _: y.log_softmax(1), x.detach(), readout, every)
         if self._kind != "logit_diff":
             return self._summed(in_blocks(self._of_logits, x, readout, every))
-        ids = self._repeated(self.ids, len(x))
-        values = self.of_tokens(x.gather(1, ids) if readout is None else readout.logits_of(x, ids))
+        reads = every % len(self.ids)
+        ids, signs = self.ids[reads], self._signs[reads]
+        logits = x.gather(1, ids) if readout is None else readout.logits_of(x, ids)
+        values = _mean(logits, signs > 0) - _mean(logits, signs < 0)
         # Between two tokens at one position the softmax's total cancels, and elsewhere it does not.
-        if len(rest := every[self._repeated(self._one_sided, len(x))]):
+        if len(rest := every[self._one_sided[reads]]):
             totals = in_blocks(lambda y, _: y.logsumexp(1), x[rest], readout, rest)
-            signs = self._signs[rest % len(self.ids), 0].to(totals)
-            values = values.index_add(0, rest.to(values.device), -signs * totals)
+            values = values.index_add(0, rest.to(values.device), -signs[rest, 0] * totals)
         return self._summed(values)
 
     def per_pair(self, values: Float[Tensor, "read"]) -> Float[Tensor, "copy*pair"]:
         """Sum any value over the reads of each pair's right answer."""
         return self._summed(values, rows=1).sum(1).flatten()
-
-    def tokens(self, rows: int) -> Int[Tensor, "read token"] | None:
-        """The tokens whose logits `of_tokens` takes. `None` if the metric needs more than that."""
-        enough = self._kind == "logit_diff" and not self._whole
-        return self._repeated(self.ids, rows) if enough else None
-
-    def of_tokens(self, logits: Float[Tensor, "read token"]) -> Float[Tensor, "read"]:
-        signs = self._repeated(self._signs, len(logits)).to(logits.device)
-        return _mean(logits, signs > 0) - _mean(logits, signs < 0)
 
     def finite(self, values: Float[Tensor, "... pair"]) -> Float[Tensor, "... pair"]:
         """Refuse NaN, and move to float64 on the CPU. A GPU waits, so gather many runs first."""
@@ -160,9 +152,6 @@ class Metric:
         if not self._whole:
             return values[:, None]
         return F.pad(values, (0, 1))[:, self.slots[:rows].to(values.device)].sum(1)
-
-    def _repeated(self, x: Tensor, rows: int) -> Tensor:
-        return x if rows == len(x) else torch.cat([x] * (rows // len(x)))
 
 
 def in_blocks(

@@ -75,7 +75,7 @@ class PairBatch(BaseRun):
         self.pairs: Int[np.ndarray, "row"] = np.array(indices)[self.owner.numpy()]
         """Each row's pair, counted within the batch and within the task."""
         clean, corrupt = self._prompts(ids.clean), self._prompts(ids.corrupt)
-        self.own_corrupt_tokens, in_clean = corrupt.tokens, base == "clean"
+        in_clean = base == "clean"
         ours, theirs = (clean, corrupt) if in_clean else (corrupt, clean)
         self.mask: CpuMask = ours.mask
         self.end = self.read_at = self._reads(ours.mask)
