@@ -76,7 +76,8 @@ def evaluate_circuit(
         One row: the circuit's `size`; the mean metric of the `clean` and `corrupt` runs, of the
         `empty` circuit and of this `circuit`; `faithfulness`, which is `(circuit − empty) /
         (clean − empty)`, with `faithfulness_sem`; `error`, the mean size of a pair's miss as a
-        share of the gap; and `kl`, the divergence of its predictions from the model's, in nats.
+        share of the gap; and `kl`, the divergence of its predictions from the model's, in nats,
+        summed over a whole answer's tokens.
 
     Example:
         >>> edges = ["embed->L0H0.v", "L0H0->L1H0.k", "L1H0->logits"]
@@ -106,12 +107,13 @@ def evaluate_circuit(
         if of_edges:
             check_batch(graph, batch)
             runner = CircuitRunner(graph, batch, donor)
-            finals = (runner.run(edges, only_at).final, runner.base_final, runner.clean_final)
-            logits, empty, clean = graph.readout.logits(torch.stack(finals))
+            metric, kl = runner.compare(runner.run(edges, only_at).final)
+            empty = runner.measure(runner.base_final)
         else:
-            logits, empty, clean = _node_logits(kept, batch, donor)
-        found = (batch.metric(logits), kl_divergence(clean, logits), batch.metric(empty))
-        return batch.metric.finite(torch.stack(found))
+            logits, of_empty, clean = _node_logits(kept, batch, donor)
+            metric, empty = batch.metric(logits), batch.metric(of_empty)
+            kl = batch.metric.per_pair(kl_divergence(clean, logits))
+        return batch.metric.finite(torch.stack([metric, kl, empty]))
 
     values, kl, empty = found = np.empty((3, len(paired)))
     for indices in track(paired.plan(), "Running the circuit"):

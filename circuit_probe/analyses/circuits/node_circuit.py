@@ -51,16 +51,12 @@ class NodeCircuit:
             n_units = 1 if site.kind in ("mlp", "mixer", "error") else donor[site].shape[2]
             where = differing[..., None].repeat(1, 1, n_units)
             for units, tokens in kept:
-                where[:, :, units] &= False if tokens is None else ~_at(batch, tokens)[..., None]
+                where[:, :, units] &= False if tokens is None else ~batch.at(tokens)[..., None]
             edits.append(SiteEdit(site, donor[site], where=where))
         return edits
 
     def emptied(self) -> NodeCircuit:
         return NodeCircuit(dict.fromkeys(self.kept, ()))
-
-
-def _at(batch: PairBatch, tokens: TaskTokens) -> CpuMask:  # TEMPORARY
-    return batch.mask.new_tensor(tokens[batch.indices, : batch.mask.shape[1]])
 
 
 def named_nodes(

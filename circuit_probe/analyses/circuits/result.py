@@ -77,7 +77,8 @@ class Circuit(Result):
         scores: Every edge of the model, by `rank` from 1, with the `size` of the smallest circuit
             that holds it. Its learned `score` is not an effect, and its sign means nothing.
         example: One pair as tokens (`clean`, `corrupt`), its `answers`, `wrong` and `positions`;
-            and for each clean token its position (`names`), and in a chat its role (`roles`).
+            and for each clean token its position (`names`), and in a chat its role (`roles`). If
+            the answer is scored `whole`, all but its last token follow the prompts.
         task: The task that was searched.
         why_none: Why no circuit was found, if none was.
 
@@ -225,7 +226,7 @@ class Circuit(Result):
             words.append("a suppressor")
         for verb, position in (("at", node["position"]), ("looks at", node["attends_to"])):
             if not pd.isna(position):
-                words.append(f"{verb} {position_words(position, self.example['clean'])}")
+                words.append(f"{verb} {position_words(position, self.example)}")
         return f"{node['label']} ({', '.join(words)})"
 
     def _values(self) -> dict[str, Any]:
@@ -271,11 +272,12 @@ def split_positions(text: str) -> list[Position]:
     return [int(name) if name.removeprefix("-").isdecimal() else name for name in names]
 
 
-def position_words(position: Position, tokens: Sequence[str]) -> str:
+def position_words(position: Position, example: Mapping[str, Any]) -> str:
     """A name as it is, and an index with the example's token there."""
     if isinstance(position, str):
         return "unnamed tokens" if position == UNNAMED else position
-    return f"{int(position)} ({tokens[int(position)]!r})"
+    prompt = example["clean"][: example["positions"]["end"] + 1]
+    return f"{int(position)} ({prompt[int(position)]!r})"
 
 
 def some(words: Sequence[str], most: int) -> str:
@@ -289,6 +291,7 @@ def _add_to_version_1(tables: dict[str, pd.DataFrame], example: dict[str, Any]) 
     from_end = any(isinstance(at, int) and at < 0 for at in tables["nodes"]["position"])
     named = {at: name for name, at in reversed(example["positions"].items())} | {n - 1: "end"}
     example |= {"names": [named.get(i, i - n * from_end) for i in range(n)], "roles": None}
+    example["whole"] = False
     groups["acts_at"] = ["" if pd.isna(at) else str(at) for at in groups["position"]]
     groups["minor"] = groups["effect"].astype(float).abs() < MINOR
     homes, ends = dict(zip(groups["group"], groups["position"], strict=True)), []

@@ -37,6 +37,7 @@ from circuit_probe.engine.sites import Hooks, Site
 from circuit_probe.errors import UnsupportedModelError, check_integer, check_number
 from circuit_probe.inputs.prompts.batches import Batch, Prompts
 from circuit_probe.labels import Head, by_layer
+from circuit_probe.progress import track
 from circuit_probe.tables import make_table, mean_and_sem
 
 T = TypeVar("T")
@@ -188,7 +189,8 @@ def _copying(session: Session) -> dict[str, pd.Series]:
 def _composition(session: Session, readers: Sequence[Head]) -> Evidence:
     weights, evidence, first = fold(session), {}, min(session.layers(None), default=0)
     composer = Composer(weights)
-    for index, chosen in by_layer(head for head in readers if head.layer > first).items():
+    layers = by_layer(head for head in readers if head.layer > first)
+    for index, chosen in track(list(layers.items()), "Composing weights"):
         found = composer.key_scores_and_terms(index, weights.layer(index), chosen)
         scores, terms = (each.T.tolist() for each in found)
         for head, score, term in zip(chosen, scores, terms, strict=True):

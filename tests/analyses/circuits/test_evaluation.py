@@ -133,7 +133,7 @@ def test_a_circuit_of_neurons_equals_plain_hooks(heads):
     assert whole["size"] == 2 * 128 + len(heads) and (heads or whole["error"] < 1e-4)
     rows = cp.patch(model, TASK, "neuron", method="gradient")
     rows = rows[(1000 * rows["layer"] + rows["neuron"]).isin([3, 5, 1007])]
-    for table in () if heads else (rows, rows[["label", "neuron"]]):
+    for table in () if heads else (rows, rows.assign(label="MLP" + rows["layer"].astype(str))):
         assert kept(model, table) == row["circuit"]
 
 
@@ -251,6 +251,8 @@ def test_a_circuit_of_features_equals_plain_hooks():
     """The dictionary's features are the first eight coordinates of what MLP0 writes."""
 
     class Coordinates:
+        is_transcoder = False
+
         def encode(self, x):
             return x[..., :8]
 

@@ -90,7 +90,7 @@ def tell_groups(groups: pd.DataFrame, connections: pd.DataFrame, example: Row) -
     for group in groups.to_dict("records"):
         labels, told = group["nodes"].split(", "), _told(connections, group["group"])
         places = {*split_positions(group["acts_at"]), *(each["position"] for each in told)}
-        clauses = [_feeding(each, sizes, len(places) > 1, example["clean"]) for each in told]
+        clauses = [_feeding(each, sizes, len(places) > 1, example) for each in told]
         names.append("; ".join([_acting(group, len(labels), example), *clauses]))
         sentences.append(f"{_subject(group, labels)} ({two_places(group['effect'])}): {names[-1]}.")
     return groups.assign(minor=minor, name=names, sentence=sentences)
@@ -120,22 +120,22 @@ def _subject(group: Row, labels: list[str]) -> str:
 
 def _acting(group: Row, n_nodes: int, example: Row) -> str:
     """Such as "at b, looks at a; also acts at d"."""
-    looks_at, tokens = group["attends_to"], example["clean"]
-    main, *others = (position_words(at, tokens) for at in split_positions(group["acts_at"]))
+    looks_at = group["attends_to"]
+    main, *others = (position_words(at, example) for at in split_positions(group["acts_at"]))
     if looks_at is None:
         return f"at {some([main, *others], _MOST_NAMED)}"
-    looked_at = position_words(looks_at, tokens)
+    looked_at = position_words(looks_at, example)
     if looks_at == group["position"] and example["names"].count(looks_at) == 1:
         looked_at = "itself" if n_nodes == 1 else "themselves"
     also = f"; also {_verb('act', n_nodes)} at {some(others, _MOST_NAMED)}" if others else ""
     return f"at {main}, {_verb('look', n_nodes)} at {looked_at}{also}"
 
 
-def _feeding(connection: Row, sizes: dict[str, int], say_where: bool, tokens: list[str]) -> str:
+def _feeding(connection: Row, sizes: dict[str, int], say_where: bool, example: Row) -> str:
     """Such as "at b, L0H5 steers the keys of 2 of the induction heads at end (0.95)"."""
     start, end, kind = connection["position"], connection["target_position"], connection["kind"]
     sources, targets = (connection[f"{side}_nodes"].split(", ") for side in ("source", "target"))
-    words = [f"at {position_words(start, tokens)},"] if say_where else []
+    words = [f"at {position_words(start, example)},"] if say_where else []
     if len(sources) < sizes[connection["source"]]:
         words.append(listing(sources) if len(sources) <= 2 else f"{len(sources)} of them")
     elif len(sources) > 1:
@@ -148,7 +148,7 @@ def _feeding(connection: Row, sizes: dict[str, int], say_where: bool, tokens: li
         target = targets[0]
     words.append(_INPUTS.get(kind, "") + target)
     if end not in (None, start):
-        words.append(f"at {position_words(end, tokens)}")
+        words.append(f"at {position_words(end, example)}")
     return f"{' '.join(words)} ({two_places(connection['effect'])})"
 
 

@@ -90,8 +90,9 @@ def example_of(paired: PairedTask, pairs: list[int]) -> dict[str, Any]:
         "answers": strings(ids.answers[pair]) if ids.answers else [],
         "wrong": strings(ids.wrong[pair]) if ids.wrong else [],
         "positions": {name: int(at[pair]) for name, at in ids.positions.items()},
-        "names": [positions.names[each] for each in positions.column[pair] if each >= 0],
-        "roles": None,
+        "names": [positions.names[each] for each in positions.column[pair, : len(ids.clean[pair])]],
+        "roles": ids.roles[pair].names() if ids.roles else None,
+        "whole": ids.whole,
     }
 
 
@@ -282,7 +283,7 @@ class _Described:
             sizes = edges["effect"].abs() * (self.source == source)
             if ids.wrong and sizes[steering].sum() > sizes.sum() / 2:
                 there = tokens_at(self.paired, [looks_at])
-                read = {i: ids.clean[i][np.flatnonzero(there[i])] for i in self.sample}
+                read = {i: ids.clean[i][there[i, : len(ids.clean[i])]] for i in self.sample}
                 if np.mean([np.isin(read[i], ids.wrong[i]).all() for i in read]) > 0.5:
                     found.append(source)
         return found

@@ -44,7 +44,7 @@ class WholeModel:
             is_kl = paired.ids.metric == "kl"
             found = integrated_gradients(batch, sites, 2) if is_kl else base_gradients(batch, sites)
             row, index = batch.live.numpy().nonzero()
-            tokens = np.array(batch.indices)[row], index
+            tokens = batch.pairs[row], index
             for stage, site, gradient in zip([*stages, *self._values], sites, found, strict=True):
                 products = gradient * (batch.clean.at[site] - batch.corrupt.at[site])
                 terms = products.reshape(*batch.live.shape, stage.n_nodes, -1).sum(3)
@@ -70,10 +70,10 @@ class WholeModel:
         """The exact effect of each node's edge to the logits."""
         graph, shares = self._graph, Shares(self._paired.groups)
         for batch in map(self._batch, track(self._plan, "Measuring direct effects")):
-            ends, runs = batch.flat(batch.end), (batch.corrupt.at, batch.clean.at)
-            final = graph.rows(batch.clean.at[graph.last], ends)
-            finals = (final + graph.write_change(source, *runs, ends) for source in sources)
-            metrics = torch.stack([graph.measure(batch.metric, each) for each in finals])
+            reads, runs = batch.flat(batch.read_at), (batch.corrupt.at, batch.clean.at)
+            final = graph.rows(batch.clean.at[graph.last], reads)
+            finals = (final + graph.write_change(source, *runs, reads) for source in sources)
+            metrics = torch.stack([batch.metric.of_stream(graph.readout, each) for each in finals])
             shares.add(batch.clean.metric - batch.metric.finite(metrics), batch.gaps, batch.indices)
         return shares.mean.numpy()
 

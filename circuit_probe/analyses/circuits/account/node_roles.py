@@ -50,11 +50,14 @@ def measure_looks(
     heads = {source: head for source in at if (head := nodes.heads[source]) is not None}
     looks = {source: {name: np.zeros(shape) for name in at[source]} for source in heads}
     is_named = np.array([isinstance(name, str) and name != UNNAMED for name in positions.names])
+    # A wrong answer that is longer than the right one has positions that these prompts lack.
+    lengths = np.array([[len(ids)] for ids in paired.ids.clean])
+    all_columns = np.where(np.arange(paired.lengths.max()) < lengths, positions.column, -1)
 
     def read(layer: int, indices: list[int], marks: _Marks, attention: Attention) -> None:
         sources = [source for source in heads if nodes.layers[source] == layer]
         patterns = attention.of_heads([heads[source] for source in sources]).pattern().cpu().numpy()
-        columns = positions.column[indices, : patterns.shape[3]]
+        columns = all_columns[indices, : patterns.shape[3]]
         for source, pattern in zip(sources, patterns.swapaxes(0, 1), strict=True):
             for name, look in looks[source].items():
                 here = positions.names.index(name)
@@ -69,7 +72,7 @@ def measure_looks(
                 parts = np.stack([given, even])[:, None] * marks[:, row, query]
                 tokens = np.array(indices)[row].repeat(len(keys)), np.tile(keys, len(row))
                 totals = positions.totals(parts.reshape(*shape[:2], -1), *tokens)
-                look += totals / max(1, (positions.column[pairs] == here).sum())
+                look += totals / max(1, (all_columns[pairs] == here).sum())
 
     layers = {layer for source in heads if (layer := nodes.layers[source]) is not None}
     for indices in track(paired.plan(pairs) if heads else [], "Reading attention"):

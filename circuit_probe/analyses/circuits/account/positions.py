@@ -33,18 +33,19 @@ ByPosition = Float[np.ndarray, "... position"]
 class Positions:
     """Gives each token of the clean prompts exactly one position.
 
-    That is `end`, or else the first of the task's names for it. An index is a position only if
-    it falls on a token with no other name in every pair. Where prompts differ in length, indices
-    from the end are tried first. The tokens that remain are all `unnamed`.
+    That is `end`; or else the first of the task's names for it; or else its part of a chat or an
+    answer: `system`, `user` or `reply`. An index is a position only if it falls on a token with no
+    other name in every pair. Where prompts differ in length, indices from the end are tried first.
+    The tokens that remain are all `unnamed`.
     """
 
     def __init__(self, paired: PairedTask) -> None:
-        shortest = int(paired.lengths.min())
-        from_end = range(-1, -shortest - 1, -1) if np.ptp(paired.lengths) else ()
+        shortest = int(paired.prompt_lengths.min())
+        from_end = range(-1, -shortest - 1, -1) if np.ptp(paired.prompt_lengths) else ()
         self.names: list[Position] = []
         self.column: Int[np.ndarray, "pair pos"] = np.full((len(paired), paired.lengths.max()), -1)
         """Where in `names` each token's position is; −1 for padding."""
-        for name in ("end", *paired.ids.positions, *from_end, *reversed(range(shortest)), UNNAMED):
+        for name in (*_names(paired), *from_end, *reversed(range(shortest)), UNNAMED):
             tokens, free = tokens_at(paired, [name]), self.column < 0
             if free[tokens].any() if isinstance(name, str) else free[tokens].all():
                 self.column[tokens & free] = len(self.names)
@@ -88,10 +89,17 @@ def tokens_at(paired: PairedTask, positions: Iterable[object]) -> TaskTokens:
     found = np.zeros_like(real)
     for position in positions:
         if position == UNNAMED and UNNAMED not in paired.ids.positions:
-            found |= real & ~tokens_at(paired, paired.ids.positions)
+            found |= real & ~tokens_at(paired, _names(paired))
         else:
-            found[np.arange(len(paired)), paired.position(position)] = True
+            found |= paired.tokens_at(position)
     return found
+
+
+def _names(paired: PairedTask) -> list[str]:
+    """Single tokens come before spans. `generated` would be a second name for `end` and `reply`."""
+    own, spans = paired.ids.positions, paired.ids.spans
+    singles = [name for name in own if name not in spans]
+    return ["end", *singles, *(name for name in spans if name in own or name != "generated")]
 
 
 def where_edges_act(

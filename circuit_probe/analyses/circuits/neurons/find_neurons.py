@@ -24,7 +24,7 @@ from circuit_probe.analyses.circuits.account.positions import Positions
 from circuit_probe.analyses.circuits.circuit_argument import model_shape
 from circuit_probe.analyses.circuits.edges.measuring import summarise
 from circuit_probe.analyses.circuits.neurons.neuron_circuit import NeuronCircuit
-from circuit_probe.analyses.circuits.node_circuit import NodeCircuit, _at, require_a_fall
+from circuit_probe.analyses.circuits.node_circuit import NodeCircuit, require_a_fall
 from circuit_probe.analyses.circuits.result import Position
 from circuit_probe.analyses.induction.direct_logits import DirectPath
 from circuit_probe.analyses.patching.effect_shares import Shares
@@ -158,10 +158,8 @@ def _estimate(
     """Each neuron's share of the gap by integrated gradients, at each position."""
     totals = torch.zeros(sum(map(len, sites)), len(positions.names), dtype=torch.float64)
     watched, gap = [each.site for each in sites], 0.0
-    for batch in pair_batches(paired, {*watched, EMBEDDING}, "clean", pairs):
-        spans = torch.stack(
-            [_at(batch, positions.column == i) for i in range(len(positions.names))]
-        )
+    for batch in pair_batches(paired, {*watched, EMBEDDING}, "clean", pairs, skip_start=True):
+        spans = torch.stack([batch.at(positions.column == i) for i in range(len(positions.names))])
         differing = (spans & batch.live).flatten(1).any(1)
         gradients = integrated_gradients(batch, watched, _STEPS)
         changes = estimated_changes(batch, sites, gradients, spans[differing])
@@ -197,7 +195,9 @@ def _run_circuits(
         for layers in layered
     ]
     metrics = np.empty((len(circuits), len(paired)))
-    for batch in pair_batches(paired, [each.site for each in sites], "clean", pairs):
+    for batch in pair_batches(
+        paired, [each.site for each in sites], "clean", pairs, skip_start=True
+    ):
         for row, circuit in zip(metrics, circuits, strict=True):
             edits = circuit.edits(batch, batch.corrupt.at, batch.live)
             row[batch.indices] = changes_by(batch, [edits], bar)[0] + batch.clean.metric
@@ -209,7 +209,9 @@ def _exact_effects(
     paired: PairedTask, chosen: list[PatchSite], pairs: list[int], bar: Bar
 ) -> Shares:
     shares = Shares(paired.groups)
-    for batch in pair_batches(paired, [each.site for each in chosen], "corrupt", pairs):
+    for batch in pair_batches(
+        paired, [each.site for each in chosen], "corrupt", pairs, skip_start=True
+    ):
         changes = [exact_changes(batch, each, batch.mask[None], bar) for each in chosen]
         shares.add(torch.cat(changes), batch.gaps, batch.indices)
         del batch

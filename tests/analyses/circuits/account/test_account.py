@@ -235,7 +235,7 @@ def test_unlike_nodes_stay_apart_and_only_the_twelve_strongest_groups_are_told()
     groups = group_nodes(heads.assign(strong_at=[[]] * 20)).assign(effect=heads["effect"])
     none = pd.DataFrame(columns=["source", "target"])
     assert groups["nodes"].tolist() == heads["label"].tolist()
-    told = tell_groups(groups, none, {"clean": ["x"] * 20})
+    told = tell_groups(groups, none, {"clean": ["x"] * 20, "positions": {"end": 19}})
     assert told["minor"].tolist() == [True] * 8 + [False] * 12
 
 

@@ -66,11 +66,11 @@ def test_the_curve_and_the_knock_out_equal_plain_hooks_on_held_out_pairs(model, 
 def test_held_out_pairs_give_the_effects_and_the_others_choose(model, found):
     held_out = found.attrs["held_out"]
     others = [pair for pair in range(8) if pair not in held_out]
-    estimates = cp.patch(model, TASK[others], "neuron", method="integrated").set_index("place")
+    estimates = cp.patch(model, TASK[others], "neuron", method="integrated").set_index("label")
     top = estimates["effect"].sort_values(key=abs, ascending=False)[:7]
     assert found.nodes["label"].tolist() == top.index.tolist()
     np.testing.assert_allclose(found.nodes["estimate"], top, atol=1e-4)
-    exact = cp.patch(model, TASK[held_out], "neuron", only=found.nodes).set_index("place")
+    exact = cp.patch(model, TASK[held_out], "neuron", only=found.nodes).set_index("label")
     columns = ["effect", "effect_sem"]
     np.testing.assert_allclose(found.nodes[columns], exact.loc[top.index, columns], atol=1e-3)
 

@@ -12,7 +12,7 @@ def test_a_colours_feature_carries_the_answer_and_an_animals_does_not(method):
     only = ["L0.F0", "L0.F2", "L0.F5", "L0.error", "final.F10", "final.F12"]
     task = colour_task()[0]  # Colour 0 against colour 2, and animal 0 against animal 1.
     table = cp.patch(with_known_features(), task, "feature", only=only, method=method)
-    assert table["place"].tolist() == only and table["feature"].isna().sum() == 1
+    assert table["label"].tolist() == only and table["feature"].isna().sum() == 1
     np.testing.assert_allclose(table["effect"], [0.5, 0.5, 0, 0, 0.5, 0.5], atol=0.01)
 
 
