@@ -13,7 +13,7 @@ import pandas as pd
 
 import circuit_probe
 from circuit_probe.analyses.circuits.account.positions import tokens_at
-from circuit_probe.analyses.circuits.edges.circuit_runner import EdgePositions, TaskTokens
+from circuit_probe.analyses.circuits.edges.circuit_runner import EdgePositions
 from circuit_probe.analyses.circuits.mib_graph import is_mib_graph
 from circuit_probe.analyses.circuits.result import Circuit, split_positions
 from circuit_probe.analyses.patching.nodes import Edges, Nodes
@@ -25,6 +25,7 @@ from circuit_probe.inputs.files.atomic import user_path
 from circuit_probe.inputs.files.result_files import FORMAT
 from circuit_probe.inputs.files.text import read_json
 from circuit_probe.inputs.files.user_tables import read_user_table
+from circuit_probe.inputs.tasks.task_ids import TaskTokens
 from circuit_probe.labels import Place, PlaceLike, as_place, one_or_many
 
 EdgeLike: TypeAlias = str | tuple[PlaceLike, str]

@@ -22,17 +22,17 @@ from circuit_probe.analyses.circuits.circuit_argument import (
 )
 from circuit_probe.analyses.circuits.edges.circuit_runner import CircuitRunner
 from circuit_probe.analyses.circuits.edges.edge_checks import check_batch, check_size, checked_graph
+from circuit_probe.analyses.circuits.edges.edge_graph import kl_divergence
 from circuit_probe.analyses.circuits.edges.measuring import (
     Runners,
     falls_without,
-    kl_divergence,
     measure_circuits,
     summarise,
 )
 from circuit_probe.analyses.circuits.node_circuit import NodeCircuit, named_nodes, require_a_fall
 from circuit_probe.analyses.circuits.result import Circuit
 from circuit_probe.analyses.patching.nodes import Nodes
-from circuit_probe.analyses.patching.pair_batch import PairBatch
+from circuit_probe.analyses.patching.pair_batch import PairBatch, pair_batches
 from circuit_probe.analyses.patching.paired_task import PairedTask
 from circuit_probe.analyses.patching.task_argument import TaskLike
 from circuit_probe.engine.options import TaskOptions
@@ -43,7 +43,7 @@ from circuit_probe.engine.runs.shortcuts import Shortcut
 from circuit_probe.engine.sites import Site
 from circuit_probe.errors import check_choice
 from circuit_probe.inputs.prompts.batches import Prompts
-from circuit_probe.progress import track
+from circuit_probe.progress import Bar, track
 from circuit_probe.tables import make_table
 
 
@@ -116,8 +116,12 @@ def evaluate_circuit(
         return batch.metric.finite(torch.stack([metric, kl, empty]))
 
     values, kl, empty = found = np.empty((3, len(paired)))
-    for indices in track(paired.plan(), "Running the circuit"):
-        found[:, indices] = measure(PairBatch(paired, indices, sites)).numpy()
+    with Bar("Running the circuit", len(paired)) as bar:
+        # A mean differs from the twins even at the start that they all share.
+        for batch in pair_batches(paired, sites, skip_start=means is None):
+            found[:, batch.indices] = measure(batch).numpy()
+            bar.advance(len(batch))
+            del batch
     advice = "Do twins differ only in their last token, whose embedding a circuit of nodes keeps?"
     require_a_fall(paired.clean, empty, advice)
     row = {

@@ -18,7 +18,6 @@ import numpy as np
 from jaxtyping import Bool
 from torch import Tensor
 
-from circuit_probe.analyses.circuits.edges.circuit_runner import TaskTokens
 from circuit_probe.analyses.patching.nodes import Nodes
 from circuit_probe.analyses.patching.pair_batch import CpuMask, PairBatch
 from circuit_probe.analyses.patching.paired_task import PairValues
@@ -28,6 +27,7 @@ from circuit_probe.engine.runs.feature_sites import feature_places, host_of
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.sites import Site
 from circuit_probe.errors import InputError, warn
+from circuit_probe.inputs.tasks.task_ids import TaskTokens
 from circuit_probe.labels import as_place
 
 _FINE = ("neuron", "feature", "error")

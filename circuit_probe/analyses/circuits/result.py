@@ -194,9 +194,11 @@ class Circuit(Result):
         attrs, doubts = self.attrs, []
         if abs(faithfulness - 1) > (allowed := 1 - attrs["settings"]["faithfulness"]) + 1e-4:
             doubts.append(
-                f"The held-out pairs disagree with the search, which had "
-                f"{attrs['search_faithfulness']:.2f}: they are not within {allowed:.2g} of 1."
+                f"On the held-out pairs it misses the aim, which is to be within {allowed:.2g} of "
+                f"1. On the pairs that chose it, it had {attrs['search_faithfulness']:.2f}."
             )
+        if (unsure := int((self.edges["stability"] < 1).sum())) > 0:
+            doubts.append(f"Not every seed chose {unsure} of its edges; see their stability.")
         if of_random > faithfulness / 2:
             doubts.append(
                 f"Random circuits of this size have {of_random:.2f}, so it may owe more to its "

@@ -29,7 +29,7 @@ class WholeModel:
 
     def __init__(self, graph: Graph, paired: PairedTask, pairs: list[int]) -> None:
         self._graph, self._paired, self._pairs = graph, paired, pairs
-        self._plan = paired.plan(pairs)
+        self._plan = paired.plan(pairs, skip_start=True)
         self._values = {s: Site("value", s.sublayer.layer) for s in graph.nodes.stages if s.attends}
         self._last: PairBatch | None = None
 
@@ -39,7 +39,8 @@ class WholeModel:
         n_nodes = len(self._graph.nodes.sources)
         effects, sizes, of_values = np.zeros((3, n_nodes, len(positions.names)))
         sites = [*(stage.site for stage in stages), *self._values.values()]
-        for batch in map(self._batch, track(self._plan if sites else [], "Estimating every node")):
+        for indices in track(paired.plan(self._pairs) if sites else [], "Estimating every node"):
+            batch = self._batch(indices, skip_start=False)  # Values are recorded from the start.
             # The gradient of the KL divergence is zero in the clean run, so it is taken on the way.
             is_kl = paired.ids.metric == "kl"
             found = integrated_gradients(batch, sites, 2) if is_kl else base_gradients(batch, sites)
@@ -77,11 +78,14 @@ class WholeModel:
             shares.add(batch.clean.metric - batch.metric.finite(metrics), batch.gaps, batch.indices)
         return shares.mean.numpy()
 
-    def _batch(self, indices: list[int]) -> PairBatch:
-        if self._last is None or self._last.indices != indices:
+    def _batch(self, indices: list[int], skip_start: bool = True) -> PairBatch:
+        after = self._paired.after_start if skip_start else None
+        offset = after.length if after else 0
+        if self._last is None or (self._last.indices, self._last.offset) != (indices, offset):
             self._last = None  # Two would take twice the memory.
-            sites = [*self._graph.output_sites(), self._graph.last, *self._values.values()]
-            self._last = PairBatch(self._paired, indices, sites)
+            values = () if skip_start else self._values.values()
+            sites = [*self._graph.output_sites(), self._graph.last, *values]
+            self._last = PairBatch(self._paired, indices, sites, skip_start=skip_start)
         return self._last
 
     def _corrupt(self, batch: PairBatch, source: int) -> SiteEdit:

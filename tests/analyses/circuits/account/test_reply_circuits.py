@@ -88,7 +88,7 @@ def test_a_chats_circuit_acts_at_roles_and_its_example_has_them(model, chats):
 
 def test_the_wired_heads_copy_a_reply_of_several_tokens(wired):
     task = cp.Task(["xabcdya", "xefghye"], ["xmnopya", "xqrstye"], ["bcd", "fgh"])
-    circuit = described(wired, task, WIRED)
+    circuit = described(wired, task, [*WIRED, "embed->L1H0.v"])
     assert circuit.checks["faithfulness"][0] == pytest.approx(1, abs=0.05)
     assert circuit.nodes["role"].tolist() == ["", "previous_token", "induction"]
     assert set(circuit.nodes["acts_at"][2].split(", ")) == {"end", "reply"}
