@@ -110,4 +110,7 @@ def head_role(
     # Much attention may rest on a token that is the same in both twins, and carries nothing.
     if role in ("mover", "suppressor") and carried.max() >= MIN_CARRIED:
         where = carried * (nameable & (carried == carried.max()))
+        own_token = (positions.column == carried.argmax()).sum(1).max() == 1
+        if role == "mover" and own_token and positions.names[carried.argmax()] == at:
+            role = ""  # It moves nothing from another position.
     return positions.names[int(where.argmax())] if where.max() >= MIN_LOOK else None, role

@@ -16,7 +16,8 @@ from circuit_probe.inputs.tasks.task_ids import TaskTokens
 from circuit_probe.progress import Bar
 
 POSITIONS_AN_EDGE = 2
-"""The most positions that an edge is said to act at, on average over the circuit."""
+"""The most positions that an edge is said to act at, on average over the circuit. A whole
+answer adds one, since it is read both at `end` and in the `reply`."""
 MIN_SHARE = 0.03
 """A position with less than this share of an edge's strongest one is not listed."""
 NEAR_TIE = 0.75
@@ -122,5 +123,6 @@ def where_edges_act(
     # Each edge keeps its strongest position, and the largest of all the others fill the allowance.
     first = np.arange(found.shape[1]) == found.argmax(1)[:, None]
     others = np.where(~first & (found >= MIN_SHARE * found.max(1, keepdims=True)), found, 0)
-    others.flat[np.argsort(-others, axis=None)[(POSITIONS_AN_EDGE - 1) * len(found) :]] = 0
+    allowance = (POSITIONS_AN_EDGE - 1 + runners.paired.ids.whole) * len(found)
+    others.flat[np.argsort(-others, axis=None)[allowance:]] = 0
     return np.where(first, found, others)

@@ -197,26 +197,25 @@ def test_even_attention_gives_no_role_and_looks_nowhere(window):
     assert head["role"] == "" and head["attends_to"] is None
 
 
+@pytest.mark.parametrize(("place", "expected"), [(2, ["mover", 2]), (4, ["", "end"])])
 @torch.no_grad()
-def test_a_mover_looks_at_the_position_whose_values_carry_its_effect():
-    """It gives 0.8 of its attention to a token that both twins share, and 0.1 to the other."""
+def test_a_mover_looks_at_the_position_whose_values_carry_its_effect(place, expected):
+    """It gives 0.7 of its attention to a token that both twins share, and 0.1 to the other."""
     model = random_toy(1, None)
     model.W_U.copy_(model.W_E.T)
     model.blocks[0].attn.W_O.copy_(model.blocks[0].attn.W_V.mT)
-    clean, corrupt = [[1, 2, name, 3, 4] for name in (5, 6)], [[1, 2, x, 3, 4] for x in (7, 8)]
-    task = cp.Task(clean, corrupt, [5, 6], [7, 8], positions={"same": 1, "name": 2})
+    prompts = [[x if at == place else at + 10 for at in range(5)] for x in (5, 6, 7, 8)]
+    task = cp.Task(prompts[:2], prompts[2:], [5, 6], [7, 8])
 
     def look(pattern, hook):
-        last = pattern.new_tensor([0.04, 0.8, 0.1, 0.03, 0.03]).expand_as(pattern[:, :, -1])
-        return (
-            torch.cat([pattern[:, :, :-1], last[:, :, None]], 2)
-            if pattern.shape[2] == 5
-            else pattern
-        )
+        if pattern.shape[2] != 5:
+            return pattern
+        last = pattern.new_tensor([0.05, 0.7, 0.1, 0.05, 0.1]).expand_as(pattern[:, :, -1:])
+        return torch.cat([pattern[:, :, :-1], last], 2)
 
     with model.hooks([("blocks.0.attn.hook_pattern", look)]):
         circuit = described(model, task, ["embed->L0H0.v", "L0H0->logits"])
-    assert circuit.nodes.loc[1, ["role", "attends_to"]].tolist() == ["mover", "name"]
+    assert circuit.nodes.loc[1, ["role", "attends_to"]].tolist() == expected
 
 
 def test_heads_that_read_the_wrong_answer_and_steer_the_movers_are_inhibition_heads():
