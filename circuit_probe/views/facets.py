@@ -93,7 +93,7 @@ def facets(
         varying = [key for key in keys if key in table and table[key].nunique(dropna=False) > 1]
         raise InputError(
             f"The table holds {names.nunique()} sets of rows, by {' and '.join(varying)}, and this "
-            f"figure has room for {most}. Select some, or average them to one row a head."
+            f"figure has room for {most}. Select some, or average over them."
         )
     return title, dict(list(table.groupby(names, sort=False)))
 

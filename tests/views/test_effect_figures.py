@@ -114,6 +114,8 @@ def test_directions_windows_and_neurons_are_named_as_such():
     ax = drawn(cp.plot_effects(directions))
     np.testing.assert_array_equal(cells(ax).ravel(), directions["effect"])
     assert ticks(ax.yaxis) == list(directions["label"].unique())
+    everywhere = drawn(cp.plot(find_directions("toy-2l", task, at="L1")))
+    assert cells(everywhere).shape[1] > 12
     assert ax.get_title().endswith(f"at most {directions['random'].abs().max():.2g}")
     windows = cp.patch("toy-2l", task, "attention", window=2, by_position="end")
     assert "2 layers at a time" in drawn(cp.plot_effects(windows)).get_title()

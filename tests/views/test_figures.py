@@ -65,7 +65,7 @@ def test_a_sweep_shows_the_best_head_at_each_step_with_a_band(tmp_path):
 
 
 def test_the_wrong_table_is_named(wired):
-    with pytest.raises(cp.InputError, match="one row a head"):
+    with pytest.raises(cp.InputError, match="14 sets of rows, by prompt_index"):
         cp.plot_scores(cp.score_heads(wired, ["abab", "cdcd"] * 7, by_prompt=True))
     with pytest.raises(cp.InputError, match="cp.sweep"):
         cp.plot_sweep(cp.score_heads(wired))

@@ -223,7 +223,9 @@ def _stack(diagram: Diagram, rise: float) -> float:
         bottom, above_all = 2.0, name or index == len(diagram.rows) - 1
         for box, below in ((box, below) for box in row for below in placed):
             touches = abs(below.x - box.x) < (below.width + box.width) / 2 + 3
-            if touches or below.column == box.column or below in tokens:
+            if below in tokens:
+                bottom = max(bottom, below.top + max(rise, 20))
+            elif touches or below.column == box.column:
                 bottom = max(bottom, below.top + rise)
             elif above_all or below in sources[box]:
                 bottom = max(bottom, below.top + rise / 4)

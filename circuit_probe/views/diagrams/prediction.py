@@ -107,7 +107,7 @@ def _diagram(why: Any, edges: pd.DataFrame, size: int, on_paper: bool) -> Diagra
     notes += [f"{kind[0].upper()}: {kind}." for kind in kinds]
     notes += ["↑: what it promotes."] * any(len(b.lines) > 1 for _, row in rows[1:] for b in row)
     notes += [f"The strongest {len(nodes)} of {len(why.nodes)} nodes."] * (size < len(why.nodes))
-    rise = float(np.clip(220 / len(rows) - 12, 9, 26))
+    rise = float(np.clip(260 / len(rows) - 12, 10, 26))
     rows.append(("", [boxes[LOGITS]]))
     return Diagram(rows, arrows, legend, " ".join(notes), prompt, rises=(rise,))
 

@@ -22,9 +22,10 @@ from circuit_probe.views.canvas import (
     message,
     panels,
 )
-from circuit_probe.views.facets import FACET_TITLES, facets, plain_table, title_of
+from circuit_probe.views.facets import FACET_TITLES, MOST_FACETS, facets, plain_table, title_of
 from circuit_probe.views.lettering import LITERAL, Style, number, plain
 from circuit_probe.views.plots import marks
+from circuit_probe.views.plots.effect_plots import plot_effects
 
 _LINES = {
     "accuracy": ("accuracy: it can be read", BLUE, "accuracy_shuffled", "with shuffled labels"),
@@ -38,7 +39,9 @@ def plot_directions(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
     """The table of `cp.find_directions`: accuracy and effect by layer, each with its control."""
     columns = ["label", "accuracy", "accuracy_shuffled", "effect", "random"]
     table = plain_table(table, columns, "cp.find_directions")
-    title, by_facet = facets(table, FACET_TITLES | {"position": "at {}", "method": "method {}"}, ax)
+    if "position" in table and table["position"].nunique() > (MOST_FACETS if ax is None else 1):
+        return plot_effects(table, ax=ax)  # A grid of layers by positions, with no accuracy.
+    title, by_facet = facets(table, FACET_TITLES | {"position": "at {}"}, ax)
     n_columns = min(len(by_facet), 3)
     n_rows = -(-len(by_facet) // n_columns)
     size = (COLUMN if n_columns == 1 else PAGE, 1.9 * n_rows + 0.6)
