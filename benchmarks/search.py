@@ -1,13 +1,14 @@
 """`find_circuit` on real models: how good its circuits are on fresh pairs, and what they cost.
 
-The search was tuned on `ioi` and `greater_than` in GPT-2, and on the toys. `other_tasks` was not.
+The search was tuned on `ioi` and `greater_than` in GPT-2, on `smollm2` and on the toys. `chat`,
+`seeds` and `other_tasks` were not.
 """
 
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from functools import partial
-from itertools import combinations
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,8 @@ from benchmarks.harness import Work, judge, memory, race, status
 from circuit_probe.analyses.circuits.result import Circuit
 from circuit_probe.engine.runs.entry import LiveModel
 
+Judge = Callable[[LiveModel, Circuit], None]
+
 # From Wang et al. 2022.
 IOI_HEADS = {
     "previous_token": ["L2H2", "L4H11"],
@@ -29,39 +32,52 @@ IOI_HEADS = {
 }
 NEGATIVE_MOVERS = ["L10H7", "L11H10"]
 MIB_SHARES = np.array([0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1])
-OTHER_TASKS = [
-    ("EleutherAI/pythia-70m", "agreement"),
-    ("gpt2", "capitals"),
-    ("HuggingFaceTB/SmolLM2-135M", "ioi"),
-]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+OTHER_TASKS = [("EleutherAI/pythia-70m", "agreement"), ("gpt2", "capitals")]
 
 
 def ioi() -> None:
-    memory(search_side, "ioi")
+    memory(search_side, "gpt2", "ioi", 256, judge_ioi, 60, 3)
 
 
 def greater_than() -> None:
-    memory(search_side, "greater-than")
+    memory(search_side, "gpt2", "greater-than", 256, judge_greater_than, 60, 3)
 
 
-def search_side(name: str) -> Work:
+def smollm2() -> None:
+    """One seed with the pairs that its name draws, and one with a quarter of them."""
+    memory(search_side, SMOLLM2, "ioi", 1024, partial(judge_smollm2, most=350), 220, 4)
+    memory(search_side, SMOLLM2, "ioi", 256, partial(judge_smollm2, most=600), 220, 4)
+
+
+def search_side(
+    name: str, task_name: str, n: int, judge_circuit: Judge, passes: int, gigabytes: int
+) -> Work:
     """One search serves for quality, time and memory."""
-    model = peers.our_model("gpt2")
+    model = peers.our_model(name)
 
     def work() -> None:
-        print(f"find_circuit on GPT-2 and 256 pairs of {name}")
-        task = cp.make_task(name, model, n=256)
+        print(f"find_circuit on {name} and {n} pairs of {task_name}")
+        task = cp.make_task(task_name, model, n=n)
         length = cp.patch(model, task[:1], "residual", by_position=True, only=11)["position"].size
         plain = {"pass": partial(model, torch.ones(64, length).long(), use_cache=False)}
         before, start = race(plain, 2)[0]["pass"], time.perf_counter()
         circuit = cp.find_circuit(model, task)
         seconds, one = time.perf_counter() - start, (before + race(plain, 2, False)[0]["pass"]) / 2
         print(circuit)
-        judge("peak memory in GB", status("VmHWM"), at_most=3)
-        judge(f"forward passes of 64 prompts ({seconds:.0f} s)", seconds / one, at_most=100)
-        (judge_ioi if name == "ioi" else judge_greater_than)(model, circuit)
+        judge("peak memory in GB", status("VmHWM"), at_most=gigabytes)
+        judge(f"forward passes of 64 prompts ({seconds:.0f} s)", seconds / one, at_most=passes)
+        larger = circuit.curve.loc[circuit.curve["size"] >= len(circuit.edges), "faithfulness"]
+        judge("the least faithfulness up to four times its size", larger.min(), at_least=0.8)
+        judge_circuit(model, circuit)
 
     return work
+
+
+def judge_smollm2(model: LiveModel, circuit: Circuit, most: int) -> None:
+    judge("edges", len(circuit.edges), at_most=most)
+    found = on_fresh_pairs(model, circuit, circuit)
+    judge("faithfulness on fresh pairs", found["faithfulness"], at_least=0.88)
 
 
 def judge_greater_than(model: LiveModel, circuit: Circuit) -> None:
@@ -136,15 +152,25 @@ def area(values: np.ndarray, shares: np.ndarray) -> float:
     return float(np.diff(shares) @ (values[1:] + values[:-1]) / 2)
 
 
+def chat() -> None:
+    circuit = cp.find_circuit(peers.our_model(f"{SMOLLM2}-Instruct"), "chat-capitals")
+    print(circuit)
+    judge("held-out faithfulness", circuit.checks["faithfulness"][0], at_least=0.9)
+
+
+def seeds() -> None:
+    name, task = OTHER_TASKS[0]
+    search = partial(cp.find_circuit, peers.our_model(name), task)
+    seconds, found = race({"one": search, "three": partial(search, seeds=[0, 1, 2])}, 1, False)
+    print(f"Three seeds on {name}: mean stability {found['three'].edges['stability'].mean():.2f}")
+    judge("their time, against one seed's", seconds["three"] / seconds["one"], at_most=2.5)
+
+
 def other_tasks() -> None:
     for name, task in OTHER_TASKS:
         model = peers.our_model(name)
-        circuits = [cp.find_circuit(model, task, seed=seed) for seed in range(3)]
-        print(circuits[0])
-        beside_top_edges(model, circuits[0])
-        overlaps = [cp.compare_circuits(*two).attrs["overlap"] for two in combinations(circuits, 2)]
-        sizes = [len(circuit.edges) for circuit in circuits]
-        print(f"  three seeds: {sizes} edges, which overlap by {np.round(overlaps, 2)}")
+        print(circuit := cp.find_circuit(model, task))
+        beside_top_edges(model, circuit)
 
 
 def beside_top_edges(model: LiveModel, circuit: Circuit) -> None:
