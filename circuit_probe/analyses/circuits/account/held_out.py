@@ -161,7 +161,7 @@ class _Described:
         return self._falls(list(np.eye(len(self.source), dtype=bool))).assign(
             **self.nodes.table(self.edges),
             acts_at=[join_positions(self.positions.listed(row)) for row in self.acting],
-            kind=list(map(kind, self.target, self.reader)),
+            kind=list(map(kind, self.target.tolist(), self.reader.tolist())),
         )
 
     def node_tables(self, edges: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
