@@ -9,7 +9,8 @@ import matplotlib.figure
 import numpy as np
 import pandas as pd
 import pytest
-from figures import drawn, said
+from figures import drawn, said, ticks
+from superposed import colour_task, with_known_features
 
 import circuit_probe as cp
 from circuit_probe.views.diagrams.edges import comparison_drawing, edge_drawing
@@ -157,7 +158,10 @@ def test_a_chat_has_its_template_folded_and_a_span_in_one_box():
         ("embed", "movers", "key", 1, "city", None),
         ("movers", "logits", "input", 1, "end", "end"),
     ]
-    drawing = group_drawing(circuit(groups, connections, tokens, names, roles))
+    found = circuit(groups, connections, tokens, names, roles)
+    found.example |= {"whole": True, "answers": ["In", " US"], "wrong": []}
+    drawing = group_drawing(found)
+    assert [box.lines[1].text for box in drawing.boxes if box.key == "logits"] == ["In␣US"]
     assert [b.lines[0].text for b in drawing.boxes if b.key == "embed"] == ["␣New␣York", "↵"]
     assert {"⋯ Where is", "? ⋯"} <= set(written(drawing)) and len(joined(drawing)) == 2
 
@@ -304,3 +308,12 @@ def test_a_prediction_has_its_prompt_as_typed():
         cp.explain_prediction("toy-2l", "It’s 日本 x", max_nodes=1), [0]
     )
     assert "It’s 日本" in written(drawing)
+
+
+def test_features_are_drawn_by_their_own_labels():
+    model, task = with_known_features(), colour_task()
+    why = cp.explain_prediction(model, task.clean[0], reference=task.clean, max_nodes=6)
+    features = why.nodes.query("kind == 'feature'")["label"]
+    assert len(features) and all(f"{label} " in said(cp.plot(why)) for label in features)
+    only = ["L0.F0", "L0.error", "final.F10"]
+    assert ticks(drawn(cp.plot(cp.patch(model, task[0], "feature", only=only))).yaxis) == only

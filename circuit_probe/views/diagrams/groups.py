@@ -16,7 +16,7 @@ from circuit_probe.views.canvas import INPUTS, ROLES
 from circuit_probe.views.diagrams.edges import LINE, show_doubts
 from circuit_probe.views.diagrams.layout import TALLEST, WIDE, Diagram, lay_out
 from circuit_probe.views.diagrams.shapes import SOFT_INK, Arrow, Box, Drawing, Words, wrapped
-from circuit_probe.views.lettering import Prompt, number, titled
+from circuit_probe.views.lettering import Prompt, as_typed, number, titled
 
 _MIN_ARROW = 0.05  # A weaker connection is drawn only if a group would otherwise have no arrow.
 _MOST_ARROWS = 18  # More cannot be followed by eye.
@@ -163,6 +163,8 @@ class _GroupFigure:
 
     def _answer(self, width: float) -> list[Words]:
         sides = [self.circuit.example.get(side) for side in ("answers", "wrong")]
+        if self.circuit.example.get("whole"):  # Each is then a reply's tokens, not alternatives.
+            sides = [each and ["".join(as_typed(each))] for each in sides]
         some = [self.prompt.word(each[0]) + "…" * (len(each) > 1) for each in sides if each]
         phrases = [*some[:1], *(f"over {wrong}" for wrong in some[1:])] if sides[0] else []
         return [Words("Logits", 6.5, bold=True), *wrapped(phrases, width - 6)]
