@@ -95,6 +95,11 @@ def test_the_account_doubts_a_circuit_that_random_ones_rival(wired_circuit):
     assert rivalled.sentences()[1].startswith("Random circuits of this size have 0.95")
 
 
+def test_the_account_counts_the_edges_that_some_seed_did_not_choose(wired_circuit):
+    unsure = replace(wired_circuit, edges=wired_circuit.edges.assign(stability=[1, 1, 0.5]))
+    assert "Not every seed chose 1 of" in str(unsure) and "seed" not in str(wired_circuit)
+
+
 def test_a_found_circuits_nodes_are_kept_everywhere(wired, wired_circuit, tmp_path):
     nodes, task = wired_circuit.nodes, wired_circuit.task
     cp.export(nodes, tmp_path / "nodes.csv")
