@@ -15,7 +15,7 @@ import circuit_probe as cp
 from circuit_probe.analyses.predictions.explanation import _pieces
 
 TABLES = ("nodes", "edges", "tokens", "checks", "examples")
-SAMPLE = Path(__file__).parents[2] / "formats" / "circuits" / "prediction_v1.json"
+SAMPLES = Path(__file__).parents[2] / "formats" / "circuits"
 TEMPLATE = (
     "<e>{% for m in messages %} {{ 'a' if m.role == 'user' else 'b' }} {{ m.content }} g"
     "{% endfor %}{% if add_generation_prompt %} b{% endif %}"
@@ -114,8 +114,9 @@ def test_it_is_stored_and_read_back_whole(repeat, with_corpus, tmp_path):
         cp.export(repeat, tmp_path / "why.json", format="mib")
 
 
-def test_a_file_of_the_first_version_still_opens(repeat):
-    stored = cp.read_circuit(SAMPLE)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_of_each_version_still_opens(repeat, version):
+    stored = cp.read_circuit(SAMPLES / f"prediction_v{version}.json")
     assert str(stored) == str(repeat)
     assert stored.edges.query("steers")["source"].tolist() == ["embed", "L0H0"]
     assert drawn(cp.plot_circuit(stored)).texts
