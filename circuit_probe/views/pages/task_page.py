@@ -20,11 +20,11 @@ _METRICS = {
     "log_prob": "the answer's log-probability",
     "kl": "the negative KL divergence from the clean prediction",
 }
-_ANY_TASK = "To give each clean prompt's answer, where its corrupt twin gives no reason to."
+_ANY_TASK = "Pairs of prompts, clean and corrupt, which the model should answer differently."
 _POSITIONS = {
     "system": "the system message",
     "user": "the user's last message",
-    "reply": "the reply so far",
+    "reply": "the reply's tokens",
     "end": "the prompt's last token",
 }
 _TABLES = {
@@ -98,12 +98,11 @@ def task_page(circuit: Any, measured: Measurements | None = None) -> str:
     name, model = getattr(measured.task, "name", None), circuit.attrs.get("model")
     about, meanings = ABOUT.get(name or "", (_ANY_TASK, {}))
     meanings, example = _POSITIONS | meanings, circuit.example
-    typed = {side: as_typed(example[side]) for side in ("clean", "corrupt") if side in example}
     return render(
         "task.html",
         [section for section in sections if len(section.table)],
         {
-            "example": example | typed or None,
+            "example": _as_typed(example) if example else None,
             "modelNodes": list(circuit.attrs.get("model_nodes") or named),
             "groups": group_drawing(circuit).packed() if has_groups(circuit) else None,
             "stops": _stops(circuit),
@@ -126,6 +125,14 @@ def worst_first(circuit: Any) -> pd.DataFrame:
     pairs = circuit.pairs.assign(miss=circuit.pairs["circuit"] - circuit.pairs["clean"])
     upright = circuit.attrs.get("clean", 1) >= circuit.attrs.get("corrupt", 0)
     return pairs.sort_values("miss", ascending=upright, kind="stable")
+
+
+def _as_typed(example: dict[str, Any]) -> dict[str, Any]:
+    """With whole characters for bytes, and with an answer that is a whole reply as one text."""
+    typed = {side: as_typed(example[side]) for side in ("clean", "corrupt")}
+    if len(example["names"]) > example["positions"].get("end", len(example["names"])) + 1:
+        typed |= {n: ["".join(as_typed(example[n]))] for n in ("answers", "wrong") if example[n]}
+    return example | typed
 
 
 def _pairs(circuit: Any, measured: Measurements) -> Section:

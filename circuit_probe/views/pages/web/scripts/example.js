@@ -46,12 +46,7 @@ function exampleLine(side, twin) {
 
 function exampleView() {
   show("example", ...exampleLine("clean", "corrupt"), ...exampleLine("corrupt", "clean"));
-  // Tokens after the prompt's end mean that an answer is a whole reply, and not a list of alternatives.
-  const whole = data.example.names.length > data.example.positions.end + 1;
-  function listed(words, tokens) {
-    const texts = whole ? [tokens.join("")] : tokens;
-    const chips = texts.slice(0, 4).flatMap((text) => [" ", tokenChip(text)]);
-    return tokens.length ? [words, ...chips, texts.length > 4 ? ` and ${texts.length - 4} more. ` : ". "] : [];
-  }
+  const listed = (words, texts) =>
+    texts.length ? [words, ...texts.slice(0, 4).flatMap((text) => [" ", tokenChip(text)]), texts.length > 4 ? ` and ${texts.length - 4} more. ` : ". "] : [];
   show("answers", ...listed("Answer:", data.example.answers), ...listed("Wrong:", data.example.wrong));
 }
