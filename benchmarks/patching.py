@@ -29,12 +29,12 @@ def patches() -> None:
     ours, lens = peers.our_model("gpt2"), peers.lens_model("gpt2")
     print(f"Patching GPT-2 on eight prompts, against a {type(lens).__name__}")
     for what, options, theirs, target in (
-        ("every head's output", {}, patching.get_act_patch_attn_head_out_all_pos, 6),
+        ("every head's output", {}, patching.get_act_patch_attn_head_out_all_pos, 15),
         (
             "the stream by position",
             {"site": "residual", "by_position": True},
             patching.get_act_patch_resid_pre,
-            20,
+            45,
         ),
     ):
         ours_side = partial(cp.patch, ours, TASK, **options)

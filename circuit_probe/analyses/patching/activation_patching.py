@@ -141,7 +141,7 @@ def patch(
         """For each chosen site, the changes by `[unit, span, token, pair]`."""
         if method == "exact":
             for index, (each, together) in enumerate(zip(chosen, windows, strict=True)):
-                some = wanted and wanted[index]
+                some = wanted[index] if wanted else None
                 yield exact_changes_by_token(batch, each, spans, bar, together, unit_vector, some)
             return
         n_tokens, found = len(batch.base.parts) if by_token else 1, []

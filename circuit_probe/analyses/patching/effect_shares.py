@@ -73,7 +73,7 @@ class Shares:
             self._count(*columns)
             return
         for column, group in enumerate(self._groups[list(pairs)].tolist()):
-            sums = zip(self._waiting.get(group, (0, 0, 0)), columns, strict=True)
+            sums = zip(self._waiting.get(group, (gaps.new_zeros(()),) * 3), columns, strict=True)
             self._waiting[group] = tuple(total + x[..., column] for total, x in sums)
             self._unseen[group] -= 1
         self._finish([group for group in self._waiting if not self._unseen[group]])

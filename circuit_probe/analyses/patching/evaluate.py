@@ -66,12 +66,13 @@ def evaluate(
     pair, token = (np.arange(n_tokens.max()) < n_tokens[:, None]).nonzero()
     columns: dict[str, object] = {"prompt_index": paired.ids.pair_index[pair]}
     if by_token:
-        columns |= {"reply_index": token, "reply_token": list(map(paired.reply_token, pair, token))}
+        columns["reply_index"] = token
+        columns["reply_token"] = list(map(paired.reply_token, pair.tolist(), token.tolist()))
     clean, corrupt = values[:, pair, token]
     columns |= {"clean": clean, "corrupt": corrupt, "gap": clean - corrupt}
     for name, ids in zip(_SIDES, choices[:, pair, token], strict=True):
-        texts = session.vocabulary.strings(np.abs(ids).tolist())
-        columns[f"{name}_choice"] = np.where(ids < 0, None, np.array(texts, object))
+        strings = session.vocabulary.strings
+        columns[f"{name}_choice"] = [None if i < 0 else strings([i])[0] for i in ids.tolist()]
         columns[f"{name}_choice_id"] = pd.arrays.IntegerArray(ids, ids < 0)
     return make_table(columns, paired.attrs())
 

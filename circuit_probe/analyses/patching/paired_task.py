@@ -212,9 +212,9 @@ class PairedTask:
 
     def token(self, pair: int, at: int | np.ndarray) -> str:
         """The text of one token of a clean prompt, or of those that a mask chooses."""
-        ids = self.ids.prompts[pair].ids[np.flatnonzero(at) if np.ndim(at) else [at]]
-        vocabulary = self.session.vocabulary
-        return vocabulary.strings(ids.tolist())[0] if len(ids) == 1 else vocabulary.text(ids)
+        chosen = np.flatnonzero(at) if np.ndim(at) else np.atleast_1d(at)
+        ids, vocabulary = self.ids.prompts[pair].ids[chosen].tolist(), self.session.vocabulary
+        return vocabulary.strings(ids)[0] if len(ids) == 1 else vocabulary.text(ids)
 
     def role(self, pair: int, at: np.ndarray) -> str | None:
         """In a chat, who wrote the first of the tokens that a mask chooses."""

@@ -50,7 +50,7 @@ class AfterStart(Session):
         self._spare.layers = list(map(copy.copy, self._cache.layers))
         self._cache.update = self._joined
 
-    def run(  # type: ignore[override]
+    def run(
         self, tokens: Tensor, hooks: Hooks = (), *, around: Iterable[Any] = (), **options: Any
     ) -> Any:
         cached = [] if this_thread.in_trial else [(self.adapter.model, self._with_cache)]

@@ -96,7 +96,7 @@ def metric(given: MetricLike | None, answers: object, wrong: object) -> MetricLi
 def refuse_right_and_wrong(task: TaskFields) -> None:
     """Two answers for every pair, with nothing else said, may be a right and a wrong one."""
     rows = task.answers or [[]]
-    one_answer = task.long_answers in ("all", "first") and is_integer((rows[0] or [None])[0])
+    one_answer = task.long_answers in ("all", "first") and all(map(is_integer, rows[0]))
     if task.wrong is None and not one_answer and all(len(row) == 2 for row in rows):
         raise InputError(
             "Every pair has two answers and no wrong one, so both would count as right. If the "
