@@ -1,11 +1,32 @@
-"""Finding a column by its name."""
+"""A user's table as columns, and finding one by its name."""
 
 from __future__ import annotations
 
 import difflib
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from circuit_probe.errors import InputError
+from circuit_probe.inputs.files.atomic import PathLike
+
+Columns = dict[str, list[Any]]
+
+
+@dataclass
+class UserTable:
+    path: PathLike
+    columns: Columns
+    numbers: Sequence[int]
+    """Each row's number, as a user would count it, in the `unit` of a line, a row or an item."""
+    unit: str = "line"
+    separator: str | None = None
+    """That of a CSV or TSV file, in which every cell is text."""
+    beside: dict[str, Any] = field(default_factory=dict)
+    """In JSON, the other values of the object that holds the rows."""
+
+    def where(self, row: int) -> str:
+        return f"{self.path}, {self.unit} {self.numbers[row]}"
 
 
 def standard_name(name: str) -> str:

@@ -17,7 +17,7 @@ import pandas as pd
 
 from circuit_probe.errors import InputError
 from circuit_probe.inputs.files.atomic import PathLike
-from circuit_probe.inputs.files.sheets import Unquoted, escape, split_rows, unescape
+from circuit_probe.inputs.files.sheets import Quoted, escape, split_rows, unescape
 from circuit_probe.inputs.files.text import json_value
 
 TEXT_COLUMNS = {
@@ -47,12 +47,12 @@ def format_lines(table: pd.DataFrame, delimiter: str) -> Iterator[str]:
         yield "".join(delimiter.join(row) + "\n" for row in zip(*columns, strict=True))
 
 
-def read_columns(lines: Iterator[str], delimiter: str, path: PathLike) -> dict[str, list[object]]:
-    numbered = {row.line: row.cells or [Unquoted()] for row in split_rows(lines, delimiter, path)}
+def read_columns(data: bytes, delimiter: str, path: PathLike) -> dict[str, list[object]]:
+    numbered = {line: cells or [""] for line, cells in split_rows(data, delimiter, path)}
     header, rows = numbered.pop(1, []), []
     _check_header(header, delimiter, path)
     for line, row in numbered.items():
-        if len(header) > 1 and all(isinstance(c, Unquoted) and not c.strip() for c in row):
+        if len(header) > 1 and not any(isinstance(cell, Quoted) or cell.strip() for cell in row):
             continue
         if len(row) != len(header):
             raise InputError(
@@ -60,10 +60,9 @@ def read_columns(lines: Iterator[str], delimiter: str, path: PathLike) -> dict[s
             )
         rows.append(row)
     # If even a plain name and every cell are quoted, another program has quoted the numbers too.
-    unquoted = (cell for row in [header, *rows] for cell in row if isinstance(cell, Unquoted))
-    if any(map(_PLAIN_NAME.fullmatch, header)) and not any(unquoted):
-        for row in (header, *rows):
-            row[:] = map(Unquoted, row)
+    quoted = (isinstance(cell, Quoted) for row in [header, *rows] for cell in row if cell)
+    if any(map(_PLAIN_NAME.fullmatch, header)) and all(quoted):
+        header, *rows = (list(map(str, row)) for row in (header, *rows))
     return {
         unescape(name): _parse_column([row[index] for row in rows], name, path)
         for index, name in enumerate(header)
@@ -78,7 +77,7 @@ def _parse_cell(cell: str) -> object:
 
 
 def _check_header(header: list[str], delimiter: str, path: PathLike) -> None:
-    unquoted = [name for name in header if isinstance(name, Unquoted)]
+    unquoted = [name for name in header if not isinstance(name, Quoted)]
     if any(name != name.strip() for name in unquoted):
         raise InputError(f"{path} has spaces beside its separators, as in {header}. Remove them.")
     if len(header) == len(unquoted) == 1 and set(header[0]) & set(";,\t|"):
@@ -91,28 +90,30 @@ def _check_header(header: list[str], delimiter: str, path: PathLike) -> None:
 
 def _parse_column(cells: list[str], name: str, path: PathLike) -> list[object]:
     """A column in which a spreadsheet has dropped the quotes is text if any cell is."""
-    values = [_parse_cell(c) if isinstance(c, Unquoted) else unescape(c) for c in cells]
     if name in _LIST_COLUMNS and all(cell.startswith("[") for cell in cells if cell):
         with suppress(ValueError, RecursionError):
             return [json.loads(cell) if cell else None for cell in cells]
-    words = [value for value in values if isinstance(value, Unquoted)]
-    is_text = isinstance(name, Unquoted) and name in TEXT_COLUMNS
-    if not is_text and (kinds := {int, float} & set(map(type, values))):
-        odd: list[str] = [word for word in words if word not in _MISSING]
-        if words and not odd:
-            return [None if isinstance(value, Unquoted) else value for value in values]
-        if name in _INDICES_OR_NAMES:
-            return [unescape(value) if isinstance(value, Unquoted) else value for value in values]
+    values = [cell if isinstance(cell, Quoted) else _parse_cell(cell) for cell in cells]
+    kinds = set(map(type, values))  # `str` is that of a word with no quotes.
+    is_text = name in TEXT_COLUMNS and not isinstance(name, Quoted)
+    if kinds & {int, float} and not is_text:
+        words = [value for value in values if type(value) is str and value not in _MISSING]
+        if not words:
+            values = [None if type(value) is str else value for value in values]
+        is_text = bool(words) and name not in _INDICES_OR_NAMES
         # Words among integers are likely tokens. Among measurements, they are damage.
-        damaged = odd if float in kinds and 2 * len(odd) <= len(cells) else []
-        if damaged := damaged or [c for c in cells if float in kinds and _WITH_COMMA.fullmatch(c)]:
+        few = words if is_text and 2 * len(words) <= len(cells) else []
+        if float in kinds and (damaged := few or list(filter(_WITH_COMMA.fullmatch, cells))):
             raise InputError(
                 f"{path}, column {name!r}, has {damaged[0]!r:.40} among numbers. Write a number "
                 "such as 1234.5, leave the cell empty, or put every cell of the column in quotes."
             )
-    if is_text or words:
-        return [None if v is None else unescape(c) for c, v in zip(cells, values, strict=True)]
-    return values
+    else:
+        is_text |= str in kinds
+    return [
+        unescape(cell) if isinstance(value, str) or (is_text and value is not None) else value
+        for cell, value in zip(cells, values, strict=True)
+    ]
 
 
 def _format_name(name: str, cells: pd.Series) -> str:

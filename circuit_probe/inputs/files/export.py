@@ -13,6 +13,7 @@ from circuit_probe.errors import InputError, nearest
 from circuit_probe.inputs.files import delimited, parquet
 from circuit_probe.inputs.files.atomic import PathLike, replacing, user_path
 from circuit_probe.inputs.files.text import json_lines, json_value, lines_of, read_text
+from circuit_probe.inputs.files.user_tables import from_objects
 
 SUFFIXES = (".parquet", ".csv", ".tsv", ".jsonl")
 
@@ -102,11 +103,11 @@ def read_table(path: PathLike) -> pd.DataFrame:
     suffix = table_format(path)
     if suffix == ".parquet":
         return parquet.read(user_path(path))
-    lines = lines_of(read_text(path).encode(), keep_ends=True)
+    data = read_text(path).encode()
     if suffix == ".jsonl":
-        columns = _json_columns(lines, path)
+        columns = from_objects(json_lines(lines_of(data), path), path, "line").columns
     else:
-        columns = delimited.read_columns(lines, _DELIMITERS[suffix], path)
+        columns = delimited.read_columns(data, _DELIMITERS[suffix], path)
     if not columns:
         raise InputError(f"{path} is empty.")
     return pd.DataFrame({name: _typed(name, values) for name, values in columns.items()})
@@ -140,13 +141,3 @@ def _typed(name: str, values: list[object]) -> pd.Series:
         return pd.Series(values, dtype="boolean" if missing else "bool")
     floats = kinds <= {int, float} and (kinds or name not in _TEXT_IF_EMPTY)
     return pd.Series(values, dtype="float64" if floats else None)
-
-
-def _json_columns(lines: Iterator[str], path: PathLike) -> dict[str, list[object]]:
-    rows = []
-    for number, row in json_lines(lines, path):
-        if not isinstance(row, dict):
-            raise InputError(f"{path}, line {number}: each line must be a JSON object.")
-        rows.append(row)
-    names = dict.fromkeys(name for row in rows for name in row)
-    return {name: [row.get(name) for row in rows] for name in names}

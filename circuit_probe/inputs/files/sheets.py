@@ -8,22 +8,27 @@ from __future__ import annotations
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice, pairwise, tee
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from circuit_probe.errors import InputError
 from circuit_probe.inputs.files.atomic import PathLike
-from circuit_probe.inputs.files.columns import matches, nearest_column
+from circuit_probe.inputs.files.columns import Columns, UserTable, matches, nearest_column
 from circuit_probe.inputs.files.text import lines_of
 
-_DELIMITERS = ",;\t|"
+_SEPARATORS = ",;\t|"
 _TITLE_ROWS = 10  # Further down, a cell that says "text" is surely data.
 _SAMPLE_LINES = 1000  # Enough to judge a header by, and quick to read once for each separator.
 _NUMBER = re.compile(r"\s*-?\d+(\.\d+)?\s*")
 _FORMULA_START = re.compile(r"\s*[=+\-@'\t\r\n]")
-_NUL = "\ud800"  # Stands in for NUL, at which Python 3.10's reader stops. No decoded text has it.
+_IN_QUOTES = r'"([^"]*(?:""[^"]*)*)"'
+# What may head a column of prompts: one word (a short one, in scripts with no spaces), or two such
+# as "input text".
+_USUAL_NAME = r"(prompt|text|sentence|input|question|query|example|message)s?"
+_NAME = rf"[a-z_À-ӿ][\w-]*|[^\W\d]{{1,4}}|\w+ {_USUAL_NAME}|{_USUAL_NAME} \w+"
 
 
 def escape(text: str) -> str:
@@ -35,16 +40,97 @@ def unescape(text: str) -> str:
     return text[1:] if text.startswith("'") and _FORMULA_START.match(text, 1) else str(text)
 
 
-class Unquoted(str):
-    """A cell that was not in quotation marks, and so may be a number."""
+class Quoted(str):
+    """A cell that was in quotation marks, and so is text even if it spells a number."""
 
     __slots__ = ()
 
 
-class SheetRow(NamedTuple):
-    line: int
-    cells: list[str]  # Each is `Unquoted`, unless it had quotation marks.
-    source: str  # The row as it stands in the file.
+def split_rows(
+    data: bytes, separator: str, path: PathLike, first_line: int = 1, spaced: bool = False
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line and cells. If `spaced`, one space after a separator belongs to no cell.
+
+    `csv` does not say which cells were quoted, and in Python 3.10 it stops at a NUL. So each is
+    first given a byte that UTF-8 never has.
+    """
+    between = re.escape(separator)
+    quoted = rf"(?<![^{between}\r\n])" + (
+        f" *{_IN_QUOTES}|(?<={between}) " if spaced else _IN_QUOTES
+    )
+    if changed := spaced or b'"' in data or b"\0" in data:
+        data = re.sub(quoted.encode(), lambda x: b"" if x[1] is None else b'"\xff%b"' % x[1], data)
+        data = data.replace(b"\0", b"\xfe")
+
+    def as_written(cell: str) -> str:
+        cell = cell.replace("\udcfe", "\0")
+        return Quoted(cell[1:]) if cell[:1] == "\udcff" else cell
+
+    csv.field_size_limit(2**31 - 1)
+    reader, line = csv.reader(lines_of(data), delimiter=separator, strict=True), first_line
+    try:
+        for cells in reader:
+            yield line, list(map(as_written, cells)) if changed else cells
+            line = first_line + reader.line_num
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {line}: a quotation mark is unclosed or misplaced."
+        ) from error
+
+
+def read_sheet(
+    data: bytes,
+    path: PathLike,
+    keys: Sequence[str],
+    fix: str,
+    bare: bool,
+    only: Sequence[str] | None,
+) -> UserTable:
+    """As `user_tables.read_columns`, for CSV and TSV."""
+    separators = "\t" * (Path(path).suffix.lower() == ".tsv") + _SEPARATORS
+    if declared := re.match(rb'"?sep=([ -~\t])"?[,;]*(?=[\r\n])', data, re.IGNORECASE):
+        data, separators = data[declared.end() :], declared[1].decode()  # Excel's convention.
+    # Line ends inside a cell mostly follow the system. In a file with Unix's, any other is meant.
+    if not re.match(rb"[^\r\n]*\n", data):
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    top = list(islice(lines_of(data), _SAMPLE_LINES))
+    separator, header = _find_header(top, separators, path, keys, fix, bare)
+    body = data[len("".join(top[: header.last_line]).encode()) :]
+    names = header.names
+    if len(names) == 1:
+        cells = _one_column(body.decode(), separator)
+        columns, numbers, unit = {names[0]: cells}, range(1, len(cells) + 1), "row"
+        return UserTable(path, _unescaped(columns), numbers, unit, separator)
+
+    if separator == "\t":
+        rows = _tab_rows(body, path, header.last_line + 1, len(names))
+    else:
+        spaced = all(cell.startswith(" ") for cell in header.cells[1:])
+        rows = split_rows(body, separator, path, header.last_line + 1, spaced)
+    columns = {name: [] for name in names if name}  # pandas writes its index under no name.
+    wanted = [name for name in columns if only is None or matches([name], only)]
+    for name in wanted:
+        if names.count(name) > 1:
+            raise InputError(f"{path}: {names.count(name)} columns are named {name!r}. Keep one.")
+    kept, lines = [(names.index(name), columns[name]) for name in wanted], array("q")
+    blank_or_header = ("", "".join(names))  # Files that were joined repeat their header.
+    for line, cells in rows:
+        if "".join(cells).strip() not in blank_or_header:
+            if len(cells) != len(names):
+                cells = _completed(cells, header, keys, separator, f"{path}, line {line}")
+            lines.append(line)
+            for index, column in kept:
+                column.append(cells[index])
+    return UserTable(path, _unescaped(columns), lines, "line", separator)
+
+
+class _Row(NamedTuple):
+    cells: list[str]
+    last_line: int = 0
+
+    @property
+    def names(self) -> list[str]:
+        return [cell.strip().strip('"') for cell in self.cells]
 
     @property
     def width(self) -> int:
@@ -57,187 +143,120 @@ class SheetRow(NamedTuple):
         return any(cell.startswith(" ") for cell in self.cells[1:])
 
 
-def split_rows(
-    lines: Iterable[str], delimiter: str, path: PathLike, first_line: int = 1, **dialect: Any
-) -> Iterator[SheetRow]:
-    """The rows of `csv.reader`, each with its line number and its source."""
+def _find_header(
+    lines: list[str], separators: str, path: PathLike, keys: Sequence[str], fix: str, bare: bool
+) -> tuple[str, _Row]:
+    """The separator, and the row near the top that has one of the `keys`."""
     csv.field_size_limit(2**31 - 1)
-    ahead, behind = tee(lines)
-    safe = (line.replace("\0", _NUL) for line in ahead)
-    reader, done = csv.reader(safe, delimiter=delimiter, **{"strict": True, **dialect}), 0
-    try:
-        for cells in reader:
-            source = "".join(islice(behind, reader.line_num - done))
-            yield SheetRow(first_line + done, _as_written(cells, source, reader.dialect), source)
-            done = reader.line_num
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, line {first_line + done}: a quotation mark is unclosed or misplaced."
-        ) from error
+    samples, found = [], []
+    for separator in separators:
+        reader = csv.reader(lines, delimiter=separator)
+        rows = [_Row(cells, reader.line_num) for cells in reader if "".join(cells).strip()]
+        samples.append(rows)
+        for index, row in enumerate(rows[: _TITLE_ROWS + 1]):
+            if matches(row.names, keys) and _lies_under_titles(rows, index, keys):
+                found.append((_header_rank(rows, index), separator, row))
+    if found:
+        return max(found, key=lambda each: each[0])[1:]
+    if bare and all(map(_is_bare_column, samples)):
+        return separators[0], _Row([keys[0]])
+    first = max((rows[0].cells for rows in samples if rows), key=len, default=[])
+    raise InputError(
+        f"{path} needs a header with the column {keys[0]}, but starts with {first!r:.200}. "
+        f"{fix}.{nearest_column(first, keys)}"
+    )
 
 
-def read_sheet(
-    data: bytes, path: PathLike, names: Sequence[str], fix: str, header_needed: bool
-) -> tuple[list[str], Iterator[SheetRow], str]:
-    """The header, which has one of these names; the rows under it; and the separator.
-
-    `fix` is the advice if there is no such header. Unless one is needed, a single column of
-    sentences may do without it.
-    """
-    delimiters = "\t" * (Path(path).suffix.lower() == ".tsv") + _DELIMITERS
-    if declared := re.match(rb'"?sep=([ -~\t])"?[,;]*(?=[\r\n])', data, re.IGNORECASE):
-        data, delimiters = data[declared.end() :], declared[1].decode()  # Excel's convention.
-    # Line ends inside a cell mostly follow the system. In a file with Unix's, any other is meant.
-    keep_ends = bool(re.match(rb"[^\r\n]*\n", data))
-    top = list(islice(lines_of(data, keep_ends), _SAMPLE_LINES))
-    samples = {
-        each: [r for r in split_rows(top, each, path, strict=False) if r.width]
-        for each in delimiters
-    }
-    ranks = {
-        (each, index): _header_rank(rows, index)
-        for each, rows in samples.items()
-        for index, row in enumerate(rows[: _TITLE_ROWS + 1])
-        if matches(row.cells, names) and _lies_under_titles(rows, index, names)
-    }
-    if ranks:
-        delimiter, index = max(ranks, key=ranks.__getitem__)
-        line, header, source = samples[delimiter][index]
-        start = line + source.rstrip("\n").count("\n")
-    elif not header_needed and all(map(_are_sentences, samples.values())):
-        delimiter, header, start = delimiters[0], [names[0]], 0
-    else:
-        first = max((rows[0].cells for rows in samples.values() if rows), key=len, default=[])
-        raise InputError(
-            f"{path} needs a header with the column {names[0]}, but starts with {first!r:.200}. "
-            f"{fix}.{nearest_column(first, names)}"
-        )
-    lines, again = (islice(lines_of(data, keep_ends), start, None) for _ in range(2))
-    # A header with a space after each separator shows that one such space belongs to no cell.
-    dialect: dict[str, Any] = {"skipinitialspace": all(n.startswith(" ") for n in header[1:])}
-    if delimiter == "\t":
-        dialect = {"quoting": _tab_quoting(again, start + 1, len(header), path)}
-    if len(header) == 1:
-        return header, _one_column(lines, start + 1, delimiter, path), delimiter
-    body = split_rows(lines, delimiter, path, start + 1, **dialect)
-    return header, _complete(body, header, names, delimiter, path), delimiter
-
-
-def _complete(
-    rows: Iterable[SheetRow],
-    header: list[str],
-    names: Sequence[str],
-    delimiter: str,
-    path: PathLike,
-) -> Iterator[SheetRow]:
-    """The rows that are not blank, each with a cell for every column."""
-    n_named, key_is_first = SheetRow(0, header, "").width, matches(header, names) == [0]
-    bare_header = [name.strip() for name in header]
-    for row in rows:
-        if not (width := row.width) or [cell.strip() for cell in row.cells] == bare_header:
-            continue
-        # Any cell may be the one that a short row lacks, unless it has only the first.
-        is_short = len(row.cells) < n_named and not (len(row.cells) == 1 and key_is_first)
-        if is_short or width > len(header):
-            fix = f"Put double quotes around a cell that contains {delimiter!r}."
-            raise InputError(
-                f"{path}, line {row.line}: {len(row.cells)} cells under a header of {len(header)}. "
-                + ("Complete the row: an empty cell needs its separator too." if is_short else fix)
-            )
-        row.cells.extend([Unquoted()] * (len(header) - len(row.cells)))
-        yield row
-
-
-def _one_column(
-    lines: Iterator[str], number: int, delimiter: str, path: PathLike
-) -> Iterator[SheetRow]:
-    """With one column, a line that is not one quoted cell is the cell as it stands."""
-    for line in lines:
-        row = SheetRow(number, [Unquoted(text := line.rstrip("\r\n"))], line)
-        is_one_cell = re.fullmatch(r'"[^"]*(""[^"]*)*"', text.rstrip(delimiter))
-        if line.startswith('"') and (is_one_cell or line.count('"') % 2):
-            row = next(split_rows(chain([line], lines), delimiter, path, number))
-            if row.width > 1:
-                raise InputError(f"{path}, line {number}: a quotation mark is misplaced.")
-        if text.strip(delimiter + " \t"):
-            yield row
-        number += row.source.count("\n")
-
-
-def _as_written(cells: list[str], source: str, dialect: Any) -> list[str]:
-    """Restore what `csv` does not tell: which cells had no quotes, and their own leading spaces."""
-    if '"' not in source and "\0" not in source and not dialect.skipinitialspace:
-        return list(map(Unquoted, cells))
-    written, at = list[str](), 0
-    for cell in cells:
-        start = at
-        while dialect.skipinitialspace and source.startswith(" ", at):
-            at += 1
-        quoted = dialect.quoting != csv.QUOTE_NONE and source.startswith('"', at)
-        spaces, cell = source[start + bool(written) : at], cell.replace(_NUL, "\0")
-        written.append(cell if quoted else Unquoted(spaces + cell))
-        at += len(cell) + 1 + quoted * (2 + cell.count('"'))
-    return written
-
-
-def _tab_quoting(lines: Iterable[str], first_line: int, n_columns: int, path: PathLike) -> int:
-    """Whether a tab-separated file quotes its cells as CSV does. Many have no quoting."""
-    joined_at, text_types = None, set()
-    try:
-        for row in split_rows(lines, "\t", path, first_line):
-            parts = [line.split("\t") for line in row.source.split("\n") if line.strip()]
-            if len(parts) > 1 and all(len(cells) == n_columns and cells[0] for cells in parts):
-                joined_at = joined_at or row.line
-            else:
-                text_types |= {type(c) for c in row.cells if c and not _NUMBER.fullmatch(c)}
-    except InputError:
-        return csv.QUOTE_NONE
-    # Where all other text is quoted too, the quotation marks are surely the writer's.
-    if joined_at and Unquoted in text_types:
-        raise InputError(
-            f"{path}, line {joined_at}: a quotation mark joins lines that each look like a row. "
-            "Save the file as CSV or JSON, which leave no doubt."
-        )
-    return csv.QUOTE_MINIMAL
-
-
-def _are_sentences(rows: list[SheetRow]) -> bool:
-    """Whether these are one column of text, with nothing at the top that could be its name."""
-    if not rows or 2 * sum(row.width > 1 and not row.is_prose for row in rows) > len(rows):
-        return False
-    first, *others = (len(row.source.split()) for row in rows[:3])
-    return first > max(3, rows[0].width) and 1 not in others
-
-
-def _lies_under_titles(rows: list[SheetRow], index: int, names: Sequence[str]) -> bool:
+def _lies_under_titles(rows: list[_Row], index: int, keys: Sequence[str]) -> bool:
     """Whether the rows above this one could be titles, rather than a header and its data."""
-    row, above = rows[index], rows[:index]
-    wide = [each for each in above if each.width > 1]
-    if wide and any(map(_NUMBER.fullmatch, row.cells)):
+    row, wide = rows[index], [each for each in rows[:index] if each.width > 1]
+    if not wide:
+        return True
+    has_header = any(matches(each.names, keys) and not each.is_prose for each in wide)
+    if has_header or any(map(_NUMBER.fullmatch, row.cells)):
         return False
-    if any(matches(each.cells, names) and not each.is_prose for each in wide):
-        return False
-    top = rows[: _TITLE_ROWS + 2]
-    blank_after = [b.line > a.line + a.source.count("\n") for a, b in pairwise(top)]
-    set_apart = index > 0 and blank_after[index - 1] and not all(blank_after)
+    ends = [each.last_line for each in rows[index - 1 : index + 2]]
+    set_apart = ends[0] + 1 < ends[1] == ends[-1] - 1  # By a blank line above, and none below.
     # A row of titles that each span several columns has gaps between them.
     narrower = all(
         each.width < row.width or each.is_prose or 2 * each.cells.count("") > row.width
-        for each in above
+        for each in wide
     )
     return narrower or set_apart or len(row.cells) == 1
 
 
-def _header_rank(rows: list[SheetRow], index: int) -> tuple[bool, bool, bool, bool, int]:
+def _header_rank(rows: list[_Row], index: int) -> tuple[int, ...]:
     """How likely a row is to be the header: a title may say "Prompt", and a prompt ", text,".
 
     The earliest that fits every row under it wins, unless it reads as a title: a sentence, or a
     single cell above a header of several.
     """
-    header, under = rows[index], rows[index + 1 :]
-    width = header.width
+    header, under, width = rows[index], rows[index + 1 :], rows[index].width
     fitting = sum(row.width <= len(header.cells) and len(row.cells) >= width for row in under)
     fits_most = width == 1 or 2 * fitting >= len(under) > 0
     # A first row such as "id, prompt" is no sentence if every row under it is spaced likewise.
     is_sentence = header.is_prose and (index > 0 or not all(row.is_prose for row in under))
-    return fits_most, not is_sentence, width > 1, fitting == len(under), -header.line
+    return fits_most, not is_sentence, width > 1, fitting == len(under), -header.last_line
+
+
+def _is_bare_column(rows: list[_Row]) -> bool:
+    """Whether these are one column of text, with nothing at the top that could be its name."""
+    if not rows or 2 * sum(row.width > 1 and not row.is_prose for row in rows) > len(rows):
+        return False
+    first = rows[0].names[: rows[0].width]
+    named = all(re.fullmatch(_NAME, name, re.IGNORECASE) for name in first)
+    if named and all(row.width >= len(first) for row in rows):
+        return False
+    return not any(re.fullmatch(_USUAL_NAME, row.names[0], re.IGNORECASE) for row in rows[1:3])
+
+
+def _one_column(text: str, separator: str) -> list[str]:
+    """With one column, a line that is not one quoted cell is the cell as it stands."""
+    line = rf"{_IN_QUOTES}{re.escape(separator)}*(?![^\r\n])|([^\r\n]+)"
+    cells = (x[2] or x[1].replace('""', '"') for x in re.finditer(line, text))
+    return [cell for cell in cells if cell.strip(separator + " \t")]
+
+
+def _tab_rows(
+    data: bytes, path: PathLike, first_line: int, n_columns: int
+) -> Iterator[tuple[int, list[str]]]:
+    """A tab-separated file may quote its cells as CSV does, but many have no quoting."""
+    joined_at, has_bare_text = None, False
+    try:
+        for line, cells in split_rows(data if b'"' in data else b"", "\t", path, first_line):
+            parts = [each.split("\t") for each in "\t".join(cells).split("\n") if each.strip()]
+            if len(parts) > 1 and all(len(part) == n_columns and part[0] for part in parts):
+                joined_at = joined_at or line
+            elif any(c and not isinstance(c, Quoted) and not _NUMBER.fullmatch(c) for c in cells):
+                has_bare_text = True
+    except InputError:
+        return enumerate((x.rstrip("\r\n").split("\t") for x in lines_of(data)), first_line)
+    if joined_at and has_bare_text:  # If all other text is quoted, the marks are the writer's.
+        raise InputError(
+            f"{path}, line {joined_at}: a quotation mark joins lines that each look like a row. "
+            "Save the file as CSV or JSON, which leave no doubt."
+        )
+    return split_rows(data, "\t", path, first_line)
+
+
+def _completed(
+    cells: list[str], header: _Row, keys: Sequence[str], separator: str, where: str
+) -> list[str]:
+    """Any cell may be the one that a short row lacks, unless it has only the first."""
+    n_columns = len(header.cells)
+    if len(cells) < header.width and not (len(cells) == 1 and matches(header.names, keys) == [0]):
+        fix = "Complete the row: an empty cell needs its separator too."
+    elif _Row(cells).width > n_columns:
+        fix = f"Put double quotes around a cell that contains {separator!r}."
+    else:
+        return cells + [""] * (n_columns - len(cells))
+    raise InputError(f"{where}: {len(cells)} cells under a header of {n_columns}. {fix}")
+
+
+def _unescaped(columns: Columns) -> Columns:
+    """Apostrophes are our escape only if no other text lacks one where we would have put it."""
+    for cells in columns.values():
+        marked = any(cell[:1] == "'" for cell in cells)
+        if marked and all(escape(unescape(c)) == c or _NUMBER.fullmatch(c) for c in cells):
+            cells[:] = [unescape(cell) if cell[:1] == "'" else cell for cell in cells]
+    return columns

@@ -5,21 +5,21 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
-from decimal import Decimal
 from typing import Any
 
 from circuit_probe.errors import InputError, is_integer, nearest
 from circuit_probe.inputs.files.atomic import PathLike
-from circuit_probe.inputs.files.columns import matches, nearest_column, require, standard_name
-from circuit_probe.inputs.files.sheets import Unquoted
-from circuit_probe.inputs.files.text import parse_json
-from circuit_probe.inputs.files.user_tables import (
+from circuit_probe.inputs.files.columns import (
     Columns,
     UserTable,
-    chat_in,
-    list_in,
-    read_columns,
+    matches,
+    nearest_column,
+    require,
+    standard_name,
 )
+from circuit_probe.inputs.files.sheets import Quoted
+from circuit_probe.inputs.files.text import parse_json
+from circuit_probe.inputs.files.user_tables import chat_in, list_in, read_columns
 
 FUNCTION = "function"
 """What stands for a metric that a file cannot hold."""
@@ -34,7 +34,8 @@ _NAMES = {
     "wrong": ("wrong", "wrong_answers", "wrong_answer", "wrong_ids", "wrong_id", "incorrect_idx"),
 } | {name: (name,) for name in _SETTINGS}
 _FIELD_OF = {name: field for field, names in _NAMES.items() for name in names}
-_POSITION, _SPAN = "position_", "span:"  # What a position's column, and a span's cell, start with.
+_POSITION, _SPAN, _ROLE = "position_", "span:", "role:"  # How a position's column or cell starts.
+_ROLES = ("system", "user")
 _BOOKKEEPING = re.compile(
     r"(pair_|prompt_)?(id|idx|index|number)|n|no|row|notes?|comments?|source|split|template"
     r"|category|kind|type|group|unnamed.*|.*_pos(ition)?s?"
@@ -63,7 +64,7 @@ def task_columns(fields: Mapping[str, Any]) -> Columns:
     n_pairs = len(fields["clean"])
     columns["metric"] = [fields["metric"]] * n_pairs
     for name, places in fields["positions"].items():
-        columns[_POSITION + name] = _position_cells(places)
+        columns[_POSITION + name] = _position_cells(places, form == "_messages")
     for name in _SETTINGS[1:]:
         if (value := fields.get(name)) is not None:
             columns[name] = [json.dumps(value) if isinstance(value, dict) else value] * n_pairs
@@ -81,12 +82,7 @@ def read_task_file(
     if not table.numbers:
         raise InputError(f"{path} holds no pairs.")
     columns = _renamed(_flattened(table, own_names), own_names, path)
-    positions = {
-        each.strip()[len(_POSITION) :]: _positions(each, cells, path)
-        for each, cells in columns.items()
-        if _role(each).startswith(_POSITION)
-    }
-    fields: dict[str, Any] = {"positions": positions}
+    fields: dict[str, Any] = {}
     for field in _NAMES:
         if settings.get(field) is not None:
             fields[field] = settings[field]
@@ -95,9 +91,14 @@ def read_task_file(
         elif field in ("clean", "corrupt"):
             fields[field] = _ids(name, columns[name], field, path) or [*map(chat_in, columns[name])]
         elif field in ("answers", "wrong"):
-            fields[field] = _answers(name, columns[name], field, fields["clean"], path)
+            fields[field] = _answers(name, columns[name], field, fields["clean"], table)
         elif (value := _setting(field, columns[name], path)) is not None:
             fields[field] = value
+    fields["positions"] = {
+        each.strip()[len(_POSITION) :]: _positions(each, cells, fields["clean"], path)
+        for each, cells in columns.items()
+        if _role(each).startswith(_POSITION)
+    }
     if settings.get("reply_tokens") is not None:  # The model's replies replace the file's answers.
         if "wrong" in fields or "answers" not in fields:
             fields["metric"] = settings.get("metric")
@@ -201,15 +202,17 @@ def _ids(name: str, cells: list[Any], field: str, path: PathLike) -> list[Any] |
     return values
 
 
-def _answers(name: str, cells: list[Any], field: str, clean: Any, path: PathLike) -> list[Any]:
-    """After "1+1=", a bare 2 could be a text or an id."""
-    if ids := _ids(name, cells, field, path):
+def _answers(name: str, cells: list[Any], field: str, clean: Any, table: UserTable) -> list[Any]:
+    """After "1+1=", a bare 2 could be a text or an id. In CSV, numbers among text are text too."""
+    if ids := _ids(name, cells, field, path := table.path):
         return ids
-    bare = [c for c in cells if isinstance(c, Unquoted) and re.fullmatch(r"(0|[1-9]\d*)(\.0)?", c)]
-    # In CSV, numbers among other text are text too.
-    numbers = bare if len(bare) == len(cells) else list(filter(is_integer, cells))
+    all_bare = table.separator and all(
+        not isinstance(cell, Quoted) and re.fullmatch(r"(0|[1-9]\d*)(\.0)?", str(cell))
+        for cell in cells
+    )
+    numbers = cells if all_bare else list(filter(is_integer, cells))
     if numbers and isinstance(clean[0], list) and all(map(is_integer, clean[0])):
-        return [_integer(cell) if isinstance(cell, Unquoted) else cell for cell in cells]
+        return list(map(_integer, cells)) if all_bare else cells
     if numbers:
         ids_name = "answer_ids" if field == "answers" else "wrong_ids"
         raise InputError(
@@ -221,28 +224,38 @@ def _answers(name: str, cells: list[Any], field: str, clean: Any, path: PathLike
     return [list_in(str(cell) if isinstance(cell, str) else cell) for cell in cells]
 
 
-def _position_cells(places: list[Any]) -> list[Any]:
+def _position_cells(places: list[Any], of_chats: bool) -> list[Any]:
+    places = [_ROLE + at if of_chats and at in _ROLES else at for at in places]
     if all(isinstance(at, dict) and _is_word(at.get("span")) for at in places):
         return [_SPAN + at["span"] for at in places]
-    if all(_is_word(at) and _integer(at) is at and not at.startswith(_SPAN) for at in places):
+    if all(_is_word(at) and _integer(at) is at for at in places):
         return places
     return [at if is_integer(at) else json.dumps([at]) for at in places]
 
 
-def _positions(name: str, cells: list[Any], path: PathLike) -> list[object]:
-    """Indices, spans, or text to find. Text that could be taken for either is in a list of one."""
+def _positions(name: str, cells: list[Any], clean: list[Any], path: PathLike) -> list[object]:
+    """Indices, spans, roles or text to find. Text that looks like an index is in a list of one."""
     values = [_integer(list_in(str(c) if isinstance(c, str) else c)) for c in cells]
-    values = [
-        {"span": at.removeprefix(_SPAN)} if isinstance(at, str) and at.startswith(_SPAN) else at
-        for at in values
-    ]
     texts = [index for index, value in enumerate(values) if isinstance(value, str)]
     if texts and any(map(is_integer, values)):  # More likely a damaged number than text.
         raise InputError(
             f"{path}: Pair {texts[0]}: {name} is {values[texts[0]]!r:.60}, among indices. Give an "
             'integer; or, for text to find, write such cells as lists, like ["1732"].'
         )
-    return [value[0] if isinstance(value, list) and len(value) == 1 else value for value in values]
+    values = [at[0] if isinstance(at, list) and len(at) == 1 else at for at in values]
+    for index, (at, prompt) in enumerate(zip(values, clean, strict=False)):
+        if at in _ROLES and isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
+            raise InputError(
+                f"{path}: Pair {index}: {name} is {at!r}, which in a chat may be a message or a "
+                f"word. For the message, write {_ROLE}{at}. For the word, write {_SPAN}{at}."
+            )
+        if not isinstance(at, str) or at in str(prompt):  # What the prompt holds is text to find.
+            continue
+        if at.startswith(_SPAN):
+            values[index] = {"span": at.removeprefix(_SPAN)}
+        elif at.removeprefix(_ROLE) in _ROLES:
+            values[index] = at.removeprefix(_ROLE)
+    return values
 
 
 def _setting(name: str, cells: list[Any], path: PathLike) -> object:
@@ -325,5 +338,4 @@ def _integer(cell: object) -> Any:
     """The whole number that a cell spells, such as 3, 3.0 or 3E+00; or else the cell."""
     if not isinstance(cell, str | float) or not _NUMBER.fullmatch(str(cell)):
         return cell
-    number = Decimal(str(cell).strip())
-    return int(number) if number == int(number) else cell
+    return int(float(cell)) if float(cell).is_integer() else cell

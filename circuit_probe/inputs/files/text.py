@@ -29,12 +29,9 @@ def read_text(path: PathLike) -> str:
         ) from error
 
 
-def lines_of(data: bytes, keep_ends: bool = False) -> Iterator[str]:
-    """Each line of UTF-8 with its end, which becomes `\\n` unless it is kept.
-
-    Files are held as bytes, since one emoji would make a `str` four times the size.
-    """
-    return io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="" if keep_ends else None)
+def lines_of(data: bytes) -> Iterator[str]:
+    """Each line, with its end. Files are held as bytes: one emoji makes a `str` four times that."""
+    return io.TextIOWrapper(io.BytesIO(data), "utf-8", "surrogateescape", newline="")
 
 
 def parse_json(text: str, where: PathLike) -> Any:

@@ -1,7 +1,7 @@
 """The one reader of the tables that users write: of prompts, of pairs, or of edges.
 
-A file is parsed once, by `csv`, `json` or pyarrow, into a `UserTable`. `prompt_files.py` and
-`task_files.py` then say what its columns mean.
+A file is parsed once, by `csv`, `json` or pyarrow, into a `UserTable`. Here and in `task_files.py`
+we then say what its columns mean.
 """
 
 from __future__ import annotations
@@ -11,26 +11,24 @@ import json
 import math
 import os
 import re
+import sys
 from array import array
-from collections.abc import Iterable, Mapping, MutableSequence, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from circuit_probe.errors import InputError
 from circuit_probe.inputs.files import parquet
 from circuit_probe.inputs.files.atomic import PathLike, user_path
-from circuit_probe.inputs.files.columns import matches, require, standard_name
-from circuit_probe.inputs.files.sheets import escape, read_sheet, unescape
+from circuit_probe.inputs.files.columns import Columns, UserTable, matches, require, standard_name
+from circuit_probe.inputs.files.sheets import read_sheet
 from circuit_probe.inputs.files.text import json_lines, lines_of, parse_json, read_text
 
 MAX_BYTES = 2**28  # A file is read whole, and takes several times its size in memory.
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
-
-Columns = dict[str, list[Any]]
 
 _MARKDOWN_FENCE = re.compile(rb"```\w*(\r?\n.*\n)```\s*", re.DOTALL)
 _NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")
@@ -38,37 +36,6 @@ _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 _LIST_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d+)\s*,?""")
 _CONSTANTS = {"true": True, "false": False, "inf": math.inf, "-inf": -math.inf}
 _MISSING = ("", "na", "n/a", "nan")
-
-
-@dataclass
-class UserTable:
-    path: PathLike
-    columns: Columns = field(default_factory=dict)
-    """In CSV and TSV every cell is text, and is `Unquoted` if it had no quotation marks."""
-    numbers: MutableSequence[int] = field(default_factory=lambda: array("q"))
-    """Each row's number, as a user would count it."""
-    unit: str = "line"
-    separator: str | None = None
-    beside: dict[str, Any] = field(default_factory=dict)
-    """In JSON, the other values of the object that holds the rows."""
-
-    def filled(
-        self, rows: Iterable[tuple[int, Mapping[str, Any]]], only: Sequence[str] | None = None
-    ) -> UserTable:
-        """Add numbered rows. Where one lacks a name that another has, its cell is `None`."""
-        kept: Columns = {}
-        for number, row in rows:
-            for name in [name for name in row if name not in self.columns]:
-                self.columns[name] = []
-                if only is None or matches([name], only):
-                    kept[name] = self.columns[name] = [None] * len(self.numbers)
-            for name, cells in kept.items():
-                cells.append(row.get(name))
-            self.numbers.append(number)
-        return self
-
-    def where(self, row: int) -> str:
-        return f"{self.path}, {self.unit} {self.numbers[row]}"
 
 
 def read_columns(
@@ -82,7 +49,7 @@ def read_columns(
 ) -> UserTable:
     """The table whose header has one of the `keys`. `fix` is the advice if there is none.
 
-    With `bare`, a plain list is that one column: the lines of a `.txt` file, or strings in JSON.
+    With `bare`, a plain list is that one column: the lines of a text file, or strings in JSON.
     Given `only`, any other column of a text file is left empty, to save memory.
     """
     file, suffixes = user_path(path), (".txt",) * bare + SUFFIXES
@@ -96,13 +63,66 @@ def read_columns(
     if b"\0" in data:
         raise InputError(f"{path} holds NUL bytes, so it is not plain text. Save it as UTF-8.")
     if suffix == ".txt":
-        lines = (line.rstrip("\n") for line in lines_of(data))
-        rows = ((number, {keys[0]: line}) for number, line in enumerate(lines, 1) if line.strip())
-        return UserTable(path).filled(rows)
+        lines = [line.rstrip("\r\n") for line in lines_of(data) if not line.isspace()]
+        return UserTable(path, {keys[0]: lines}, range(1, len(lines) + 1), "row")
     data = fenced[1] if (fenced := _MARKDOWN_FENCE.fullmatch(data)) else data
     if suffix in (".csv", ".tsv"):
-        return _from_sheet(data, path, keys, fix, bare, only)
-    return _from_json(data, path, keys, bare, only)
+        return read_sheet(data, path, keys, fix, bare, only)
+    if _is_json_lines(data):
+        return from_objects(json_lines(lines_of(data), path), path, "line", bare and keys[0], only)
+    items, beside = _rows_in(parse_json(data.decode(), path), keys)
+    table = from_objects(enumerate(items, 1), path, "item", bare and keys[0], only)
+    table.beside = beside
+    return table
+
+
+class PromptFile(NamedTuple):
+    prompts: list[Any]  # Text, or chats.
+    groups: list[str] | None  # Each prompt's group, if a column of them was named.
+
+
+def read_prompt_file(
+    path: PathLike,
+    column: str | None = None,
+    group_column: str | None = None,
+    fix: str = "Choose one with --column",
+) -> PromptFile:
+    """Blank lines are skipped. Spaces in and around a prompt are kept: they change its tokens.
+
+    `fix` is the advice for a file with no column of prompts.
+    """
+    is_plain = user_path(path).suffix.lower() == ".txt"
+    if is_plain and (column or group_column):
+        raise InputError(f"{path} has one prompt a line, and no columns to choose from.")
+    names = ("prompt", "text", "messages") if column is None else (column,)
+    fix += ". If it has no header, put the line prompt at its top, or name it .txt"
+    wanted = [*names, group_column] if group_column else names
+    table = read_columns(path, "prompt", names, fix, bare=column is None, only=wanted)
+    if not table.numbers:
+        raise InputError(f"{path} holds no prompts.")
+    header, columns = list(table.columns), list(table.columns.values())
+    require(header, names, str(path), fix)
+    # In JSON, each row may use another of the names.
+    prompts, *others = (columns[index] for name in names for index in matches(header, [name]))
+    for other in others:
+        prompts = [b if a is None else a for a, b in zip(prompts, other, strict=True)]
+    for row, cell in enumerate(() if is_plain else prompts):
+        prompt = prompts[row] = chat_in(cell)
+        is_text = isinstance(prompt, str) and prompt.strip()
+        if not is_text and not (isinstance(prompt, list) and prompt and type(prompt[0]) is dict):
+            found = "missing" if prompt is None else repr(prompt)
+            raise InputError(
+                f"{table.where(row)}: the prompt is {found:.60}, but must be a chat, or text that "
+                "is not blank. Fill it in or remove it: to skip it would renumber the others."
+            )
+    if not group_column:
+        return PromptFile(prompts, None)
+    cells = columns[require(header, [group_column], str(path), "Name one of these")]
+    groups = [sys.intern(str("" if cell is None else cell).strip()) for cell in cells]
+    if "" in groups:
+        where = table.where(groups.index(""))
+        raise InputError(f"{where}: the prompt has no {group_column}. Give it one.")
+    return PromptFile(prompts, groups)
 
 
 def read_user_table(path: PathLike, key_columns: Sequence[str]) -> pd.DataFrame:
@@ -112,8 +132,6 @@ def read_user_table(path: PathLike, key_columns: Sequence[str]) -> pd.DataFrame:
     truth value or a list becomes one. A missing value is `None`.
     """
     table = read_columns(path, "table", key_columns, fix := "Give a column that name")
-    if len(set(map(len, table.columns.values()))) > 1:
-        raise InputError(f"{path}: the columns have different lengths. Give each row every cell.")
     if table.columns:
         require(list(table.columns), key_columns, str(path), fix)
     columns = {}
@@ -148,6 +166,30 @@ def chat_in(cell: Any) -> Any:
     return found if is_chat else str(cell)
 
 
+def from_objects(
+    rows: Iterable[tuple[int, Any]],
+    path: PathLike,
+    unit: str,
+    bare_name: str | bool = False,
+    only: Sequence[str] | None = None,
+) -> UserTable:
+    """From a numbered JSON object for each row. Any other value is a cell under `bare_name`."""
+    columns: Columns = {}
+    kept, numbers = [], array("q")
+    for number, row in rows:
+        if not isinstance(row, dict) and not bare_name:
+            raise InputError(f"{path}, {unit} {number} must be an object, with a key a column.")
+        row = row if isinstance(row, dict) else {bare_name: row}
+        for name in [name for name in row if name not in columns]:
+            is_wanted = only is None or bool(matches([name], only))
+            columns[name] = [None] * len(numbers) * is_wanted
+            kept += [name] * is_wanted
+        for name in kept:
+            columns[name].append(row.get(name))
+        numbers.append(number)
+    return UserTable(path, columns, numbers, unit)
+
+
 def _value_of(cell: object, decimal_comma: bool) -> object:
     if not isinstance(cell, str):
         return cell
@@ -158,34 +200,6 @@ def _value_of(cell: object, decimal_comma: bool) -> object:
     return None if text.lower() in _MISSING else _CONSTANTS.get(text.lower(), list_in(text))
 
 
-def _from_sheet(
-    data: bytes,
-    path: PathLike,
-    keys: Sequence[str],
-    fix: str,
-    bare: bool,
-    only: Sequence[str] | None,
-) -> UserTable:
-    header, rows, separator = read_sheet(data, path, keys, fix, header_needed=not bare)
-    names = [name.strip() for name in header]
-    for name in names:
-        if name and names.count(name) > 1 and (only is None or matches([name], only)):
-            raise InputError(f"{path}: {names.count(name)} columns are named {name!r}. Keep one.")
-    numbered = ((row.line, dict(zip(names, row.cells, strict=False))) for row in rows)
-    table = UserTable(path, separator=separator).filled(numbered, only)
-    # pandas writes its index under no name.
-    table.columns = {name: _unescaped(table.columns.get(name, [])) for name in names if name}
-    return table
-
-
-def _unescaped(cells: list[str]) -> list[str]:
-    """Apostrophes are our escape only if no other text lacks one where we would have put it."""
-    marked = any(cell.startswith("'") for cell in cells)
-    if marked and all(escape(unescape(cell)) == cell or _NUMBER.fullmatch(cell) for cell in cells):
-        return [unescape(cell) if cell.startswith("'") else cell for cell in cells]
-    return cells
-
-
 def _from_parquet(path: PathLike) -> UserTable:
     table = parquet.read(user_path(path))
     named = [name for name in table.index.names if name is not None and name not in table]
@@ -194,56 +208,33 @@ def _from_parquet(path: PathLike) -> UserTable:
         str(name): [cell.tolist() if hasattr(cell, "tolist") else cell for cell in cells]
         for name, cells in table.astype(object).where(table.notna(), None).items()
     }
-    return UserTable(path, columns, list(range(1, len(table) + 1)), "row")
+    return UserTable(path, columns, range(1, len(table) + 1), "row")
 
 
-def _from_json(
-    data: bytes, path: PathLike, keys: Sequence[str], bare: bool, only: Sequence[str] | None
-) -> UserTable:
-    """From an object for each row, in lines or in a list; or from one object of columns."""
-    table, numbered = UserTable(path), json_lines(lines_of(data), path)
-    if not _is_json_lines(data):
-        whole, table.unit = parse_json(data.decode(), path), "item"
-        if isinstance(whole, dict):
-            whole, table.beside = _rows_in(whole, keys)
-        numbered = enumerate(whole if isinstance(whole, list) else [whole], 1)
-
-    def as_object(number: int, row: object) -> dict[str, Any]:
-        if not isinstance(row, dict) and not bare:
-            raise InputError(
-                f"{path}, {table.unit} {number} must be an object, with {keys[0]} among its keys."
-            )
-        return row if isinstance(row, dict) else {keys[0]: row}
-
-    return table.filled(((number, as_object(number, row)) for number, row in numbered), only)
-
-
-def _rows_in(whole: dict[str, Any], keys: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
-    """The rows that one object holds, and its other values."""
-    names = list(whole)
-    if found := matches(names, keys):
-        first = whole[names[found[0]]]
+def _rows_in(whole: Any, keys: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
+    """The rows that one JSON value holds, and its other values."""
+    if not isinstance(whole, dict):
+        return whole if isinstance(whole, list) else [whole], {}
+    lists = {name: value for name, value in whole.items() if isinstance(value, list)}
+    if found := matches(list(whole), keys):  # It holds columns, or else is the only row.
+        first = list(whole.values())[found[0]]
         if isinstance(first, dict):  # As pandas writes a table: each column by its index.
             fit = {n: v for n, v in whole.items() if isinstance(v, dict) and set(v) == set(first)}
-            whole = whole | {n: list(map(cells.get, first)) for n, cells in fit.items()}
-            first = list(first)
-        if not isinstance(first, list) or not all(isinstance(cell, str | list) for cell in first):
+            lists |= {name: list(map(cells.get, first)) for name, cells in fit.items()}
+        elif not isinstance(first, list) or not all(isinstance(c, str | list) for c in first):
             return [whole], {}
-        columns = {n: v for n, v in whole.items() if isinstance(v, list) and len(v) == len(first)}
+        columns = {name: cells for name, cells in lists.items() if len(cells) == len(first)}
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         return rows, {name: value for name, value in whole.items() if name not in columns}
-    if isinstance(header := whole.get("columns"), list) and isinstance(whole.get("data"), list):
-        with suppress(TypeError, ValueError):  # As pandas writes with orient="split".
-            return [dict(zip(map(str, header), row, strict=True)) for row in whole["data"]], {}
-    lists = [name for name in names if isinstance(whole[name], list)]
-    holders = [name for name in lists if standard_name(name) == "prompts" or len(names) == 1] or [
+    with suppress(KeyError, TypeError, ValueError):  # As pandas writes with orient="split".
+        header = list(map(str, lists["columns"]))
+        return [dict(zip(header, row, strict=True)) for row in lists["data"]], {}
+    holders = [name for name in lists if standard_name(name) == "prompts" or len(whole) == 1] or [
         name
         for name in lists
-        if any(isinstance(row, dict) and matches(list(row), keys) for row in whole[name][:1])
+        if any(isinstance(row, dict) and matches(list(row), keys) for row in lists[name][:1])
     ]
-    if len(holders) != 1:
-        return [whole], {}
-    return whole[holders[0]], {name: whole[name] for name in names if name != holders[0]}
+    return (whole.pop(holders[0]), whole) if len(holders) == 1 else ([whole], {})
 
 
 def _is_json_lines(data: bytes) -> bool:

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from circuit_probe.errors import InputError
 from circuit_probe.inputs.files.columns import matches
-from circuit_probe.inputs.files.prompt_files import read_prompt_file
-from circuit_probe.inputs.files.user_tables import SUFFIXES
+from circuit_probe.inputs.files.user_tables import SUFFIXES, read_prompt_file
 
 _FIELDS = ("input_ids", "prompt", "text", "messages")  # Where prompts are, in order of preference.
 _COLUMN_FIX = "Name that column prompt, or read the file yourself and pass the column as a list"

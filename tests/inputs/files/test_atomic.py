@@ -6,7 +6,7 @@ import pytest
 
 import circuit_probe as cp
 from circuit_probe.inputs.files.atomic import check_writable, replacing, user_path
-from circuit_probe.inputs.files.prompt_files import read_prompt_file
+from circuit_probe.inputs.files.user_tables import read_prompt_file
 
 TABLE = pd.DataFrame({"x": [1]})
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import circuit_probe as cp
-from circuit_probe.inputs.files.prompt_files import read_prompt_file
+from circuit_probe.inputs.files.user_tables import read_prompt_file
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -6,8 +6,7 @@ import pytest
 
 import circuit_probe as cp
 from circuit_probe.inputs.files.atomic import replacing
-from circuit_probe.inputs.files.prompt_files import read_prompt_file
-from circuit_probe.inputs.files.user_tables import read_user_table
+from circuit_probe.inputs.files.user_tables import read_prompt_file, read_user_table
 from circuit_probe.inputs.prompts.containers import list_prompts
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
