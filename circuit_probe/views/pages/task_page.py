@@ -41,8 +41,8 @@ _TABLES = {
     ),
     "group_edges": (
         "Connections between groups",
-        "Each row is an arrow of the figure, from position to target_position. effect is lost when "
-        "all its edges leave the circuit together.",
+        "The figure draws the strongest, from position to target_position. effect is lost when all "
+        "of a row's edges leave the circuit together.",
     ),
     "nodes": (
         "Nodes",
@@ -59,7 +59,7 @@ _TABLES = {
         "On the held-out pairs. error is the mean size of a pair's miss, as a share of the gap.",
     ),
     "scores": (
-        "The ranking of all edges",
+        "Ranking of the edges",
         "rank is the search's estimate, with 1 the best. size is that of the smallest circuit that "
         "holds the edge.",
     ),

@@ -50,9 +50,11 @@ function focusOn(target) {
 }
 
 // Shows where the last of these fields is drawn. Beside a figure, what is chosen there stays in sight.
-function revealResult(names) {
+// With `fromTop`, as for a link, that part of the page starts at the top of the window.
+function revealResult(names, fromTop) {
   const target = names.map((name) => byId(fields.get(name)?.shownIn)).findLast(Boolean);
   if (!target) return null;
+  if (fromTop) (target.id === "detail" ? target.parentNode : target).scrollIntoView();
   const chosen = [...(target.id === "detail" ? target.parentNode.querySelectorAll(':is(.drawing, .map) [aria-pressed="true"]') : [])];
   const node = chosen.find((each) => each === document.activeElement) ?? chosen[0];
   if (node) {
@@ -82,7 +84,7 @@ function restore(query) {
   named.forEach(moveLast);
   for (const { draw } of views) draw();
   mirror("replaceState");
-  focusOn(revealResult(named.filter((name) => state[name] !== before[name])));
+  focusOn(revealResult(named.filter((name) => state[name] !== before[name]), true));
 }
 
 function start() {
