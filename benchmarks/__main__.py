@@ -1,53 +1,31 @@
 """`python -m benchmarks [NAME]...` runs the named benchmarks, or all that this environment can."""
 
+import importlib
+import inspect
+import pkgutil
 import sys
 
 import torch
 
-from benchmarks import (
-    big_models,
-    circuits,
-    coverage,
-    directions,
-    growth,
-    induction,
-    interrupts,
-    patching,
-    peers,
-    predictions,
-    scoring,
-    search,
-    steering,
-)
+import benchmarks
+from benchmarks import peers
 
+_SHARED = ("__main__", "contrasts", "harness", "peers")
+_MODULES = [
+    importlib.import_module(f"benchmarks.{each.name}")
+    for each in pkgutil.iter_modules(benchmarks.__path__)
+    if each.name not in _SHARED
+]
 BENCHMARKS = {
-    function.__name__: function
-    for function in (
-        *([scoring.toy] if peers.CLASSIC else []),
-        *(
-            scoring.short,
-            scoring.long,
-            scoring.attached,
-            scoring.scaling,
-        ),
-        *(circuits.trigrams, circuits.discovery, circuits.composition),
-        *(
-            patching.patches,
-            patching.gradients,
-            patching.edges,
-            patching.pairs,
-            patching.other_models,
-        ),
-        *(search.greater_than, search.ioi, search.mib, search.other_tasks),
-        *(patching.directions, patching.capitals, patching.neurons),
-        *(predictions.explained_nodes, predictions.explaining_gpt2, predictions.explaining_smollm2),
-        *(steering.generating, steering.recording, steering.streaming, big_models.big_models),
-        *(directions.stories, directions.other_contrasts),
-        *(directions.steering_grid, directions.two_models),
-        *(induction.roles, induction.english),
-        *(coverage.coverage, growth.growth, interrupts.interrupts),
-    )
+    name: function
+    for module in _MODULES
+    for name, function in inspect.getmembers(module, inspect.isfunction)
+    if function.__module__ == module.__name__
+    and not name.startswith("_")
+    and str(inspect.signature(function)) in ("() -> None", "() -> 'None'")
+    and (name != "toy" or peers.CLASSIC)
 }
+"""Each public function that takes nothing and gives nothing."""
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(BENCHMARKS):

@@ -23,7 +23,8 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypa
     for printed, shown in manual.outputs(page):
         assert manual.agree(printed, shown), printed
     for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-        assert (target := page.parent / link if link else page).exists(), link
+        target = page.parent / link if link else page
+        assert target.exists(), link
         headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else [""]
         assert anchor in (re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings)
 

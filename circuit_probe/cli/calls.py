@@ -112,7 +112,7 @@ def call(function: str, given: Given, where: str = "here", **fixed: Any) -> Any:
 
 def _text_arguments(parameters: dict[str, Parameter], given: Given) -> dict[str, Any]:
     """The prompt, the prompts or the two sets, with any groups."""
-    from circuit_probe.inputs.files.prompt_files import read_prompt_file
+    from circuit_probe.inputs.files.user_tables import read_prompt_file
 
     def sent(prompts: list[Any]) -> list[Any]:
         chat = given.get("chat")

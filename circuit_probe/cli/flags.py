@@ -145,7 +145,7 @@ def _positions(texts: list[str], flag: str) -> Any:
 
 
 def _prompt_file(path: Path, flag: str) -> Any:
-    from circuit_probe.inputs.files.prompt_files import read_prompt_file
+    from circuit_probe.inputs.files.user_tables import read_prompt_file
 
     return read_prompt_file(path).prompts
 

@@ -1,6 +1,7 @@
 """Every analysis on a model that is placed on other devices, against the same on the CPU."""
 
 import dataclasses
+import itertools
 import traceback
 import warnings
 from functools import cache
@@ -23,6 +24,10 @@ PLACEMENTS = ["one", "two", "offloaded"]
 NOT_ON_MPS = {"index_copy", "linalg_qr", "linalg_eig", "linalg_eigvals", "_linalg_eigh"}
 """Operations that Apple's backend lacks in torch 2.6, the oldest that is supported."""
 FIRST, LAST = "L0H0", "L1H1"
+REPLIES = cp.Task(
+    [[*range(10, 20), 1, 2]], [[*range(10, 20), 3, 2]], [[4, 5]], [[6, 7, 8]], long_answers="all"
+)
+SETS = {"a": [[1, n, 2] for n in range(9)], "b": [[3, 4, n, 5] for n in range(9)]}
 UNEVEN = random_task((6, 5, 6, 6, 5, 6, 6, 6))
 
 
@@ -62,8 +67,14 @@ def numbers(result):
     return {f"{key}.{name}": x for key, part in parts for name, x in numbers(part).items()}
 
 
-def _more_calls(model):
+def _more_calls(model, other):
     """The methods that the one call for each row of `cp.check` does not reach."""
+
+    def judge():
+        """It finds that the sets' own replies differ, whatever they are, so that trials are run."""
+        verdicts = itertools.chain([1] * 9, itertools.repeat(0))
+        return lambda text: next(verdicts)
+
     return {
         "exact patch": lambda: cp.patch(model, UNEVEN, "head", only=[FIRST, LAST]),
         "exact edges": lambda: cp.score_edges(
@@ -71,6 +82,12 @@ def _more_calls(model):
         ),
         "integrated edges": lambda: cp.score_edges(model, UNEVEN, steps=2),
         "mean circuit": lambda: cp.evaluate_circuit(model, UNEVEN, [LAST], method="mean"),
+        "whole replies": lambda: cp.patch(model, REPLIES, only=[FIRST, LAST], by_token=True),
+        "sets": lambda: cp.find_directions(model, SETS, at="L1", answers=3, wrong=4),
+        "steering": lambda: cp.find_steering(
+            model, SETS, strengths=1, max_new_tokens=2, judge=judge()
+        ),
+        "two models": lambda: cp.compare_models(model, other, every_analysis.IDS),
         "resample": lambda: cp.ablate_heads(
             model, LAST, method="resample", n_sequences=2, seq_len=9
         ),
@@ -117,11 +134,14 @@ def _outcome(call):
 
 
 def outcomes(model, device="cpu", only=None):
+    other = tiny("llama")
+    other.model.norm.weight.data *= 2
+
     def run(calls):
         return {name: _outcome(c) for name, c in calls.items() if only is None or name in only}
 
     def in_one_session(session):
-        return run(every_analysis.calls(session, FIRST, LAST) | _more_calls(session))
+        return run(every_analysis.calls(session, FIRST, LAST) | _more_calls(session, other))
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

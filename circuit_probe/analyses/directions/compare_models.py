@@ -290,8 +290,7 @@ def _token_rows(
 def _token_table(rows: pd.DataFrame, read: Prompts, one: Session, other: Session) -> pd.DataFrame:
     """In the prompts' order, with each id's text and each token's role."""
     rows = rows.sort_values(["prompt_index", "position"])
-    in_context = (other.vocabulary.strings_in_context(ids.tolist()) for ids in read.ids)
-    rows.insert(2, "token", [token for each in in_context for token in each])
+    rows.insert(2, "token", other.vocabulary.strings(rows["token_id"]))
     rows.insert(3, "role", read.roles and [role for each in read.roles for role in each.names()])
     for name, session in (("first_choice", one), ("second_choice", other)):
         texts = session.vocabulary.strings(rows[f"{name}_id"])

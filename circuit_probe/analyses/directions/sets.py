@@ -17,7 +17,7 @@ from circuit_probe.argument_types import PromptsLike
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.errors import InputError, check_choice
 from circuit_probe.inputs.files.atomic import PathLike
-from circuit_probe.inputs.files.prompt_files import read_prompt_file
+from circuit_probe.inputs.files.user_tables import read_prompt_file
 from circuit_probe.inputs.prompts.batches import Prompts
 
 SetsLike: TypeAlias = Mapping[Any, PromptsLike] | PathLike
