@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,12 +29,6 @@ from circuit_probe.tables import make_table
 
 GAP_COLUMNS = ("clean", "corrupt", "does_task", "gap", "gap_sem")
 """A model does the task if the gap between its two metrics is two standard errors above zero."""
-
-
-def measure(session: Session, arguments: Mapping[str, Any]) -> pd.DataFrame:
-    if "circuit" in arguments:
-        return circuit_effects(session, **arguments)
-    return (head_effects if "task" in arguments else head_scores)(session, **arguments)
 
 
 def head_scores(session: Session, prompts: PromptsLike | None) -> pd.DataFrame:
@@ -82,3 +76,10 @@ def _with_gap(result: pd.DataFrame) -> pd.DataFrame:
     for name in GAP_COLUMNS:
         result[name] = attrs[name]
     return result
+
+
+MEASURES: dict[str, Callable[..., pd.DataFrame]] = {
+    "prompts": head_scores,
+    "task": head_effects,
+    "circuit": circuit_effects,
+}

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from circuit_probe.errors import InputError
 from circuit_probe.inputs.files.atomic import user_path
 from circuit_probe.inputs.files.text import json_value
@@ -33,11 +35,12 @@ _TRANSFORMERS_WEIGHTS = r"|.*\.safetensors|pytorch_model.*|.*\.index\.json|adapt
 class Job:
     seed: int | None
     seq_len: int | None
-    key: str = ""
-    error: str | None = None
+    key: str
+    error: str | None
+    result: pd.DataFrame | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class Bundle:
     """All the jobs that share one loading of a model."""
 
@@ -61,10 +64,12 @@ class Bundle:
         return not isinstance(self.source, str)
 
     @property
-    def has_key(self) -> bool:
-        """Whether its jobs' keys cover everything that decides their results."""
-        task = self.measured.get("task")
-        return not self.in_memory and (task is None or task.identity is not None)
+    def kind(self) -> str:
+        return next(name for name in ("circuit", "task", "prompts") if name in self.measured)
+
+    @property
+    def results(self) -> list[pd.DataFrame]:
+        return [job.result for job in self.jobs if job.result is not None]
 
 
 def make_bundles(
@@ -90,8 +95,7 @@ def make_bundles(
     bundles = []
     for name, source in _named(models):
         local = isinstance(source, str) and source not in (toys.WIRED, *toys.TRAINED)
-        if local and user_path(source).exists():
-            source = str(user_path(source).resolve())  # Workers start in other folders.
+        source = portable(source) if local else source
         try:
             found: Sequence[int | None] = steps or (local and local_steps(source)) or [None]
         except InputError:
@@ -125,12 +129,14 @@ def _contents(source: Source) -> list[Any]:
     if source.commit is not None:
         return [source.name, source.commit, source.step, *base]
     names = _DESCRIPTIONS + (_TRANSFORMERS_WEIGHTS if source.weights is None else "")
-    parts = [source.weights and _file_digest(source.weights), *base]
-    if source.config is not None:
-        parts.append(_folder_digest(source.config.parent, names))
-    if source.folder is not None:
-        parts.append(_folder_digest(source.folder, _DESCRIPTIONS))
-    return parts
+    beside_config = source.config and _files_digest(source.config.parent, names)
+    return [_files_digest(source.weights), beside_config, _files_digest(source.folder), *base]
+
+
+def portable(given: Any) -> Any:
+    """A model or a tokenizer, with a path made absolute, since workers start in other folders."""
+    is_path = isinstance(given, str | os.PathLike) and user_path(given).exists()
+    return str(user_path(given).resolve()) if is_path else given
 
 
 def describe(error: BaseException) -> str:
@@ -164,9 +170,7 @@ def _named(models: Any) -> Iterator[tuple[str, Any]]:
 
 def _tokenizer_identity(tokenizer: Any) -> Any:
     if isinstance(tokenizer, str):
-        if (path := Path(tokenizer)).is_dir():
-            return _folder_digest(path, _DESCRIPTIONS)
-        return _file_digest(path) if path.is_file() else tokenizer
+        return _files_digest(Path(tokenizer)) or tokenizer
     if tokenizer is None:
         return None
     if hasattr(tokenizer, "backend_tokenizer"):
@@ -178,12 +182,13 @@ def _tokenizer_identity(tokenizer: Any) -> Any:
     return [rules, tokenizer.special_tokens_map, getattr(tokenizer, "chat_template", None)]
 
 
-def _folder_digest(folder: Path, names: str) -> dict[str, str]:
-    files = [path for path in folder.iterdir() if re.fullmatch(names, path.name) and path.is_file()]
-    return {path.name: _file_digest(path) for path in files}
-
-
-def _file_digest(path: Path) -> str:
+def _files_digest(path: Path | None, names: str = _DESCRIPTIONS) -> Any:
+    """Of a file, or of those in a folder that have such names. `None` if there is neither."""
+    if path is None or not path.exists():
+        return None
+    if path.is_dir():
+        files = [file for file in path.iterdir() if re.fullmatch(names, file.name)]
+        return {file.name: _files_digest(file) for file in files}
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while chunk := file.read(2**22):

@@ -41,8 +41,12 @@ class Store(ResumableFolder):
         except (InputError, OSError):
             return None
 
-    def discard(self, key: str) -> None:
+    def reuse(self, key: str) -> pd.DataFrame | None:
+        """An earlier sweep's result, if it still holds. Any other file with this key is deleted."""
+        if (found := self.get(key)) is not None and found.attrs.get("reusable"):
+            return found
         self._path(key).unlink(missing_ok=True)
+        return None
 
     def publish(self, scores: pd.DataFrame, summary: pd.DataFrame, failures: pd.DataFrame) -> None:
         export(scores, self.path / SCORES)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,40 +12,33 @@ import joblib
 import pandas as pd
 import torch
 
-from circuit_probe.analyses.circuits.comparison import EdgeCircuitLike
+from circuit_probe.analyses.circuits.comparison import EdgeCircuitLike, as_circuit
+from circuit_probe.analyses.circuits.result import Circuit
 from circuit_probe.analyses.patching.task_argument import TaskLike
 from circuit_probe.argument_types import DtypeLike, PromptsLike, TokenizerLike
 from circuit_probe.engine.open_blocks import refuse_copy
 from circuit_probe.engine.options import Options
 from circuit_probe.engine.runs.entry import Model
-from circuit_probe.errors import InputError, check_integer, known_options
+from circuit_probe.errors import InputError, check_choice, check_integer, known_options
 from circuit_probe.inputs.files.atomic import PathLike, user_path
+from circuit_probe.inputs.prompts.containers import list_prompts
 from circuit_probe.inputs.prompts.repeats import Period, period_bounds
 from circuit_probe.inputs.tasks.task import MetricLike
 from circuit_probe.inputs.tasks.task_checks import LongAnswers, Unequal
-from circuit_probe.jobs.sweeps.arguments import (
-    distinct_integers,
-    portable,
-    what_to_measure,
-)
-from circuit_probe.jobs.sweeps.cluster import on_cluster
-from circuit_probe.jobs.sweeps.plan import Bundle, make_bundles
-from circuit_probe.jobs.sweeps.pool import in_pool
-from circuit_probe.jobs.sweeps.results import (
-    Results,
-    failure_table,
-    give_warnings,
-    score_table,
-    summary_table,
-)
+from circuit_probe.jobs.sweeps.plan import Bundle, make_bundles, portable
+from circuit_probe.jobs.sweeps.results import give_warnings, sweep_tables
 from circuit_probe.jobs.sweeps.store import FAILURES, Store
-from circuit_probe.jobs.sweeps.work import Outcomes, run_bundle
+from circuit_probe.jobs.sweeps.task_source import TaskChoice
+from circuit_probe.jobs.sweeps.work import run_bundle
+from circuit_probe.jobs.sweeps.workers import in_pool, on_cluster
 from circuit_probe.models.hooks.precision import parse_dtype
 from circuit_probe.models.loading.checkpoints import read_fields
 from circuit_probe.models.loading.hub import DeviceMap
 from circuit_probe.models.loading.opening import parse_device
 from circuit_probe.progress import Bar
-from circuit_probe.tables import provenance
+from circuit_probe.tables import make_table, provenance
+
+_NO_EFFECT = "describes repeated random tokens, so it has no effect on {}. Leave it out."
 
 
 @known_options
@@ -128,9 +121,9 @@ def sweep(
         raise InputError(
             "jobs= is for one machine, and scheduler= for a cluster. Give one of them."
         )
-    steps = distinct_integers("steps", steps, 0)
-    seeds = distinct_integers("seeds", seeds, 0) or [0]
-    seq_lens = distinct_integers("seq_lens", seq_lens, 4)
+    steps = _distinct("steps", steps, 0)
+    seeds = _distinct("seeds", seeds, 0) or [0]
+    seq_lens = _distinct("seq_lens", seq_lens, 4)
     shape: dict[str, Any] = {
         "n_sequences": None if n_sequences is None else check_integer("n_sequences", n_sequences),
         "period": None if period is None else list(period_bounds(period)),
@@ -141,7 +134,7 @@ def sweep(
     repeats = {"seeds": None if seeds == [0] else seeds, "seq_lens": seq_lens, **shape}
     options: dict[str, Any] = shape | {"prepend_bos": prepend_bos, "truncate": truncate}
     options |= {"batch_size": batch_size, "chat_template_kwargs": chat_template_kwargs}
-    measured = what_to_measure(prompts, task, circuit, patching, repeats, options)
+    measured = _what_to_measure(prompts, task, circuit, patching, repeats, options)
     drawn = measured["task"].is_named if "task" in measured else prompts is None
     lengths: Sequence[int | None] = seq_lens or (None,)
     settings: list[Any] = list(product(seeds, lengths)) if drawn else [(None, None)]
@@ -167,91 +160,118 @@ def sweep(
         for bundle in bundles:
             refuse_copy(bundle.source)
 
+    described = options | {"steps": steps, "seeds": seeds, "seq_lens": seq_lens}
     with store.claimed():
         store.write_manifest({})
-        results = _reusable(bundles, store)
-        reused = sum(job.key in results for bundle in bundles for job in bundle.jobs)
-        _complete(bundles, results, store, jobs, scheduler)
-        scores, failures = score_table(bundles, results), failure_table(bundles, results)
-        described = options | {"steps": steps, "seeds": seeds, "seq_lens": seq_lens}
-        if "task" in measured:
-            described |= measured | measured["task"].settings
-        if "circuit" in measured:
-            edges = measured["circuit"].edges
-            described["circuit"] = {"model": edges.attrs.get("model"), "n_edges": len(edges)}
-        scores.attrs = _attrs(bundles, results, parse_dtype(dtype), described)
+        reused = _complete(bundles, store, jobs, scheduler)
+        scores, summary, failures = sweep_tables(bundles)
+        scores.attrs = _attrs(bundles, described)
         computed = len(bundles) * len(settings) - reused - len(failures)
         scores.attrs["jobs"] = {"computed": computed, "reused": reused, "failed": len(failures)}
-        store.publish(scores, summary_table(bundles, results), failures)
-    give_warnings(bundles, results, Path(out) / FAILURES)
+        store.publish(scores, summary, failures)
+    give_warnings(bundles, summary, failures, Path(out) / FAILURES)
     return scores
 
 
-def _reusable(bundles: Sequence[Bundle], store: Store) -> Results:
-    """The stored results that still hold. Any other file under a job's key is deleted."""
-    results = {}
-    for job in (job for bundle in bundles for job in bundle.jobs if job.error is None):
-        found = store.get(job.key)
-        if found is not None and found.attrs.get("reusable"):
-            results[job.key] = found
-        else:
-            store.discard(job.key)
-    return results
+def _what_to_measure(
+    prompts: PromptsLike | None,
+    task: TaskLike | None,
+    circuit: EdgeCircuitLike | None,
+    patching: dict[str, Any],
+    repeats: dict[str, Any],
+    options: dict[str, Any],
+) -> dict[str, Any]:
+    """The arguments of the function in `measures.py` that each job calls.
+
+    `patching` has the options that need a task, and `repeats` those of random repeats.
+    A circuit that is tested on its own pairs sets `prepend_bos` in `options` as its search had it.
+    """
+    if circuit is not None:
+        # As in `evaluate_circuit`, a bare table of edges may be tested on a model of any shape.
+        bare = isinstance(circuit, pd.DataFrame)
+        circuit = as_circuit(make_table(circuit, {}) if bare else circuit)
+        _refuse({"prompts": prompts}, "does not apply to a circuit, which is tested on a task.")
+        of_patching = {name: patching[name] for name in ("direction", "method")}
+        _refuse(of_patching, "is for patching heads, and does not apply to a circuit.")
+        if circuit.edges.empty:
+            raise InputError("This circuit has no edges, so there is nothing to sweep.")
+        if task is None:
+            if circuit.task is None:
+                raise InputError("This circuit has no task of its own. Add task=, to test it on.")
+            # The pairs that the search learned from would flatter the circuit.
+            task = circuit.task[circuit.pairs.query("held_out")["prompt_index"].tolist()]
+            if options["prepend_bos"] is None:
+                options["prepend_bos"] = circuit.attrs["settings"]["prepend_bos"]
+    if task is None:
+        _refuse(patching, "applies only to a task. Add task=, or leave it out.")
+        if prompts is not None:
+            _refuse(repeats, _NO_EFFECT.format("your own prompts"))
+        return {"prompts": None if prompts is None else list_prompts(prompts)}
+    _refuse({"prompts": prompts}, "and task= each say what to measure. Give one of them.")
+    direction, method = patching.pop("direction") or "denoise", patching.pop("method") or "exact"
+    choice = TaskChoice.of(task, **patching)
+    _refuse(repeats | ({"seeds": None} if choice.is_named else {}), _NO_EFFECT.format("this task"))
+    if circuit is not None:  # Workers need only these of its tables.
+        return {"task": choice, "circuit": Circuit(circuit.edges, groups=circuit.groups)}
+    check_choice("direction", direction, ("denoise", "noise"))
+    check_choice("method", method, ("exact", "gradient", "integrated"))
+    return {"task": choice, "direction": direction, "method": method}
 
 
-def _complete(
-    bundles: Sequence[Bundle], results: Results, store: Store, jobs: int, scheduler: str | None
-) -> None:
-    """Run what is missing. Two names for the same weights share their jobs."""
-    pending, claimed = [], set(results)
-    for bundle in bundles:
-        missing = [job for job in bundle.jobs if job.error is None and job.key not in claimed]
-        claimed.update(job.key for job in missing)
-        pending += [replace(bundle, jobs=missing)] if missing else []
+def _distinct(name: str, values: int | Iterable[int] | None, low: int) -> list[int] | None:
+    if values is None:
+        return None
+    listed = list(values) if isinstance(values, Iterable) else [values]
+    if not listed:
+        raise InputError(f"{name} is empty. Give at least one value.")
+    return list(dict.fromkeys(check_integer(f"An entry of {name}", v, low) for v in listed))
+
+
+def _refuse(options: dict[str, Any], reason: str) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise InputError(f"{name}= {reason}")
+
+
+def _complete(bundles: Sequence[Bundle], store: Store, jobs: int, scheduler: str | None) -> int:
+    """Give each job its result or its error, and count those that were stored already."""
+    possible = [job for bundle in bundles for job in bundle.jobs if job.error is None]
+    for job in possible:
+        job.result = store.reuse(job.key)
+    missing = [job for job in possible if job.result is None]
+    unclaimed, here, elsewhere = {job.key for job in missing}, list[Bundle](), list[Bundle]()
+    for bundle in bundles:  # Two names for the same weights share their jobs.
+        if own := [job for job in bundle.jobs if job.key in unclaimed]:
+            unclaimed -= {job.key for job in own}
+            stays = bundle.in_memory or (scheduler is None and jobs == 1)
+            (here if stays else elsewhere).append(replace(bundle, jobs=own))
+    remote = on_cluster(elsewhere, scheduler) if scheduler else in_pool(elsewhere, store, jobs)
     errors = {}
-    with Bar("Sweeping", len(pending)) as bar:
-        for outcomes in _execute(pending, store, jobs, scheduler):
+    with Bar("Sweeping", len(here) + len(elsewhere)) as bar:
+        for outcomes in chain((run_bundle(x, store) for x in here), remote if elsewhere else ()):
             for key, outcome in outcomes.items():
                 if isinstance(outcome, str):
                     errors[key] = outcome
                 else:
                     store.put(key, outcome)
             bar.advance()
-    for job in (job for bundle in bundles for job in bundle.jobs if job.key not in results):
-        if job.error is None and (found := store.get(job.key)) is not None:
-            results[job.key] = found
-        job.error = job.error or errors.get(job.key)
+    for job in missing:
+        job.result, job.error = store.get(job.key), errors.get(job.key)
+    return len(possible) - len(missing)
 
 
-def _execute(
-    bundles: Sequence[Bundle], store: Store, jobs: int, scheduler: str | None
-) -> Iterator[Outcomes]:
-    """A live model cannot be sent to a worker, so it always runs in this process."""
-    here = scheduler is None and jobs == 1
-    yield from (run_bundle(bundle, store) for bundle in bundles if here or bundle.in_memory)
-    elsewhere = [bundle for bundle in bundles if not (here or bundle.in_memory)]
-    if elsewhere and scheduler is not None:
-        yield from on_cluster(elsewhere, scheduler)
-    elif elsewhere:
-        yield from in_pool(elsewhere, store, jobs)
-
-
-def _attrs(
-    bundles: Sequence[Bundle], results: Results, dtype: DtypeLike, settings: dict[str, Any]
-) -> dict[str, Any]:
-    names = list(dict.fromkeys(bundle.name for bundle in bundles))
-    firsts = [
-        (bundle, results[job.key].attrs)
-        for bundle in bundles
-        for job in bundle.jobs[:1]
-        if job.key in results
-    ]
-    revisions = [
-        {"model": bundle.name, "step": bundle.step, "revision": found["revision"]}
-        for bundle, found in firsts
-    ]
-    attrs = provenance(", ".join(names), None, dtype, settings)
-    for (bundle, found), block in product(firsts, ("ablated", "edited")):
-        for note in found.get(block, ()):
-            attrs.setdefault(block, []).append({"model": bundle.name, **note})
-    return attrs | {"revision": revisions, "seed": settings["seeds"]}
+def _attrs(bundles: Sequence[Bundle], settings: dict[str, Any]) -> dict[str, Any]:
+    measured, names = bundles[0].measured, dict.fromkeys(bundle.name for bundle in bundles)
+    if "task" in measured:
+        settings |= measured | measured["task"].settings
+    if "circuit" in measured:
+        edges = measured["circuit"].edges
+        settings["circuit"] = {"model": edges.attrs.get("model"), "n_edges": len(edges)}
+    attrs = provenance(", ".join(names), None, bundles[0].options["dtype"], settings)
+    attrs |= {"revision": [], "seed": settings["seeds"]}
+    for bundle in (bundle for bundle in bundles if bundle.results):
+        model, found = {"model": bundle.name}, bundle.results[0].attrs
+        attrs["revision"].append(model | {"step": bundle.step, "revision": found["revision"]})
+        for block in found.keys() & {"ablated", "edited"}:
+            attrs.setdefault(block, []).extend(model | note for note in found[block])
+    return attrs

@@ -15,7 +15,7 @@ from circuit_probe.engine.options import Options
 from circuit_probe.engine.runs.entry import in_session
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.errors import InputError, held_warnings
-from circuit_probe.jobs.sweeps.measures import measure
+from circuit_probe.jobs.sweeps.measures import MEASURES
 from circuit_probe.jobs.sweeps.plan import Bundle, describe, identify
 from circuit_probe.jobs.sweeps.store import Store
 from circuit_probe.models.loading.live import take
@@ -35,15 +35,14 @@ _uncollected_bytes: list[int] = []
 
 def run_bundle(bundle: Bundle, store: Store | None) -> Outcomes:
     """With a store, each result is written as soon as it exists; without, it is returned."""
-    try:
-        return _run_jobs(bundle, store)
-    finally:
-        # Only a collection frees a model whose hooks refer to it, and that takes longer than
-        # scoring a toy.
-        if sum(_uncollected_bytes) > _COLLECT_BYTES:
-            _uncollected_bytes.clear()
-            gc.collect()
-            torch.cuda.empty_cache()
+    outcomes = _run_jobs(bundle, store)
+    # Only a collection frees a model whose hooks refer to it, and that takes longer than scoring
+    # a toy.
+    if sum(_uncollected_bytes) > _COLLECT_BYTES:
+        _uncollected_bytes.clear()
+        gc.collect()
+        torch.cuda.empty_cache()
+    return outcomes
 
 
 def fail(bundle: Bundle, cause: str) -> Outcomes:
@@ -94,7 +93,7 @@ def _holding_warnings() -> Iterator[list[str]]:
 
 
 def _run_job(bundle: Bundle, session: Session) -> pd.DataFrame:
-    result = measure(session, bundle.measured)
+    result = MEASURES[bundle.kind](session, **bundle.measured)
     # If the model names a tokenizer that could not be fetched, other random tokens were drawn
     # than will be once it can. Such a result must not be reused.
     cfg = getattr(session.adapter.model, "cfg", None)
@@ -102,5 +101,8 @@ def _run_job(bundle: Bundle, session: Session) -> pd.DataFrame:
         session.subject.revision if cfg is None else getattr(cfg, "tokenizer_name", None)
     )
     complete = session.vocabulary.tokenizer is not None or not names_tokenizer
-    result.attrs["reusable"] = complete and bundle.has_key
+    # No key can cover a live model's hooks, or a metric that is a function.
+    task = bundle.measured.get("task")
+    has_key = not bundle.in_memory and (task is None or task.identity is not None)
+    result.attrs["reusable"] = complete and has_key
     return result

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from circuit_probe.errors import InputError
 from circuit_probe.jobs.training.corpus import Corpus
-from circuit_probe.jobs.training.settings import Settings
+from circuit_probe.jobs.training.recipe import Settings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

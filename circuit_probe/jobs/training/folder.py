@@ -16,7 +16,7 @@ from circuit_probe.inputs.files.atomic import check_writable, write_bytes
 from circuit_probe.inputs.files.export import export, read_table
 from circuit_probe.inputs.files.folders import ResumableFolder
 from circuit_probe.jobs.training.corpus import Corpus
-from circuit_probe.jobs.training.settings import Settings
+from circuit_probe.jobs.training.recipe import Settings
 from circuit_probe.models.loading import saved
 from circuit_probe.models.loading.sources import local_steps
 from circuit_probe.models.loading.state_files import read_tensors
@@ -52,10 +52,6 @@ class RunFolder(ResumableFolder):
     def finished(self) -> bool:
         return (self.path / saved.WEIGHTS).exists()
 
-    def start(self, model: AttentionOnlyTransformer, held_out: list[str]) -> None:
-        saved.write_folder(model, self.path, weights=False)
-        export(pd.DataFrame({"prompt": held_out}), self.path / SAMPLE)
-
     def checkpoint(
         self,
         step: int,
@@ -64,7 +60,7 @@ class RunFolder(ResumableFolder):
         log: list[dict[str, Any]],
     ) -> None:
         """The resume file goes last, so whatever it refers to is already there."""
-        write_bytes(self._weights(step), saved.weight_bytes(model))
+        write_bytes(self.weights(step), saved.weight_bytes(model))
         export(pd.DataFrame(log), self.path / LOG)
         state = {"step": torch.tensor(step)}
         for index, slots in optimizer.state_dict()["state"].items():
@@ -82,11 +78,11 @@ class RunFolder(ResumableFolder):
         try:
             state = read_tensors(path)
             step = int(state.get("step", -1))
-            weights = read_tensors(self._weights(step))
+            weights = read_tensors(self.weights(step))
             with safetensors.safe_open(path, "pt") as file:
                 checksum = (file.metadata() or {}).get("sha256")
             if checksum not in (None, _digest(state | weights)):
-                raise InputError(f"{path} or {self._weights(step)} has changed since it was saved.")
+                raise InputError(f"{path} or {self.weights(step)} has changed since it was saved.")
         except InputError as error:
             raise InputError(f"{error} To train again from step 0, delete {path}.") from error
         model.load_state_dict(weights)
@@ -107,9 +103,6 @@ class RunFolder(ResumableFolder):
             return {}
         return {row["step"]: row for row in log.dropna(subset=["step", "loss"]).to_dict("records")}
 
-    def has_checkpoint(self, step: int) -> bool:
-        return self._weights(step).exists()
-
     def finish(self, model: AttentionOnlyTransformer, log: list[dict[str, Any]]) -> None:
         export(pd.DataFrame(log), self.path / LOG)
         write_bytes(self.path / saved.WEIGHTS, saved.weight_bytes(model))
@@ -118,7 +111,7 @@ class RunFolder(ResumableFolder):
     def _has_progress(self) -> bool:
         return self.finished or any(local_steps(self.path))
 
-    def _weights(self, step: int) -> Path:
+    def weights(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step_{step}.safetensors"
 
 

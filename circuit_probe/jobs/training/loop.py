@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any
 
+import pandas as pd
 import torch
 from jaxtyping import Int
 from torch import Tensor
@@ -15,13 +14,14 @@ from circuit_probe.analyses.attribution.token_losses import in_context_score
 from circuit_probe.analyses.heads.scoring import score_heads
 from circuit_probe.errors import InputError, check_integer, first_line, known_options
 from circuit_probe.inputs.files.atomic import PathLike, user_path
+from circuit_probe.inputs.files.export import export
 from circuit_probe.jobs.training.corpus import read_corpus
 from circuit_probe.jobs.training.data import TrainingData
-from circuit_probe.jobs.training.folder import RunFolder
-from circuit_probe.jobs.training.recipe import initialize, make_optimizer, take_step
-from circuit_probe.jobs.training.settings import Settings
+from circuit_probe.jobs.training.folder import SAMPLE, RunFolder
+from circuit_probe.jobs.training.recipe import Settings, initialize, make_optimizer, take_step
 from circuit_probe.models.hooks.device_memory import is_out_of_memory
 from circuit_probe.models.loading.opening import load, parse_device
+from circuit_probe.models.loading.saved import write_folder
 from circuit_probe.models.toys.byte_pairs import train_tokenizer
 from circuit_probe.models.toys.transformer import AttentionOnlyTransformer
 from circuit_probe.progress import Bar
@@ -92,7 +92,7 @@ def train(
     if not folder.finished:
         tokenizer = train_tokenizer(text.training, vocab_size)
         data = TrainingData(text, tokenizer, settings)
-        with _within_memory():
+        try:
             # Reserved and never touched, so a size that cannot fit fails at once.
             torch.empty(settings.least_bytes(len(tokenizer)), dtype=torch.uint8, device=device)
             model = AttentionOnlyTransformer(settings.model_config(len(tokenizer)), tokenizer)
@@ -101,37 +101,38 @@ def train(
             with folder.claimed(), torch.enable_grad():
                 folder.begin(settings, text)
                 _fit(model.to(device), data, settings, folder)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise InputError(
+                "A training step of these sizes does not fit in memory. Lower batch_size, n_ctx or "
+                f"d_model. ({first_line(error)})"
+            ) from error
     return load(folder.path, device=device)
-
-
-@contextmanager
-def _within_memory() -> Iterator[None]:
-    """Turn running out of memory into an error that says what to lower."""
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise InputError(
-            "A training step of these sizes does not fit in memory. Lower batch_size, n_ctx or "
-            f"d_model. ({first_line(error)})"
-        ) from error
 
 
 def _fit(
     model: AttentionOnlyTransformer, data: TrainingData, settings: Settings, folder: RunFolder
 ) -> None:
     optimizer, held_out = make_optimizer(model), data.held_out()
-    done = folder.resume(model, optimizer)
-    log = [] if done is None else _log_up_to(done, folder, held_out, settings, model.W_E.device)
+    log: list[dict[str, Any]] = []
 
     def checkpoint(step: int) -> None:
-        log.append({"step": step, **_measure(model, held_out)})
+        log.append(_log_row(step, model, held_out))
         folder.checkpoint(step, model, optimizer, log)
 
-    if done is None:
-        folder.start(model, data.held_out_sample())
+    if (done := folder.resume(model, optimizer)) is None:
+        write_folder(model, folder.path, weights=False)
+        export(pd.DataFrame({"prompt": data.held_out_sample()}), folder.path / SAMPLE)
         checkpoint(done := 0)
+    else:
+        logged = folder.logged()
+        for step in (*range(0, done, settings.checkpoint_every), done):
+            if step in logged:
+                log.append(logged[step])
+            elif folder.weights(step).exists():  # A row that the log has lost is measured again.
+                earlier = load(folder.path, step=step, device=model.W_E.device)
+                log.append(_log_row(step, earlier, held_out))
     with Bar("Training", settings.steps) as bar:
         bar.advance(done)
         for step in range(done + 1, settings.steps + 1):
@@ -142,31 +143,15 @@ def _fit(
     folder.finish(model, log)
 
 
-def _log_up_to(
-    done: int,
-    folder: RunFolder,
-    held_out: Int[Tensor, "window pos"],
-    settings: Settings,
-    device: torch.device,
-) -> list[dict[str, Any]]:
-    """Rows that the log has lost are measured again, on their checkpoints."""
-    rows, steps = folder.logged(), [*range(0, done, settings.checkpoint_every), done]
-    for step in steps:
-        if step not in rows and folder.has_checkpoint(step):
-            model = load(folder.path, step=step, device=device)
-            rows[step] = {"step": step, **_measure(model, held_out)}
-    return [rows[step] for step in steps if step in rows]
-
-
 @torch.no_grad()
-def _measure(
-    model: AttentionOnlyTransformer, held_out: Int[Tensor, "window pos"]
+def _log_row(
+    step: int, model: AttentionOnlyTransformer, held_out: Int[Tensor, "window pos"]
 ) -> dict[str, Any]:
-    """One row of the log."""
     scores = score_heads(model)
     losses = [model(part, "loss", loss_per_token=True).mean(1) for part in held_out.split(8)]
     unpadded = {"input_ids": held_out, "attention_mask": torch.ones_like(held_out)}
     return {
+        "step": step,
         "loss": torch.cat(losses).mean().item(),
         "previous_token": scores["previous_token"].max(),
         "induction": scores["induction"].max(),
