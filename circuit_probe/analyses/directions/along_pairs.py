@@ -75,10 +75,10 @@ class PairRuns:
     def contrast(self, x: Activations, method: str) -> tuple[str, Bool[np.ndarray, "prompt"], str]:
         """How to fit these activations: the method, the prompts to point to, and their name."""
         ids, n = self.paired.ids, len(self.paired)
-        if method != "mean" or not ids.wrong or not cancels(x[:n] - x[n:], self.halves[:n]):
-            return method, self.samples.is_first, "clean"
         # A corrupt prompt's own answer is its pair's wrong one.
-        answers = [list(each) for each in (*ids.answers, *ids.wrong)]
+        answers = ids.answers + ids.wrong if ids.answers and ids.wrong else []
+        if method != "mean" or not answers or not cancels(x[:n] - x[n:], self.halves[:n]):
+            return method, self.samples.is_first, "clean"
         lowest = min(answers)
         name = self.paired.session.vocabulary.text(lowest)
         return "singular", np.array([each == lowest for each in answers]), name

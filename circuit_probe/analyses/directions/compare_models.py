@@ -291,7 +291,7 @@ def _token_table(rows: pd.DataFrame, read: Prompts, one: Session, other: Session
     """In the prompts' order, with each id's text and each token's role."""
     rows = rows.sort_values(["prompt_index", "position"])
     rows.insert(2, "token", other.vocabulary.strings(rows["token_id"]))
-    rows.insert(3, "role", read.roles and [role for each in read.roles for role in each.names()])
+    rows.insert(3, "role", [role for each in read.roles or () for role in each.names()] or None)
     for name, session in (("first_choice", one), ("second_choice", other)):
         texts = session.vocabulary.strings(rows[f"{name}_id"])
         rows.insert(rows.columns.get_loc(f"{name}_id"), name, texts)

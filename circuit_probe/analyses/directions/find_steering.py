@@ -1,7 +1,8 @@
 """`cp.find_steering`: the layer and strength at which a direction changes whole replies.
 
 The effect on one token keeps rising up to the last layer, where an edit merely writes that token
-again and again. So trials are judged by their replies, as the unedited model reads them.
+again and again. So trials are judged by their replies, as the unedited model reads them
+(`jury.py`).
 
 1. Split each set in three. The first gives the vectors, and the line between the sets' replies.
 2. On the second, try each layer and strength, and choose a fluent one with a large shift.
@@ -11,23 +12,22 @@ again and again. So trials are judged by their replies, as the unedited model re
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import pairwise, product
-from typing import Any
+from itertools import product
 
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from typing_extensions import Unpack
 
 from circuit_probe.analyses.directions.compare_models import kl_divergence
 from circuit_probe.analyses.directions.fitting import mean_difference, with_control
+from circuit_probe.analyses.directions.jury import CHOOSE, FIT, REPORT, Jury, summary
 from circuit_probe.analyses.directions.likeness import SetRuns
 from circuit_probe.analyses.directions.sets import CLEAR_GAP, GroupsLike, Sets, SetsLike, read_sets
 from circuit_probe.analyses.directions.steering_result import Steering
-from circuit_probe.analyses.directions.trials import Replies, Trial, read_replies, write_replies
+from circuit_probe.analyses.directions.trials import Trial
 from circuit_probe.analyses.results import two_places
-from circuit_probe.analyses.steering.generation import continuation
 from circuit_probe.engine.options import SeededRunOptions
 from circuit_probe.engine.places.places import locate
 from circuit_probe.engine.runs.entry import Model, analysis, open_session
@@ -40,15 +40,11 @@ from circuit_probe.labels import Place, parse_layers
 from circuit_probe.progress import Bar
 from circuit_probe.tables import make_table, margin, mean_and_sem
 
-FLUENT_RISES = {"surprise": 1.2, "repetition": 0.1}
-"""How much higher each may be than with no edit, in replies that count as fluent."""
 _DEPTHS = np.linspace(0.4, 0.9, 6)
 """The layers to try, as shares of the model's depth."""
-_MOST_REPLIES = 32
-"""How many of each set's prompts in each part get replies. The vectors use all of their part."""
-_FIT, _CHOOSE, _REPORT = range(3)
 
-Mask = Bool[np.ndarray, "prompt"]
+Vectors = dict[int, Float[np.ndarray, "d_model"]]
+"""By layer."""
 
 
 @analysis
@@ -106,56 +102,62 @@ def find_steering(
     spread = {min(round(depth * session.n_layers), session.n_layers - 1) for depth in _DEPTHS}
     layers = parse_layers(layers) or sorted(spread)
     vectors = _fit_vectors(session, read, layers, positions)
+    jury = Jury(session, read, n_new, judge)
+    tables, why_none = _choose_and_test(jury, vectors, strengths)
+    tables["vectors"] = pd.DataFrame(
+        [(f"L{layer}", layer, vector) for layer, vector in vectors.items()],
+        columns=list(Steering.columns["vectors"]),
+    )
     settings = {"strengths": strengths, "max_new_tokens": n_new, "seed": session.options.seed}
     settings |= {"judge": None if judge is None else getattr(judge, "__name__", "function")}
-    labels = [f"L{layer}" for layer in layers]
-    tables = {"vectors": pd.DataFrame({"label": labels, "layer": layers, "vector": vectors})}
+    attrs = session.attrs(read.settings | settings)
+    whole = {
+        name: make_table(tables.get(name, pd.DataFrame()).reindex(columns=list(columns)), attrs)
+        for name, columns in Steering.columns.items()
+    }
+    return Steering(**whole, why_none=why_none)
 
-    def result(why_none: str = "") -> Steering:
-        attrs = session.attrs(read.settings | settings)
-        whole = {
-            name: pd.DataFrame(columns=list(x)) for name, x in Steering.columns.items()
-        } | tables
-        return Steering(
-            **{name: make_table(x, attrs) for name, x in whole.items()}, why_none=why_none
-        )
 
-    jury = _Jury(session, read, n_new, judge, Trial(layers[0], 0 * vectors[0]))
+def _choose_and_test(
+    jury: Jury, vectors: Vectors, strengths: Sequence[float]
+) -> tuple[dict[str, pd.DataFrame], str]:
+    """The tables, as far as the work got, and why no edit was found if none was."""
     if not abs(jury.gap) > CLEAR_GAP * jury.gap_sem:
-        return result(
+        return {}, (
             f"The sets' own replies do not clearly differ: their gap is {jury.gap:.3g} ± "
             f"{jury.gap_sem:.2g}, under {CLEAR_GAP} standard errors."
         )
-    grid = list(product(zip(layers, vectors, strict=True), strengths))
-    trials = [Trial(layer, strength * vector) for (layer, vector), strength in grid]
-    table = jury.try_out(trials, _CHOOSE)[0][1:].reset_index(drop=True)
-    table["label"] = [f"L{trial.layer}" for trial in trials]
-    table["layer"], table["strength"] = (
-        [x.layer for x in trials],
-        [strength for _, strength in grid],
-    )
-    table["chosen"] = table.index == _choice(table[table["fluent"]])
-    tables["trials"] = table[list(Steering.columns["trials"])]
-    if not table["chosen"].any():
-        return result(f"None of the {len(trials)} trials gave fluent replies. Try lower strengths.")
+    grid = pd.DataFrame(product(vectors, strengths), columns=["layer", "strength"])
+    trials = [Trial(row.layer, row.strength * vectors[row.layer]) for row in grid.itertuples()]
+    grid = grid.join(summary(jury.try_out(trials, CHOOSE)))
+    choice = _choice(grid[grid["fluent"]])
+    tables = {
+        "trials": grid.assign(label=grid["layer"].map("L{}".format), chosen=grid.index == choice)
+    }
+    if choice is None:
+        return tables, f"None of the {len(trials)} trials gave fluent replies. Try lower strengths."
 
-    chosen = trials[table["chosen"].argmax()]
-    random = Trial(chosen.layer, with_control(chosen.vector[None], [[session.options.seed]])[1][0])
-    checks, shifts, tables["replies"] = jury.try_out([chosen, random], _REPORT)
-    checks.insert(0, "condition", ["no_edit", "edit", "random"])
-    tables["checks"] = checks.assign(side_effect=[0, *_side_effects(session, [chosen, random])])
-    tables["replies"].columns = list(Steering.columns["replies"])
-    lead, sem, count = mean_and_sem(np.stack([shifts[1], shifts[1] - shifts[2]], 1))
+    session, chosen = jury.session, trials[choice]
+    _, (random,) = with_control(chosen.vector[None], [[session.options.seed]])
+    tested = [chosen, Trial(chosen.layer, random)]
+    replies = jury.try_out(tested, REPORT)
+    tables["checks"] = summary(replies).assign(
+        condition=["no_edit", "edit", "random"], side_effect=[0, *_side_effects(session, tested)]
+    )
+    tables["replies"] = _side_by_side(session, jury.sets, replies)
+    _, by_edit, by_chance = replies.pivot(
+        index="trial", columns="prompt", values="shift"
+    ).to_numpy()
+    lead, sem, count = mean_and_sem(np.stack([by_edit, by_edit - by_chance], 1))
     if (lead > margin(sem, count)).all():
-        return result()
-    best, control = (two_places(*row) for row in checks[["shift", "shift_sem"]][1:].to_numpy())
-    return result(
-        f"The best fluent trial shifts held-out replies by {best}, which does not clearly beat no "
-        f"edit and a random vector's {control}."
+        return tables, ""
+    return tables, (
+        f"The best fluent trial shifts held-out replies by {two_places(lead[0], sem[0])}, which "
+        f"does not clearly beat no edit and a random vector's {two_places(by_chance.mean())}."
     )
 
 
-def _choice(fluent: pd.DataFrame) -> Hashable | None:
+def _choice(fluent: pd.DataFrame) -> int | None:
     """Of the trials within a standard error of the largest shift, the least surprising."""
     if fluent.empty:
         return None
@@ -163,104 +165,17 @@ def _choice(fluent: pd.DataFrame) -> Hashable | None:
     return fluent["surprise"][fluent["shift"] >= largest["shift"] - largest["shift_sem"]].idxmin()
 
 
-class _Jury:
-    """Judges the replies of trials against the sets' own, which it writes first."""
-
-    def __init__(
-        self, session: Session, sets: Sets, n_new: int, judge: Any, no_edit: Trial
-    ) -> None:
-        self.session, self.sets, self.n_new, self.judge = session, sets, n_new, judge
-        samples, draw = sets.samples, np.random.default_rng(session.options.seed)
-        order = draw.permutation(len(sets.prompts))[samples.rank]
-        drawn = pd.Series(order).groupby([sets.parts, samples.is_first]).rank("dense")
-        self._asked: Mask = (drawn <= _MOST_REPLIES).to_numpy()
-        (replies,), (streams,), (surprise,) = self._replies([no_edit], self._asked, "Replying")
-        numbers = np.flatnonzero(self._asked)
-        self._own = dict(zip(numbers, zip(replies, streams, surprise, strict=True), strict=True))
-        fitted = (sets.parts[numbers] == _FIT) & ~np.isnan(surprise)
-        is_first = samples.is_first[numbers][fitted]
-        both = is_first.any() and not is_first.all()
-        self._line = mean_difference(streams[fitted], is_first) if both else streams[0] * np.nan
-        scores = np.full(len(sets.prompts), np.nan)
-        scores[numbers] = self._scores(numbers, [replies], streams[None])[0]
-        # The prompts that gave the line would overstate the gap along it.
-        self.gap, self.gap_sem = samples.gap(scores, (sets.parts != _FIT) | (judge is not None))
-
-    def try_out(
-        self, trials: Sequence[Trial], part: int
-    ) -> tuple[pd.DataFrame, Float[np.ndarray, "trial prompt"], pd.DataFrame]:
-        """On one part of the second set: a row for no edit and then for each trial, each prompt's
-        shift, and the prompts with their replies."""
-        among = self._asked & (self.sets.parts == part) & ~self.sets.samples.is_first
-        numbers = np.flatnonzero(among)
-        own = zip(*(self._own[number] for number in numbers), strict=True)
-        edited = self._replies(trials, among, "Trying edits")
-        replies, streams, surprise = ([list(x), *rest] for x, rest in zip(own, edited, strict=True))
-        scores = self._scores(numbers, replies, np.array(streams))
-        # An unchanged reply has no shift, whatever rounding says, and nor has an empty one.
-        changed = [
-            [x != plain for x, plain in zip(each, replies[0], strict=True)] for each in replies
-        ]
-        shifts = np.where(changed, np.nan_to_num((scores - scores[0]) / self.gap), 0)
-        table = pd.DataFrame(
-            dict(zip(("shift", "shift_sem"), mean_and_sem(shifts.T), strict=False))
-        )
-        table["surprise"] = mean_and_sem(np.array(surprise).T)[0]
-        table["repetition"] = [np.mean([repetition(reply) for reply in each]) for each in replies]
-        rises = table[list(FLUENT_RISES)] - table.loc[0, list(FLUENT_RISES)]
-        table["fluent"] = (rises <= pd.Series(FLUENT_RISES)).all(axis=1)
-        texts = [self._texts(numbers, each) for each in replies]
-        in_set = numbers - self.sets.samples.is_first.sum()
-        shown = pd.DataFrame(dict(enumerate([in_set, list(map(self._prompt, numbers)), *texts])))
-        return table, shifts, shown
-
-    def _replies(
-        self, trials: Sequence[Trial], among: Mask, description: str
-    ) -> tuple[
-        Replies, Float[np.ndarray, "trial prompt d_model"], Float[np.ndarray, "trial prompt"]
-    ]:
-        prompts = self.sets.prompts.select(np.flatnonzero(among).tolist())
-        with Bar(description, len(trials) * len(prompts) * self.n_new) as bar:
-            replies = write_replies(self.session, prompts, trials, self.n_new, bar)
-        with Bar("Reading replies", (len(trials) + 1) * len(prompts)) as bar:
-            return replies, *read_replies(self.session, prompts, replies, bar)
-
-    def _scores(
-        self, numbers: Any, replies: Replies, streams: Float[np.ndarray, "trial prompt d_model"]
-    ) -> Float[np.ndarray, "trial prompt"]:
-        if self.judge is None:
-            return streams @ self._line
-        verdicts = [[self.judge(text) for text in self._texts(numbers, x)] for x in replies]
-        return np.array([list(map(_number, each)) for each in verdicts])
-
-    def _texts(self, numbers: Any, replies: Sequence[list[int]]) -> list[str]:
-        prompts = (self.sets.prompts.ids[number].tolist() for number in numbers)
-        return [
-            continuation(self.session.vocabulary, *x) for x in zip(prompts, replies, strict=True)
-        ]
-
-    def _prompt(self, number: int) -> str:
-        """As typed; of a chat, its last user message."""
-        prompts = self.sets.prompts
-        for role, start, stop in reversed(prompts.roles[number].messages if prompts.roles else ()):
+def _side_by_side(session: Session, sets: Sets, replies: pd.DataFrame) -> pd.DataFrame:
+    """A row for each prompt. A chat is shown by its last user message."""
+    table = replies.pivot(index="prompt", columns="trial", values="text")
+    table.columns = ["text", "text_edited", "text_random"]
+    prompts = sets.prompts.select(table.index.tolist())
+    shown = list(session.texts(prompts))
+    for row, roles in enumerate(prompts.roles or ()):
+        for role, start, stop in roles.messages:
             if role == "user" and stop > start:
-                return self.session.vocabulary.text(prompts.ids[number][start:stop].tolist())
-        return self.session.texts(prompts)[number]
-
-
-def repetition(reply: Sequence[int]) -> float:
-    """The share of a reply's pairs of neighbouring tokens that came before."""
-    pairs = list(pairwise(reply))
-    return 1 - len(set(pairs)) / len(pairs) if pairs else 0.0
-
-
-def _number(verdict: Any) -> float:
-    try:
-        if np.isfinite(float(verdict)) and not isinstance(verdict, str):
-            return float(verdict)
-    except (TypeError, ValueError):
-        pass
-    raise InputError(f"The judge returned {verdict!r:.60}, but must return a finite number.")
+                shown[row] = session.vocabulary.text(prompts.ids[row][start:stop].tolist())
+    return table.assign(prompt_index=table.index - sets.samples.is_first.sum(), prompt=shown)
 
 
 def _check_room(session: Session, sets: Sets, n_new: int) -> None:
@@ -278,15 +193,18 @@ def _check_room(session: Session, sets: Sets, n_new: int) -> None:
 
 def _fit_vectors(
     session: Session, sets: Sets, layers: Sequence[int], positions: Position
-) -> list[Float[np.ndarray, "d_model"]]:
+) -> Vectors:
     places = locate(session, [Place("residual", layer) for layer in layers])
-    runs, fitted = SetRuns(session, sets, positions), sets.parts == _FIT
+    runs, fitted = SetRuns(session, sets, positions), sets.parts == FIT
     if len(runs.names) > 1:
         raise InputError("A vector is taken at one position, span or role, and several were given.")
     with Bar("Reading activations", int(fitted.sum())) as bar:
         activations = runs.activations(places, bar, fitted)
     is_first = sets.samples.is_first[fitted]
-    return [mean_difference(x[fitted], is_first).astype(np.float32) for (x,) in activations]
+    return {
+        layer: mean_difference(x[fitted], is_first).astype(np.float32)
+        for layer, (x,) in zip(layers, activations, strict=True)
+    }
 
 
 def _side_effects(session: Session, trials: Sequence[Trial]) -> list[float]:

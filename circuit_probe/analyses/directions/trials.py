@@ -15,16 +15,17 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformers import DynamicCache
 
 from circuit_probe.analyses.steering.edit import Edit
 from circuit_probe.analyses.steering.generation import end_ids, generate, pads_safely
+from circuit_probe.engine.places.places import locate
 from circuit_probe.engine.runs.edited_runs import BaseRun
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.runs.shortcuts import Shortcut
-from circuit_probe.engine.sites import Site, tap_port
+from circuit_probe.engine.sites import Recording, Site, tap_port
 from circuit_probe.inputs.prompts.batches import Prompts
 from circuit_probe.inputs.prompts.containers import Unpadded
 from circuit_probe.models.hooks.changes import Changes
@@ -37,12 +38,15 @@ Replies = list[list[list[int]]]
 
 _MOST_ROWS = 256
 """Of prompts times trials, in one batch."""
+_CACHED = 16
+"""How many times more tokens a batch may hold when all but its last are cached."""
 
 
 @dataclass
 class Trial:
     layer: int
     vector: Float[np.ndarray, "d_model"]
+    """Zero is no edit."""
 
     @property
     def edit(self) -> Edit:
@@ -62,10 +66,9 @@ def write_replies(
             bar.advance(len(prompts) * n_new)
         return replies
     longest = max(map(len, prompts.ids)) + n_new
-    most = session.options.batch_size or min(
-        _MOST_ROWS, 16 * session.batch_tokens(longest) // longest
-    )
-    ends, replies = end_ids(session), [[[] for _ in prompts.ids] for _ in trials]
+    fitting = min(_MOST_ROWS, _CACHED * session.batch_tokens(longest) // longest)
+    most, ends = session.options.batch_size or fitting, end_ids(session)
+    replies = [[[] for _ in prompts.ids] for _ in trials]
     for indices in prompts.plan(0, max(1, most // len(trials))):
         written = _decode(session, prompts.select(indices), trials, n_new, bar)
         for own, rows in zip(replies, written.tolist(), strict=True):
@@ -103,10 +106,10 @@ def _decode(
         copies = torch.arange(n_prompts, device=tokens.device).repeat(len(trials))
         cache = DynamicCache.from_legacy_cache(cache) if isinstance(cache, tuple) else cache
         cache.reorder_cache(copies)
-        for layer in {trial.layer for trial in trials}:
+        for layer in {trial.layer for trial in trials if trial.vector.any()}:
             vectors = np.stack([trial.vector * (trial.layer == layer) for trial in trials])
-            added = torch.tensor(vectors, dtype=session.dtype).repeat_interleave(n_prompts, 0)
-            add = partial(lambda v, x: x + v.to(x.device), added[:, None].to(session.device))
+            added = torch.tensor(vectors, dtype=session.dtype).to(session.device)
+            add = partial(_add, added.repeat_interleave(n_prompts, 0)[:, None])
             tap_port(
                 changes, session.port(Site("residual", layer)), add, lambda _: (len(copies), 1)
             )
@@ -119,50 +122,51 @@ def _decode(
     return torch.cat(written[1:], 1).view(len(trials), n_prompts, n_new)
 
 
+def _add(vectors: Float[Tensor, "row 1 d_model"], stream: Float[Tensor, "row 1 d_model"]) -> Tensor:
+    return stream + vectors.to(stream.device)
+
+
 def read_replies(
     session: Session, prompts: Prompts, replies: Replies, bar: Bar
 ) -> tuple[Float[np.ndarray, "trial prompt d_model"], Float[np.ndarray, "trial prompt"]]:
     """What the unedited model makes of each reply: its middle layer's mean stream over the reply's
     tokens, and its median loss on them. Both are NaN for an empty reply."""
-    middle, n_new = (
-        Site("residual", session.n_layers // 2),
-        max(1, *(len(x) for r in replies for x in r)),
-    )
-    streams, surprise = {}, np.empty((len(replies), len(prompts)))
-    # Every prompt gets room for the longest reply, so that the trials' batches have one shape.
-    padded = Prompts([np.pad(ids, (0, n_new)) for ids in prompts.ids])
-    for batch in session.batches(padded, bar):
+    lengths = torch.tensor([list(map(len, own)) for own in replies])
+    width, room = locate(session, ["embed"])[0].width, max(1, int(lengths.max()))
+    streams, surprise = torch.empty(*lengths.shape, width), torch.empty(lengths.shape)
+    # Each prompt gets room for the longest reply, so that all trials' batches have one shape.
+    for batch in session.batches(Prompts([np.pad(ids, (0, room)) for ids in prompts.ids]), bar):
         rows, mask = batch.prompt_index.tolist(), batch.mask.cpu()
-        offset = torch.arange(mask.shape[1]) - (mask.sum(1, keepdim=True) - n_new)
-        lengths = torch.tensor([[len(own[row]) for row in rows] for own in replies])
-        in_reply = (offset >= 0) & (offset < lengths[..., None])
+        past_prompt = torch.arange(mask.shape[1]) - (mask.sum(1, keepdim=True) - room)
+        in_reply = (past_prompt >= 0) & (past_prompt < lengths[:, rows, None])
         tokens = batch.tokens.cpu().repeat(len(replies), 1, 1)
-        tokens[in_reply] = torch.tensor(
-            [i for own in replies for row in rows for i in own[row]]
-        ).long()
-        predicts = in_reply.roll(-1, 2)
-        base = BaseRun(session, session.memory(tokens=True), mask, predicts.any(0))
-        session.run(batch.tokens, logits_at=base.flat(offset == -1), remember=base.memory)
-        for some in base.stacks(lengths.sum(1).tolist(), session.batch_tokens(mask.shape[1])):
-            seen, own = list[Tensor](), tokens[some].to(session.device)
-            fresh = base.fresh(in_reply[some]) if base.memory.sublayers else None
-            logits = session.run(
-                own.flatten(0, 1),
-                [(middle, lambda x, seen=seen: seen.append(x.float().cpu().clone()))],
-                logits_at=base.flat(predicts[some]),
-                shortcut=Shortcut(base.memory, fresh=fresh, copies=len(own)),
-            )
-            losses = torch.full(own.shape, torch.nan)
-            following = tokens[some][in_reply[some]].to(logits.device)
-            losses[in_reply[some]] = (
-                F.cross_entropy(logits, following, reduction="none").float().cpu()
-            )
-            surprise[some, rows] = losses.nanquantile(0.5, 2).numpy()
-            weights = in_reply[some] / lengths[some, :, None]
-            means = torch.einsum("trp,trpw->trw", weights, seen[0].view(*own.shape, -1))
-            for trial, by_row in zip(range(some.start, some.stop), means.numpy(), strict=True):
-                streams |= {(trial, row): mean for row, mean in zip(rows, by_row, strict=True)}
-            bar.advance(len(own) * len(rows))
-    return np.array([streams[key] for key in sorted(streams)]).reshape(
-        *surprise.shape, -1
-    ), surprise
+        flat = [token for own in replies for row in rows for token in own[row]]
+        tokens[in_reply] = torch.tensor(flat, dtype=torch.long)
+        base = BaseRun(session, session.memory(tokens=True), mask, in_reply.any(0).roll(-1, 1))
+        session.run(batch.tokens, logits_at=base.flat(past_prompt == -1), remember=base.memory)
+        for some in base.stacks(in_reply.sum((1, 2)).tolist(), session.batch_tokens(mask.shape[1])):
+            streams[some, rows], surprise[some, rows] = _read(base, tokens[some], in_reply[some])
+            bar.advance(len(tokens[some]) * len(rows))
+    return streams.numpy(), surprise.double().numpy()
+
+
+def _read(
+    base: BaseRun,
+    tokens: Int[Tensor, "trial prompt pos"],
+    in_reply: Bool[Tensor, "trial prompt pos"],
+) -> tuple[Float[Tensor, "trial prompt d_model"], Float[Tensor, "trial prompt"]]:
+    """One run, which computes only the replies and takes the prompts from `base`."""
+    session, kept = base.session, Recording()
+    middle = Site("residual", session.n_layers // 2)
+    fresh = base.fresh(in_reply) if base.memory.sublayers else None
+    logits = session.run(
+        tokens.flatten(0, 1).to(session.device),
+        kept.hooks([middle]),
+        logits_at=base.flat(in_reply.roll(-1, 2)),
+        shortcut=Shortcut(base.memory, fresh=fresh, copies=len(tokens)),
+    )
+    chosen = F.cross_entropy(logits, tokens[in_reply].to(logits.device), reduction="none")
+    losses = torch.full(tokens.shape, torch.nan).masked_scatter(in_reply, chosen.float().cpu())
+    stream = kept[middle].float().cpu().view(*tokens.shape, -1)
+    mean = (stream * in_reply[..., None]).sum(2) / in_reply.sum(2, keepdim=True)
+    return mean, losses.nanquantile(0.5, 2)
