@@ -78,7 +78,7 @@ class PairBatch(BaseRun):
         in_clean = base == "clean"
         ours, theirs = (clean, corrupt) if in_clean else (corrupt, clean)
         self.mask: CpuMask = ours.mask
-        self.end = self.read_at = self._reads(ours.mask)
+        self.read_at = self._reads(ours.mask)
         # Up to its first read, a wrong answer's row repeats its pair's.
         row, column = (self.mask & ~self.read_at)[len(indices) :].nonzero().T
         row, width = row + len(indices), self.mask.shape[1]

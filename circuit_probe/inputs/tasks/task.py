@@ -55,6 +55,7 @@ class Task(task_checks.TaskFields):
         positions: Names for tokens of the clean prompts, each with one value, or one for each
             pair. An index counts any BOS, or if negative counts from the prompt's end. Text means
             the last token of its last occurrence, and a `cp.Span` or a role all of its tokens.
+            A name such as `"end"` is text if every prompt has that word and no answer is whole.
         unequal: What to do with twins of different lengths: `"refuse"` them, `"align"` their
             tokens, or `"drop"` those pairs with a warning.
         long_answers: How to score an answer of several tokens. `"all"`, the default, scores each

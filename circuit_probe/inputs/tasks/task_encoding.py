@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import numpy as np
 
 from circuit_probe.errors import InputError, warn
 from circuit_probe.inputs.prompts.batches import Ids, Prompts
 from circuit_probe.inputs.prompts.encoding import read_prompts
-from circuit_probe.inputs.prompts.positions import Prompt, indices
+from circuit_probe.inputs.prompts.positions import NAMES, Position, Prompt, Span, indices
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 from circuit_probe.inputs.tasks.alignment import align
 from circuit_probe.inputs.tasks.answer_ids import PairAnswers, encode_answers, whole_answer
@@ -137,6 +137,7 @@ def _find_positions(
     ids: TaskIds, task: TaskFields, typed_lengths: list[int], vocabulary: Vocabulary
 ) -> None:
     """Fill in `prompts`, `positions` and `spans`."""
+    typed = []
     for row, pair in enumerate(ids.pair_index.tolist()):
         tokens, n_prompt = ids.clean[row], int(ids.prompt_lengths[row])
         if ids.whole and ids.answers:
@@ -144,26 +145,21 @@ def _find_positions(
             wrong = ids.wrong[row] if ids.wrong and row in ids.forks else []
             answer = ids.answers[row] + wrong[len(ids.answers[row]) :]
             tokens = np.append(tokens[:n_prompt], answer)
-        named: dict[str, range] = {}
         roles = ids.unanswered[0].roles[row] if ids.unanswered[0].roles else None
-        prompt = Prompt(
-            tokens,
-            vocabulary,
-            pair,
-            roles,
-            n_prompt if ids.whole else None,
-            where=f"Pair {pair}: the clean prompt",
-        )
-        as_typed = prompt
-        if (n_typed := typed_lengths[row]) < n_prompt:  # The start that two answers share follows.
-            as_typed = replace(prompt, ids=tokens[:n_typed], roles=roles and roles.cut(n_typed))
-        for name, entries in task.positions.items():
-            named[name] = _own_position(name, entries[pair], as_typed, pair, ids.lengths[row])
-        named["end"] = range(n_prompt - 1, n_prompt)
-        ids.prompts.append(replace(prompt, named=named))
-    for name in task.positions:
-        found = [prompt.named[name] for prompt in ids.prompts]
-        ids.positions[name] = np.array([each[-1] for each in found])
+        named = {"end": range(n_prompt - 1, n_prompt)}
+        where, start = f"Pair {pair}: the clean prompt", n_prompt if ids.whole else None
+        ids.prompts.append(prompt := Prompt(tokens, vocabulary, pair, roles, start, named, where))
+        n = typed_lengths[row]  # It is less where the start that two answers share was appended.
+        if n < n_prompt:
+            prompt = replace(prompt, ids=tokens[:n], roles=roles and roles.cut(n))
+        typed.append(replace(prompt, named={}))
+    for name, given in task.positions.items():
+        entries = [given[pair] for pair in ids.pair_index]
+        entries = entries if ids.whole else _as_words(entries, typed)
+        found = list(map(partial(_own_position, name), entries, typed, ids.lengths))
+        for prompt, chosen in zip(ids.prompts, found, strict=True):
+            prompt.named = {name: chosen, **prompt.named}
+        ids.positions[name] = np.array([prompt.named[name][-1] for prompt in ids.prompts])
         if max(map(len, found)) > 1:
             ids.spans[name] = ids.tokens(found)
     for name in ("system", "user", "reply", "generated") if ids.roles or ids.whole else ():
@@ -172,7 +168,23 @@ def _find_positions(
                 ids.spans[name] = ids.tokens([indices(name, prompt) for prompt in ids.prompts])
 
 
-def _own_position(name: str, entry: Any, prompt: Prompt, pair: int, n_run: int) -> range:
+def _as_words(entries: list[Position], prompts: list[Prompt]) -> list[Position]:
+    """Stored tasks find words such as "end" by their text. That holds if every prompt has its own.
+
+    In a chat, "system" and "user" are always roles.
+    """
+    words = set(NAMES) - ({"system", "user"} if prompts[0].roles else set())
+    try:
+        return [
+            indices(Span(x), prompt)[-1] if isinstance(x, str) and x in words else x
+            for x, prompt in zip(entries, prompts, strict=True)
+        ]
+    except InputError:
+        return entries
+
+
+def _own_position(name: str, entry: Position, prompt: Prompt, n_run: int) -> range:
+    pair = prompt.number
     found = indices(entry, replace(prompt, where=f"Pair {pair}, position {name!r}: the prompt"))
     if name == "end" and found != [prompt.length - 1]:
         raise InputError(

@@ -109,6 +109,16 @@ def test_a_position_is_read_by_the_one_parser_in_the_prompt_and_its_answer():
             encode(cp.Task(task.clean, task.corrupt, task.answers, positions={"p": text}), words)
 
 
+def test_a_positions_name_is_a_word_only_if_every_prompt_has_it_and_no_answer_is_whole():
+    def found(clean, *answers):
+        task = cp.Task(clean, ["No end is near"] * 2, *answers, positions={"p": "end"})
+        return encode(task, gpt2_words()).positions["p"].tolist()
+
+    assert found(["The end is near", "It will end now"]) == [2, 3]
+    assert found(["The end is near", "It will go now"]) == [4, 4]
+    assert found(["The end is near", "It will end now"], " I think") == [4, 4]
+
+
 @pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl", "parquet"])
 def test_the_options_and_text_positions_are_kept(tmp_path, suffix):
     positions = {"p": ["1732", " a"], "q": [-1, "x"], "s": ["[1]", "y"], "r": ["-2", "=b"]}
