@@ -17,7 +17,7 @@ def assert_figures(table, figures):
     ("site", "method", "figures"),
     [
         ("head", "exact", {"L10H7": -0.4799, "L5H5": 0.3435, "L8H6": 0.3186, "L9H9": 0.2636}),
-        ("value", "exact", {"L8H6": 0.3172, "L7H9": 0.2084}),
+        ("value", "exact", {"L8H6.v": 0.3172, "L7H9.v": 0.2084}),
         ("head", "gradient", {"L10H7": -0.4033, "L5H5": 0.2823, "L8H6": 0.3593, "L9H9": 0.3768}),
     ],
 )
