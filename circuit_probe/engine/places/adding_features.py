@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
@@ -23,6 +23,8 @@ from circuit_probe.engine.runs.feature_sites import host_of_place
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.sites import Site
 from circuit_probe.errors import InputError, check_choice, warn
+from circuit_probe.inputs.prompts.batches import Batch
+from circuit_probe.inputs.prompts.reference import bundled_reference
 from circuit_probe.labels import Place, parse_place
 from circuit_probe.models.adapters.selection import is_live
 from circuit_probe.models.anatomy.read_weights import read_norm
@@ -35,32 +37,21 @@ from circuit_probe.models.dictionaries.library_formats import (
     describe_folder,
     describe_object,
 )
-from circuit_probe.models.dictionaries.readings import MIN_EXPLAINED, Reading, Rows, choose
-from circuit_probe.models.hooks.changes import unwatched
-from circuit_probe.models.hooks.module_io import at_input, at_output
+from circuit_probe.models.dictionaries.readings import LEAST_EXPLAINED, Reading, Rows, choose
+from circuit_probe.models.hooks.changes import Around, unwatched
+from circuit_probe.models.hooks.module_io import Change, at_input, at_output
 from circuit_probe.progress import track
 
 DictionaryLike: TypeAlias = EncodesAndDecodes | torch.nn.Module | str | os.PathLike[str]
-Tap: TypeAlias = Site | tuple[nn.Module, str]
-"""A site, or a module's `"input"` or `"output"`."""
+Tap: TypeAlias = Site | tuple[nn.Module, Callable[[Change], Around]]
+"""A site, or a module with `at_input` or `at_output`."""
 
 _KINDS = ("embed", "residual", "attention", "mixer", "mlp", "final")
 """The places that can have a dictionary, in the order in which a layer meets them."""
 _MAX_TOKENS = 4096
 """Enough to measure the explained variance, and few enough that their features fit in memory."""
-_RANDOM_SHAPE = (8, 32)
-"""The prompts and tokens of the check, for a model with no tokenizer."""
-_SAMPLE_TEXTS = [
-    "The river rose for three days in March, and by Friday the council had closed both bridges. "
-    "Most of the 400 families who live below the old mill were moved to a school on the hill.",
-    "She put down her cup and looked at him. \"I don't think that's what happened,\" she said. "
-    '"You were late, the shop was shut, and nobody had told you why."',
-    "Plants use light to make sugar from water and carbon dioxide. The rate depends on the "
-    "temperature, so growers keep their greenhouses warm at night and test the soil each week.",
-    'def read_lines(path, limit=None):\n    """Return the lines of a file."""\n    with '
-    "open(path) as file:\n        lines = [line.strip() for line in file]\n"
-    "    return lines[:limit]",
-]
+_GOOD_FIT = 0.5
+"""Published dictionaries explain over this share of the variance. Misplaced ones seldom do."""
 
 
 @analysis
@@ -86,7 +77,7 @@ def with_features(
         dictionaries: For each place, an SAE Lens or sparsify object, its saved folder or hub name,
             or any object with `encode` and `decode`. A place is the stream (`"L3"`, `"final"`) or
             what a sublayer writes (`"MLP3"`, `"ATTN3"`). A transcoder's place is its MLP.
-        prompts: The text on which the explained variance is measured. The default is four short
+        prompts: The text on which the explained variance is measured. The default is sixteen short
             passages, or random tokens for a model with no tokenizer.
         centre: Whether the dictionaries were trained on activations with each token's mean
             subtracted, as TransformerLens gives them. `None` finds out for each.
@@ -110,24 +101,18 @@ def with_features(
         )
     session = open_session(model, **options)
     places = _places(session, list(dictionaries))
-    sample = _Sample(session, _batches(session, prompts))
-    found = list(session.subject.dictionaries)
+    batches, found = _batches(session, prompts), list(session.subject.dictionaries)
     given = list(zip(places, dictionaries.values(), strict=True))
     for place, each in track(given, "Checking dictionaries"):
-        with _naming(place):
-            found.append(_Fitting(session, place, each, sample).dictionary(centre))
+        try:
+            found.append(_Fitting(session, place, each).dictionary(batches, centre))
+        except InputError as error:
+            message = f"The dictionary for {place.label} cannot be used: {error}"
+            raise type(error)(message) from error
     found.sort(key=lambda d: (host_of_place(session, d.place).layer, _KINDS.index(d.place.kind)))
     if isinstance(model, ModelWithFeatures):
         model = model.original
     return ModelWithFeatures(model if is_live(model) else session.adapter.model, tuple(found))
-
-
-@contextmanager
-def _naming(place: Place) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise type(error)(f"The dictionary for {place.label} cannot be used: {error}") from error
 
 
 def _places(session: Session, labels: list[str]) -> list[Place]:
@@ -145,71 +130,49 @@ def _places(session: Session, labels: list[str]) -> list[Place]:
     return places
 
 
-def _batches(session: Session, given: PromptsLike | None) -> list[tuple[Tensor, Tensor]]:
-    """The ids and masks of the text of the check."""
-    vocabulary = session.vocabulary
+def _batches(session: Session, given: PromptsLike | None) -> list[Batch]:
+    """The text of the check."""
     if given is None:
-        generator = torch.Generator().manual_seed(0)
-        rows = [torch.randint(session.d_vocab, _RANDOM_SHAPE, generator=generator)]
-        if vocabulary.tokenizer is not None and not vocabulary.guessed:
-            texts = vocabulary.encode(_SAMPLE_TEXTS, prepend_bos=session.options.prepend_bos)
-            rows = [torch.tensor([ids]) for ids in texts]
-        return [_unpadded(ids[:, : session.n_ctx].to(session.device)) for ids in rows]
-    prompts, found, n_tokens = session.own_prompts(given), [], 0
+        # This text needs none of the tokens that a guessed tokenizer may lack.
+        vocabulary = replace(session.vocabulary, guessed=False)
+        prepend_bos = session.options.prepend_bos
+        prompts = bundled_reference(vocabulary, session.n_ctx, prepend_bos=prepend_bos)
+    else:
+        prompts = session.own_prompts(given)
+    found, n_tokens = [], 0
     for indices in session.plan(prompts):
-        batch = prompts.batch(indices, session.device)
-        found.append((batch.tokens, batch.mask))
-        if (n_tokens := n_tokens + int(batch.mask[:, 1:].sum())) >= _MAX_TOKENS:
+        found.append(prompts.batch(indices, session.device))
+        if (n_tokens := n_tokens + int(found[-1].mask[:, 1:].sum())) >= _MAX_TOKENS:
             break
     if n_tokens < 2:
         raise InputError("prompts must have a few tokens, on which to check the dictionaries.")
     return found
 
 
-def _unpadded(tokens: Tensor) -> tuple[Tensor, Tensor]:
-    return tokens, torch.ones_like(tokens).bool()
+def _sample(session: Session, batches: list[Batch], taps: list[Tap]) -> dict[Tap, Rows]:
+    """These activations, with a row for each token. A module must run before the last site."""
+    parts: dict[Tap, list[Rows]] = {tap: [] for tap in taps}
 
+    @unwatched()
+    def keep(mask: Tensor, tap: Tap, x: Tensor) -> Tensor:
+        # The first token's stream is often many times the size of any other's.
+        rows = x.reshape(*mask.shape, -1)[:, 1:][mask[:, 1:].to(x.device)]
+        parts[tap].append(rows.to(session.device))
+        return x
 
-class _Sample:
-    """Some of the model's activations on some batches, with a row for each token."""
-
-    def __init__(self, session: Session, batches: list[tuple[Tensor, Tensor]]) -> None:
-        self._session, self._batches, self._rows = session, batches, dict[Tap, Rows]()
-
-    def read(self, taps: list[Tap]) -> None:
-        """One run reads them all. A module must run before the last of the sites."""
-        parts: dict[Tap, list[Rows]] = {tap: [] for tap in taps}
-
-        @unwatched()
-        def keep(mask: Tensor, tap: Tap, x: Tensor) -> Tensor:
-            # The first token's stream is often many times the size of any other's.
-            parts[tap].append(x.reshape(*mask.shape, -1)[:, 1:][mask[:, 1:].to(x.device)])
-            return x
-
-        for tokens, mask in self._batches:
-            kept = {tap: partial(keep, mask, tap) for tap in parts}
-            self._session.run_bare(
-                tokens,
-                [(tap, hook) for tap, hook in kept.items() if isinstance(tap, Site)],
-                around=[
-                    (tap[0], (at_input if tap[1] == "input" else at_output)(hook))
-                    for tap, hook in kept.items()
-                    if not isinstance(tap, Site)
-                ],
-            )
-        self._rows = {tap: torch.cat(rows)[:_MAX_TOKENS] for tap, rows in parts.items()}
-
-    def __getitem__(self, tap: Tap) -> Rows:
-        return self._rows[tap].to(self._session.device)
+    for batch in batches:
+        kept = [(tap, partial(keep, batch.mask, tap)) for tap in parts]
+        hooks = [(tap, hook) for tap, hook in kept if isinstance(tap, Site)]
+        around = [(tap[0], tap[1](hook)) for tap, hook in kept if not isinstance(tap, Site)]
+        session.run_bare(batch.tokens, hooks, around=around)
+    return {tap: torch.cat(rows)[:_MAX_TOKENS] for tap, rows in parts.items()}
 
 
 class _Fitting:
     """One dictionary, at the place that the user gave it."""
 
-    def __init__(
-        self, session: Session, place: Place, given: DictionaryLike, sample: _Sample
-    ) -> None:
-        self.session, self.place, self.sample = session, place, sample
+    def __init__(self, session: Session, place: Place, given: DictionaryLike) -> None:
+        self.session, self.place = session, place
         self.host = host = host_of_place(session, place)
         wanted = Place(host.kind, host.layer)
 
@@ -232,17 +195,41 @@ class _Fitting:
         self.is_unnamed = self.hook is None and isinstance(self.described.coder, WeightsCoder)
         """Whether it is a library's, with no word of where it was trained."""
 
-    def dictionary(self, centre: bool | None) -> Dictionary:
-        described, host, sample = self.described, self.host, self.sample
-        taps: list[Tap | None] = [host, self._behind(), *self._neighbours()]
-        if (sublayer := self.sublayer) is not None:
+    def dictionary(self, batches: list[Batch], centre: bool | None) -> Dictionary:
+        layer, kinds = self.host.layer, ("residual", "attention", "mlp")
+        nearby = [Place(kind, each) for kind in kinds for each in (layer - 1, layer, layer + 1)]
+        found = self._best(batches, centre, nearby)
+        if found.explained_variance >= _GOOD_FIT:
+            return found
+        poor = f"explains {found.explained_variance:.0%} of the variance there"
+        if self.is_unnamed:  # It may belong to a distant layer.
+            layers = range(self.session.n_layers + 1)
+            self._best(batches, centre, [Place(self.host.kind, each) for each in layers])
+            if found.explained_variance < LEAST_EXPLAINED:
+                raise InputError(f"it {poor}, so it may be for another tensor. {self._advice()}")
+        warn(
+            f"The dictionary for {self.place.label} {poor}, so its features say little of what "
+            "the model does. It may be for another place or model. If it was trained on other "
+            "text, pass some of that as prompts."
+        )
+        return found
+
+    def _best(self, batches: list[Batch], centre: bool | None, rivals: list[Place]) -> Dictionary:
+        """Try each reading. One that names no place is tried at the `rivals` too."""
+        host, sublayer, coder = self.host, self.sublayer, self.described.coder
+        others = self._sites(rivals) if self.is_unnamed else []
+        if Site("mlp", host.layer) in (host, *others):
+            others.append(Site("mlp_input", host.layer))
+        taps: list[Tap | None] = [host, self._behind(), *others]
+        if host.kind == "residual" and host.layer:
+            taps.append(Site("residual", host.layer - 1))
+        if sublayer is not None:
             taps.append(Site("residual", host.layer + 1))  # So that its modules run to their ends.
-            taps += (
-                [(sublayer.norm.module, "input")] if sublayer.norm and host.kind == "mlp" else []
-            )
-        sample.read([tap for tap in taps if tap is not None])
-        width = sample[host].shape[1]
-        if isinstance(coder := described.coder, WeightsCoder) and set(coder.widths) != {width}:
+        if sublayer is not None and sublayer.norm and host.kind == "mlp":
+            taps.append((sublayer.norm.module, at_input))
+        self.sample = _sample(self.session, batches, [tap for tap in taps if tap is not None])
+        width = self.sample[host].shape[1]
+        if isinstance(coder, WeightsCoder) and set(coder.widths) != {width}:
             raise InputError(
                 f"it is {next(each for each in coder.widths if each != width):,} wide, but "
                 f"{self.place.label} of {self.session.name} is {width:,} wide. Was it trained on "
@@ -250,43 +237,29 @@ class _Fitting:
             )
         readings = [
             each
-            for output in self._outputs()
+            for output in self._outputs(others)
             for reading in self._inputs(output)
             for each in self._centrings(reading, centre)
         ]
-        found = choose(readings, self._advice())
-        if not found.explained_variance >= MIN_EXPLAINED:
-            poor = f"explains {found.explained_variance:.0%} of the variance there"
-            if isinstance(coder, WeightsCoder) and None in (self.hook, described.is_transcoder):
-                raise InputError(f"it {poor}, so it may be for another tensor. {self._advice()}")
-            warn(
-                f"The dictionary for {self.place.label} {poor}, so its features say little of what "
-                "the model does. It may be for another place or model. If it was trained on other "
-                "text, pass some of that as prompts."
-            )
-        return found
+        return choose(readings, self._advice())
 
     def _behind(self) -> Tap | None:
         """What a module gave, before positions, a norm or a multiplier made it this place."""
         if self.sublayer is None:
-            return (self.session.anatomy.embed, "output") if self.host.layer == 0 else None
+            return (self.session.anatomy.embed, at_output) if self.host.layer == 0 else None
         writer = self.sublayer.writer
         is_norm = all(weight.ndim < 2 for weight in writer.parameters()) and self.sublayer.readers
-        return writer, "input" if is_norm else "output"
+        return writer, at_input if is_norm else at_output
 
-    def _neighbours(self) -> list[Site]:
-        """The activations nearby, on which a library's dictionary may have been trained instead."""
-        (kind, layer), found = self.host[:2], []
-        places = [Place(kind, each) for each in (layer - 1, layer + 1) if each >= 0]
-        places += [Place(each, layer) for each in ("residual", "attention", "mlp") if each != kind]
-        for place in places if isinstance(self.described.coder, WeightsCoder) else ():
-            is_final = place == Place("residual", self.session.n_layers)
+    def _sites(self, places: list[Place]) -> list[Site]:
+        """The sites of those that the model has, but for its own."""
+        found, last = [], Place("residual", self.session.n_layers)
+        for place in (each for each in places if each.layer != -1):
             with suppress(InputError):
-                found.append(site_of(self.session, Place("final") if is_final else place))
-        has_mlp = Site("mlp", layer) in (*found, self.host)
-        return [*found, Site("mlp_input", layer)] if has_mlp else found
+                found.append(site_of(self.session, Place("final") if place == last else place))
+        return [site for site in found if site != self.host]
 
-    def _outputs(self) -> Iterator[Reading]:
+    def _outputs(self, others: list[Site]) -> Iterator[Reading]:
         """Each tensor that it may have been trained to give."""
         target = self.sample[self.host]
         dictionary = Dictionary(self.place, self.described.coder, source=self.source)
@@ -294,7 +267,8 @@ class _Fitting:
         yield plain.using(multiplier=self.multiplier or 1.0)
         tap = self._behind()
         if self.multiplier is None and tap and self.sample[tap].shape == target.shape:
-            behind, part = self.sample[tap], getattr(self.hook, "part", "")
+            hook = parse_hook(self.described.output_hook) or self.hook
+            behind, part = self.sample[tap], hook.part if hook else ""
             is_open = self.is_unnamed or part.endswith((".hook_out", "hook_embed"))
             multiplier = _multiple(target, behind)
             if multiplier is None and (is_open or (self.sublayer and "hook_" not in part)):
@@ -303,8 +277,7 @@ class _Fitting:
             elif multiplier not in (None, 1):
                 scaled = plain.using(multiplier=multiplier)
                 yield scaled.varied("before the model's multiplier", expected=is_open)
-        may_be_misplaced = self.is_unnamed and not self.described.is_transcoder
-        for site in self._neighbours() if may_be_misplaced else ():
+        for site in others if self.is_unnamed and not self.described.is_transcoder else ():
             x = self.sample[site]
             yield Reading(dictionary, x, x, f"at the {site}", expected=False, usable=False)
 
@@ -317,7 +290,7 @@ class _Fitting:
             return
         if self.host.kind != "mlp":
             earlier = Site("residual", self.host.layer - 1)
-            if earlier in self._neighbours():
+            if earlier in sample and isinstance(coder, WeightsCoder):
                 how = "as a transcoder of the whole layer"
                 yield output.varied(how, expected=False, usable=False, x=sample[earlier])
             return
@@ -334,7 +307,7 @@ class _Fitting:
         # TransformerLens may have moved the gain into the MLP's weights.
         undone = plain.using(undone_norm=(norm.gain, norm.bias))
         yield undone.varied("that reads before the norm's gain", expected=bool(is_lens))
-        is_open, x = described.hook.endswith("hook_mlp_in"), sample[part.module, "input"]
+        is_open, x = described.hook.endswith("hook_mlp_in"), sample[part.module, at_input]
         yield plain.varied("that reads before the norm", expected=is_open, usable=False, x=x)
 
     def _centrings(self, plain: Reading, centre: bool | None) -> list[Reading]:
@@ -345,6 +318,7 @@ class _Fitting:
         centres = session.has_stream and read_norm(session.trial, session.stream.final_norm).centres
         if not centres or (not stated and plain.keeps_means):
             return [plain]
+        plain = replace(plain, ignores_means=True)
         centred = plain.using(centred=True).varied("with centring", expected=stated is not False)
         return [centred] if stated else [plain, centred]
 
@@ -353,10 +327,10 @@ class _Fitting:
         ways = ["Pass text like its training data as prompts"]
         if self.is_unnamed:
             ways.append("give it in a folder that is named for its module, such as layers.3.mlp")
-        if described.is_transcoder is None and isinstance(described.coder, WeightsCoder):
-            ways.append('put "transcode": true or false in its cfg.json')
-        elif described.is_transcoder is None:
-            ways.append("set its is_transcoder to True or False")
+        if described.is_transcoder is None and self.host.kind == "mlp":
+            saved = 'put "transcode": true or false in its cfg.json'
+            is_saved = isinstance(described.coder, WeightsCoder)
+            ways.append(saved if is_saved else "set its is_transcoder to True or False")
         if described.centred is None:
             ways.append("pass centre=True or centre=False")
         return ", or ".join(ways) + "."
@@ -401,13 +375,14 @@ def _place_of(
             if each.layer == hook.layer and (not transcoder or module in each.readers)
         ]
         sites.append(Site("residual", hook.layer + 1))
-    sample = _Sample(session, [_unpadded(session.trial.tokens)])
+    tokens, output = session.trial.tokens, (module, at_output)
+    batch = Batch(tokens, torch.ones_like(tokens).bool(), torch.arange(len(tokens)))
     try:
-        sample.read([(module, "output"), *sites])
+        sample = _sample(session, [batch], [output, *sites])
     except (RuntimeError, ValueError, AssertionError):  # It gives no vector for each token.
         return None, None
     for site in sites:
-        if multiplier := _multiple(sample[site], sample[module, "output"]):
+        if multiplier := _multiple(sample[site], sample[output]):
             return Place(site.kind, site.layer), multiplier if hook.is_module else None
     return None, None
 

@@ -21,8 +21,8 @@ from circuit_probe.models.dictionaries.dictionary import Dictionary
 
 Rows: TypeAlias = Float[Tensor, "token width"]
 
-MIN_EXPLAINED = 0.5
-"""Published dictionaries explain over this share of the variance. Misplaced ones seldom do."""
+LEAST_EXPLAINED = 0.1
+"""Under this share of the variance, a fit is no evidence of what it was trained on."""
 _SETTLES, _OVERRULES = 0.9, 0.7
 """The share of another's error that a reading may have, to settle a doubt or overrule a config."""
 _ALIKE = 0.1
@@ -45,6 +45,8 @@ class Reading:
     """Whether it agrees with all that the config, or the user, says."""
     usable: bool = True
     """Whether the place's features can be computed from this tensor."""
+    ignores_means: bool = False
+    """Whether it is judged without each token's mean, as the centred reading beside it is."""
 
     def varied(self, how: str, *, expected: bool, usable: bool = True, **tensors: Rows) -> Reading:
         flags = {"expected": self.expected and expected, "usable": self.usable and usable}
@@ -86,9 +88,12 @@ class Reading:
 
     @cached_property
     def explained(self) -> float:
+        return self.variance_share(self.dictionary.centred or self.ignores_means)
+
+    def variance_share(self, centred: bool) -> float:
         """The share of the target's variance that the output gives back, on ordinary tokens."""
         target, error = self.target.cpu(), (self.target - self.result[1]).cpu()
-        if self.dictionary.centred:
+        if centred:
             target, error = (each - each.mean(1, keepdim=True) for each in (target, error))
         distance = (target - target.median(0).values).norm(dim=1)
         ordinary = distance <= (_HUGE * float(distance.median()) or torch.inf)
@@ -104,7 +109,7 @@ class Reading:
 
     def beats(self, other: Reading, share: float = _SETTLES) -> bool:
         clearly = 1 - self.explained < share * (1 - other.explained) - 1e-4
-        return clearly and self.explained >= MIN_EXPLAINED
+        return clearly and self.explained >= LEAST_EXPLAINED
 
     def is_like(self, other: Reading) -> bool:
         mine, theirs = self.result[0], other.result[0]
@@ -125,13 +130,15 @@ def choose(readings: Sequence[Reading], advice: str) -> Dictionary:
         raise InputError(
             f"it is unclear what it was trained on: it explains {best}, and {close[0]}. {advice}"
         )
-    elif not best.usable:  # One that can be used may give the same features.
-        best = next((each for each in expected if each.usable and best.is_like(each)), best)
+    elif not best.usable:  # One that can be used may be as good, with the same features.
+        alike = (each for each in expected if best.is_like(each) and not best.beats(each))
+        best = next((each for each in alike if each.usable), best)
     if not best.usable:
         raise InputError(
             f"it was trained on another tensor: it explains {best}, but only {readings[0]}. A "
             "dictionary must describe its place itself, and a transcoder must read what its MLP "
             f"does. Is this one meant for that place? {advice}"
         )
-    measured = {"n_features": best.result[0].shape[1], "explained_variance": best.explained}
-    return best.using(**measured).dictionary
+    found, n_features = best.dictionary, best.result[0].shape[1]
+    explained = best.variance_share(found.centred)
+    return replace(found, n_features=n_features, explained_variance=explained)

@@ -185,15 +185,15 @@ def around(model, path):
     return [x if x is None else x.flatten(0, 1) for x in found]
 
 
-def sparsify_coder(sparsify, model, path, folder, **settings):
+def sparsify_coder(sparsify, model, path, folder, k=16, **settings):
     """Trained as sparsify's trainer would on that hookpoint. Gives its features and output too."""
     x, target = around(model, path)
     x = x if settings.get("transcode") else target
-    config = sparsify.SparseCoderConfig(num_latents=64, k=16, **settings)
+    config = sparsify.SparseCoderConfig(num_latents=4 * k, k=k, **settings)
     coder = trained(sparsify.SparseCoder(32, config), x, target)
     coder.save_to_disk(folder / path)
     values, indices, _ = coder.encode(x)
-    return coder, torch.zeros(len(x), 64).scatter(1, indices, values), coder(x).sae_out, target
+    return coder, torch.zeros(len(x), 4 * k).scatter(1, indices, values), coder(x).sae_out, target
 
 
 @pytest.mark.parametrize(("place", "part"), [("MLP1", "mlp"), ("ATTN1", "self_attn")])
@@ -215,6 +215,7 @@ def test_a_multiplier_after_the_module_is_undone(sparsify, tmp_path, monkeypatch
         ("gpt2", "L0", "wte"),
         ("llama", "ATTN1", "layers.1.post_attention_layernorm"),
         ("llama", "L1", "layers.1"),
+        ("gpt2", "MLP0", "h.0"),
     ],
 )
 def test_a_module_that_does_not_give_the_place_is_refused(sparsify, tmp_path, family, place, path):
@@ -234,6 +235,31 @@ def test_a_module_that_gives_the_place_is_read(sparsify, tmp_path, family, place
     model = tiny(family)
     coder, *expected = sparsify_coder(sparsify, model, path, tmp_path)
     assert_reads_as(model, place, [tmp_path, coder], *expected)
+
+
+@pytest.mark.parametrize(
+    ("place", "path", "transcode"),
+    [("L1", "h.0", False), ("MLP1", "h.1.mlp", False), ("MLP1", "h.1.mlp", True)],
+)
+def test_a_poor_dictionary_in_its_place_only_warns(
+    sparsify, model, tmp_path, place, path, transcode
+):
+    coder, features, *_ = sparsify_coder(sparsify, model, path, tmp_path, 1, transcode=transcode)
+    own = SimpleNamespace(
+        encode=lambda x: torch.zeros(len(x), 4).scatter(1, *coder.encode(x)[1::-1]),
+        decode=lambda features: features @ coder.W_dec + coder.b_dec,
+    )
+    for source in (coder, own):
+        with pytest.warns(UserWarning, match=r"explains [1-4]\d% of the variance"):
+            found = cp.with_features(model, {place: source}, TOKENS)
+        assert_close(cp.record(found, TOKENS, f"{place}.F")[f"{place}.F"], features, **CLOSE)
+
+
+def test_the_same_features_do_not_excuse_a_transcoder_of_another_tensor(sae_lens):
+    model, output = tiny("gemma2"), {"hook_name_out": "blocks.1.mlp.hook_out"}
+    made = sae_lens_dictionary(sae_lens, "Transcoder", "blocks.1.mlp.hook_in", output)
+    with pytest.raises(cp.InputError, match="another tensor.*before a norm"):
+        cp.with_features(model, {"MLP1": trained(made, *around(model, "layers.1.mlp"))}, TOKENS)
 
 
 def test_a_seeds_folder_and_a_config_with_no_kind_are_understood(sparsify, model, tmp_path):
