@@ -2,7 +2,8 @@
 
 On a CPU, torch has two libraries for matrix products: MKL, the default, and oneDNN. Which is faster
 depends on the processor, the threads and the shape. So they race once for each kind of product, and
-the winner serves the whole process. `torch.backends.mkldnn.enabled = False` keeps to the default.
+the winner serves the whole process: a call that is repeated there gives the same digits. Another
+process may choose otherwise. `torch.backends.mkldnn.enabled = False` keeps to the default.
 """
 
 from __future__ import annotations
@@ -27,6 +28,8 @@ _RACED_ENTRIES = 2**22
 """A larger weight, such as an unembedding, is judged by one that is cut to this size."""
 _CLEAR_WIN = 1.15
 """oneDNN must be this many times as fast in each of three rounds, so that noise seldom decides."""
+_onednn_wins: dict[tuple[int, ...], bool] = {}
+"""By the kind of product, and the number of threads."""
 
 
 def product(left: Float[Tensor, "m k"], right: Float[Tensor, "k n"]) -> Float[Tensor, "m n"]:
@@ -35,9 +38,9 @@ def product(left: Float[Tensor, "m k"], right: Float[Tensor, "k n"]) -> Float[Te
 
 def use_faster_products(changes: Changes, embedding: Tensor) -> None:
     """Send linear layers to oneDNN where that is faster, if it ever is at this model's width."""
-    width, threads = embedding.shape[1], torch.get_num_threads()
+    width = embedding.shape[1]
     may_gain = embedding.is_cpu and width**2 >= _LARGE_WEIGHT and _has_onednn()
-    if may_gain and any(_is_faster(rows, width, width, False, threads) for rows in (64, 256)):
+    if may_gain and any(_is_faster(rows, width, width, False) for rows in (64, 256)):
         changes.enter(_Products())
 
 
@@ -81,7 +84,7 @@ def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     rows = next((n for n in _RACED_ROWS if n * d_in >= x.numel()), _RACED_ROWS[-1])
     d_in = min(d_in, _RACED_ENTRIES // 512)
     d_out = min(d_out, _RACED_ENTRIES // d_in)
-    return _is_faster(rows, d_in, d_out, weight.T.is_contiguous(), torch.get_num_threads())
+    return _is_faster(rows, d_in, d_out, weight.T.is_contiguous())
 
 
 def _kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -95,10 +98,15 @@ def _has_onednn() -> bool:
     return bool(torch.backends.mkldnn.enabled) and _works()
 
 
-@cache
+def _is_faster(*kind: int) -> bool:
+    key = (*kind, torch.get_num_threads())
+    if key not in _onednn_wins:  # If two threads race at once, the first result serves both.
+        _onednn_wins.setdefault(key, _race(*kind))
+    return _onednn_wins[key]
+
+
 @unwatched()
-def _is_faster(rows: int, d_in: int, d_out: int, transposed: bool, threads: int) -> bool:
-    """Race the two on this shape. `threads` is only part of the cache's key."""
+def _race(rows: int, d_in: int, d_out: int, transposed: int) -> bool:
     ones = partial(torch.ones, dtype=torch.float32, device="cpu")
     operands = ones(rows, d_in), ones(d_in, d_out).T if transposed else ones(d_out, d_in), None
     default, onednn = (partial(linear, *operands) for linear in (F.linear, _kernel))

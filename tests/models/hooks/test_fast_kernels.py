@@ -1,3 +1,5 @@
+from itertools import cycle
+
 import pandas as pd
 import pytest
 import torch
@@ -64,4 +66,24 @@ def test_only_a_clear_winner_of_the_race_is_used(monkeypatch, seconds, wins):
         return seconds[work.func is products._kernel]
 
     monkeypatch.setattr(products, "timeit", clock)
-    assert products._is_faster.__wrapped__(4, 8, 8, False, 1) is wins
+    assert products._race(4, 8, 8, False) is wins
+
+
+def test_one_process_repeats_its_digits_however_the_races_go(monkeypatch):
+    model, outcomes = tiny("llama"), cycle([True, False, True])
+    monkeypatch.setattr(products, "_LARGE_WEIGHT", 1)
+    monkeypatch.setattr(products, "_onednn_wins", {})
+    monkeypatch.setattr(products, "_race", lambda *kind: next(outcomes))
+    for tables in zip(results(model), results(model), strict=True):
+        pd.testing.assert_frame_equal(*tables, check_exact=True)
+    assert set(products._onednn_wins.values()) == {True, False}
+
+
+def test_of_two_threads_that_race_at_once_the_first_decides(monkeypatch):
+    def overtaken(*kind):
+        monkeypatch.setattr(products, "_race", lambda *kind: True)
+        return not products._is_faster(*kind)
+
+    monkeypatch.setattr(products, "_onednn_wins", {})
+    monkeypatch.setattr(products, "_race", overtaken)
+    assert products._is_faster(4, 8, 8, False)
