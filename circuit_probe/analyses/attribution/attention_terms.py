@@ -31,9 +31,6 @@ from circuit_probe.tables import make_table
 
 Parts = Float[Tensor, "source batch pos d_head"]
 
-_TOKENS_AT_ONCE = 8192
-"""The most that are run together, to measure how rotary positions turn each coordinate."""
-
 
 @analysis
 def explain_attention(
@@ -100,14 +97,7 @@ class _Expansion:
         self._layer = layer = self._weights.layer(head.layer)
         self._reader = torch.cat([layer.W_Q[head.head], layer.W_K[head.head]], dim=1)
         self._bias = torch.cat([layer.b_Q[head.head], layer.b_K[head.head]])
-        geometry, basis = layer.geometry, torch.eye(layer.W_Q.shape[2]).to(self._bias)
-        length = longest if geometry.rotary else 1
-        rows = basis.split(max(1, _TOKENS_AT_ONCE // length))
-        turns = [geometry.through(some, length) for some in rows]
-        self._turns = [_exact(torch.cat(side)) for side in zip(*turns, strict=True)]
-        # Some models scale their queries before they meet the keys, which a turn then includes.
-        prescale = self._turns[0][:, 0].norm() / self._turns[1][:, 0].norm()
-        self._scale = geometry.scale / float(prescale)
+        self._turns = [_exact(layer.geometry.turns(side, 0, longest)) for side in (0, 1)]
 
     def terms(
         self, batch: Batch, score: ScoreLike
@@ -123,13 +113,18 @@ class _Expansion:
         counted = targets.any(2, keepdim=True)
         # Weights on the scores: the mean over targets minus that over keys, averaged over queries.
         contrast = (_shares(targets) - _shares(visible)) * _shares(counted.mT).mT
-        terms = self._scale * torch.einsum("sbqd,tbqd->bst", queries, contrast @ keys)
+        geometry = self._layer.geometry
+        terms = geometry.scale * torch.einsum("sbqd,tbqd->bst", queries, contrast @ keys)
 
         view = frozen.kept[Site("view", self._head.layer)].of_heads([self._head.head])
-        q, k = _exact(view.q[:, 0]), _exact(view.k[:, 0])
-        real = self._scale * (q * (contrast @ k)).sum((1, 2))
-        size = self._scale * (q.abs() * (contrast.abs() @ k.abs())).sum((1, 2))
-        self._check(terms.sum((1, 2)), real, size)
+        q, k = _exact(view.q[:, 0]) * geometry.scale / geometry.prescale, _exact(view.k[:, 0])
+        gap = (terms.sum((1, 2)) - (q * (contrast @ k)).sum((1, 2))).abs()
+        size = (q.abs() * (contrast.abs() @ k.abs())).sum((1, 2))  # Rounding depends on this.
+        if not (gap <= allowed_error(size, self._session.dtype)).all():
+            raise UnsupportedModelError(
+                f"The terms sum to {gap.max():.3g} from the real score of {self._head.label} in "
+                f"{self._session.name}, so they would be wrong. {LIKELY_CAUSE}"
+            )
 
         # A bias by distance, as in ALiBi, counts as the pair (position, position).
         place = list(parts).index("position")
@@ -150,11 +145,10 @@ class _Expansion:
         for earlier in range(index):
             if frozen.has_heads(earlier):
                 layer = self._weights.layer(earlier)
-                b_V, out_scale = frozen.value_bias(layer), frozen.out_scale(layer)
-                z = (frozen.z(earlier) - b_V) / (out_scale * scale)[..., None]
-                for head, part in enumerate(torch.einsum("bphe,hew->hbpw", z, layer.W_O @ reader)):
-                    yield Head(earlier, head).label, part
-                bias = bias + frozen.bias(layer, b_V, out_scale) @ reader / scale
+                z, constant, _ = frozen.heads(layer)
+                parts = torch.einsum("bphe,hew->hbpw", z / scale[..., None], layer.W_O @ reader)
+                yield from ((Head(earlier, head).label, part) for head, part in enumerate(parts))
+                bias = bias + constant @ reader / scale
             for name, write in (*frozen.writes(earlier), *frozen.edits(earlier)):
                 yield name, write @ reader / scale
         yield "bias", bias
@@ -171,15 +165,6 @@ class _Expansion:
         hooks = [(Site("query", layer), torch.zeros_like), *kept.hooks([Site("view", layer)])]
         self._session.run_bare(batch.tokens, hooks, shortcut=self._session.only(layer))
         return _exact(kept[Site("view", layer)].of_heads([head]).pattern()[:, 0])
-
-    def _check(self, ours: Tensor, real: Tensor, size: Tensor) -> None:
-        """`size` is that of the products that were summed, on which rounding depends."""
-        gap = (ours - real).abs()
-        if not (gap <= allowed_error(size, self._session.dtype)).all():
-            raise UnsupportedModelError(
-                f"The terms sum to {gap.max():.3g} from the real score of {self._head.label} in "
-                f"{self._session.name}, so they would be wrong. {LIKELY_CAUSE}"
-            )
 
 
 def _shares(marks: Tensor) -> Tensor:

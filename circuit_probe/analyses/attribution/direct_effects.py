@@ -131,9 +131,8 @@ def logit_lens(
         stream = weights.final.norm.centred(frozen.stream(index)[0])
         logits = weights.logits(stream / weights.final.norm.scale(stream))
         best.append(logits.softmax(1)[:, : vocabulary.n_tokens].topk(k))
-    frozen.check(
-        "The last layer's lens", logits, frozen.logits - frozen.logits.mean(1, keepdim=True)
-    )
+    real = frozen.logits - frozen.logits.mean(1, keepdim=True)
+    frozen.check("The last layer's lens", logits, real)
     layer, position, _ = np.indices((len(best), len(logits), k)).reshape(3, -1)
     columns = {
         "layer": layer,
@@ -161,13 +160,11 @@ def _terms(
     for index in range(frozen.session.n_layers):
         if frozen.has_heads(index):
             layer = weights.layer(index)
-            b_V, scale = frozen.value_bias(layer)[last], frozen.out_scale(layer)[last]
-            z = frozen.z(index)[last] - b_V
-            shares = (z * torch.einsum("hed,bd->bhe", layer.W_O, direction / scale)).sum(2)
+            z, bias, _ = frozen.heads(layer)
+            shares = (z[last] * torch.einsum("hed,bd->bhe", layer.W_O, direction)).sum(2)
             for head, share in enumerate(shares.T):
                 yield (Head(index, head).label, index, head), share
-            bias = frozen.bias(layer, b_V, scale)
-            yield (f"L{index}.bias", index, None), (bias * direction).sum(1)
+            yield (f"L{index}.bias", index, None), (bias[last] * direction).sum(1)
         for name, write in frozen.writes(index):
             yield (name, index, None), (write[last] * direction).sum(1)
         for name, change in frozen.edits(index):

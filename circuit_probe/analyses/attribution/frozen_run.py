@@ -72,10 +72,8 @@ class FrozenRun:
         if self._edited:
             sites += [Site("attention", s.layer) for s in session.stream.sublayers if s.heads]
         self.kept = Recording()
-        self.logits: Float[Tensor, "chosen d_vocab"]
-        self.logits = session.run(batch.tokens, self.kept.hooks(sites), logits_at=at).to(
-            session.device
-        )
+        logits = session.run(batch.tokens, self.kept.hooks(sites), logits_at=at)
+        self.logits: Float[Tensor, "chosen d_vocab"] = logits.to(session.device)
         for site in (site for site in sites if site.kind == "view"):
             check_finite(site.layer, self.kept[site], batch)
         self.final_scale: NormScale = self.weights.final.norm.scale(self.stream(session.n_layers))
@@ -98,7 +96,7 @@ class FrozenRun:
             parts = {"embed": tokens, "position": embedded - tokens}
         if first in self._edited:
             parts["edit L0"] = self.stream(0) - embedded
-        return {name: self.weights.written(part) for name, part in parts.items()}
+        return {name: self.weights.written(part.clone()) for name, part in parts.items()}
 
     def writes(self, layer: int) -> Iterator[tuple[str, Residual]]:
         """What the layer writes other than through heads."""
@@ -113,8 +111,8 @@ class FrozenRun:
         """
         attention, after = Site("attention", layer), Site("residual", layer + 1)
         if attention in self._edited and self.has_heads(layer):
-            wiring = self.weights.layer(layer).wiring
-            of_heads = wiring.heads.gain * wiring.after(wiring.output(self.z(layer).flatten(2)))
+            wiring, z = self.weights.layer(layer).wiring, self._here(Site("head", layer)).flatten(2)
+            of_heads = wiring.heads.gain * wiring.after(wiring.output(z))
             yield f"edit ATTN{layer}", self._here(attention) - of_heads
         if after in self._edited:
             parts = [Site(s.kind, layer) for s in self.session.stream.sublayers if s.layer == layer]
@@ -125,36 +123,31 @@ class FrozenRun:
     def has_heads(self, layer: int) -> bool:
         return Site("head", layer) in self.kept
 
-    def z(self, layer: int) -> Float[Tensor, "batch pos head d_head"]:
-        """Each head's output, as the output projection reads it."""
-        return self._here(Site("head", layer))
+    def heads(
+        self, layer: FoldedLayer
+    ) -> tuple[Float[Tensor, "batch pos head d_head"], Residual, NormScale]:
+        """A layer's write in two parts, and the scale by which a norm after it has divided both.
 
-    def out_scale(self, layer: FoldedLayer) -> NormScale:
-        """What a norm after the attention divides its output by."""
-        wiring, z = layer.wiring, self.z(layer.wiring.layer).flatten(2)
-        return wiring.after.scale(z if wiring.heads.after is None else wiring.output(z))
-
-    def value_bias(self, layer: FoldedLayer) -> Float[Tensor, "batch pos head d_head"]:
-        """The part of `z` that goes to the layer's bias, as it does in a folded model."""
-        z = self.z(layer.wiring.layer)
-        share = z.new_ones(())
+        The first is each head's output, which `W_O` reads. The second is the bias, all that the
+        layer writes whatever its input: `b_O`, and `b_V` through `W_O`, as in a folded model.
+        """
+        wiring, z = layer.wiring, self._here(Site("head", layer.wiring.layer))
+        joined, heads = z.flatten(2), wiring.heads
+        scale = wiring.after.scale(joined if heads.after is None else wiring.output(joined))
+        b_V = z.new_zeros(z.shape[2:]) + layer.constant_values()
         if layer.has_sink:
-            share = self.kept[Site("view", layer.wiring.layer)].pattern().sum(3).mT[..., None].to(z)
-        return (share * layer.constant_values()).expand_as(z)
-
-    def bias(self, layer: FoldedLayer, values: Tensor, scale: NormScale) -> Residual:
-        """All that the layer writes whatever its input: `b_O`, and these values through `W_O`."""
-        constant = (values.flatten(-2) @ layer.W_O.flatten(0, 1) + layer.b_O) / scale
-        after = layer.wiring.after.bias
-        return constant if after is None else constant + layer.wiring.heads.gain * after.to(scale)
+            b_V = self.kept[Site("view", wiring.layer)].pattern().sum(3).mT[..., None].to(z) * b_V
+        bias = (b_V.flatten(-2) @ layer.W_O.flatten(0, 1) + layer.b_O) / scale
+        if wiring.after.bias is not None:
+            bias = bias + heads.gain * wiring.after.bias.to(scale)
+        return (z - b_V) / scale[..., None], bias, scale
 
     def mixing(self, layer: FoldedLayer) -> tuple[Float[Tensor, "batch head query key"], Residual]:
         """The pattern with both norms' scales in it, and the layer's bias."""
         index, wiring = layer.wiring.layer, layer.wiring
         require_linear_paths(self.session, wiring)
-        scale = self.out_scale(layer)
+        _, bias, scale = self.heads(layer)
         pattern = self.kept[Site("view", index)].pattern().to(scale)
-        bias = self.bias(layer, self.value_bias(layer), scale)
         return pattern / scale[:, None] / wiring.norm.scale(self.stream(index)).mT[:, None], bias
 
     def constants(

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from math import comb
 
 import numpy as np
 import pandas as pd
@@ -186,7 +185,7 @@ def _expand(
 def _check_count(n_layers: int, n_heads: int, max_order: int) -> None:
     # Embedding and position feed every chain; a layer's bias and MLP, the chains after it.
     count = sum(
-        2 * n_heads**order * (comb(n_layers, order) + comb(n_layers, order + 1))
+        2 * n_heads**order * math.comb(n_layers + 1, order + 1)
         for order in range(min(max_order, n_layers) + 1)
     )
     if count > MAX_PATHS:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 from typing_extensions import Unpack
 
@@ -26,8 +26,7 @@ from circuit_probe.engine.runs.entry import Model, analysis, open_session
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.errors import InputError, check_integer, warn
 from circuit_probe.inputs.prompts.batches import Batch, Prompts
-from circuit_probe.inputs.prompts.vocabulary import Vocabulary
-from circuit_probe.labels import Head, Place, PlacesLike, one_or_many, parse_places
+from circuit_probe.labels import Head, PlacesLike, one_or_many, parse_places
 from circuit_probe.tables import make_table
 
 _CONTEXT_TOKENS = 16
@@ -46,11 +45,8 @@ class _Example(NamedTuple):
     role: str | None
 
 
-class _Part(NamedTuple):
-    """Some of the corpus, and how many prompts come before it."""
-
-    prompts: Prompts
-    n_before: int
+_Keep = Callable[..., None]
+"""Is given a label, a batch, and the rest of `_strongest`'s arguments."""
 
 
 @analysis
@@ -91,144 +87,111 @@ def top_examples(
     top_k, name = check_integer("top_k", top_k), score_name(score)
     labels = one_or_many(head)
     places = parse_places(labels)
-    search: _AttentionSearch | _ActivationSearch
-    if [place.kind for place in places] == ["head"]:
-        search = _AttentionSearch(session, session.heads(labels)[0], score, top_k)
+    is_head = [place.kind for place in places] == ["head"]
+    if is_head:
+        (chosen,) = session.heads(labels)
+        settings: dict[str, object] = {"head": chosen.label, "score": name}
     elif name != "induction":
         raise InputError(
             "score= chooses a head's targets. For a neuron or a feature, leave it out."
         )
+    elif other := [p for p in places if p.kind not in ("neuron", "feature") or p.unit is None]:
+        raise InputError(
+            f"top_examples cannot rank {other[0].label} here. Name one head alone, or single "
+            'neurons and features, such as "L0N780". cp.record gives any other place.'
+        )
     else:
-        search = _ActivationSearch(session, places, top_k)
+        units, settings = locate(session, places), {"places": [place.label for place in places]}
 
-    n_prompts, settings = 0, {}
+    best: dict[str, list[_Example]] = {place.label: [] for place in places}
+
+    def keep(label: str, batch: Batch | AttentionView, *measured: Tensor) -> None:
+        new = islice(_strongest(part, n_before, batch, *measured), top_k)
+        best[label] = list(islice(heapq.merge(best[label], new), top_k))
+
+    n_before = 0
     for part in session.prompts_in_parts(prompts):
-        search.read(_Part(part, n_prompts))
-        n_prompts += len(part)
-        settings = part.settings | {"n_prompts": n_prompts}
-    columns = search.columns()
-    return make_table(columns, session.attrs(settings | search.settings | {"top_k": top_k}))
+        if is_head:
+            run_passes(session, part, [_AttentionOnTargets(chosen, score, keep)])
+        else:
+            _read_activations(session, part, units, keep)
+        n_before += len(part)
+
+    idle = [label for label, found in best.items() if not found]
+    if idle and is_head:
+        warn(f"No position of these prompts has a target for {name}, so the table is empty.")
+    elif idle:
+        warn(f"These are never active on these prompts, and have no rows: {', '.join(idle)}.")
+    settings = part.settings | {"n_prompts": n_before} | settings | {"top_k": top_k}
+    return make_table(_columns(session, best, is_head), session.attrs(settings))
 
 
-class _Best:
-    """The strongest examples of one head, neuron or feature so far."""
-
-    def __init__(self, top_k: int) -> None:
-        self._top_k = top_k
-        self.examples: list[_Example] = []
-
-    def add(
-        self,
-        batch: Batch | AttentionView,
-        part: _Part,
-        strength: Float[Tensor, "batch pos"],
-        keys: Int[Tensor, "batch pos"] | None = None,
-    ) -> None:
-        """A strength of −∞ is no example."""
-        # Rows go in the corpus's order, so that ties fall the same way in any batching.
-        indices, order = batch.prompt_index.cpu().sort()
-        tokens, strength = batch.tokens.cpu()[order], strength.cpu()[order]
-        ranked = strength.flatten().sort(descending=True, stable=True)
-        new = []
-        for value, place in zip(*(x[: self._top_k].tolist() for x in ranked), strict=True):
-            if value > -math.inf:
-                row, at = divmod(place, tokens.shape[1])
-                key = at if keys is None else int(keys[int(order[row]), at])
-                context = tokens[row, : at + 1][-_CONTEXT_TOKENS:].tolist()
-                index, roles = int(indices[row]), part.prompts.roles
-                where = part.n_before + index, at, context, key, int(tokens[row, key])
-                new.append(_Example(-value, *where, roles[index].names()[at] if roles else None))
-        self.examples = list(islice(heapq.merge(self.examples, new), self._top_k))
+def _strongest(
+    part: Prompts,
+    n_before: int,
+    batch: Batch | AttentionView,
+    strength: Float[Tensor, "batch pos"],
+    keys: Int[Tensor, "batch pos"] | None = None,
+) -> Iterator[_Example]:
+    """A batch's examples in order, where `n_before` prompts precede its part. −∞ is no example."""
+    # Rows go in the corpus's order, so that ties fall the same way in any batching.
+    indices, order = batch.prompt_index.cpu().sort()
+    tokens, strength = batch.tokens.cpu()[order], strength.cpu()[order]
+    ranked = strength.flatten().sort(descending=True, stable=True).indices
+    for place in ranked[: int((strength > -math.inf).sum())].numpy():
+        row, at = divmod(int(place), tokens.shape[1])
+        index, key = int(indices[row]), at if keys is None else int(keys[int(order[row]), at])
+        context = tokens[row, : at + 1][-_CONTEXT_TOKENS:].tolist()
+        role = part.roles[index].names()[at] if part.roles else None
+        where = n_before + index, at, context, key, int(tokens[row, key])
+        yield _Example(-float(strength[row, at]), *where, role)
 
 
-class _AttentionSearch(Pass):
+class _AttentionOnTargets(Pass):
     needs_values = False
 
-    def __init__(self, session: Session, head: Head, score: ScoreLike, top_k: int) -> None:
-        self._session, self._head, self._score, self._best = session, head, score, _Best(top_k)
-        self.layers = [head.layer]
-        self.settings = {"head": head.label, "score": score_name(score)}
-
-    def read(self, part: _Part) -> None:
-        self._part = part
-        run_passes(self._session, part.prompts, [self])
+    def __init__(self, head: Head, score: ScoreLike, keep: _Keep) -> None:
+        self._head, self._score, self._keep, self.layers = head, score, keep, [head.layer]
 
     def on_attention(self, view: AttentionView) -> None:
         pattern = view.pattern([self._head.head])[:, 0]
         targets = visible_targets(self._score, view.tokens, view.mask).to(pattern.device)
         attention, keys = pattern.masked_fill_(~targets, -math.inf).max(2)
-        self._best.add(view, self._part, attention, keys.cpu())
-
-    def columns(self) -> dict[str, object]:
-        found, vocabulary = self._best.examples, self._session.vocabulary
-        if not found:
-            name = self.settings["score"]
-            warn(f"No position of these prompts has a target for {name}, so the table is empty.")
-        measures = {
-            "attended_position": np.array([each.attended_position for each in found], np.int64),
-            **token_columns("attended_token", [each.attended_id for each in found], vocabulary),
-            "attention": np.array([-each.negated_strength for each in found]),
-        }
-        return _columns(found, measures, vocabulary)
+        self._keep(self._head.label, view, attention, keys.cpu())
 
 
-class _ActivationSearch:
-    def __init__(self, session: Session, places: list[Place], top_k: int) -> None:
-        for place in places:
-            if place.kind not in ("neuron", "feature") or place.unit is None:
-                raise InputError(
-                    f"top_examples cannot rank {place.label} here. Name one head alone, or single "
-                    'neurons and features, such as "L0N780". cp.record gives any other place.'
-                )
-        self._session = session
-        self._best = {located: _Best(top_k) for located in locate(session, places)}
-        self.settings = {"places": [place.label for place in places]}
-
-    def read(self, part: _Part) -> None:
-        for batch in self._session.batches(part.prompts, "Reading the corpus"):
-            counted = batch.mask.cpu().clone()
-            # At a BOS an activation is the same in every prompt, and often huge.
-            if (bos := self._session.vocabulary.bos_id) is not None:
-                counted[:, 0] &= batch.tokens[:, 0].cpu() != bos
-            keep = partial(self._keep, batch, part, counted)
-            self._session.run(batch.tokens, [(at.site, partial(keep, at)) for at in self._best])
-
-    def _keep(
-        self,
-        batch: Batch,
-        part: _Part,
-        counted: Bool[Tensor, "batch pos"],
-        at: Located,
-        x: Float[Tensor, "batch pos unit"],
-    ) -> None:
-        activation = at.of(x)[..., 0].cpu().double()
+def _read_activations(session: Session, part: Prompts, units: list[Located], keep: _Keep) -> None:
+    def read(batch: Batch, at: Located, x: Float[Tensor, "batch pos unit"]) -> None:
+        activation, counted = at.of(x)[..., 0].cpu().double(), batch.mask.cpu().clone()
+        # At a BOS an activation is the same in every prompt, and often huge.
+        if (bos := session.vocabulary.bos_id) is not None:
+            counted[:, 0] &= batch.tokens[:, 0].cpu() != bos
         if not activation[counted].isfinite().all():
             raise InputError(
-                f"{at.place.label} of {self._session.name} is NaN or infinite on these prompts. "
+                f"{at.place.label} of {session.name} is NaN or infinite on these prompts. "
                 "Do its weights hold such values, or is dtype too narrow?"
             )
-        strength = activation.where(counted & (activation != 0), -math.inf)
-        self._best[at].add(batch, part, strength)
+        keep(at.place.label, batch, activation.where(counted & (activation != 0), -math.inf))
 
-    def columns(self) -> dict[str, object]:
-        by_label = {at.place.label: best.examples for at, best in self._best.items()}
-        if idle := [label for label, found in by_label.items() if not found]:
-            warn(f"These are never active on these prompts, and have no rows: {', '.join(idle)}.")
-        found = [each for examples in by_label.values() for each in examples]
-        measures = {"activation": np.array([-each.negated_strength for each in found])}
-        labels = np.array([label for label, examples in by_label.items() for _ in examples], object)
-        return _columns(found, measures, self._session.vocabulary) | {"label": labels}
+    for batch in session.batches(part, "Reading the corpus"):
+        session.run(batch.tokens, [(at.site, partial(read, batch, at)) for at in units])
 
 
-def _columns(
-    found: list[_Example], measures: Mapping[str, object], vocabulary: Vocabulary
-) -> dict[str, object]:
-    roles = [each.role for each in found]
-    return {
+def _columns(session: Session, best: dict[str, list[_Example]], is_head: bool) -> dict[str, object]:
+    found, vocabulary = [each for some in best.values() for each in some], session.vocabulary
+    columns = {
         "prompt_index": np.array([each.prompt_index for each in found], np.int64),
         "position": np.array([each.position for each in found], np.int64),
         **token_columns("token", [each.context[-1] for each in found], vocabulary),
-        **measures,
-        "context": np.array([vocabulary.text(each.context) for each in found], object),
-        **({"role": np.array(roles, object)} if any(roles) else {}),
     }
+    if is_head:
+        columns["attended_position"] = np.array([e.attended_position for e in found], np.int64)
+        columns |= token_columns("attended_token", [e.attended_id for e in found], vocabulary)
+    strengths = [-each.negated_strength for each in found]
+    columns["attention" if is_head else "activation"] = np.array(strengths)
+    columns["context"] = np.array([vocabulary.text(each.context) for each in found], object)
+    if any(roles := [each.role for each in found]):
+        columns["role"] = np.array(roles, object)
+    if not is_head:
+        columns["label"] = np.array([label for label, some in best.items() for _ in some], object)
+    return columns

@@ -101,19 +101,15 @@ class HeadScores(Recorder):
         wanted: list[str | torch.Tensor] = [*SCORES, *marks]
         self._targets: list[Targets] = [view.targets(each) for each in wanted]
         self._batch, self._rows = view.prompt_index, self._admit(view)
-        self._make_room(int(self._rows.max()) + 1)
+        if (lacking := int(self._rows.max()) + 1 - len(self._records)) > 0:
+            more = np.zeros(max(lacking, len(self._records)), self._records.dtype)
+            more["scores"] = np.nan
+            self._records = np.concatenate([self._records, more])
         queries = torch.stack([(each.count > 0).sum(1) for each in self._targets], dim=1)
         visible = torch.stack([each.visible for each in self._targets], dim=1).cpu().double()
         uniform = visible / (real_positions(view.mask).cpu()[:, None] + 1)
         self._records["queries"][self._rows] = self._queries = queries.cpu().numpy()
         self._records["chance"][self._rows] = (uniform.sum(2) / queries.cpu()).numpy()
-
-    def _make_room(self, count: int) -> None:
-        held = len(self._records)
-        if count > held:
-            more = np.zeros(max(count - held, held), self._records.dtype)
-            more["scores"] = np.nan
-            self._records = np.concatenate([self._records, more])
 
     def table(self, by_prompt: bool = False, *, by_step: bool = False) -> pd.DataFrame:
         """The scores so far.
@@ -140,7 +136,9 @@ class HeadScores(Recorder):
         # A model with no layers has no heads, and so a table with no rows.
         headless = getattr(self, "_layers", None) == []
         numbers = [] if headless else self._numbers()
-        scores, chance, queries = self._gather(numbers)
+        records = self._records[numbers]
+        self._warn_of_gaps(records["reached"], records["queries"])
+        scores, chance, queries = records["scores"], records["chance"], records["queries"]
         heads = [(layer, head) for layer in self._layers for head in range(self._n_heads)]
         if by_prompt:
             columns: dict[str, Any] = {
@@ -177,22 +175,15 @@ class HeadScores(Recorder):
             columns[f"{name}_n"] = count.ravel()
         return columns
 
-    def _gather(self, numbers: list[int]) -> tuple[Scores, np.ndarray, np.ndarray]:
-        records = self._records[numbers]
-        reached = records["reached"]
+    def _warn_of_gaps(self, reached: np.ndarray, queries: np.ndarray) -> None:
         if not reached.all():
             missed = [self._layers[column] for column in np.flatnonzero(~reached.all(0))]
             warn(
                 f"Some forward passes stopped before layers {missed}. Those layers' scores cover "
                 "fewer prompts (see the _n columns), and are NaN if there were none."
             )
-        self._warn_of_missing_scores(records["queries"])
-        return records["scores"], records["chance"], records["queries"]
-
-    def _warn_of_missing_scores(self, queries: np.ndarray) -> None:
-        lacking = dict(zip(self._names, (queries == 0).sum(0), strict=True))
-        counts = [f"{name} in {count}" for name, count in lacking.items() if count]
-        if counts:
+        lacking = zip(self._names, (queries == 0).sum(0), strict=True)
+        if counts := [f"{name} in {count}" for name, count in lacking if count]:
             warn(
                 f"Of {len(queries)} prompt(s), no query has a target for {', '.join(counts)}. Such "
                 "a prompt's score is NaN, and is left out of the mean. The induction and "

@@ -77,7 +77,7 @@ def composition_scores(
         terms.append(term.flatten())
 
     source, target = np.concatenate(pairs, axis=1).repeat(len(KINDS), axis=1)
-    score, baseline = torch.cat(scores).double(), weights.d_model**-0.5
+    score, baseline = torch.cat(scores).double(), session.stream.embedded.shape[-1] ** -0.5
     columns = {
         **{name: values[source] for name, values in head_columns(heads, "source_").items()},
         **{name: values[target] for name, values in head_columns(heads).items()},

@@ -72,8 +72,8 @@ class FoldedWeights:
         return weight, bias
 
     def written(self, x: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
-        """A write to the stream, without its mean if no reader of the stream can see that."""
-        return x - x.mean(-1, keepdim=True) if self._all_norms_centre else x
+        """A write to the stream. It loses its mean, in place, if no reader could see that."""
+        return x.sub_(x.mean(-1, keepdim=True)) if self._all_norms_centre else x
 
     @cached_property
     def _all_norms_centre(self) -> bool:
@@ -89,13 +89,9 @@ class FoldedWeights:
             raise InputError(f"The weights of {self.session.name} hold NaN or infinity in {name}.")
         return weight
 
-    @property
-    def d_model(self) -> int:
-        return self.session.stream.embedded.shape[-1]
-
     @cached_property
     def W_E(self) -> Float[Tensor, "d_vocab d_model"]:
-        return self._centre(self._embedded())
+        return self.written(self._embedded())
 
     @cached_property
     def W_pos(self) -> Float[Tensor, "n_ctx d_model"] | None:
@@ -149,7 +145,7 @@ class FoldedWeights:
             ]
             session.run_bare(tokens, hooks, shortcut=session.only(mlp.layer))
             rows += kept[written][:, 0].to(rows)
-        return self._centre(W_E)
+        return self.written(W_E)
 
     def normalized_tokens(self, norm: Norm) -> Float[Tensor, "d_vocab d_model"]:
         """Each embedding, divided by the scale that this norm gives it."""
@@ -176,10 +172,6 @@ class FoldedWeights:
             f"{self.session.name} {cause}, so its weights cannot be read as tables of tokens"
         )
 
-    def _centre(self, x: Float[Tensor, "d_vocab d_model"]) -> Float[Tensor, "d_vocab d_model"]:
-        """As `written`, but in place, since the embedding is large."""
-        return x.sub_(x.mean(-1, keepdim=True)) if self._all_norms_centre else x
-
     def _embedded(self) -> Float[Tensor, "d_vocab d_model"]:
         self.require_token_tables()
         ids = torch.arange(self.session.d_vocab, device=self.session.device)
@@ -200,13 +192,14 @@ class FoldedLayer:
 
     def __init__(self, weights: FoldedWeights, wiring: AttentionWiring) -> None:
         self._weights, self.wiring, self._name = weights, wiring, f"layer {wiring.layer}"
+        self._readers: dict[int, tuple[Reads, HeadBias]] = {}
 
-    W_Q = property(lambda self: self._queries[0])
-    b_Q = property(lambda self: self._queries[1])
-    W_K = property(lambda self: self._keys[0])
-    b_K = property(lambda self: self._keys[1])
-    W_V = property(lambda self: self._values[0])
-    b_V = property(lambda self: self._values[1])
+    W_Q = property(lambda self: self._folded(0)[0])
+    b_Q = property(lambda self: self._folded(0)[1])
+    W_K = property(lambda self: self._folded(1)[0])
+    b_K = property(lambda self: self._folded(1)[1])
+    W_V = property(lambda self: self._folded(2)[0])
+    b_V = property(lambda self: self._folded(2)[1])
 
     @cached_property
     def W_O(self) -> Float[Tensor, "head d_head d_model"]:
@@ -232,16 +225,6 @@ class FoldedLayer:
             return self.W_Q, self.W_K
         return self._unfolded(0)[0], self._unfolded(1)[0]
 
-    @cached_property
-    def _queries(self) -> tuple[Reads, HeadBias]:
-        _ = self.geometry  # Refuses if the score is not a product of queries and keys.
-        return self._weights.fold(*self._unfolded(0), self.wiring.norm)
-
-    @cached_property
-    def _keys(self) -> tuple[Reads, HeadBias]:
-        _ = self.geometry
-        return self._weights.fold(*self._unfolded(1), self.wiring.norm)
-
     def require_linear_values(self) -> None:
         """Refuse a layer that changes its values between their projection and the attention."""
         heads, wire = self.wiring.heads, self.wiring.wires[2]
@@ -253,10 +236,14 @@ class FoldedLayer:
             )
         _ = self.wiring.norm, self.wiring.projections  # Each refuses if it cannot be read.
 
-    @cached_property
-    def _values(self) -> tuple[Reads, HeadBias]:
-        self.require_linear_values()
-        return self._weights.fold(*self._unfolded(2), self.wiring.norm)
+    def _folded(self, index: int) -> tuple[Reads, HeadBias]:
+        if index not in self._readers:
+            if index == 2:
+                self.require_linear_values()
+            else:
+                _ = self.geometry  # Refuses if the score is not a product of queries and keys.
+            self._readers[index] = self._weights.fold(*self._unfolded(index), self.wiring.norm)
+        return self._readers[index]
 
     def _unfolded(self, index: int) -> tuple[Reads, HeadBias]:
         """Copies of the weight and bias of the queries (0), keys (1) or values (2)."""

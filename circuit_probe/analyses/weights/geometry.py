@@ -34,39 +34,42 @@ class Geometry:
         given = [wire.of(wiring.heads.projections[wire.projection].y) for wire in wires]
         met = [x.transpose(1, 2) for x in (sample.q, sample.k)]
         met[1] = met[1][:, :, :: met[1].shape[2] // given[1].shape[2]]
-        self._turns: list[Float[Tensor, "width pos d_head"]] | None = None
-        self._prescale, self.rotary = 1.0, False
+        basis = torch.eye(given[0].shape[-1]).to(given[0])
+        self._turns, prescale = [basis[:, None]] * 2, 1.0
         if any(differ(a, b, 1e-6) for a, b in zip(given, met, strict=True)):
             if given[0].shape[-1] != given[1].shape[-1]:
                 raise self._refusal("it normalises its queries and keys, or gates them")
-            basis = torch.eye(given[0].shape[-1]).to(given[0])
-            self._turns = turns = self.through(basis, given[0].shape[1])
+            self._turns = turns = self._through(basis, given[0].shape[1])
             for x, turn, real in zip(given, turns, met, strict=True):
                 if differ(torch.einsum("bphw,wpd->bphd", x, turn), real):
                     raise self._refusal("it normalises or clips its queries and keys")
             # Some models scale their queries first, which then shows in their turn.
-            self._prescale = float(turns[0][:, 0].norm() / turns[1][:, 0].norm())
-            self.rotary = differ(turns[0][:, -1], turns[0][:, 0], 1e-6)
-        self.scale = self._prescale * self._softmax_scale()
+            prescale = float(turns[0][:, 0].norm() / turns[1][:, 0].norm())
+        self.rotary = differ(self._turns[0][:, -1], self._turns[0][:, 0], 1e-6)
+        self.prescale, self.scale = prescale, prescale * self._softmax_scale()
 
     def turned(self, x: Float[Tensor, "... width"], kind: int, position: int) -> Tensor:
         """Queries (0) or keys (1) as they are at this position."""
-        if self._turns is None:
-            return x
-        turns = self._turns[kind]
-        if position < turns.shape[1]:
-            turn = turns[:, position]
+        return x @ self.turns(kind, position, position + 1)[:, 0].to(x)
+
+    def turns(self, kind: int, start: int, stop: int) -> Float[Tensor, "width pos d_head"]:
+        """Their turn at each of these positions; or just one, if it is the same at all."""
+        known = self._turns[kind]
+        if not self.rotary:
+            found = known[:, :1]
+        elif stop <= known.shape[1]:
+            found = known[:, start:stop]
         else:
             # A turn mixes coordinates only in pairs. So two vectors measure all of it: one with
             # the first coordinate of every pair, and one with the second.
-            mixes = (turns != 0).any(1)
+            mixes = (known != 0).any(1)
             linked = mixes.float() @ mixes.float().T > 0
             second = linked.tril(-1).any(1).long()
-            both = self.through(torch.stack([1 - second, second]).to(turns), position + 1)
-            turn = both[kind][second, -1] * mixes
-        return x @ (turn / (1 if kind else self._prescale)).to(x)
+            both = self._through(torch.stack([1 - second, second]).to(known), stop)
+            found = both[kind][second, start:] * mixes[:, None]
+        return found if kind else found / self.prescale
 
-    def through(self, vectors: Float[Tensor, "row width"], length: int) -> list[Tensor]:
+    def _through(self, vectors: Float[Tensor, "row width"], length: int) -> list[Tensor]:
         """Head 0's query and key at each position, when its projections give these vectors."""
         layer, kept = self._wiring.layer, Recording()
 

@@ -143,10 +143,8 @@ class _HeadCircuits:
 
     def best_sources(self, k: int) -> Int[Tensor, "k"]:
         """The score is a product, so a source's best is its best `qk` times its best `ov`."""
-        qk, ov = (
-            _row_maxima(self.keys, self.weighted_queries),
-            _row_maxima(self.values, self.outputs),
-        )
+        qk = _row_maxima(self.keys, self.weighted_queries)
+        ov = _row_maxima(self.values, self.outputs)
         scores, best = (qk * ov * self.prior).topk(k)
         return best[scores > 0]
 

@@ -40,6 +40,10 @@ class Call:
 CallReader = Callable[[tuple[Any, ...], dict[str, Any]], Call]
 
 
+def read_mask(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    return Call(mask=kwargs.get("attention_mask"))
+
+
 @dataclass
 class InlineHeads:
     """The weights of an attention that has no linear modules, as in TransformerLens.
@@ -97,7 +101,7 @@ class Adapter(ABC):
 
     def prepare(self, changes: Changes, dtype: torch.dtype) -> None:
         """Whatever the model needs for our own runs, beside eval mode and cast weights."""
-        return None
+        self.unfuse(changes)
 
     def unfuse(self, changes: Changes) -> None:
         """Turn off any fused path that would skip the model's own modules."""

@@ -10,18 +10,11 @@ from jaxtyping import Int
 from torch import Tensor, nn
 
 from circuit_probe.errors import UnsupportedModelError
-from circuit_probe.models.adapters.base import Adapter, Call, CallReader, InlineHeads
+from circuit_probe.models.adapters.base import Adapter, Call, CallReader, InlineHeads, read_mask
 from circuit_probe.models.hooks.changes import Changes
 from circuit_probe.models.hooks.stored_weights import stored_weight
 from circuit_probe.models.toys.layers import has_torch_hooks
-from circuit_probe.models.toys.transformer import AttentionOnlyTransformer
-
-PER_HEAD_FLAGS = {
-    "use_attn_result": ("hook_result",),
-    "use_split_qkv_input": ("hook_q_input", "hook_k_input", "hook_v_input"),
-    "use_attn_in": ("hook_attn_in",),
-}
-"""These copy the stream for each head, and change no result. They only serve these hook points."""
+from circuit_probe.models.toys.transformer import PER_HEAD_FLAGS, AttentionOnlyTransformer
 
 
 class HookedAdapter(Adapter):
@@ -46,12 +39,8 @@ class HookedAdapter(Adapter):
         return self.model(tokens, attention_mask=None if self._is_toy else torch.ones_like(tokens))
 
     def entries(self) -> list[tuple[nn.Module, CallReader]]:
-        found: list[tuple[nn.Module, CallReader]] = [
-            (self.model, partial(read_lens_call, self.model))
-        ]
-        for block in self.model.blocks[:1]:
-            found.append((block, lambda args, kwargs: Call(mask=kwargs.get("attention_mask"))))
-        return found
+        masks = [(block, read_mask) for block in self.model.blocks[:1]]
+        return [(self.model, partial(read_lens_call, self.model)), *masks]
 
     def prepare(self, changes: Changes, dtype: torch.dtype) -> None:
         # A HookedTransformer casts activations to the type that its config names.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +14,9 @@ from transformers.models.auto import modeling_auto
 
 from circuit_probe.errors import UnsupportedModelError, is_integer
 from circuit_probe.models.adapters.base import Adapter, Call, CallReader
-from circuit_probe.models.adapters.hooked import PER_HEAD_FLAGS, read_lens_call
+from circuit_probe.models.adapters.hooked import read_lens_call
 from circuit_probe.models.hooks.changes import Changes, has_hooks, this_thread
+from circuit_probe.models.toys.transformer import PER_HEAD_FLAGS
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
@@ -54,7 +56,9 @@ class TransformersAdapter(Adapter):
         super().__init__(model)
         network: Any = self.network
         self.name = network.config.name_or_path or type(network).__name__
-        self.embed, self.unembed = _embedding(network), network.get_output_embeddings()
+        with suppress(NotImplementedError, AttributeError):
+            self.embed = network.get_input_embeddings()
+        self.unembed = network.get_output_embeddings()
         self.gives_logits = self.unembed is not None
         if not (self.gives_logits and type(network).__name__.endswith("ForCausalLM")):
             check_causal(network.config, self.name)
@@ -142,13 +146,6 @@ class BridgeAdapter(TransformersAdapter):
 
     def entries(self) -> list[tuple[nn.Module, CallReader]]:
         return [(self.model, partial(read_lens_call, self.model)), *super().entries()]
-
-
-def _embedding(network: Any) -> nn.Module | None:
-    try:
-        return network.get_input_embeddings()
-    except (NotImplementedError, AttributeError):
-        return None
 
 
 def _has_soft_cap(config: PretrainedConfig) -> bool:

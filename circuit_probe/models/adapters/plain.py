@@ -18,7 +18,7 @@ from circuit_probe.errors import (
     is_integer,
     known_options,
 )
-from circuit_probe.models.adapters.base import TRIAL_LENGTH, Adapter, Call, CallReader
+from circuit_probe.models.adapters.base import TRIAL_LENGTH, Adapter, CallReader, read_mask
 from circuit_probe.models.hooks.changes import Changes
 from circuit_probe.models.hooks.device_memory import is_out_of_memory
 
@@ -113,10 +113,8 @@ class PlainAdapter(Adapter):
         holders = [self.model, *(getattr(self.model, n, None) for n in ("config", "cfg", "args"))]
         sizes = (getattr(holder, name, None) for holder in holders for name in _CONTEXT_FIELDS)
         self.n_ctx = parts.n_ctx or next(filter(is_integer, sizes), None)
-
-        self.remembered = all(
-            each is None for each in (self.blocks, self.embed, self.unembed, parts.logits)
-        )
+        named = (self.blocks, self.embed, self.unembed, parts.logits)
+        self.remembered = all(each is None for each in named)
 
     def call(self, tokens: Int[Tensor, "batch pos"]) -> Tensor:
         try:
@@ -139,10 +137,7 @@ class PlainAdapter(Adapter):
         return logits
 
     def entries(self) -> list[tuple[nn.Module, CallReader]]:
-        return [(self.model, lambda args, kwargs: Call(mask=kwargs.get("attention_mask")))]
-
-    def prepare(self, changes: Changes, dtype: torch.dtype) -> None:
-        self.unfuse(changes)
+        return [(self.model, read_mask)]
 
     def unfuse(self, changes: Changes) -> None:
         if any(isinstance(module, nn.MultiheadAttention) for module in self.modules):
@@ -157,7 +152,6 @@ class PlainAdapter(Adapter):
 
 def _no_fast_path(changes: Changes) -> None:
     """torch's own layers have a fused path that calls none of their parts."""
-    changes.later(
-        torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
-    )
-    torch.backends.mha.set_fastpath_enabled(False)
+    mha = torch.backends.mha
+    changes.later(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+    mha.set_fastpath_enabled(False)

@@ -133,13 +133,7 @@ class Dataflow(Mode):
     def node(self, tensor: Tensor | None) -> Node | None:
         return self._by_id.get(id(tensor), (None, None))[1]
 
-    def note(
-        self,
-        op: str,
-        result: Tensor,
-        parents: tuple[Node, ...],
-        constant: Tensor | float | None = None,
-    ) -> Node:
+    def _note(self, op: str, result: Tensor, parents: tuple[Node, ...], constant: Any) -> Node:
         node = Node(op, parents, result, self._visit, len(self.nodes), constant)
         self.nodes.append(node)
         self._by_id[id(result)] = (result, node)
@@ -164,6 +158,7 @@ class Dataflow(Mode):
             return result
         op = name.strip("_").removeprefix("r" if name in ("__radd__", "__rmul__") else "")
         op = {"iadd": "add", "imul": "mul", "truediv": "div"}.get(op, op)
+        op = op if kwargs.get("alpha", 1) == 1 else "other"
         constant = None
         # Keeping the other operand of a product would keep a float32 copy of a weight.
         elementwise = op in ("add", "mul") or (op == "div" and first is not None)
@@ -171,13 +166,11 @@ class Dataflow(Mode):
             constant = args[first is not None]
             constant = constant if isinstance(constant, Tensor | int | float) else None
         for output in outputs:
-            node = self.note(
-                "other" if kwargs.get("alpha", 1) != 1 else op, output, parents, constant
-            )
+            node = self._note(op, output, parents, constant)
             if any(output is each for each in given) and output._base is not None:
                 # Writing into a view changes the whole.
                 earlier = self.node(output._base)
-                self.note("write", output._base, (node, *([earlier] if earlier else [])))
+                self._note("write", output._base, (node, earlier) if earlier else (node,), None)
         return result
 
     def _enter(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:

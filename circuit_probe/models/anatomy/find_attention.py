@@ -17,7 +17,7 @@ from circuit_probe.models.anatomy.parts import Anatomy
 from circuit_probe.models.anatomy.trial_run import N_SHARED, TrialRun, differ
 from circuit_probe.models.hooks.attention import Attention, HeadVectors
 from circuit_probe.models.hooks.attention_hooks import AttentionLayer
-from circuit_probe.models.hooks.attention_recognition import Recogniser, version
+from circuit_probe.models.hooks.attention_recognition import Recogniser
 from circuit_probe.models.hooks.changes import Changes, Forward, own_forward, unwatched
 from circuit_probe.models.hooks.device_memory import is_out_of_memory
 from circuit_probe.models.hooks.module_io import first_tensor, input_of
@@ -63,14 +63,11 @@ def _fingerprint(trial: TrialRun) -> list[object]:
     key: list[object] = [adapter.n_ctx, adapter.remembered]
     # A causal mask may be a buffer.
     buffers = (b for module in modules for b in module._buffers.values() if b is not None)
-    key += [(id(b), b.is_inference() or version(b)) for b in buffers]
+    key += [(id(b), b.is_inference() or b._version) for b in buffers]
     key += [id(own_forward(module)) for module in modules]
     for owner in (*modules, *configs.values()):
-        key += [
-            id(owner),
-            type(owner),
-            *[v for v in vars(owner).values() if type(v) in _SETTING_TYPES],
-        ]
+        key += [id(owner), type(owner)]
+        key += [value for value in vars(owner).values() if type(value) in _SETTING_TYPES]
     return key
 
 
@@ -100,9 +97,8 @@ class _AttentionFinder(Recogniser):
         stack = [module for module, _ in self.stack[1:]]
         if not stack:
             raise self.trial.refusal("computes attention outside its modules")
-        self.attentions.append(
-            _AttentionCall(stack, self.n_products - self.stack[-1][1], attention)
-        )
+        product = self.n_products - self.stack[-1][1]
+        self.attentions.append(_AttentionCall(stack, product, attention))
         return z
 
     def _visit(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
@@ -170,9 +166,8 @@ class _AttentionFinder(Recogniser):
             return named
         for module, x, _ in self.calls if named is None else ():
             ids = () if x is None else (x.flatten(), x.transpose(0, -1).flatten())
-            if _has_matrix(module, False) and any(
-                self.tokens.flatten().equal(i.to(self.tokens.device)) for i in ids
-            ):
+            matches = (self.tokens.flatten().equal(each.to(self.tokens.device)) for each in ids)
+            if _has_matrix(module, False) and any(matches):
                 return module
         raise self.trial.refusal("has no module that was seen to embed the token ids", "embed")
 
@@ -202,14 +197,10 @@ class _AttentionFinder(Recogniser):
 
     def _n_ctx(self) -> int | None:
         """The size of a table in which positions are looked up."""
-        positions = torch.arange(self.tokens.shape[1])
+        positions = list(range(self.tokens.shape[1]))
         for module, x, _ in self.calls:
-            first = None if x is None else x.flatten()[: len(positions)]
-            if (
-                isinstance(module, nn.Embedding)
-                and first is not None
-                and first.cpu().equal(positions)
-            ):
+            first = [] if x is None else x.flatten()[: len(positions)].tolist()
+            if isinstance(module, nn.Embedding) and first == positions:
                 return module.num_embeddings
         return None
 
@@ -245,9 +236,8 @@ class _LayerFinder:
         if self.trial.adapter.blocks is None:
             return next(filter(self._fits, self._candidates()), None) or self._one_block_each()
         named = list(self.trial.adapter.blocks)
-        if [module for module in self.runs if module in named] != [
-            m for m in named if m in self.runs
-        ]:
+        as_run = [module for module in self.runs if module in named]
+        if as_run != [module for module in named if module in self.runs]:
             raise self.trial.refusal("does not run its layers in the order given", "blocks")
         return named
 

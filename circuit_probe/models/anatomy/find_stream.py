@@ -39,10 +39,8 @@ class Trace:
                 yield f"the stream is changed between layers {layer - 1} and {layer}"
             elif _from_outside(visit.result, visit.source, visit):
                 yield f"layer {layer} is given more than the stream"
-        last, logits = (
-            self.blocks[-1].result if self.blocks else None,
-            self.run.flow.node(self.run.logits),
-        )
+        last = self.blocks[-1].result if self.blocks else None
+        logits = self.run.flow.node(self.run.logits)
         if last and logits and _from_outside(logits, last, None):
             yield "its logits are made from more than the stream"
 
@@ -76,16 +74,12 @@ class Trace:
 
     def _has_gaps(self) -> bool:
         """Whether something acts on the stream between layers, as if one had been missed."""
-        visits = [
-            self.run.visits[block] for block in self.anatomy.blocks if block in self.run.visits
-        ]
+        visits = filter(None, map(self.run.visits.get, self.anatomy.blocks))
         return any(a.result is not b.source for a, b in pairwise(visits))
 
     def _ends(self, sublayers: list[Sublayer]) -> Stream:
         """Add what comes before the first layer and after the last, to make the `Stream`."""
-        unembed = (
-            None if self.anatomy.unembed is None else self.run.visits.get(self.anatomy.unembed)
-        )
+        unembed = next((v for m, v in self.run.visits.items() if m is self.anatomy.unembed), None)
         logits = self.run.flow.node(self.run.logits)
         assert logits is not None
         last = self.blocks[-1].result if self.blocks else self._last_without_layers(unembed)

@@ -7,9 +7,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +20,10 @@ from circuit_probe.models.anatomy.trial_run import differ
 from circuit_probe.models.hooks.attention_hooks import Stop
 from circuit_probe.models.hooks.changes import Changes
 from circuit_probe.models.hooks.module_io import at_input, at_output, input_of, replaced
+
+_Sources = set[Node | None]
+"""The nodes at which a sublayer reads the stream: after its norm, if it has one."""
+_Projected = tuple[Heads, Node | None] | None
 
 
 class NoStream(Exception):
@@ -57,9 +60,8 @@ class BlockSplitter:
         order = [node for node, _ in writes]
         found = [self._sublayer(node, gain, order, n_earlier) for node, gain in writes]
         kinds = [each.kind for each in found]
-        if len(set(kinds)) < len(kinds) or ("attention" in kinds) != (
-            self.layer in self.trace.samples
-        ):
+        attends = self.layer in self.trace.samples
+        if len(set(kinds)) < len(kinds) or ("attention" in kinds) != attends:
             raise NoStream(f"layer {self.layer} has writes of the kinds {', '.join(kinds)}")
         return found
 
@@ -114,9 +116,7 @@ class BlockSplitter:
             *([reader.module for reader in readers], writer.module, gain),
         )
         if attends:
-            found.heads = _HeadFinder(self.trace, self.layer, self.visit, sources).heads(
-                write, gain, body, self.states
-            )
+            found.heads = self._heads(write, gain, body, sources)
             if found.heads is not None and not self.trace.trial.adapter.inline_heads(self.layer):
                 parts = [*found.heads.projections, found.heads.output]
                 found.units = [each.module for each in parts]
@@ -131,9 +131,7 @@ class BlockSplitter:
         """Whether a module makes some of the body. A hook point, which only passes on, does not."""
         return any(v.result in body and v.result is not v.source for v in visit.all())
 
-    def _down_projection(
-        self, body: set[Node], write: Node, sources: set[Node | None]
-    ) -> Part | None:
+    def _down_projection(self, body: set[Node], write: Node, sources: _Sources) -> Part | None:
         """The last projection, if all that the MLP writes goes through it."""
         visits = [v for v in self.visit.all() if v.result in body and self.trace.takes_tokens(v)]
         ends = [
@@ -185,56 +183,40 @@ class BlockSplitter:
             self.trace.mixes[key] = differ(writes[0][1:], before[1:], 1e-5)
         return self.trace.mixes[key]
 
-
-@dataclass
-class _HeadFinder:
-    """Looks in one block, whose attention reads the stream at the nodes `sources`."""
-
-    trace: TracedRun
-    layer: int
-    block: Visit
-    sources: set[Node | None]
-
-    def heads(
-        self, write: Node, gain: float, body: set[Node], states: Iterable[Node]
-    ) -> Heads | None:
-        """The heads behind `write`, or `None` if it is not a sum over heads.
-
-        `body` holds the nodes from the stream, whose values are `states`, up to `write`.
-        """
+    def _heads(self, write: Node, gain: float, body: set[Node], sources: _Sources) -> Heads | None:
+        """The heads behind `write`, or `None` if it is not a sum over heads."""
         attention = self.trace.visits[self.trace.anatomy.attention[self.layer].module]
         inline = self.trace.trial.adapter.inline_heads(self.layer)
-        found = (
-            self._inline(attention, inline) if inline else self._modular(attention, body, states)
-        )
+        if inline:
+            found = self._inline(attention, inline, sources)
+        else:
+            found = self._modular(attention, body, sources)
         if found is None:
             return None
         (heads, projected), (last, factor) = found, scaled(write)
         if last is not projected:
-            norms = [v for v in self.block.all() if v.source is projected and v.result is last]
+            norms = [v for v in self.visit.all() if v.source is projected and v.result is last]
             if not norms or norms[0].has_matrix:
                 return None
             heads.after = part(norms[0])
         heads.gain = gain * factor
         return heads
 
-    def _inline(self, attention: Visit, inline: InlineHeads) -> tuple[Heads, Node | None]:
+    def _inline(self, attention: Visit, inline: InlineHeads, sources: _Sources) -> _Projected:
         """The heads and their projected output, where the attention holds its own weights."""
-        norms = (part(visit).y for visit in self.block.all() if visit.result in self.sources)
-        normed, visits = next(norms, part(self.block).x), self.trace.visits
+        norms = (part(visit).y for visit in self.visit.all() if visit.result in sources)
+        normed, visits = next(norms, part(self.visit).x), self.trace.visits
         inputs = [Part(m, normed, part(visits[m]).y.flatten(2)) for m, _, _ in inline.projections]
         z, sample = self.trace.z_values[self.layer], self.trace.samples[self.layer]
         output = Part(inline.output[0], z.flatten(2), part(attention).y)
         return Heads(inputs, output, None, 1.0, attention.module, False, sample), attention.result
 
-    def _modular(
-        self, attention: Visit, body: set[Node], states: Iterable[Node]
-    ) -> tuple[Heads, Node | None] | None:
+    def _modular(self, attention: Visit, body: set[Node], sources: _Sources) -> _Projected:
         """The same, where each projection is a module."""
         trace = self.trace
         z, values = trace.z[self.layer], trace.z_values[self.layer]
-        later = {n for n in body if n.order >= z.order and z in n.ancestors([z, *states])}
-        outputs = self.block.outermost(lambda v: v.has_matrix and v.source in later)
+        later = {n for n in body if n.order >= z.order and z in n.ancestors([z, *self.states])}
+        outputs = self.visit.outermost(lambda v: v.has_matrix and v.source in later)
         if len(outputs) != 1 or not trace.takes_tokens(outputs[0]):
             return None
         output, source = part(outputs[0]), outputs[0].source
@@ -245,8 +227,8 @@ class _HeadFinder:
             return None
 
         earlier, whole = body - later, attention
-        inputs = self.block.outermost(
-            lambda v: v.has_matrix and v.source in self.sources and v.result in earlier
+        inputs = self.visit.outermost(
+            lambda v: v.has_matrix and v.source in sources and v.result in earlier
         )
         inputs = inputs if all(map(trace.takes_tokens, inputs)) else []
         while whole.outer is not None and not all(map(whole.holds, inputs)):

@@ -91,10 +91,9 @@ class Attention(ABC):
     def _gather(self, pairs: Pairs) -> Float[Tensor, "pair head"]:
         """The attention on just these pairs of a query and a key, with no pattern built."""
 
-    def _narrowed(self, heads: list[int]) -> dict[str, HeadVectors]:
+    def _narrowed(self, heads: list[int]) -> tuple[HeadVectors, ...]:
         n = self.shape[1]
-        parts = {"q": self.q, "k": self.k, "v": self.v}
-        return {name: x[:, [h * x.shape[1] // n for h in heads]] for name, x in parts.items()}
+        return tuple(x[:, [h * x.shape[1] // n for h in heads]] for x in (self.q, self.k, self.v))
 
 
 @dataclass
@@ -116,7 +115,7 @@ class FusedAttention(Attention):
         if mask is not None and mask.shape[1] > 1:
             mask = mask[:, heads]
         logsumexp = None if self.logsumexp is None else self.logsumexp[:, heads]
-        q, k, v = self._narrowed(heads).values()
+        q, k, v = self._narrowed(heads)
         return FusedAttention(q, k, v, mask, self.causal, self.scale, logsumexp)
 
     def with_keys_of(self, other: Attention, heads: list[int]) -> Attention:
@@ -143,9 +142,8 @@ class FusedAttention(Attention):
         return self.softmax(self.q[:, :, start:stop].float() @ k.float().mT, start)
 
     def _can_gather(self) -> bool:
-        return self.logsumexp is not None and bool(
-            self.logsumexp.abs().max() <= _LARGEST_SAFE_SCORE
-        )
+        sums = self.logsumexp
+        return sums is not None and bool(sums.abs().max() <= _LARGEST_SAFE_SCORE)
 
     def _gather(self, pairs: Pairs) -> Float[Tensor, "pair head"]:
         assert self.logsumexp is not None
@@ -176,7 +174,7 @@ class ExplicitAttention(Attention):
         return self.finite_rows
 
     def of_heads(self, heads: list[int]) -> Attention:
-        q, k, v = self._narrowed(heads).values()
+        q, k, v = self._narrowed(heads)
         return replace(self, q=q, k=k, v=v, weights=self.weights[:, heads])
 
     def with_keys_of(self, other: Attention, heads: list[int]) -> Attention:

@@ -60,6 +60,7 @@ class _Watcher(Recogniser):
     ) -> None:
         super().__init__()
         self.layer, self.forward, self.hooks = layer, forward, hooks
+        self.with_keys = partial(_with_keys, layer, forward)
         self._pieces: list[dict[str, Tensor]] = [{}]
         self._edits: dict[str, Tensor] = {}
 
@@ -77,7 +78,7 @@ class _Watcher(Recogniser):
         q, k, v, pattern = (self._gathered(kind).detach() for kind in KINDS[:4])
         finite = pattern.isfinite().all(3).all(1)
         self._call_hooks("output", self._gathered("z"))
-        self._call_hooks("view", ExplicitAttention(q, k, v, pattern, finite, self.rerun()))
+        self._call_hooks("view", ExplicitAttention(q, k, v, pattern, finite, self.with_keys))
         return result
 
     def _run_once(self) -> Any:
@@ -135,9 +136,6 @@ class _Watcher(Recogniser):
             self._call_hooks("output", z)
             self._call_hooks("view", attention)
         return z
-
-    def rerun(self) -> Callable[[HeadVectors], Attention]:
-        return partial(_with_keys, self.layer, self.forward)
 
     def _gathered(self, kind: str) -> HeadVectors:
         return torch.cat([piece[kind] for piece in self._pieces[:-1]], dim=1)

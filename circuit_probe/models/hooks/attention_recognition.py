@@ -41,6 +41,9 @@ class Recogniser(Mode):
     head, pos, ·]` with one head for each query head. `found` gets the finished attention.
     """
 
+    with_keys: Any = None
+    """Runs the attention again with other keys, where that can be done."""
+
     def __init__(self) -> None:
         super().__init__()
         self.n_products = 0
@@ -69,9 +72,6 @@ class Recogniser(Mode):
         """Whether heads that share a key are laid out as positions, as in a cached step."""
         return False
 
-    def rerun(self) -> Any:
-        return None
-
     def handle(self, func: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func is F.scaled_dot_product_attention:
             return self._fused(*args, **kwargs)
@@ -81,11 +81,10 @@ class Recogniser(Mode):
             options = dict(kwargs)
             a, b = (*args[1:], *(options.pop(k) for k in ("batch1", "batch2") if k in options))
             return self._product(lambda a, b: func(args[0], a, b, **options), a, b)
-        if (
-            func is torch.einsum
-            and (product := _as_product(partial(self._product, torch.matmul), *args)) is not None
-        ):
-            return product
+        if func is torch.einsum:
+            product = _as_product(partial(self._product, torch.matmul), *args)
+            if product is not None:
+                return product
         if func is F.multi_head_attention_forward:
             with self:
                 return _with_visible_body(func)(*args, **kwargs)
@@ -94,7 +93,7 @@ class Recogniser(Mode):
             if result.ndim >= 3 and result.shape[-2] == self._operands[0].shape[-2]:
                 self._softmax = (args[0] if args else kwargs["input"], result)
         elif func is F.dropout and args and result is not args[0] and not result.is_inference():
-            self._dropout = (args[0], result, version(result))
+            self._dropout = (args[0], result, result._version)
         return result
 
     def _edited(self, kind: str, x: Tensor, n_heads: int) -> Tensor:
@@ -126,7 +125,7 @@ class Recogniser(Mode):
         z = multiply(pattern, values)
         if self._dropout is not None and self._dropout[1] is pattern:
             # Passes see the pattern before dropout, unless a hook has since edited it in place.
-            pattern = self._dropout[0] if version(pattern) == self._dropout[2] else pattern
+            pattern = self._dropout[0] if pattern._version == self._dropout[2] else pattern
 
         # TransformerLens replaces a row of NaN by zeros, which is right only if all its keys were
         # masked. A NaN that a hook writes later shows in the heads' outputs.
@@ -135,7 +134,7 @@ class Recogniser(Mode):
             finite |= scores.isneginf().all(-1, keepdim=True)
         finite = self.by_head(finite)[..., 0] & self.by_head(z.detach())[..., 0].isfinite()
         q, k, v, weights = (self.by_head(x.detach()) for x in (q, k, values, pattern))
-        attention = ExplicitAttention(q, k, v, weights, finite.all(1), self.rerun())
+        attention = ExplicitAttention(q, k, v, weights, finite.all(1), self.with_keys)
         return self.found(attention, self.by_head(z)).reshape(z.shape)
 
     def _fused(
@@ -152,10 +151,8 @@ class Recogniser(Mode):
             if attn_mask is not None and attn_mask.shape[-3:-1].numel() > 1:
                 attn_mask = _unfolded(attn_mask.expand(*query.shape[:3], -1))
             options["enable_gqa"] = True
-            z = self._fused(
-                _unfolded(query), key, value, attn_mask, dropout_p, is_causal, **options
-            )
-            return z.reshape(*query.shape[:3], -1)
+            rest = (key, value, attn_mask, dropout_p, is_causal)
+            return self._fused(_unfolded(query), *rest, **options).reshape(*query.shape[:3], -1)
         n_heads = self.by_head(query).shape[1]
         query = self._edited("query", query, n_heads)
         key, value = self._edited("key", key, n_heads), self._edited("value", value, n_heads)
@@ -178,7 +175,7 @@ class Recogniser(Mode):
             pattern = self.edit("pattern", live.softmax(q @ per_query_head(k, n_heads).mT))
             outputs = pattern @ per_query_head(v, n_heads)
             parts = (attention.q, attention.k, attention.v, pattern.detach())
-            attention = ExplicitAttention(*parts, attention.finite(), self.rerun())
+            attention = ExplicitAttention(*parts, attention.finite(), self.with_keys)
         elif z.requires_grad and this_thread.own_run and not dropout_p:
             outputs = with_exact_gradients(live, outputs)
         return self.found(attention, outputs).reshape(z.shape)
@@ -189,14 +186,7 @@ def _unfolded(x: Tensor) -> Tensor:
     return x.flatten(1, 2)[:, :, None]
 
 
-def version(x: Tensor) -> int:
-    """How often a tensor has been written to in place."""
-    return getattr(x, "_version", 0)
-
-
-def _as_product(
-    multiply: Callable[[Tensor, Tensor], Tensor], equation: Any, *operands: Any
-) -> Tensor | None:
+def _as_product(multiply: _Multiply, equation: Any, *operands: Any) -> Tensor | None:
     """Compute an einsum by `multiply` if it is one batched matrix product, or else give `None`."""
     operands = operands[0] if operands and not isinstance(operands[0], Tensor) else operands
     equation = str(equation).replace(" ", "")

@@ -107,9 +107,9 @@ def no_autocast(changes: Changes) -> None:
             torch.set_autocast_enabled(device, False)
 
 
+@unwatched()
 def _as_stored(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    with unwatched():
-        return forward(*args, **kwargs)
+    return forward(*args, **kwargs)
 
 
 def _fetch(module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:

@@ -1,70 +1,85 @@
-"""From a file of tensors and a config to an attention-only model."""
+"""Putting an attention-only model together: its tensors, its config and its tokenizer."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from circuit_probe.errors import InputError, UnsupportedModelError
-from circuit_probe.inputs.files.text import read_json_object
-from circuit_probe.models.loading.state_files import WEIGHT_SUFFIXES
-from circuit_probe.models.toys.config import ModelConfig, attention_window
+from circuit_probe.inputs.files.text import check_format_version, read_json_object
+from circuit_probe.models.loading import classic, hub, saved
+from circuit_probe.models.loading.sources import Source
+from circuit_probe.models.loading.state_files import config_in, state_in
+from circuit_probe.models.toys.config import ModelConfig, merge_fields
 from circuit_probe.models.toys.layers import rotary_turn
 from circuit_probe.models.toys.transformer import AttentionOnlyTransformer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # TransformerLens saves these too: its buffers, and the norm before an MLP that is not there.
 _UNUSED = re.compile(r"blocks\.\d+\.(attn\.(mask|IGNORE|rotary_sin|rotary_cos)|ln2\.[wb])")
 _BIASES = (".b_U", ".b_Q", ".b_K", ".b_V", ".b_O")
-_NOT_WEIGHTS = re.compile(r"optim|schedul|scaler|rng_state|training_args")
-_STEP = re.compile(
-    r"(?:^|/)checkpoints/[^/.][^/]*_(\d+)\.(?:pth|pt|safetensors)$|^checkpoint-(\d+)$"
-)
 _MAX_WIDTH = 2**24
 """Far past any real model, so a larger size in a config is a mistake."""
 
 
-def checkpoint_steps(names: Iterable[str], source: str) -> dict[int, str]:
-    """The files `checkpoints/*_N.*` and the Trainer's folders `checkpoint-N`, by step."""
-    steps: dict[int, str] = {}
-    for name in sorted(names):
-        match = _STEP.search(name)
-        if match and steps.setdefault(step := int(match[1] or match[2]), name) != name:
-            raise InputError(
-                f"{source} has two checkpoints of step {step}: {steps[step]} and {name}. Move one "
-                "away."
-            )
-    return dict(sorted(steps.items()))
-
-
-def choose_weights(names: list[str], step: int | None, source: str) -> str:
-    """Of a folder's files, the one that holds this step's weights, or the final ones."""
-    steps = checkpoint_steps(names, source)
-    listed = list(map(str, steps))
-    listed = listed if len(listed) <= 12 else [*listed[:6], "…", *listed[-5:]]
-    hint = f"Its steps are {', '.join(listed)}." if steps else "It has no checkpoints."
-    if step is not None:
-        if step not in steps:
-            raise InputError(f"{source} has no checkpoint of step {step}. {hint}")
-        return steps[step]
-    top = [name for name in names if "/" not in name and name.endswith(WEIGHT_SUFFIXES)]
-    top = [name for name in top if not _NOT_WEIGHTS.match(name)]
-    top = top or [name for name in names if name.endswith("final.pth")]
-    final = [name for name in top if name.endswith("final.pth") or name == "model.safetensors"]
-    if len(final or top) > 1:
-        raise InputError(f"{source} has several weight files, {final or top}. Pass one of them.")
-    if not top:
+def open_checkpoint(
+    content: object, source: Source, config: object, tokenizer: PreTrainedTokenizerBase | None
+) -> AttentionOnlyTransformer:
+    """Build the model from a weight file's `content`, with any config and tokenizer given."""
+    where = str(source.weights or source.name)
+    if config is None and source.config is None and config_in(content) is None:
         raise InputError(
-            f"{source} has no final weights (model.safetensors or *final.pth). {hint}"
-            + (" Pass step=." if steps else "")
+            f"No config describes {where}. Pass config= (--config) with HookedTransformerConfig's "
+            "fields, normalization_type and positional_embedding_type among them."
         )
-    return (final or top)[0]
+    origin = source.config if config is None else config
+    fields = {} if origin is None else read_fields(origin)
+    if "format_version" in fields:
+        check_format_version(source.config or where, fields["format_version"], saved.FORMAT_VERSION)
+    try:
+        if config is None:
+            fields = _stored_fields(fields, config_in(content), source)
+        elif "normalization" in fields:
+            fields = classic.with_positions(fields)
+        cfg = ModelConfig.from_fields(fields)
+    except InputError as error:
+        named = origin if isinstance(origin, str | Path) else f"The config of {where}"
+        raise type(error)(f"{named}: {error}") from error
+
+    model = _build(state_in(content, where), cfg, where)
+    if source.folder is not None:
+        model.token_frequencies = saved.read_frequencies(source.folder, cfg.d_vocab)
+    if tokenizer is None and source.folder is not None:
+        tokenizer = saved.read_tokenizer(source.folder, cfg)
+    if tokenizer is None and cfg.tokenizer_name:
+        tokenizer = hub.optional_tokenizer(cfg.tokenizer_name)
+    model.tokenizer = tokenizer
+    if source.weights is not None:
+        cfg.model_name = source.name
+        model.revision = source.label
+    return model
+
+
+def _stored_fields(
+    beside: dict[str, Any], inside: dict[str, Any] | None, source: Source
+) -> dict[str, Any]:
+    """The config, from the file `beside` the weights and from one saved `inside` their file."""
+    if source.commit is not None and classic.repository_of(source.name):
+        return classic.published_fields(beside)
+    fields = beside if inside is None else merge_fields(inside, beside)
+    is_classic = source.whole_folder or "normalization" in beside
+    if is_classic and source.config is not None and "format_version" not in beside:
+        return classic.with_positions(fields)
+    return fields
 
 
 def read_fields(config: object) -> dict[str, Any]:
@@ -78,9 +93,7 @@ def read_fields(config: object) -> dict[str, Any]:
     raise InputError(f"config is {config!r}, but must be a dict, a config object or a JSON path.")
 
 
-def build_model(
-    state: dict[str, Tensor], cfg: ModelConfig, source: str
-) -> AttentionOnlyTransformer:
+def _build(state: dict[str, Tensor], cfg: ModelConfig, source: str) -> AttentionOnlyTransformer:
     """Every shape is checked against the config before anything is allocated."""
     if any(".mlp." in name for name in state):
         raise UnsupportedModelError(
@@ -140,7 +153,7 @@ def _check_buffers(state: Mapping[str, Tensor], cfg: ModelConfig, source: str) -
     for layer in range(cfg.n_layers):
         mask = state.get(f"blocks.{layer}.attn.mask")
         if mask is not None and mask.ndim == 2 and mask.numel():
-            window = attention_window(cfg, layer) or len(mask)
+            window = cfg.window(layer) or len(mask)
             if int((mask[-1] != 0).sum()) != min(window, len(mask)):
                 raise InputError(
                     f"In {source}, the mask of layer {layer} disagrees with the config. Check "
@@ -148,8 +161,7 @@ def _check_buffers(state: Mapping[str, Tensor], cfg: ModelConfig, source: str) -
                 )
         sin = state.get(f"blocks.{layer}.attn.rotary_sin")
         if sin is not None and cfg.rotary_dim and sin.ndim == 2 and len(sin) > 1:
-            turn = (cfg.rotary_dim, cfg.rotary_base, cfg.rotary_adjacent_pairs)
-            ours = rotary_turn(torch.tensor(1), *turn)[1]
+            ours = rotary_turn(torch.tensor(1), cfg)[1]
             if sin[1].shape != ours.shape or not torch.allclose(sin[1].cpu().float(), ours, 0.02):
                 raise InputError(
                     f"In {source}, the rotary table of layer {layer} disagrees with the config. "

@@ -38,5 +38,10 @@ def published_fields(config: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("normalization_type", "normalization"):
         if name in config:
             fields["normalization_type"] = config[name]
-    positions = "shortformer" if config.get("shortformer_pos") else "standard"
-    return fields | {"positional_embedding_type": positions}
+    return with_positions(fields | {"shortformer_pos": config.get("shortformer_pos")})
+
+
+def with_positions(fields: dict[str, Any]) -> dict[str, Any]:
+    """In a toy's folder, a config that names no positions means standard ones."""
+    kind = "shortformer" if fields.get("shortformer_pos") else "standard"
+    return {"positional_embedding_type": kind} | fields

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -21,7 +21,9 @@ from circuit_probe.argument_types import TokenizerLike
 from circuit_probe.errors import InputError, is_integer, warn
 from circuit_probe.inputs.files.atomic import user_path
 from circuit_probe.inputs.files.text import read_json_object
+from circuit_probe.models.adapters.huggingface import check_causal
 from circuit_probe.models.loading.fetching import check_access, explained
+from circuit_probe.models.loading.sources import Source
 from circuit_probe.models.loading.state_files import unwrapped_state
 from circuit_probe.progress import track
 
@@ -39,29 +41,11 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.tx
 _tokenizers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _revisions: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
 
-
 DeviceMap = str | Mapping[str, int | str | torch.device]
 """A device for each module, by name, or one of accelerate's strategies for choosing them."""
 
 
-class Placement(NamedTuple):
-    dtype: torch.dtype | None
-    """`None` keeps the type that the weights were saved in."""
-    device_map: DeviceMap | None
-
-    @property
-    def may_spill(self) -> bool:
-        return isinstance(self.device_map, str) or "disk" in dict(self.device_map or {}).values()
-
-
-def load_config(source: str, revision: str | None) -> PretrainedConfig:
-    with explained(f"the config of {source}"):
-        return transformers.AutoConfig.from_pretrained(
-            source, revision=revision, trust_remote_code=False
-        )
-
-
-def check_size(config: Path, *, local: bool) -> None:
+def _check_size(config: Path, *, local: bool) -> None:
     """Refuse a config that asks for far more than its files hold, before anything is built."""
     fields = read_json_object(config)
     fields |= fields.get("text_config") or {}
@@ -87,24 +71,32 @@ def check_size(config: Path, *, local: bool) -> None:
 
 
 def load_model(
-    source: str, config: PretrainedConfig, revision: str | None, placement: Placement
+    source: Source, dtype: torch.dtype | None, device_map: DeviceMap | None
 ) -> PreTrainedModel:
+    """A `dtype` of `None` keeps the type that the weights were saved in."""
+    assert source.config is not None
+    _check_size(source.config, local=source.commit is None)
+    name, which = source.name, {"revision": source.revision, "trust_remote_code": False}
+    with explained(f"the config of {name}"):
+        config = transformers.AutoConfig.from_pretrained(name, **which)
+    check_causal(config, name)
     try:
-        return _read_model(source, config, placement, revision=revision, trust_remote_code=False)
+        return _read_model(name, config, dtype, device_map, **which)
     except InputError:
-        check_access(source, "model.safetensors", revision)
-        if not (state := unwrapped_state(Path(source))):
+        check_access(name, "model.safetensors", source.revision)
+        if not (state := unwrapped_state(Path(name))):
             raise
-    model = _read_model(source, config, placement, state_dict=state)
-    model.name_or_path = model.config.name_or_path = source
+    model = _read_model(name, config, dtype, device_map, state_dict=state)
+    model.name_or_path = model.config.name_or_path = name
     return model
 
 
 def _read_model(
-    source: str, config: PretrainedConfig, placement: Placement, **options: Any
+    source: str, config: PretrainedConfig, dtype: object, device_map: Any, **options: Any
 ) -> PreTrainedModel:
     # accelerate needs a folder for the weights that it sends to the disk.
-    spill = TemporaryDirectory(prefix="circuit-probe-") if placement.may_spill else None
+    may_spill = isinstance(device_map, str) or "disk" in dict(device_map or {}).values()
+    spill = TemporaryDirectory(prefix="circuit-probe-") if may_spill else None
     old = int(transformers.__version__.split(".")[0]) < 5
     with explained(f"the weights of {source}"), torch.random.fork_rng(devices=[]), _with_our_bar():
         kind = transformers.AutoModelForCausalLM
@@ -118,8 +110,8 @@ def _read_model(
             ignore_mismatched_sizes=True,
             # The fused kernel has no soft cap, and would drop it or fail.
             attn_implementation="eager" if getattr(config, "attn_logit_softcapping", 0) else None,
-            **{"torch_dtype" if old else "dtype": placement.dtype or "auto"},
-            device_map=placement.device_map,
+            **{"torch_dtype" if old else "dtype": dtype or "auto"},
+            device_map=device_map,
             offload_folder=spill and spill.name,
             **options,
         )
@@ -136,16 +128,15 @@ def _read_model(
     return model
 
 
-def remember_revision(network: PreTrainedModel, revision: str | None) -> None:
-    _revisions[network] = revision
+def remember(network: PreTrainedModel, tokenizer: Any, revision: str | None) -> None:
+    _tokenizers[network], _revisions[network] = tokenizer, revision
 
 
 def revision_of(network: PreTrainedModel) -> str | None:
     """The commit that a model was loaded from. Before version 5, transformers recorded it."""
     if network not in _revisions:
-        _revisions[network] = getattr(network.config, "_commit_hash", None) or _cached_commit(
-            network
-        )
+        recorded = getattr(network.config, "_commit_hash", None)
+        _revisions[network] = recorded or _cached_commit(network)
     return _revisions[network]
 
 
@@ -155,7 +146,7 @@ def as_tokenizer(
     """A tokenizer object, from one, or from a name or folder."""
     if isinstance(given, str | os.PathLike):
         given = user_path(given) if os.fspath(given).startswith("~") else given
-        if Path(given).is_dir() and not has_tokenizer(Path(given)):
+        if _lacks_tokenizer(Path(given)):
             raise InputError(f"The folder {given} holds no tokenizer.")
         with explained(f"the tokenizer {given}"):
             if file := _lone_file(Path(given)):
@@ -184,14 +175,14 @@ def _lone_file(path: Path) -> Path | None:
     return None if named else _lone_file(path / "tokenizer.json")
 
 
-def has_tokenizer(folder: Path) -> bool:
+def _lacks_tokenizer(folder: Path) -> bool:
     # Given a folder without one, transformers makes up an empty tokenizer.
-    return any((folder / name).exists() for name in _TOKENIZER_FILES)
+    return folder.is_dir() and not any((folder / name).exists() for name in _TOKENIZER_FILES)
 
 
 def optional_tokenizer(source: str, revision: str | None = None) -> PreTrainedTokenizerBase | None:
     """The tokenizer under this name, or `None`, with a warning if it could not be fetched."""
-    if not source or (Path(source).is_dir() and not has_tokenizer(Path(source))):
+    if not source or _lacks_tokenizer(Path(source)):
         return None
     try:
         tokenizer = as_tokenizer(source, revision)
@@ -201,10 +192,6 @@ def optional_tokenizer(source: str, revision: str | None = None) -> PreTrainedTo
     except InputError as error:
         warn(f"{error} Going on without: only ids can be scored, and any id may be drawn.")
     return None
-
-
-def remember_tokenizer(network: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
-    _tokenizers[network] = tokenizer
 
 
 def tokenizer_of(network: PreTrainedModel) -> PreTrainedTokenizerBase | None:

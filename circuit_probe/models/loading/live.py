@@ -57,9 +57,8 @@ class Subject:
 
     def vocabulary(self, size: int) -> Vocabulary:
         adapter, tokenizer = self.adapter, self.tokenizer
-        if tokenizer is None and hasattr(
-            own := getattr(adapter.model, "tokenizer", None), "all_special_ids"
-        ):
+        own = getattr(adapter.model, "tokenizer", None)
+        if tokenizer is None and hasattr(own, "all_special_ids"):
             tokenizer = own
         guessed = tokenizer is None and type(adapter) is TransformersAdapter
         if guessed:

@@ -9,24 +9,17 @@ from typing import Any
 import torch
 
 from circuit_probe.argument_types import DtypeLike, TokenizerLike
-from circuit_probe.errors import (
-    InputError,
-    UnsupportedModelError,
-    check_integer,
-    first_line,
-    known_options,
-)
+from circuit_probe.errors import InputError, UnsupportedModelError, first_line, known_options
 from circuit_probe.inputs.files.atomic import PathLike, user_path, visible_files
 from circuit_probe.models import toys
-from circuit_probe.models.adapters.huggingface import check_causal
 from circuit_probe.models.adapters.plain import NamedParts
 from circuit_probe.models.adapters.selection import adapter_for, is_live
 from circuit_probe.models.dictionaries.dictionary import ModelWithFeatures
 from circuit_probe.models.hooks.precision import parse_dtype
 from circuit_probe.models.loading import hub, peft_folders, saved
-from circuit_probe.models.loading.attention_only import open_checkpoint
+from circuit_probe.models.loading.checkpoints import open_checkpoint
 from circuit_probe.models.loading.hub import DeviceMap
-from circuit_probe.models.loading.sources import Source, locate
+from circuit_probe.models.loading.sources import Source, find_source, refuse_options
 from circuit_probe.models.loading.state_files import read_tensors
 from circuit_probe.models.toys.transformer import AttentionOnlyTransformer
 from circuit_probe.models.toys.wired import build_wired
@@ -78,7 +71,7 @@ def load(
     """
     options = {"config": config, "step": step, "revision": revision, "device_map": device_map}
     if is_live(source):
-        _refuse_options("a live model, which comes back untouched", options)
+        refuse_options("a live model, which comes back untouched", options)
         adapter_for(source)
         return source
     if device is not None and device_map is not None:
@@ -86,22 +79,20 @@ def load(
     stored_as, place = None if dtype == "auto" else parse_dtype(dtype), parse_device(device)
     tokenizer = hub.as_tokenizer(tokenizer)
     if isinstance(source, Mapping):
-        _refuse_options("a state dict", options | {"config": None})
+        refuse_options("a state dict", options | {"config": None})
         model = open_checkpoint(source, Source("the state dict"), config, tokenizer)
     elif source == toys.WIRED:
-        _refuse_options(toys.WIRED, options)
+        refuse_options(toys.WIRED, options)
         model = build_wired()
         model.tokenizer = model.tokenizer if tokenizer is None else tokenizer
     else:
         found = find_source(source, step, revision)
         if found.weights is None:
-            _refuse_options("a transformers model", {"config": config})
+            refuse_options("a transformers model", {"config": config})
             if device is not None:
                 device_map = "auto" if device == "auto" else {"": place}
-            return _transformers_model(
-                found, tokenizer, hub.Placement(stored_as, device_map)
-            ).eval()
-        _refuse_options("an attention-only model, which takes device=", {"device_map": device_map})
+            return _transformers_model(found, tokenizer, stored_as, device_map).eval()
+        refuse_options("an attention-only model, which takes device=", {"device_map": device_map})
         model = open_checkpoint(read_tensors(found.weights), found, config, tokenizer)
     return model.to(place, stored_as or model.W_E.dtype).eval()
 
@@ -137,19 +128,6 @@ def save(model: ModelSource, folder: PathLike) -> None:
     saved.write_folder(toy, path)
 
 
-def find_source(source: object, step: int | None, revision: str | None) -> Source:
-    if not isinstance(source, str | os.PathLike):
-        raise UnsupportedModelError(
-            f"A {type(source).__name__} is not a model. Pass a live model, a name or a path."
-        )
-    if step is not None:
-        step = check_integer("step", step, low=0)
-    if source in toys.TRAINED:
-        _refuse_options(source, {"step": step, "revision": revision})
-        return locate(str(toys.DATA / source), None, None, name=source)
-    return locate(source, step, revision)
-
-
 def parse_device(device: str | torch.device | None) -> torch.device:
     """`"auto"` is the accelerator if there is one, and `None` is the CPU."""
     if device == "auto":
@@ -165,28 +143,20 @@ def parse_device(device: str | torch.device | None) -> torch.device:
     return found
 
 
-def _refuse_options(what: str, options: Mapping[str, object]) -> None:
-    for name, value in options.items():
-        if value is not None:
-            raise InputError(f"{name}= does not apply to {what}. Leave it out.")
-
-
-def _transformers_model(source: Source, tokenizer: Any, placement: hub.Placement) -> Any:
+def _transformers_model(
+    source: Source, tokenizer: Any, dtype: torch.dtype | None, device_map: DeviceMap | None
+) -> Any:
     assert source.config is not None
     if tokenizer is None and source.folder is not None:
         tokenizer = hub.optional_tokenizer(str(source.folder))
     if source.base is not None:
         peft_folders.import_peft(source.name)
-        base = _transformers_model(source.base, tokenizer, placement)
+        base = _transformers_model(source.base, tokenizer, dtype, device_map)
         tokenizer = hub.tokenizer_of(base)
         model = peft_folders.merge_adapter(base, source.config.parent, source.name)
     else:
-        hub.check_size(source.config, local=source.commit is None)
-        config = hub.load_config(source.name, source.revision)
-        check_causal(config, source.name)
-        model = hub.load_model(source.name, config, source.revision, placement)
+        model = hub.load_model(source, dtype, device_map)
         if tokenizer is None and source.folder is None:
             tokenizer = hub.optional_tokenizer(source.name, source.revision)
-    hub.remember_revision(model, source.label)
-    hub.remember_tokenizer(model, tokenizer)
+    hub.remember(model, tokenizer, source.label)
     return model

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from circuit_probe.errors import InputError, first_line, nearest
+from circuit_probe.errors import (
+    InputError,
+    UnsupportedModelError,
+    check_integer,
+    first_line,
+    nearest,
+)
 from circuit_probe.inputs.files.atomic import user_path
 from circuit_probe.inputs.files.text import read_json_object
 from circuit_probe.models import toys
-from circuit_probe.models.loading import checkpoints, classic, fetching
+from circuit_probe.models.loading import classic, fetching
 from circuit_probe.models.loading.state_files import WEIGHT_SUFFIXES
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
@@ -25,8 +33,10 @@ _BESIDE_WEIGHTS = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "tokenizer.model"),
     *("vocab.json", "merges.txt", "token_frequencies.json"),
 )
-
-
+_NOT_WEIGHTS = re.compile(r"optim|schedul|scaler|rng_state|training_args")
+_STEP = re.compile(
+    r"(?:^|/)checkpoints/[^/.][^/]*_(\d+)\.(?:pth|pt|safetensors)$|^checkpoint-(\d+)$"
+)
 _NOT_MODELS = {
     **dict.fromkeys((".csv", ".tsv", ".parquet", ".jsonl"), "cp.read_table opens a table"),
     ".json": "cp.read_circuit opens a circuit or another result, and cp.read_task a task",
@@ -63,14 +73,16 @@ class Source:
         return "/".join(filter(None, parts)) or None
 
 
-def locate(
-    source: str | os.PathLike[str],
-    step: int | None,
-    revision: str | None,
-    *,
-    name: str | None = None,
-) -> Source:
-    name, path = name or os.fspath(source), user_path(source)
+def find_source(source: object, step: int | None, revision: str | None) -> Source:
+    if not isinstance(source, str | os.PathLike):
+        raise UnsupportedModelError(
+            f"A {type(source).__name__} is not a model. Pass a live model, a name or a path."
+        )
+    step = None if step is None else check_integer("step", step, low=0)
+    name, path = os.fspath(source), user_path(source)
+    if source in toys.TRAINED:
+        refuse_options(name, {"step": step, "revision": revision})
+        return _in_folder(name, toys.DATA / name, None)
     if not name:
         raise InputError("The model's name is empty.")
     if not path.exists():
@@ -96,11 +108,17 @@ def locate(
     return Source(name, config, path, folder=folder)
 
 
+def refuse_options(what: str, options: Mapping[str, object]) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise InputError(f"{name}= does not apply to {what}. Leave it out.")
+
+
 def local_steps(source: str | os.PathLike[str]) -> list[int]:
     """The steps of a training folder's checkpoints; none for anything else."""
     path = user_path(source)
     files = _local_files(path) if path.is_dir() else []
-    return list(checkpoints.checkpoint_steps(files, str(source)))
+    return list(_steps(files, str(source)))
 
 
 def _in_folder(name: str, path: Path, step: int | None) -> Source:
@@ -108,7 +126,7 @@ def _in_folder(name: str, path: Path, step: int | None) -> Source:
     for file, sign in (("activations.json", ""), ("cfg.json", "sae")):
         if config is None and file in files and any(each.startswith(sign) for each in files):
             raise InputError(f"{name} is not a model. {_NOT_MODELS[file]}.")
-    steps = checkpoints.checkpoint_steps(files, name)
+    steps = _steps(files, name)
     if step in steps and (path / steps[step]).is_dir():
         found = _in_folder(str(path / steps[step]), path / steps[step], None)
         # The Trainer saves a tokenizer with each checkpoint only if it was given one.
@@ -125,7 +143,7 @@ def _in_folder(name: str, path: Path, step: int | None) -> Source:
             return _with_base(Source(str(path), path / ADAPTER_CONFIG, folder=path))
         if has_weights or not steps:
             return Source(str(path), config, folder=path)
-    weights = checkpoints.choose_weights(files, step, name)
+    weights = _choose_weights(files, step, name)
     return Source(name, config, path / weights, step, whole_folder=True, folder=path)
 
 
@@ -150,7 +168,7 @@ def _on_hub(name: str, step: int | None, revision: str | None) -> Source:
         wanted = [file for file in files if file.startswith("adapter_model.")]
     else:
         candidates = [file for file in files if toy is None or file.endswith(".pth")]
-        wanted = [checkpoints.choose_weights(candidates, step, name)]
+        wanted = [_choose_weights(candidates, step, name)]
     for filename in (*wanted, *(file for file in files if file in _BESIDE_WEIGHTS)):
         with fetching.explained(f"{filename} of {repository}"):
             fetching.download(repository, filename, revision)
@@ -186,12 +204,49 @@ def _with_base(adapter: Source) -> Source:
     if not isinstance(name, str) or not name or (user_path(name) / ADAPTER_CONFIG).exists():
         raise InputError(f"The adapter {adapter.name} names no whole base model. {advice}")
     try:
-        base = locate(name, None, None if user_path(name).exists() else fields.get("revision"))
+        base = find_source(name, None, None if user_path(name).exists() else fields.get("revision"))
     except InputError as error:
         raise InputError(f"The adapter {adapter.name} needs its base. {error} {advice}") from error
     if base.weights is not None:
         raise InputError(f"The base of {adapter.name}, {name}, is no transformers model. {advice}")
     return replace(adapter, base=base)
+
+
+def _steps(names: list[str], source: str) -> dict[int, str]:
+    """The files `checkpoints/*_N.*` and the Trainer's folders `checkpoint-N`, by step."""
+    steps: dict[int, str] = {}
+    for name in sorted(names):
+        match = _STEP.search(name)
+        if match and steps.setdefault(step := int(match[1] or match[2]), name) != name:
+            raise InputError(
+                f"{source} has two checkpoints of step {step}: {steps[step]} and {name}. Move one "
+                "away."
+            )
+    return dict(sorted(steps.items()))
+
+
+def _choose_weights(names: list[str], step: int | None, source: str) -> str:
+    """Of a folder's files, the one that holds this step's weights, or the final ones."""
+    steps = _steps(names, source)
+    listed = list(map(str, steps))
+    listed = listed if len(listed) <= 12 else [*listed[:6], "…", *listed[-5:]]
+    hint = f"Its steps are {', '.join(listed)}." if steps else "It has no checkpoints."
+    if step is not None:
+        if step not in steps:
+            raise InputError(f"{source} has no checkpoint of step {step}. {hint}")
+        return steps[step]
+    top = [name for name in names if "/" not in name and name.endswith(WEIGHT_SUFFIXES)]
+    top = [name for name in top if not _NOT_WEIGHTS.match(name)]
+    top = top or [name for name in names if name.endswith("final.pth")]
+    final = [name for name in top if name.endswith("final.pth") or name == "model.safetensors"]
+    if len(final or top) > 1:
+        raise InputError(f"{source} has several weight files, {final or top}. Pass one of them.")
+    if not top:
+        raise InputError(
+            f"{source} has no final weights (model.safetensors or *final.pth). {hint}"
+            + (" Pass step=." if steps else "")
+        )
+    return (final or top)[0]
 
 
 def _is_transformers(config: Path) -> bool:

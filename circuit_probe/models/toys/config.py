@@ -23,17 +23,10 @@ from circuit_probe.errors import (
 NORMS = (None, "LN", "LNPre", "RMS", "RMSPre")
 POSITIONS = ("standard", "shortformer", "rotary")
 
+_SIZES = ("d_model", "d_head", "n_ctx", "d_vocab")
 # A state dict does not tell LNPre from no norm, or shortformer from standard positions, and a
 # wrong guess loads cleanly. So these two have no default.
-_REQUIRED = (
-    "n_layers",
-    "d_model",
-    "d_head",
-    "n_ctx",
-    "d_vocab",
-    "normalization_type",
-    "positional_embedding_type",
-)
+_REQUIRED = ("n_layers", *_SIZES, "normalization_type", "positional_embedding_type")
 
 _OLD_NAMES = {
     "normalization": "normalization_type",
@@ -94,12 +87,10 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         self.n_layers = check_integer("n_layers", self.n_layers, low=0)
-        for name in ("d_model", "d_head", "n_ctx", "d_vocab"):
+        for name in _SIZES:
             setattr(self, name, check_integer(name, getattr(self, name)))
-        default_heads = self.d_model // self.d_head
-        self.n_heads = check_integer(
-            "n_heads", default_heads if self.n_heads == -1 else self.n_heads
-        )
+        n_heads = self.d_model // self.d_head if self.n_heads == -1 else self.n_heads
+        self.n_heads = check_integer("n_heads", n_heads)
         for field in fields(self):
             if field.type == "bool":
                 check_choice(field.name, getattr(self, field.name), (True, False))
@@ -175,6 +166,11 @@ class ModelConfig:
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
+    def window(self, layer: int) -> int | None:
+        """How many keys a query sees, itself included; `None` for all."""
+        local = self.use_local_attn and self.attn_types and self.attn_types[layer] == "local"
+        return self.window_size if local else None
+
 
 def merge_fields(inside: Mapping[str, Any], beside: Mapping[str, Any]) -> dict[str, Any]:
     """A checkpoint's own config and its folder's, which must describe the same model."""
@@ -186,18 +182,6 @@ def merge_fields(inside: Mapping[str, Any], beside: Mapping[str, Any]) -> dict[s
                 "config. Pass the right one as config=."
             )
     return inside | beside
-
-
-def score_scale(cfg: ModelConfig, layer: int) -> float:
-    """What a query-key product is multiplied by."""
-    divisor = cfg.attn_scale if cfg.use_attn_scale else 1.0
-    return 1 / float(divisor * (layer + 1 if cfg.scale_attn_by_inverse_layer_idx else 1))
-
-
-def attention_window(cfg: ModelConfig, layer: int) -> int | None:
-    """How many keys a query sees, itself included; `None` for all."""
-    local = cfg.use_local_attn and cfg.attn_types and cfg.attn_types[layer] == "local"
-    return cfg.window_size if local else None
 
 
 def _with_current_names(given: Mapping[str, Any]) -> dict[str, Any]:

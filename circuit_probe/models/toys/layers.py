@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformer_lens import FactoredMatrix
 from transformer_lens.hook_points import HookPoint
 
-from circuit_probe.models.toys.config import ModelConfig, attention_window, score_scale
+from circuit_probe.models.toys.config import ModelConfig
 
 Residual = Float[Tensor, "batch pos d_model"]
 HeadInput = Float[Tensor, "batch pos *head d_model"]
@@ -84,10 +84,6 @@ class ToyNorm(nn.Module):
         return x * self.w if self.kind == "RMS" else x
 
 
-def make_norm(kind: str | None, cfg: ModelConfig) -> nn.Module:
-    return nn.Identity() if kind is None else ToyNorm(kind, cfg)
-
-
 class ToyAttention(nn.Module):
     def __init__(self, cfg: ModelConfig, layer: int) -> None:
         super().__init__()
@@ -129,9 +125,8 @@ class ToyAttention(nn.Module):
         k = self.hook_k(_project(key_input, self.W_K, self.b_K))
         # A run that ends at this pattern has no value input, but the fused kernel needs something.
         v = k if value_input is None else self.hook_v(_project(value_input, self.W_V, self.b_V))
-        if cfg.positional_embedding_type == "rotary" and cfg.rotary_dim:
-            adjacent = cfg.rotary_adjacent_pairs
-            turn = rotary_turn(positions[..., None], cfg.rotary_dim, cfg.rotary_base, adjacent)
+        if cfg.positional_embedding_type == "rotary":
+            turn, adjacent = rotary_turn(positions[..., None], cfg), cfg.rotary_adjacent_pairs
             q = self.hook_rot_q(rotate(q, turn, adjacent))
             k = self.hook_rot_k(rotate(k, turn, adjacent))
         z = self.hook_z(self._attend(q, k, v, attention_mask))
@@ -144,12 +139,15 @@ class ToyAttention(nn.Module):
         self, q: PerHead, k: PerHead, v: PerHead, mask: Bool[Tensor, "batch pos"] | None
     ) -> PerHead:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        scale, window = score_scale(self.cfg, self.layer), attention_window(self.cfg, self.layer)
+        cfg, window = self.cfg, self.cfg.window(self.layer)
+        divisor = cfg.attn_scale if cfg.use_attn_scale else 1.0
+        scale = 1 / (divisor * (self.layer + 1 if cfg.scale_attn_by_inverse_layer_idx else 1))
         fused = not has_torch_hooks(self.hook_attn_scores, self.hook_pattern)
         if fused and mask is None and window is None:
             z = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
             return z.transpose(1, 2)
-        visible = causal_mask(q.shape[2], window, q.device)
+        visible = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool, device=q.device).tril()
+        visible = visible if window is None else visible.triu(1 - window)
         if mask is not None:
             visible = visible & mask[:, None, None, :]
         if fused:
@@ -173,8 +171,8 @@ def _project(
 class ToyBlock(nn.Module):
     def __init__(self, cfg: ModelConfig, layer: int) -> None:
         super().__init__()
-        self.cfg = cfg
-        self.ln1 = make_norm(cfg.normalization_type, cfg)
+        self.cfg, norm = cfg, cfg.normalization_type
+        self.ln1 = nn.Identity() if norm is None else ToyNorm(norm, cfg)
         self.attn = ToyAttention(cfg, layer)
         self.hook_resid_pre = HookPoint()
         self.hook_attn_in = HookPoint()
@@ -210,10 +208,9 @@ class ToyBlock(nn.Module):
         return [self.ln1(shared)] * 3
 
 
-def rotary_turn(
-    positions: Int[Tensor, "..."], dim: int, base: float, adjacent: bool
-) -> CosineAndSine:
-    wavelength = base ** (torch.arange(dim // 2, device=positions.device) / (dim / 2))
+def rotary_turn(positions: Int[Tensor, "..."], cfg: ModelConfig) -> CosineAndSine:
+    pairs, adjacent = (cfg.rotary_dim or 0) // 2, cfg.rotary_adjacent_pairs
+    wavelength = cfg.rotary_base ** (torch.arange(pairs, device=positions.device) / pairs)
     wavelength = wavelength.repeat_interleave(2) if adjacent else wavelength.repeat(2)
     angles = positions[..., None] / wavelength
     return angles.cos(), angles.sin()
@@ -231,8 +228,3 @@ def rotate(
     else:
         quarter = torch.cat([-moving[..., dim // 2 :], moving[..., : dim // 2]], dim=-1)
     return torch.cat([moving * cos + quarter * sin, still], dim=-1)
-
-
-def causal_mask(length: int, window: int | None, device: torch.device) -> Bool[Tensor, "query key"]:
-    visible = torch.ones(length, length, dtype=torch.bool, device=device).tril()
-    return visible if window is None else visible.triu(1 - window)

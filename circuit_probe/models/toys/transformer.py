@@ -16,7 +16,7 @@ from transformer_lens.hook_points import HookPoint
 from circuit_probe.errors import InputError, check_choice
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 from circuit_probe.models.toys.config import ModelConfig
-from circuit_probe.models.toys.layers import Embed, PosEmbed, ToyBlock, Unembed, make_norm
+from circuit_probe.models.toys.layers import Embed, PosEmbed, ToyBlock, ToyNorm, Unembed
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -28,13 +28,12 @@ HookedRootModule: Any = vars(hook_points).get("HookedRootModule") or (
 
 TextOrIds = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]] | Tensor
 
-_FLAG_OF_HOOK = {
-    "hook_result": "use_attn_result",
-    "hook_attn_in": "use_attn_in",
-    "hook_q_input": "use_split_qkv_input",
-    "hook_k_input": "use_split_qkv_input",
-    "hook_v_input": "use_split_qkv_input",
+PER_HEAD_FLAGS = {
+    "use_attn_result": ("hook_result",),
+    "use_split_qkv_input": ("hook_q_input", "hook_k_input", "hook_v_input"),
+    "use_attn_in": ("hook_attn_in",),
 }
+"""These copy the stream for each head, and change no result. They only serve these hook points."""
 
 
 def _stacked(name: str) -> property:
@@ -88,7 +87,7 @@ class AttentionOnlyTransformer(HookedRootModule):
         self.blocks: Any = nn.ModuleList(ToyBlock(cfg, layer) for layer in range(cfg.n_layers))
         final = cfg.normalization_type
         if final is not None:
-            self.ln_final = make_norm(final.replace("LN", "RMS") if cfg.final_rms else final, cfg)
+            self.ln_final = ToyNorm(final.replace("LN", "RMS") if cfg.final_rms else final, cfg)
         self.unembed = Unembed(cfg)
         self.setup()
 
@@ -329,9 +328,9 @@ class AttentionOnlyTransformer(HookedRootModule):
             hook_point, name: Where the hook is to go.
             args, kwargs: The rest of what `add_hook` was given.
         """
-        flag = _FLAG_OF_HOOK.get(name.rpartition(".")[2])
-        if flag and not getattr(self.cfg, flag):
-            raise InputError(f"{name} never fires while cfg.{flag} is False. Set it first.")
+        for flag, names in PER_HEAD_FLAGS.items():
+            if name.rpartition(".")[2] in names and not getattr(self.cfg, flag):
+                raise InputError(f"{name} never fires while cfg.{flag} is False. Set it first.")
 
     def set_use_attn_result(self, value: bool) -> None:
         """Turn `hook_result` on or off.
