@@ -214,10 +214,7 @@ class Circuit(Result):
 
     def _lesser_parts(self) -> list[str]:
         minor = self.groups[self.groups["minor"]].sort_values("effect", key=abs, ascending=False)
-        weak = [
-            f"{x.group if ',' in x.nodes else x.nodes} ({two_places(x.effect)})"
-            for x in minor.itertuples()
-        ]
+        weak = [_minor_words(group) for group in minor.to_dict("records")]
         absent = [self._node_words(node) for node in self.left_out.to_dict("records")]
         lists = {"Weaker groups": weak, "Left out, though they matter in the whole model": absent}
         return [f"{title}: {some(named, _LISTED)}." for title, named in lists.items() if named]
@@ -285,6 +282,14 @@ def position_words(position: Position, example: Mapping[str, Any]) -> str:
 def some(words: Sequence[str], most: int) -> str:
     """Such as `a, b and 3 more`."""
     return listing([*words[:most], f"{len(words) - most} more"] if len(words) > most else words)
+
+
+def _minor_words(group: Mapping[Any, Any]) -> str:
+    """Such as `L10H7 (-0.04, but -0.41 in the whole model)`."""
+    effects = two_places(group["effect"])
+    if abs(group["model_effect"]) >= MINOR > abs(group["effect"]):
+        effects += f", but {two_places(group['model_effect'])} in the whole model"
+    return f"{group['group'] if ',' in group['nodes'] else group['nodes']} ({effects})"
 
 
 def _add_to_version_1(tables: dict[str, pd.DataFrame], example: dict[str, Any]) -> None:

@@ -129,6 +129,8 @@ def test_a_weak_group_is_listed_with_no_story(wired):
     circuit = described(*copy_the_induction_head(wired, -0.05), edges)
     assert "Weaker groups: L1H2 (-0.05)." in circuit.sentences()
     assert str(circuit).count("L1H2") == 1
+    circuit.groups["model_effect"] = -0.4
+    assert "Weaker groups: L1H2 (-0.05, but -0.40 in the whole model)." in circuit.sentences()
 
 
 @pytest.mark.parametrize(
