@@ -10,7 +10,7 @@ import csv
 import re
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,13 +54,15 @@ def split_rows(
     `csv` does not say which cells were quoted, and in Python 3.10 it stops at a NUL. So each is
     first given a byte that UTF-8 never has.
     """
-    between = re.escape(separator)
-    quoted = rf"(?<![^{between}\r\n])" + (
-        f" *{_IN_QUOTES}|(?<={between}) " if spaced else _IN_QUOTES
-    )
     if changed := spaced or b'"' in data or b"\0" in data:
-        data = re.sub(quoted.encode(), lambda x: b"" if x[1] is None else b'"\xff%b"' % x[1], data)
-        data = data.replace(b"\0", b"\xfe")
+        between, marked, done = re.escape(separator), bytearray(), 0
+        quoted = f" *{_IN_QUOTES}|(?<={between}) " if spaced else _IN_QUOTES
+        for found in re.finditer(rf"(?<![^{between}\r\n]){quoted}".encode(), data):
+            marked += data[done : found.start()]
+            marked += b"" if found[1] is None else b'"\xff%b"' % found[1]
+            done = found.end()
+        data = bytes(marked + data[done:]).replace(b"\0", b"\xfe")
+        del marked
 
     def as_written(cell: str) -> str:
         cell = cell.replace("\udcfe", "\0")
@@ -98,7 +100,7 @@ def read_sheet(
     body = data[len("".join(top[: header.last_line]).encode()) :]
     names = header.names
     if len(names) == 1:
-        cells = _one_column(body.decode(), separator)
+        cells = list(_one_column(body.decode(), separator, path))
         columns, numbers, unit = {names[0]: cells}, range(1, len(cells) + 1), "row"
         return UserTable(path, _unescaped(columns), numbers, unit, separator)
 
@@ -175,8 +177,8 @@ def _lies_under_titles(rows: list[_Row], index: int, keys: Sequence[str]) -> boo
     has_header = any(matches(each.names, keys) and not each.is_prose for each in wide)
     if has_header or any(map(_NUMBER.fullmatch, row.cells)):
         return False
-    ends = [each.last_line for each in rows[index - 1 : index + 2]]
-    set_apart = ends[0] + 1 < ends[1] == ends[-1] - 1  # By a blank line above, and none below.
+    steps = [below.last_line - above.last_line for above, below in pairwise(rows)]
+    set_apart = steps[index - 1] > 1 == min(steps)  # By a blank line, which other rows lack.
     # A row of titles that each span several columns has gaps between them.
     narrower = all(
         each.width < row.width or each.is_prose or 2 * each.cells.count("") > row.width
@@ -210,11 +212,14 @@ def _is_bare_column(rows: list[_Row]) -> bool:
     return not any(re.fullmatch(_USUAL_NAME, row.names[0], re.IGNORECASE) for row in rows[1:3])
 
 
-def _one_column(text: str, separator: str) -> list[str]:
+def _one_column(text: str, separator: str, path: PathLike) -> Iterator[str]:
     """With one column, a line that is not one quoted cell is the cell as it stands."""
-    line = rf"{_IN_QUOTES}{re.escape(separator)}*(?![^\r\n])|([^\r\n]+)"
-    cells = (x[2] or x[1].replace('""', '"') for x in re.finditer(line, text))
-    return [cell for cell in cells if cell.strip(separator + " \t")]
+    for found in re.finditer(rf"{_IN_QUOTES}{re.escape(separator)}*(?![^\r\n])|([^\r\n]+)", text):
+        quoted, line = found.groups()
+        if line and line[0] == '"' and line.count('"') % 2:
+            raise InputError(f"{path}: a quotation mark is unclosed or misplaced in {line!r:.60}.")
+        if (cell := line or quoted.replace('""', '"')).strip(separator + " \t"):
+            yield cell
 
 
 def _tab_rows(

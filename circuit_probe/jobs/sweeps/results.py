@@ -64,9 +64,7 @@ def _summary(kind: str, done: list[pd.DataFrame]) -> list[Any]:
         return [job.attrs[name] for job in done]
 
     def best(name: str, sign: int = 1) -> tuple[str | None, float]:
-        means = sign * pd.concat([job.set_index("label")[name] for job in done], axis=1).mean(
-            axis=1
-        )
+        means = sign * pd.DataFrame([job.set_index("label")[name] for job in done]).mean()
         return means.idxmax() if means.notna().any() else None, sign * means.max()
 
     if kind == "prompts":

@@ -243,7 +243,7 @@ def _complete(bundles: Sequence[Bundle], store: Store, jobs: int, scheduler: str
     for bundle in bundles:  # Two names for the same weights share their jobs.
         if own := [job for job in bundle.jobs if job.key in unclaimed]:
             unclaimed -= {job.key for job in own}
-            stays = bundle.in_memory or (scheduler is None and jobs == 1)
+            stays = bundle.in_memory or (not scheduler and jobs == 1)
             (here if stays else elsewhere).append(replace(bundle, jobs=own))
     remote = on_cluster(elsewhere, scheduler) if scheduler else in_pool(elsewhere, store, jobs)
     errors = {}

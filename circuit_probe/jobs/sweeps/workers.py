@@ -38,10 +38,8 @@ def in_pool(bundles: Sequence[Bundle], store: Store, jobs: int) -> Iterator[Outc
     def pooled(indices: list[int]) -> Iterator[Outcomes]:
         threads = max(1, joblib.cpu_count() // min(jobs, len(indices)))
         calls = (joblib.delayed(_in_worker)(i, bundles[i], store, os.getpid()) for i in indices)
-        with (
-            suppress(BrokenExecutor),
-            joblib.parallel_config("loky", inner_max_num_threads=threads),
-        ):
+        config = joblib.parallel_config("loky", inner_max_num_threads=threads)
+        with config, suppress(BrokenExecutor):
             pool = joblib.Parallel(
                 jobs, return_as="generator_unordered", batch_size=1, pre_dispatch="n_jobs"
             )

@@ -141,6 +141,7 @@ SEMICOLONS = 'id;Prompt\n1;café, café\n;\n2;" ""NA"" "\n3;007\n'
         ("p.csv", "Prompt,\n" + CSV),
         ("p.csv", "Prompt, version 2\n" + CSV),
         ("p.csv", 'Mine\nid, prompt\n1, "café, café"\n2, " ""NA"" "\n3, 007\n'),
+        ("p.csv", '"id", "prompt"\n1, "café, café"\n\n2, " ""NA"" "\nid, prompt\n3, 007\n'),
         ("p.csv", SEMICOLONS),
         ("p.csv", "sep=;\n" + SEMICOLONS),
         ("p.csv", 'TEXT\ncafé, café\n" ""NA"" "\n007'),
@@ -148,7 +149,7 @@ SEMICOLONS = 'id;Prompt\n1;café, café\n;\n2;" ""NA"" "\n3;007\n'
         ("p.json", json.dumps(PROMPTS, indent=1, ensure_ascii=False)),
         ("p.jsonl", "\n".join(json.dumps({"Text": p, "id": 1}) for p in PROMPTS) + "\n\n"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_prompt_file_reads_the_same_however_it_was_saved(tmp_path, name, text):
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
@@ -164,10 +165,21 @@ def test_no_other_encoding_is_guessed(tmp_path, encoding):
         read_prompt_file(tmp_path / "p.txt")
 
 
-def test_one_column_of_sentences_needs_no_header(tmp_path):
-    prompts = ["Hello, world, hello again", "Yes, no; yes", "and again", "a"]
-    (tmp_path / "p.csv").write_text("\n".join(prompts))
-    assert read_prompt_file(tmp_path / "p.csv").prompts == prompts
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        ["Hello, world, hello again", "Yes, no; yes", "and again", "a"],
+        ["The cat sat", "Hello", "The dog ran"],
+        ["Hello, world", '"No," she said', 'She said "'],
+        ["1+1=", "2+2="],
+        ["日本の首都は", "猫は"],
+    ],
+)
+def test_one_column_of_prompts_needs_no_header_and_may_have_blank_lines(tmp_path, prompts):
+    for name, blank in (("p.csv", ""), ("p.csv", '""'), ("p.csv", ",,"), ("p.txt", " \t")):
+        text = f"\n{blank}\n".join(["", *prompts[:-1]]) + f"\n{prompts[-1]}\n\n"
+        (tmp_path / name).write_bytes(text.encode())
+        assert read_prompt_file(tmp_path / name).prompts == prompts
 
 
 @pytest.mark.parametrize("suffix", FORMATS)
@@ -222,6 +234,9 @@ def test_columns_can_be_chosen(tmp_path):
         ("p.jsonl", '{"text": "a"}\n{"text": " "}\n', "line 2: the prompt is ' '"),
         ("p.csv", "sentence\nThe cat sat on the mat.\n", "'sentence'.*--column"),
         ("p.csv", "The prompts of my study\n\nsentence\nThe cat sat on the mat.\n", "--column"),
+        ("p.csv", "Input text\nThe cat sat\n", "'Input text'.*--column"),
+        ("p.csv", "句子\n日本の首都は\n", "--column"),
+        ("p.csv", 'prompt\n"a\nb", c\n', "quotation mark is unclosed"),
         ("p.csv", "prompt\n", "no prompts"),
         ("p.txt", "", "no prompts"),
         ("p.jsonl", '"a"\n{"prompt": null}\n', "line 2: the prompt is missing"),

@@ -1,5 +1,6 @@
 import json
 import pickle
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import circuit_probe as cp
+from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -231,3 +233,27 @@ def test_chats_whole_replies_and_their_options_read_back(tmp_path, suffix):
 def test_chats_that_pandas_wrote_are_chats(tmp_path):
     pd.DataFrame({"clean": [chat("a")], "corrupt": [chat("it's")]}).to_csv(tmp_path / "t.csv")
     assert cp.read_task(tmp_path / "t.csv") == cp.Task(chat("a"), chat("it's"))
+
+
+RELEASED = Path(__file__).parents[2] / "formats" / "tasks"
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+def test_a_released_tasks_word_is_still_the_word_where_it_is_now_a_name(wired, suffix):
+    task, vocabulary = (
+        cp.read_task(RELEASED / f"words_v1.{suffix}"),
+        Vocabulary(257, wired.tokenizer),
+    )
+    found = task.encode(vocabulary, None, prepend_bos=False)
+    # The last letter of "user", "system", "prompt", "reply", "generated", "end" and "span:a".
+    assert [at.item() for at in found.positions.values()] == [5, 12, 19, 25, 35, 39, 46, 50]
+    assert not found.spans
+
+
+def test_a_released_chats_word_is_never_taken_for_a_role(tmp_path):
+    with pytest.raises(cp.InputError, match="role:user.*span:user"):
+        cp.read_task(RELEASED / "chat_v1.csv")
+    for start, meant in (("role:", "user"), ("span:", cp.Span("user"))):
+        text = (RELEASED / "chat_v1.csv").read_text().replace(',"user",', f",{start}user,")
+        (tmp_path / "t.csv").write_text(text)
+        assert cp.read_task(tmp_path / "t.csv").positions["who"] == [meant]

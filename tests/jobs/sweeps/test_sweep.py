@@ -126,7 +126,7 @@ def test_auto_keeps_the_stored_type_and_a_device_map_is_passed_on(cli, tmp_path,
     loaded = []
 
     def load(*source, load=cp.load, **options):
-        loaded.append((load(*source, **options), options["device_map"]))
+        loaded.append((load(*source, **options), options.get("device_map")))
         return loaded[-1][0]
 
     expected = cp.score_heads(tmp_path / "model", n_sequences=2)["induction"]
