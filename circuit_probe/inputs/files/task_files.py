@@ -38,7 +38,7 @@ _POSITION, _SPAN, _ROLE = "position_", "span:", "role:"  # How a position's colu
 _ROLES = ("system", "user")
 _BOOKKEEPING = re.compile(
     r"(pair_|prompt_)?(id|idx|index|number)|n|no|row|notes?|comments?|source|split|template"
-    r"|category|kind|type|group|unnamed.*|.*_pos(ition)?s?"
+    r"|category|kind|type|group|name|description|version|model|unnamed.*|.*_pos(ition)?s?"
 )
 """The names of columns that surely hold no answers."""
 _NUMBER = re.compile(r"\s*[-+]?\d{1,18}(\.0+|(\.\d+)?E\+\d\d)?\s*")
@@ -142,7 +142,8 @@ def _flattened(table: UserTable, own_names: dict[str, str]) -> Columns:
         for name in dict.fromkeys(name for cell in cells for name in cell):
             columns[_POSITION + name] = [cell.get(name) for cell in cells]
     for name, value in beside.items():
-        if value is not None and (_is_known(name) or matches([name], list(own_names.values()))):
+        is_column = _is_known(name) or matches([name], list(own_names.values()))
+        if value is not None and (is_column or (table.unit == "row" and name != "positions")):
             for_each = value if isinstance(value, list) else [value] * len(table.numbers)
             columns.setdefault(name, for_each)
     return columns

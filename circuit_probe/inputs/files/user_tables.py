@@ -15,6 +15,7 @@ import sys
 from array import array
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -68,12 +69,14 @@ def read_columns(
     data = fenced[1] if (fenced := _MARKDOWN_FENCE.fullmatch(data)) else data
     if suffix in (".csv", ".tsv"):
         return read_sheet(data, path, keys, fix, bare, only)
+    bare_name = keys[0] if bare else None
     if _is_json_lines(data):
-        return from_objects(json_lines(lines_of(data), path), path, "line", bare and keys[0], only)
-    items, beside = _rows_in(parse_json(data.decode(), path), keys)
-    table = from_objects(enumerate(items, 1), path, "item", bare and keys[0], only)
-    table.beside = beside
-    return table
+        return from_objects(json_lines(lines_of(data), path), path, "line", bare_name, only)
+    whole = parse_json(data.decode(), path)
+    if isinstance(whole, dict) and (table := _from_lists(whole, path, keys)):
+        return table
+    items, beside = _rows_in(whole, keys)
+    return replace(from_objects(enumerate(items, 1), path, "item", bare_name, only), beside=beside)
 
 
 class PromptFile(NamedTuple):
@@ -134,6 +137,10 @@ def read_user_table(path: PathLike, key_columns: Sequence[str]) -> pd.DataFrame:
     table = read_columns(path, "table", key_columns, fix := "Give a column that name")
     if table.columns:
         require(list(table.columns), key_columns, str(path), fix)
+    if table.unit == "row":  # As in pandas, a lone value serves every row.
+        if any(isinstance(value, list | dict) for value in table.beside.values()):
+            raise InputError(f"{path}: the columns differ in length. Give each row every cell.")
+        table.columns |= {name: [x] * len(table.numbers) for name, x in table.beside.items()}
     columns = {}
     for name, cells in table.columns.items():
         if (standard := standard_name(name)) in columns:
@@ -170,7 +177,7 @@ def from_objects(
     rows: Iterable[tuple[int, Any]],
     path: PathLike,
     unit: str,
-    bare_name: str | bool = False,
+    bare_name: str | None = None,
     only: Sequence[str] | None = None,
 ) -> UserTable:
     """From a numbered JSON object for each row. Any other value is a cell under `bare_name`."""
@@ -178,7 +185,7 @@ def from_objects(
     kept, numbers = [], array("q")
     for number, row in rows:
         if not isinstance(row, dict) and not bare_name:
-            raise InputError(f"{path}, {unit} {number} must be an object, with a key a column.")
+            raise InputError(f"{path}, {unit} {number} must be an object of names and values.")
         row = row if isinstance(row, dict) else {bare_name: row}
         for name in [name for name in row if name not in columns]:
             is_wanted = only is None or bool(matches([name], only))
@@ -211,21 +218,28 @@ def _from_parquet(path: PathLike) -> UserTable:
     return UserTable(path, columns, range(1, len(table) + 1), "row")
 
 
+def _from_lists(whole: dict[str, Any], path: PathLike, keys: Sequence[str]) -> UserTable | None:
+    """From one JSON object of columns, if that is what this is."""
+    found = matches(list(whole), keys)
+    first = list(whole.values())[found[0]] if found else None
+    if isinstance(first, dict):  # As pandas writes a table: each column by its index.
+        fit = {n: v for n, v in whole.items() if isinstance(v, dict) and set(v) == set(first)}
+        whole = whole | {name: list(map(cells.get, first)) for name, cells in fit.items()}
+    elif not isinstance(first, list) or not all(isinstance(cell, str | list) for cell in first):
+        return None
+    columns = {n: v for n, v in whole.items() if isinstance(v, list) and len(v) == len(first)}
+    beside = {name: value for name, value in whole.items() if name not in columns}
+    return UserTable(path, columns, range(1, len(first) + 1), "row", beside=beside)
+
+
 def _rows_in(whole: Any, keys: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
-    """The rows that one JSON value holds, and its other values."""
-    if not isinstance(whole, dict):
-        return whole if isinstance(whole, list) else [whole], {}
+    """The rows that one JSON value holds, and its other values. An object or a chat may be one."""
+    if isinstance(whole, list):
+        is_chat = whole and isinstance(whole[0], dict) and set(whole[0]) == {"role", "content"}
+        return [whole] if is_chat and not matches(list(whole[0]), keys) else whole, {}
+    if not isinstance(whole, dict) or matches(list(whole), keys):
+        return [whole], {}
     lists = {name: value for name, value in whole.items() if isinstance(value, list)}
-    if found := matches(list(whole), keys):  # It holds columns, or else is the only row.
-        first = list(whole.values())[found[0]]
-        if isinstance(first, dict):  # As pandas writes a table: each column by its index.
-            fit = {n: v for n, v in whole.items() if isinstance(v, dict) and set(v) == set(first)}
-            lists |= {name: list(map(cells.get, first)) for name, cells in fit.items()}
-        elif not isinstance(first, list) or not all(isinstance(c, str | list) for c in first):
-            return [whole], {}
-        columns = {name: cells for name, cells in lists.items() if len(cells) == len(first)}
-        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        return rows, {name: value for name, value in whole.items() if name not in columns}
     with suppress(KeyError, TypeError, ValueError):  # As pandas writes with orient="split".
         header = list(map(str, lists["columns"]))
         return [dict(zip(header, row, strict=True)) for row in lists["data"]], {}

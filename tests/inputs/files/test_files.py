@@ -201,6 +201,8 @@ def test_an_exported_table_is_a_prompt_file(tmp_path, suffix):
     [
         ("p.csv", ",prompt,kind\n0,foo foo,text\n1,bar bar,code\n", ["foo foo", "bar bar"]),
         ("p.csv", ",prompt,kind\nx,foo,text\n", ["foo"]),
+        ("p.json", json.dumps(chat("a", "b")), [chat("a", "b")]),
+        ("p.csv", "Made,today\n\nprompt,k\n,\na,x\nb,y\n", ["a", "b"]),
         ("p.csv", "prompt,note\nfoo\nbar,x\n", ["foo", "bar"]),
         ("p.csv", "prompt\ntext\nprompt\n", ["text", "prompt"]),
         ("p.tsv", 'id\tprompt\n1\t"a\n2\tb\n', ['"a', "b"]),

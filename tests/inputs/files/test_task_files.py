@@ -127,6 +127,7 @@ def test_stored_answers_are_not_taken_for_first_years(tmp_path):
         ("t.csv", "clean,corrupt,correct_idx\na,b,c\n", "Pair 0: .*token ids"),
         ("t.csv", "clean,corrupt\n", "no pairs"),
         ("t.csv", "clean,corrupt,position_p\na,b,1E+00\nc,d,n/a\n", "Pair 1: .*among indices"),
+        ("t.json", '{"clean": ["a"], "corrupt": ["b"], "answer": "c", "foil": "d"}', "'foil'"),
         ("t.json", '["a"]', "item 1 must be an object"),
         ("t.txt", "a", "must end in"),
     ],
@@ -240,11 +241,8 @@ RELEASED = Path(__file__).parents[2] / "formats" / "tasks"
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl"])
 def test_a_released_tasks_word_is_still_the_word_where_it_is_now_a_name(wired, suffix):
-    task, vocabulary = (
-        cp.read_task(RELEASED / f"words_v1.{suffix}"),
-        Vocabulary(257, wired.tokenizer),
-    )
-    found = task.encode(vocabulary, None, prepend_bos=False)
+    task = cp.read_task(RELEASED / f"words_v1.{suffix}")
+    found = task.encode(Vocabulary(len(wired.tokenizer), wired.tokenizer), None, prepend_bos=False)
     # The last letter of "user", "system", "prompt", "reply", "generated", "end" and "span:a".
     assert [at.item() for at in found.positions.values()] == [5, 12, 19, 25, 35, 39, 46, 50]
     assert not found.spans

@@ -55,6 +55,14 @@ def test_an_unclear_table_of_edges_names_the_cause(tmp_path, text, message):
         read_user_table(tmp_path / "e.csv", ["source"])
 
 
+def test_no_column_of_a_json_object_is_passed_over(tmp_path):
+    (file := tmp_path / "n.json").write_text('{"label": ["L0H0", "L1H0"], "position": 3}')
+    assert read_user_table(file, ["label"])["position"].tolist() == [3, 3]
+    file.write_text('{"label": ["L0H0", "L1H0"], "position": [3]}')
+    with pytest.raises(cp.InputError, match="differ in length"):
+        read_user_table(file, ["label"])
+
+
 @pytest.mark.parametrize(
     ("text", "scores"),
     [
