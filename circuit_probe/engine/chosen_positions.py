@@ -1,171 +1,202 @@
-"""The tokens that an edit's or a recording's `positions` choose, in each forward pass."""
+"""The tokens that an edit's or a recording's `positions` choose, in each forward pass.
+
+An edit that passes a prompt by would look like one that has no effect there. So its positions must
+reach some token, and every prompt must have each index. That is judged only once a block or an
+analysis ends, since the user may yet continue a prompt.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool
 from torch import Tensor
 
 from circuit_probe.engine.row_positions import PromptRows, RowPositions
-from circuit_probe.errors import InputError, warn
+from circuit_probe.errors import InputError
 from circuit_probe.inputs.prompts.batches import Ids, Prompts
 from circuit_probe.inputs.prompts.padding import refuse_padding
-from circuit_probe.inputs.prompts.positions import (
-    ENDLESS,
-    Position,
-    Positions,
-    Prompt,
-    bounds_of,
-    find,
-    name,
-)
+from circuit_probe.inputs.prompts.positions import ENDLESS, Position, Positions, Prompt, find
 from circuit_probe.inputs.prompts.roles import Roles
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 
-ASK_FOR_MASK = "Pass the model an attention_mask; if every token is meant, one of ones."
 COUNTING = "Positions count from 0, with any BOS, and the last generated token is never run."
+_ASK_FOR_MASK = "Pass the model an attention_mask; if every token is meant, one of ones."
+_BY_LENGTH = ("end", "prompt", "reply", "generated")
+"""The names that can be found from a prompt's length alone."""
 _SPARE_COLUMNS = 256
 """A table of chosen tokens is made this much longer than the rows, so that it lasts many steps."""
 
 
 @dataclass
 class _Table:
-    """What was chosen in one batch's rows, on the model's device."""
+    """What is chosen in one batch's rows. Later steps read it, and never wait for a GPU."""
 
     chosen: Bool[Tensor, "batch position"]
-    starts: Int[Tensor, "batch entry"]
-    stops: Int[Tensor, "batch entry"]
+    n_needed: float = math.inf
+    """How many columns must be run, for a token to be chosen."""
+    n_run: int = 0
+
+
+@dataclass
+class _Tally:
+    """What the positions have reached so far."""
+
+    has_run: bool = False
+    has_reached: bool = False
+    short: dict[tuple[bytes, int], tuple[_Table, float]] = field(default_factory=dict)
+    """For a row's ids and an index that it lacks: its table, and the columns that it needs."""
 
 
 class ChosenPositions:
-    """Chooses tokens in each forward pass, and counts how often each entry has reached one.
-
-    `vocabulary` is called only where it is needed, since a tokenizer may have to be loaded.
-    """
+    """`name` is what a message calls them. `vocabulary` may have to load a tokenizer."""
 
     def __init__(
         self,
+        name: str,
         positions: Positions | None,
         vocabulary: Callable[[], Vocabulary],
         prompt_length: int | None = None,
     ) -> None:
-        self.positions, self._vocabulary, self._prompt_length = positions, vocabulary, prompt_length
-        entries = list(positions or ())
-        self._needs_ids = any(bounds_of(each) is None for each in entries)
-        self._needs_end = any(x[1] or x[3] for x in filter(None, map(bounds_of, entries)))
-        self._of_reply = any(map(_is_of_reply, entries))
+        self._name, self.positions, self._vocabulary = name, positions, vocabulary
+        self._prompt_length, self._tally = prompt_length, _Tally()
         self._roles: dict[bytes, Roles] = {}
-        self.answered: dict[int, set[bytes]] = {}
+        self._answered: dict[int, set[bytes]] = {}
         """By their length, the prompts to which the running analysis appends answers."""
-        self.n_hits: Int[Tensor, "entry"] | None = None
-        """How often each entry has chosen a token that could change a result. Each pass makes a
-        new tensor."""
+        self._documents: list[Ids] = []
+        """The latest rows to show that the padding token also stands between packed documents."""
 
     def announce(self, prompts: Prompts, *, answered: bool = False) -> None:
         """Tell it what the ids of the coming forward passes will not show."""
-        if prompts.roles and (self._needs_ids or self._of_reply):
+        if prompts.roles and not all(map(_is_numbers, self.positions or ())):
             self._roles |= zip(map(_key, prompts.ids), prompts.roles, strict=True)
         for ids in prompts.ids if answered and self.positions else ():
-            self.answered.setdefault(len(ids), set()).add(_key(ids))
+            self._answered.setdefault(len(ids), set()).add(_key(ids))
 
     def mask(self, rows: RowPositions, width: int) -> Bool[Tensor, "batch width"]:
         """The chosen tokens of an activation with so many columns."""
         positions, prompt = rows.of(width), rows.known_prompt
-        if prompt is not None and not prompt.has_mask:
+        if prompt is not None and not prompt.has_mask and prompt.tokens is not None:
             prompt.once("checked for padding", partial(self._refuse_padding, prompt))
         if self.positions is None:
             return positions >= 0
         n_columns = (rows.real.shape[1] // _SPARE_COLUMNS + 1) * _SPARE_COLUMNS
-        make = partial(self._table, rows, n_columns)
+        make = partial(self._table, self.positions, rows, n_columns)
         table = make() if prompt is None else prompt.once((self, n_columns), make)
-        hits = ((table.starts < rows.n_measured) & (table.stops > rows.n_cached)).sum(0)
-        self.n_hits = hits if self.n_hits is None else hits + self.n_hits.to(hits.device)
+        table.n_run = max(table.n_run, rows.real.shape[1])
+        self._tally.has_run = True
+        self._tally.has_reached |= table.n_run >= table.n_needed
         return table.chosen.gather(1, positions.clamp(min=0)) & (positions >= 0)
 
-    def missed_since(self, n_hits: Tensor | None) -> bool:
-        """Whether it has been run since it had these `n_hits`, and has added none."""
-        if self.n_hits is None or self.n_hits is n_hits:
-            return False
-        return int(self.n_hits.sum()) == (0 if n_hits is None else int(n_hits.sum()))
+    def check_reached(self, measured_by: str = "") -> None:
+        """After the last forward pass, if there was one."""
+        if self.positions is None or not self._tally.has_run:
+            return
+        what = f"{self._name}, at positions={self.positions.plain()!r:.60},"
+        if not self._tally.has_reached and measured_by:
+            raise InputError(
+                f"{what} reaches nothing that cp.{measured_by} measures: those tokens are not "
+                'there, or come after the last prediction that counts. ("generated" starts at a '
+                "text's last token, and in a chat just before its reply.) Choose earlier "
+                "positions, or pass prompt_length to cp.edited."
+            )
+        if not self._tally.has_reached:
+            raise InputError(f"{what} reaches no token. {COUNTING}")
+        for (ids, index), (table, n_needed) in self._tally.short.items():
+            if table.n_run < n_needed:
+                raise InputError(
+                    f"{what} missed a prompt of {len(ids) // 4} tokens, which has no position "
+                    f"{index}. {COUNTING} For positions only where they exist, write a slice."
+                )
 
-    def check_reached(self, what: str) -> None:
-        """After the last forward pass, if there was one. `what` is the edit or the recording."""
-        if self.positions is not None and self.n_hits is not None:
-            check_reached(what, self.positions, (self.n_hits > 0).tolist())
+    @contextmanager
+    def apart(self, analysis: str | None) -> Iterator[None]:
+        """Judge the passes inside on their own, as that analysis's; or with `None`, not at all."""
+        outer, answered = self._tally, dict(self._answered)
+        try:
+            self._tally = _Tally()
+            yield
+            if analysis:
+                self.check_reached(analysis)
+                outer.has_reached |= self._tally.has_reached
+        finally:
+            self._tally, self._answered = outer, answered
 
     def _refuse_padding(self, prompt: PromptRows) -> None:
-        if prompt.tokens is not None:
-            refuse_padding(prompt.ids(), self._vocabulary(), name="Row {}", fix=ASK_FOR_MASK)
+        rows, vocabulary = prompt.ids(), self._vocabulary()
+        refuse = partial(refuse_padding, vocabulary=vocabulary, name="Row {}", fix=_ASK_FOR_MASK)
+        try:
+            refuse(rows)
+        except InputError:
+            if not self._documents:
+                raise
+            refuse(rows + self._documents)
+        breaks = list(vocabulary.pad_ids)
+        self._documents = [x for x in rows if np.isin(x[1:-1], breaks).any()] or self._documents
 
-    def _table(self, rows: RowPositions, n_columns: int) -> _Table:
-        positions, prompts = self._fitted(rows), self._prompts(rows)
-        chosen = np.zeros((len(prompts), n_columns), dtype=bool)
-        starts = np.full((len(prompts), len(positions.shared) or 1), ENDLESS)
-        stops = np.zeros_like(starts)
+    def _table(self, positions: Positions, rows: RowPositions, n_columns: int) -> _Table:
+        positions, prompts = _fitted(positions, rows), self._prompts(positions, rows)
+        if short := self._tally.short:  # A loop that generates with no cache makes rows grow.
+            continued = {_key(ids) for x in prompts for ids in (x.ids, x.ids[:-1])}
+            for key in [key for key in short if key[0] in continued]:
+                del short[key]
+        chosen, width = np.zeros((len(prompts), n_columns), dtype=bool), rows.real.shape[1]
+        table = _Table(torch.from_numpy(chosen))
         is_ours = rows.known_prompt is not None and rows.known_prompt.caller == "analysis"
-        for row, prompt in enumerate(prompts):
-            for index, entry in enumerate(positions.of(prompt.number)):
+        for row, (n_cached, n_measured, n_tokens) in enumerate(rows.counts()):
+            prompt = prompts[row]
+            for entry in positions.of(prompt.number):
                 found = find(entry, prompt) if is_ours else _find_in_users_row(entry, prompt)
-                if found and found.start >= 0:
+                shortest = found.start + 1 if found and found.start >= 0 else math.inf
+                if shortest < math.inf and found.stop > n_cached:
                     chosen[row, found.start : found.stop : found.step] = True
-                    at = row, 0 if positions.own else index
-                    starts[at], stops[at] = min(starts[at], found.start), max(stops[at], found.stop)
-        return _Table(*(torch.from_numpy(x).to(rows.real.device) for x in (chosen, starts, stops)))
+                    table.n_needed = min(table.n_needed, width + shortest - n_measured)
+                if isinstance(entry, int) and n_tokens < shortest:
+                    short[_key(prompt.ids), entry] = table, width + shortest - n_tokens
+        table.chosen = table.chosen.to(rows.real.device)
+        return table
 
-    def _fitted(self, rows: RowPositions) -> Positions:
-        """The positions, checked against a batch of the user's own."""
-        positions, prompt = self.positions, rows.known_prompt
-        assert positions is not None
-        if (prompt is None and not positions.n_own) or rows.prompt.caller == "analysis":
-            return positions
-        real = rows.prompt.real[:: rows.prompt.copies]
-        if positions.n_own or rows.prompt.caller != "cp.generate":
-            positions.check_count(len(real))
-        return positions.without_padding(real.cpu().numpy())
-
-    def _prompts(self, rows: RowPositions) -> list[Prompt]:
-        """Each row's prompt. Its ids and its length are asked for only if they matter."""
-        length, n_rows = self._prompt_length, len(rows.real)
-        if rows.known_prompt is None and not self._needs_ids and (length or not self._needs_end):
-            return [Prompt(np.zeros(0, int), Vocabulary(0), n_prompt=length or 0)] * n_rows
-        given = rows.prompt
-        numbers = given.prompt_index or [row // given.copies for row in range(n_rows)]
-        may_be_chat = self._of_reply and not length and not given.is_generating
-        if self._needs_ids or (given.tokens is not None and (may_be_chat or self.answered)):
-            all_ids, vocabulary = given.ids(), self._vocabulary()
+    def _prompts(self, positions: Positions, rows: RowPositions) -> list[Prompt]:
+        """Each row's prompt. Zeros stand for ids that are unknown and do not matter."""
+        length, given = self._prompt_length, rows.known_prompt
+        needs_text = not all(_is_numbers(x) or x in _BY_LENGTH for x in positions)
+        if needs_text or not (length or all(map(_counts_from_start, positions))):
+            given = rows.prompt
+        given = given or PromptRows(rows.real, None)
+        if needs_text or given.tokens is not None:
+            all_ids = given.ids()
         else:
             all_ids = [np.zeros(n, int) for n in given.real.sum(1).tolist()]
-            vocabulary = Vocabulary(0)
+        vocabulary = Vocabulary(0) if all(map(_is_numbers, positions)) else self._vocabulary()
+        numbers = given.prompt_index or [row // given.copies for row in range(len(all_ids))]
         prompts = []
         for number, ids in zip(numbers, all_ids, strict=True):
-            n_prompt = len(ids) if given.is_generating else self._answer_start(ids)
-            roles = self._roles.get(_key(ids[:n_prompt])) if self._roles else None
+            answers = (n for n, known in self._answered.items() if _key(ids[:n]) in known)
+            n_prompt = len(ids) if given.is_generating else max(answers, default=None)
+            roles = self._roles.get(_key(ids[:n_prompt]))
             prompts.append(Prompt(ids, vocabulary, number, roles, length or n_prompt))
         return prompts
 
-    def _answer_start(self, ids: Ids) -> int | None:
-        fits = (n for n, known in self.answered.items() if _key(ids[:n]) in known)
-        return max(fits, default=None)
 
-
-def check_reached(what: str, positions: Positions, reached: list[bool]) -> None:
-    """Refuse positions of which no entry was reached, and warn if only some were."""
-    if not any(reached):
-        raise InputError(
-            f"{what} reaches no token, at positions={positions.written()!r:.60}. {COUNTING}"
-        )
-    if missed := [name(x) for x, hit in zip(positions.shared, reached, strict=False) if not hit]:
-        warn(f"{what} never reaches the positions {missed!r:.60}, only the others. {COUNTING}")
+def _fitted(positions: Positions, rows: RowPositions) -> Positions:
+    """The positions, checked against a batch of the user's own."""
+    if (rows.known_prompt is None and not positions.n_own) or rows.prompt.caller == "analysis":
+        return positions
+    real = rows.prompt.real[:: rows.prompt.copies]
+    if positions.n_own or rows.prompt.caller != "cp.generate":
+        positions.check_count(len(real))
+    return positions.without_padding(real.cpu().numpy())
 
 
 def _find_in_users_row(entry: Position, prompt: Prompt) -> range:
     """The user may go on to generate from a row, so its reply is the one that is not yet over."""
-    if not _is_of_reply(entry) or prompt.n_prompt is not None or prompt.chat is None:
+    if entry not in ("reply", "generated") or prompt.n_prompt is not None or prompt.chat is None:
         return find(entry, prompt)
     last, length = prompt.chat.messages[-1], len(prompt.ids)
     if last.role == "assistant" and last.stop < length:
@@ -174,8 +205,13 @@ def _find_in_users_row(entry: Position, prompt: Prompt) -> range:
     return range(start - (entry == "generated"), ENDLESS)
 
 
-def _is_of_reply(entry: Position) -> bool:
-    return entry in ("reply", "generated")
+def _is_numbers(entry: Position) -> bool:
+    return isinstance(entry, int | slice)
+
+
+def _counts_from_start(entry: Position) -> bool:
+    ends = (entry.start or 0, entry.stop or 0) if isinstance(entry, slice) else (entry,)
+    return all(isinstance(end, int) and end >= 0 for end in ends)
 
 
 def _key(ids: Ids) -> bytes:

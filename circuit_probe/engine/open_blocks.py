@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -22,8 +22,9 @@ from circuit_probe.engine.chosen_positions import ChosenPositions
 from circuit_probe.engine.row_positions import RowPositions
 from circuit_probe.engine.sites import Site
 from circuit_probe.engine.user_calls import UserCalls
-from circuit_probe.errors import InputError, warn
+from circuit_probe.errors import InputError
 from circuit_probe.inputs.prompts.batches import Prompts
+from circuit_probe.inputs.prompts.positions import Positions
 from circuit_probe.models.adapters.base import Adapter
 from circuit_probe.models.hooks.attention_hooks import Hook
 from circuit_probe.models.hooks.changes import Changes
@@ -44,9 +45,8 @@ class OpenBlock:
     """Whether it would treat padding as part of a prompt."""
     thread: int = field(default_factory=threading.get_ident)
     has_run: bool = False
-    saw_analysis: bool = False
     saw_error: bool = False
-    """Whether its edits have acted; and whether an analysis has ended, or a call failed, in it."""
+    """Whether its edits have acted; and whether a call in it has failed, and so said why not."""
 
     def hooks(self, rows: CurrentRows) -> list[tuple[Site, Hook]]:
         def fire(hook: Hook, x: Tensor) -> Tensor | None:
@@ -57,17 +57,14 @@ class OpenBlock:
 
     def check_reached(self) -> None:
         """Called as the user's block ends."""
-        never_ran = (
-            "No forward pass of this model reached the edits, so they changed nothing. Inside the "
-            "block, run the same object that it was given, as far as the edited place. Analyses "
-            "of weights ignore edits."
-        )
-        if not self.has_run and self.saw_analysis:
-            raise InputError(never_ran)
         if not self.has_run and not self.saw_error:
-            warn(never_ran)  # Perhaps nothing was run at all.
-        for number, chosen in enumerate(self.chosen):
-            chosen.check_reached(f"Edit {number}")
+            raise InputError(
+                "No forward pass of this model reached the edits, so they changed nothing. Inside "
+                "the block, run the same object that it was given, as far as the edited place. "
+                "Analyses of weights ignore edits."
+            )
+        for chosen in self.chosen:
+            chosen.check_reached()
 
 
 @dataclass
@@ -99,7 +96,7 @@ def open_edit_hooks(
 ) -> list[tuple[Site, Hook]]:
     """The user's open edits, for one of our own runs of these tokens."""
     rows = cache(partial(RowPositions.of_batch, tokens, logits_at=logits_at))
-    _refuse_own_positions(adapter)
+    _shared_positions(adapter)
     return [hook for block in editing_blocks(adapter) for hook in block.hooks(rows)]
 
 
@@ -108,58 +105,39 @@ def announce(adapter: Adapter, prompts: Prompts, *, answered: bool = False) -> N
 
     With `answered`, a row may go on past its prompt: the rest is the reply.
     """
-    _refuse_own_positions(adapter)
-    for chosen in (each for block in editing_blocks(adapter) for each in block.chosen):
-        if chosen.positions is not None:
-            chosen.positions.check_count(len(prompts))
-            chosen.announce(prompts, answered=answered)
+    for chosen, positions in _shared_positions(adapter):
+        positions.check_count(len(prompts))
+        chosen.announce(prompts, answered=answered)
 
 
 @contextmanager
-def edits_must_reach(analysis: str) -> Iterator[None]:
-    """Around an analysis: refuse its result if an edit was run, and chose nothing that counts."""
+def edits_must_reach(analysis: str | None) -> Iterator[None]:
+    """Around an analysis: refuse its result if an edit was run, and missed what it measures.
+
+    `None` is for runs that measure nothing, as for a mean. What edits reach there does not count.
+    """
     blocks = [block for _, block in _edits_of_this_thread()]
-    edits = [(number, chosen) for block in blocks for number, chosen in enumerate(block.chosen)]
-    before = [(chosen.n_hits, dict(chosen.answered)) for _, chosen in edits]
     try:
-        yield
+        with ExitStack() as stack:
+            for chosen in (each for block in blocks for each in block.chosen):
+                stack.enter_context(chosen.apart(analysis))
+            yield
     except Exception:
         for block in blocks:
             block.saw_error = True
         raise
-    finally:
-        for (_, chosen), (_, answered) in zip(edits, before, strict=True):
-            chosen.answered = answered
-    for (number, chosen), (n_hits, _) in zip(edits, before, strict=True):
-        if chosen.positions and chosen.missed_since(n_hits):
-            raise InputError(
-                f"Edit {number}, at positions={chosen.positions.written()!r:.60}, reaches nothing "
-                f"that cp.{analysis} measures: those tokens are not there, or come after the last "
-                'prediction that counts. ("generated" starts at a text\'s last token, and in a '
-                "chat just before its reply.) Choose earlier positions, or pass prompt_length to "
-                "cp.edited."
-            )
-    for block in blocks:
-        block.saw_analysis = True
-
-
-@contextmanager
-def preparing(adapter: Adapter) -> Iterator[None]:
-    """Around runs that measure nothing, as for a mean: what edits reach there does not count."""
-    before = {each: each.n_hits for block in editing_blocks(adapter) for each in block.chosen}
-    yield
-    for chosen, n_hits in before.items():
-        chosen.n_hits = n_hits
 
 
 def refuse_copy(name: str) -> None:
     """For a model that an analysis has just loaded by its name."""
-    if any(model.name == name for model, _ in _edits_of_this_thread()):
-        raise InputError(
-            f"This call loads its own copy of {name}, which the open cp.edited or cp.ablated block "
-            "does not change. Pass it the model that the block was given. For the unedited "
-            "result, call it outside the block."
-        )
+    for model, block in _edits_of_this_thread():
+        if model.name == name:
+            block.saw_error = True
+            raise InputError(
+                f"This call loads its own copy of {name}, which the open cp.edited or cp.ablated "
+                "block does not change. Pass it the model that the block was given. For the "
+                "unedited result, call it outside the block."
+            )
 
 
 def _edits_of_this_thread() -> list[tuple[Watched, OpenBlock]]:
@@ -169,13 +147,15 @@ def _edits_of_this_thread() -> list[tuple[Watched, OpenBlock]]:
     ]
 
 
-def _refuse_own_positions(adapter: Adapter) -> None:
-    chosen = (each.positions for block in editing_blocks(adapter) for each in block.chosen)
-    if any(positions.n_own for positions in chosen if positions):
+def _shared_positions(adapter: Adapter) -> list[tuple[ChosenPositions, Positions]]:
+    """Those of the open edits. Each prompt's own are refused."""
+    found = [(x, x.positions) for b in editing_blocks(adapter) for x in b.chosen if x.positions]
+    if any(positions.n_own for _, positions in found):
         raise InputError(
             "An open edit has each prompt's own positions, but an analysis makes batches of its "
             "own. Give positions that are for all prompts, or pass that edit to cp.generate itself."
         )
+    return found
 
 
 def open_edit_notes(adapter: Adapter) -> dict[str, list[dict[str, object]]]:

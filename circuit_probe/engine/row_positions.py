@@ -105,19 +105,17 @@ class RowPositions:
         """−1 on padding."""
         return real_positions(self.real).masked_fill(~self.real, -1)
 
-    @cached_property
-    def n_cached(self) -> Int[Tensor, "batch 1"]:
-        """How many of each row's tokens were run before this pass."""
-        return self.real[:, : -self.n_new].sum(1, keepdim=True)
+    def counts(self) -> list[list[int]]:
+        """How many of each row's tokens are cached, can change a result, and are there in all.
 
-    @cached_property
-    def n_measured(self) -> Int[Tensor, "batch 1"]:
-        """How many of each row's first tokens can change a result. None after the last read can."""
-        if self.logits_at is None:
-            return self.real.sum(1, keepdim=True)
-        read = self.real.new_zeros(self.real.shape)
-        read.view(-1)[self.logits_at.flatten().to(read.device)] = True
-        return (read * (self.positions + 1)).amax(1, keepdim=True)
+        None after the last whose logits are read can change a result.
+        """
+        read = self.real
+        if self.logits_at is not None:
+            read = self.real.new_zeros(self.real.shape)
+            read.view(-1)[self.logits_at.flatten().to(read.device)] = True
+        n_cached, n_measured = self.real[:, : -self.n_new].sum(1), read * (self.positions + 1)
+        return torch.stack([n_cached, n_measured.amax(1), self.real.sum(1)], dim=1).tolist()
 
     def of(self, width: int) -> Int[Tensor, "batch width"]:
         """The positions along an activation with so many columns; −1 where there is no token.

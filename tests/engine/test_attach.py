@@ -77,6 +77,7 @@ def test_padding_that_would_give_wrong_numbers_is_refused(block):
         model.generate(padded.flip(1), max_new_tokens=1, eos_token_id=0, pad_token_id=0)
     with BLOCKS[block](model):
         model(packed)
+        model(torch.tensor([[1, 2, 0], [2, 1, 2]]))  # The first batch showed breaks of documents.
         model(padded, attention_mask=torch.ones_like(padded))
 
 

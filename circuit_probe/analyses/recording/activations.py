@@ -31,6 +31,7 @@ from circuit_probe.inputs.prompts.positions import (
     Prompt,
     each_prompt,
     read_positions,
+    roles_of_ids,
 )
 from circuit_probe.inputs.prompts.roles import Roles
 from circuit_probe.labels import PlaceLike, PlacesLike, parse_place, parse_places
@@ -39,8 +40,7 @@ from circuit_probe.tables import make_table
 
 Rows = Float[Tensor, "row width"]
 
-_OF_THE_MODEL = {"_model", "_adapter", "_located", "_chosen", "_generated"}
-_OF_THE_MODEL |= {"_first_number", "_columns_seen", "_piece_of"}
+_OF_THE_MODEL = {"_model", "_adapter", "_located", "_chosen", "_generated", "_seen", "_piece_of"}
 """The attributes that only recording needs."""
 
 
@@ -100,8 +100,8 @@ class Activations(PlaceReader):
         self._generated: dict[int, tuple[int, Generation, int]] = {}
         """For each prompt that `generate` continued: its length, that call, and its row there."""
         self._roles: dict[int, Roles] = {}
-        self._first_number: WeakKeyDictionary[PromptRows, int] = WeakKeyDictionary()
-        self._columns_seen: WeakKeyDictionary[PromptRows, int] = WeakKeyDictionary()
+        self._seen: WeakKeyDictionary[PromptRows, tuple[np.ndarray, int]] = WeakKeyDictionary()
+        """For each batch, its prompts' numbers and how many of its columns have been run."""
         self._piece_of: WeakKeyDictionary[RowPositions, _Piece] = WeakKeyDictionary()
 
     @property
@@ -118,7 +118,8 @@ class Activations(PlaceReader):
     def index(self) -> pd.DataFrame:
         """A row for each row of the activations: `prompt_index, position, token, token_id`.
 
-        Where the prompts were chats, it also has each token's `role`.
+        Where the prompts were chats, it also has each token's `role`. What continues a chat is
+        the assistant's.
         """
         prompt_index, position, ids = self._joined().keys.T
         known = np.flatnonzero(ids >= 0)  # A model that was given embeddings has no ids.
@@ -127,10 +128,10 @@ class Activations(PlaceReader):
         columns = {"prompt_index": prompt_index, "position": position, "token": tokens}
         columns["token_id"] = ids
         if self._roles:
-            names = {number: roles.names() for number, roles in self._roles.items()}
-            rows = zip(prompt_index.tolist(), position.tolist(), strict=True)
+            names = {number: dict(enumerate(each.names())) for number, each in self._roles.items()}
             columns["role"] = [
-                names[number][at] if number in names else None for number, at in rows
+                names[number].get(at, "assistant") if number in names else None
+                for number, at in zip(prompt_index.tolist(), position.tolist(), strict=True)
             ]
         return make_table(columns, self._attrs)
 
@@ -190,7 +191,7 @@ class Activations(PlaceReader):
         self._offset, vocabulary = self._n_prompts, session.vocabulary
         if prompts is not None and positions is not None:
             positions = positions.fitted(prompts, vocabulary)
-        self._chosen = ChosenPositions(positions, lambda: vocabulary)
+        self._chosen = ChosenPositions("The recording", positions, lambda: vocabulary)
         if prompts is not None:
             self._chosen.announce(prompts)
             self._check_room(
@@ -217,7 +218,7 @@ class Activations(PlaceReader):
 
     def _finish(self) -> None:
         if self._is_attached:
-            self._chosen.check_reached("The recording")
+            self._chosen.check_reached()
 
     def _keep(
         self, located: Located, rows: RowPositions, x: Activation, generation: Generation | None
@@ -233,19 +234,10 @@ class Activations(PlaceReader):
     def _new_piece(self, rows: RowPositions, generation: Generation | None) -> _Piece:
         prompt, n_columns = rows.prompt, rows.real.shape[1]
         chosen = self._chosen.mask(rows, rows.n_new).cpu()
+        numbers, n_seen = self._seen.get(prompt) or (self._numbered(prompt, generation), 0)
+        self._seen[prompt] = numbers, n_columns
         if rows.n_new == n_columns:  # With no cache, each step of `generate` runs it all again.
-            chosen[:, : self._columns_seen.get(prompt, 0)] = False
-        self._columns_seen[prompt] = n_columns
-        if prompt.prompt_index is not None:
-            numbers = self._offset + np.array(prompt.prompt_index)
-        else:
-            if prompt not in self._first_number:
-                self._first_number[prompt] = self._n_prompts
-                for row, length in enumerate(prompt.real.sum(1).tolist()):
-                    if generation is not None:
-                        self._generated[self._n_prompts + row] = length, generation, row
-                self._n_prompts += len(chosen)
-            numbers = self._first_number[prompt] + np.arange(len(chosen))
+            chosen[:, :n_seen] = False
         positions = rows.of(rows.n_new).cpu()[chosen]
         ids = torch.full_like(positions, -1) if rows.tokens is None else rows.tokens.cpu()[chosen]
         self._check_room(len(positions))
@@ -255,6 +247,18 @@ class Activations(PlaceReader):
         keys = np.stack([numbers[chosen.nonzero()[:, 0].numpy()], positions, ids], axis=1)
         self._pieces.append(_Piece(chosen, keys.astype(np.int64)))
         return self._pieces[-1]
+
+    def _numbered(self, prompt: PromptRows, generation: Generation | None) -> np.ndarray:
+        """The numbers of a new batch's prompts. Those of the user's own passes are noted here."""
+        if prompt.prompt_index is not None:
+            return self._offset + np.array(prompt.prompt_index)
+        first, lengths = self._n_prompts, prompt.real.sum(1).tolist()
+        if generation is not None:
+            self._generated |= {first + i: (n, generation, i) for i, n in enumerate(lengths)}
+        if prompt.tokens is not None:
+            self._roles |= enumerate(roles_of_ids(prompt.ids(), self._vocabulary) or (), first)
+        self._n_prompts += len(lengths)
+        return np.arange(first, self._n_prompts)
 
     def _check_room(self, n_more: int) -> None:
         n_rows, width = self._n_rows + n_more, sum(each.width for each in self._located)
@@ -280,36 +284,32 @@ class Activations(PlaceReader):
                 )
         keys = np.concatenate([piece.keys for piece in self._pieces])
         # Speculative decoding runs a position again if it rejects a guess. The last run stands.
-        flat = keys[:, 0] * 2**32 + keys[:, 1]
-        _, from_end, row_of = np.unique(flat[::-1], return_index=True, return_inverse=True)
-        if len(self._pieces) > 1 or (row_of[::-1] != np.arange(len(keys))).any():
-            joined = _Piece(torch.zeros(0, 0, dtype=torch.bool), keys[::-1][from_end])
-            targets = torch.from_numpy(row_of[::-1].copy()).split(
-                [len(x.keys) for x in self._pieces]
-            )
+        from_end = np.unique((keys[:, 0] * 2**32 + keys[:, 1])[::-1], return_index=True)[1]
+        order = len(keys) - 1 - from_end
+        order = order[self._in_text(keys[order])]
+        if len(self._pieces) > 1 or not np.array_equal(order, np.arange(len(keys))):
+            row_of = torch.full([len(keys)], len(order))  # Dropped rows go to a spare last one.
+            row_of[order] = torch.arange(len(order))
+            first, targets = self._pieces[0], row_of.split([len(x.keys) for x in self._pieces])
+            joined = _Piece(first.chosen, keys[order])
             for label in self.places:
-                width = self._pieces[0].values[label].shape[1]
-                joined.values[label] = torch.empty(len(from_end), width)
+                rows = torch.empty(len(order) + 1, first.values[label].shape[1])
                 for piece, target in zip(self._pieces, targets, strict=True):
-                    joined.values[label][target] = piece.values.pop(label)
-            self._pieces, self._n_rows = [joined], len(from_end)
-        self._drop_rows_past_the_text()
+                    rows[target] = piece.values.pop(label)
+                joined.values[label] = rows[:-1]
+            self._pieces, self._n_rows = [joined], len(order)
         return self._pieces[0]
 
-    def _drop_rows_past_the_text(self) -> None:
+    def _in_text(self, keys: Int[np.ndarray, "row 3"]) -> Bool[np.ndarray, "row"]:
         """`generate` also runs padding after a text has ended, and guesses that it rejects."""
-        (piece,) = self._pieces
-        kept = np.ones(len(piece.keys), dtype=bool)
+        past = np.zeros(len(keys), dtype=bool)
         for number, (length, generation, row) in self._generated.items():
-            rows = slice(*np.searchsorted(piece.keys[:, 0], [number, number + 1]))
-            _, position, ids = piece.keys[rows].T
-            past = np.cumsum((position >= length) & np.isin(ids, list(generation.ends))) > 0
+            rows = slice(*np.searchsorted(keys[:, 0], [number, number + 1]))
+            _, position, ids = keys[rows].T
+            past[rows] = np.cumsum((position >= length) & np.isin(ids, list(generation.ends))) > 0
             if (n_run := generation.n_run(row)) is not None:
-                past |= position >= length + n_run
-            kept[rows] = ~past
-        if not kept.all():
-            piece.keys, self._n_rows = piece.keys[kept], int(kept.sum())
-            piece.values = {label: x[torch.from_numpy(kept)] for label, x in piece.values.items()}
+                past[rows] |= position >= length + n_run
+        return ~past
 
     def __getstate__(self) -> dict[str, object]:
         """A pickle or a copy holds the rows, and nothing of the model."""

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from circuit_probe.argument_types import DtypeLike, PromptsLike, TokenizerLike
+from typing_extensions import Unpack
+
+from circuit_probe.argument_types import PromptsLike
 from circuit_probe.engine.following.user_runs import hook_user_runs
 from circuit_probe.engine.open_blocks import OpenBlock
-from circuit_probe.engine.options import Options
+from circuit_probe.engine.options import Options, SeededPromptOptions
 from circuit_probe.engine.places.ablation_values import (
     AblationMethod,
     Replacement,
@@ -22,15 +23,14 @@ from circuit_probe.engine.places.ablation_values import (
 )
 from circuit_probe.engine.places.places import locate
 from circuit_probe.engine.runs.edits import as_hooks
-from circuit_probe.engine.runs.entry import LiveModel, in_session
+from circuit_probe.engine.runs.entry import LiveModel, in_session, with_shared_options
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.sites import Site
-from circuit_probe.errors import known_options
 from circuit_probe.labels import Place, PlacesLike, one_or_many, parse_places
 from circuit_probe.models.loading.live import take_live
 
 
-@known_options
+@with_shared_options
 @contextmanager
 def ablated(
     model: LiveModel,
@@ -38,12 +38,7 @@ def ablated(
     *,
     method: AblationMethod = "mean",
     reference: PromptsLike | None = None,
-    seed: int = 0,
-    prepend_bos: bool | None = None,
-    truncate: bool = False,
-    chat_template_kwargs: Mapping[str, Any] | None = None,
-    tokenizer: TokenizerLike | None = None,
-    dtype: DtypeLike = "float32",
+    **options: Unpack[SeededPromptOptions],
 ) -> Iterator[None]:
     """Ablate heads, or any other places, in every forward pass inside a `with` block.
 
@@ -56,12 +51,8 @@ def ablated(
             value on one of its prompts; `"zero"` is zeros.
         reference: The prompts that give those means or values; best, ones like those that you will
             run. `None` is a bundled text, or random tokens for a model with no tokenizer.
-        seed: Fixes which of the reference's prompts each row gets, and any random tokens.
-        prepend_bos: Whether the reference's text starts with a BOS. `None` follows the model.
-        truncate: Cut a reference prompt that is longer than the context, instead of refusing it.
-        chat_template_kwargs: Options of the chat template, if the reference is chats.
-        tokenizer: A tokenizer, or its name or folder, for a model that has none of its own.
-        dtype: The type in which the reference is run.
+            The options below say how they are read, run and drawn from.
+        **options: `seed`, `prepend_bos`, `truncate`, `tokenizer`, `dtype`.
 
     Returns:
         A context manager.
@@ -85,14 +76,8 @@ def ablated(
             lambda: {"ablated": [{"heads": list(labels), "method": method}]},
         )
 
-    options = Options(
-        seed=seed,
-        prepend_bos=prepend_bos,
-        truncate=truncate,
-        chat_template_kwargs=chat_template_kwargs,
-        dtype=dtype,
-    )
-    session, block = in_session(take_live(model, "cp.ablated", tokenizer), options, open_block)
+    subject = take_live(model, "cp.ablated", options.get("tokenizer"))
+    session, block = in_session(subject, Options(**options), open_block)
     with hook_user_runs(session, block):
         yield
     if session.anatomy.attention or places:

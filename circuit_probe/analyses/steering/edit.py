@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import hashlib
 import inspect
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from circuit_probe.engine.places.places import Located
 from circuit_probe.errors import InputError, first_line, known_options
-from circuit_probe.inputs.prompts.positions import Positions, PositionsLike, read_positions
+from circuit_probe.inputs.prompts.positions import PositionsLike, read_positions
 from circuit_probe.labels import PlacesLike, parse_places
 
 VectorLike: TypeAlias = float | Tensor | np.ndarray | Sequence[float] | Sequence[Sequence[float]]
@@ -61,6 +60,8 @@ class Edit:
         apply: RowFunction | None = None,
         positions: PositionsLike = None,
     ) -> None:
+        if isinstance(positions, range) and positions and min(positions.start, positions.step) >= 0:
+            positions = slice(positions.start, positions.stop, positions.step)  # It may run over.
         self._places, self._positions = parse_places(at), read_positions(positions)
         values = {"add": add, "set": set, "scale": scale, "remove": remove, "apply": apply}
         given = [name for name, value in values.items() if value is not None]
@@ -78,7 +79,10 @@ class Edit:
 
     def __repr__(self) -> str:
         note = self._note()
-        where = "" if self._positions is None else f", positions={self._positions.written()!r}"
+        given = self._positions and (self._positions.shared or note["positions"])
+        if isinstance(given, tuple):
+            given = given[0] if len(given) == 1 else list(given)
+        where = "" if given is None else f", positions={given!r}"
         at = note["at"] if len(self._places) > 1 else self._places[0].label
         return f"Edit({at!r}, {self._change}={note[self._change]}{where})"
 
@@ -94,12 +98,6 @@ class Edit:
         labels = [place.label for place in self._places]
         positions = self._positions and self._positions.plain()
         return {"at": labels, self._change: value, "positions": positions}
-
-    def _at(self, positions: Positions | None) -> Edit:
-        """The same change, at other positions."""
-        other = copy.copy(self)
-        other._positions = positions
-        return other
 
     def _check_width(self, located: Located) -> None:
         shape = self._value.shape

@@ -18,6 +18,7 @@ from circuit_probe.engine.runs.entry import LiveModel, in_session
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.sites import Site
 from circuit_probe.errors import InputError, check_integer, known_options
+from circuit_probe.inputs.prompts.positions import Positions
 from circuit_probe.labels import Place
 from circuit_probe.models.hooks.attention_hooks import Hook
 from circuit_probe.models.loading.live import take_live
@@ -36,7 +37,7 @@ def edited(
     The edits act in your own forward and backward passes, in the model's `generate`, and in every
     analysis, whose `attrs` then name them. A position means the same token with a key-value cache
     and without, under padding, and in beam search. Nothing stays on the model. An edit that reaches
-    nothing is an error.
+    nothing is an error, and so is a prompt that is too short for an index.
 
     Args:
         model: The live model that your code calls.
@@ -60,9 +61,8 @@ def edited(
     prompt_length = None if prompt_length is None else check_integer("prompt_length", prompt_length)
 
     def prepare(session: Session) -> tuple[Session, OpenBlock]:
-        return session, block_of_edits(
-            session, listed, locate_edits(session, listed), prompt_length
-        )
+        located, positions = locate_edits(session, listed), [x._positions for x in listed]
+        return session, block_of_edits(session, listed, located, positions, prompt_length)
 
     session, block = in_session(take_live(model, "cp.edited", tokenizer), Options(), prepare)
     with hook_user_runs(session, block):
@@ -97,11 +97,13 @@ def block_of_edits(
     session: Session,
     edits: Sequence[Edit],
     located: dict[Place, Located],
+    positions: Sequence[Positions | None],
     prompt_length: int | None = None,
 ) -> OpenBlock:
-    """The edits on one model, ready for `hook_user_runs`."""
+    """The edits on one model, each at its `positions`, ready for `hook_user_runs`."""
     chosen = [
-        ChosenPositions(x._positions, lambda: session.vocabulary, prompt_length) for x in edits
+        ChosenPositions(f"Edit {number}", each, lambda: session.vocabulary, prompt_length)
+        for number, each in enumerate(positions)
     ]
     extra = {} if prompt_length is None else {"prompt_length": prompt_length}
 

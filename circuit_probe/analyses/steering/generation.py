@@ -11,7 +11,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import Any
 
@@ -25,7 +24,7 @@ from typing_extensions import Unpack
 from circuit_probe.analyses.steering.edit import Edit
 from circuit_probe.analyses.steering.edited import block_of_edits, list_edits, locate_edits
 from circuit_probe.argument_types import PromptsLike
-from circuit_probe.engine.chosen_positions import COUNTING, check_reached
+from circuit_probe.engine.chosen_positions import COUNTING
 from circuit_probe.engine.following.user_runs import hook_user_runs
 from circuit_probe.engine.open_blocks import OpenBlock, watched
 from circuit_probe.engine.options import SeededRunOptions
@@ -33,9 +32,9 @@ from circuit_probe.engine.runs.entry import Model, analysis, force_eager, open_s
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.sites import Args, Kwargs
 from circuit_probe.engine.user_calls import Generation
-from circuit_probe.errors import InputError, check_integer, check_number
+from circuit_probe.errors import InputError, check_integer, check_number, is_integer
 from circuit_probe.inputs.prompts.batches import Prompts
-from circuit_probe.inputs.prompts.positions import Positions, Prompt, each_prompt, find
+from circuit_probe.inputs.prompts.positions import Positions, each_prompt, find
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 from circuit_probe.models.adapters.huggingface import BridgeAdapter, TransformersAdapter
 from circuit_probe.models.adapters.plain import PlainAdapter
@@ -91,10 +90,8 @@ def generate(
     located = locate_edits(session, listed)
 
     def edits_for(indices: list[int]) -> OpenBlock:
-        own = [
-            x._at(at and at.for_prompts(indices)) for x, at in zip(listed, positions, strict=True)
-        ]
-        block = block_of_edits(session, own, located)
+        own = [each and each.for_prompts(indices) for each in positions]
+        block = block_of_edits(session, listed, located, own)
         for chosen in block.chosen:
             chosen.announce(read.select(indices))
         return block
@@ -131,21 +128,15 @@ def _checked_positions(
     if edit._positions is None:
         return None
     positions = edit._positions.fitted(prompts, session.vocabulary, given)
-
-    def reaches(prompt: Prompt) -> list[bool]:
-        prompt = replace(prompt, n_prompt=len(prompt.ids))
-        found = (find(entry, prompt) for entry in positions.of(prompt.number))
-        return [bool(each) and 0 <= each.start < prompt.length + n_new - 1 for each in found]
-
-    reached = list(map(reaches, each_prompt(prompts, session.vocabulary)))
-    for number, row in enumerate(reached):
-        if row and not any(row):
+    for prompt in each_prompt(prompts, session.vocabulary):
+        prompt.n_prompt, entries = len(prompt.ids), positions.of(prompt.number)
+        ever_run = range(prompt.length + n_new - 1)
+        missed = [x for x in entries if not (at := find(x, prompt)) or at.start not in ever_run]
+        if missed and (len(missed) == len(entries) or any(map(is_integer, missed))):
             raise InputError(
-                f"{called}, at positions={positions.written()!r:.60}, cannot reach prompt {number}"
-                f", which has {len(prompts.ids[number])} tokens. {COUNTING}"
+                f"{called} cannot reach prompt {prompt.number}, which has {prompt.length} tokens, "
+                f"at position {missed[0]!r}. {COUNTING}"
             )
-    if positions.shared:
-        check_reached(called, positions, list(map(any, zip(*reached, strict=True))))
     return positions
 
 
@@ -306,13 +297,11 @@ class _Chooser:
         self._bar.advance(len(logits))
         with unwatched():
             self._largest.append(logits.amax(1))
-        if not self._temperature:
-            return logits
-        noise = np.stack([draw.gumbel(size=logits.shape[1]) for draw in self._draws])
-        with unwatched():
-            return logits.float() + self._temperature * torch.from_numpy(noise).float().to(
-                logits.device
-            )
+            if not self._temperature:
+                return logits
+            noise = np.stack([draw.gumbel(size=logits.shape[1]) for draw in self._draws])
+            scaled = self._temperature * torch.from_numpy(noise).float().to(logits.device)
+            return logits.float() + scaled
 
     def around_forward(self, forward: Forward, args: Args, kwargs: Kwargs) -> Any:
         result = forward(*args, **kwargs)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from circuit_probe.argument_types import TokenizerLike
-from circuit_probe.engine.chosen_positions import ASK_FOR_MASK
+from circuit_probe.engine.chosen_positions import ChosenPositions
 from circuit_probe.engine.following.pass_runner import ATTACHED, PassRunner, check_passes
 from circuit_probe.engine.following.user_runs import hook_user_runs
 from circuit_probe.engine.open_blocks import CurrentRows, OpenBlock
@@ -25,7 +25,7 @@ from circuit_probe.engine.sites import Args, Kwargs, Site
 from circuit_probe.engine.user_calls import UserCalls, UserPass, in_backward
 from circuit_probe.errors import InputError, known_options, warn
 from circuit_probe.inputs.prompts.batches import Batch
-from circuit_probe.inputs.prompts.padding import refuse_padding
+from circuit_probe.inputs.prompts.positions import roles_of_ids
 from circuit_probe.models.hooks.attention import Attention
 from circuit_probe.models.hooks.attention_hooks import Hook
 from circuit_probe.models.hooks.changes import Forward, this_thread
@@ -92,8 +92,9 @@ class _Observer:
         self._batches: WeakKeyDictionary[UserPass, Batch | None] = WeakKeyDictionary()
         self._z: WeakKeyDictionary[UserPass, Tensor] = WeakKeyDictionary()
         self._shown: Counter[int] = Counter()
+        self._tokens = ChosenPositions("The pass", None, lambda: session.vocabulary)
         self._n_prompts = 0
-        self._warned: set[str] = set()
+        self._warn_once = cache(warn)
 
     def hooks(self, rows: CurrentRows) -> list[tuple[Site, Hook]]:
         hooks = []
@@ -169,17 +170,12 @@ class _Observer:
                 "This forward pass starts from embeddings or from a later layer, so its tokens "
                 "are unknown. Pass the model ids, or run it outside the cp.attach block."
             )
-        tokens, real = tokens.detach().clone(), call.rows.real.to(tokens.device)
+        tokens, real = tokens.clone(), self._tokens.mask(call.rows, queries).to(tokens.device)
         if not real.any(1).all():
             raise InputError("A row of attention_mask has no real token. Remove that prompt.")
         batch = Batch(tokens, real, torch.arange(rows, device=tokens.device) + self._n_prompts)
-        if not call.rows.prompt.has_mask:
-            refuse_padding(batch.rows(), self.session.vocabulary, name="Row {}", fix=ASK_FOR_MASK)
+        if self.runner.of_loss:
+            batch.roles = roles_of_ids(batch.rows(), self.session.vocabulary)
         self._n_prompts += rows
         self.runner.begin(batch)
         return batch
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warn(message)

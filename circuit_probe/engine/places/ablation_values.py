@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuit_probe.argument_types import PromptsLike
-from circuit_probe.engine.open_blocks import CurrentRows, preparing
+from circuit_probe.engine.open_blocks import CurrentRows, edits_must_reach
 from circuit_probe.engine.row_positions import PromptRows, RowPositions
 from circuit_probe.engine.runs.edits import Activation, SiteEdit, as_hooks
 from circuit_probe.engine.runs.session import Session
@@ -78,7 +78,7 @@ def prepare(session: Session, method: str, slices: Slices, reference: Prompts) -
         collector = Means(slices, session.vocabulary.bos_id)
     else:
         collector = Samples(slices, reference, session.options.seed)
-    with preparing(session.adapter):
+    with edits_must_reach(None):
         for batch in session.batches(reference, "Running the reference"):
             session.run(batch.tokens, collector.hooks(batch))
     return collector.replace

@@ -49,27 +49,35 @@ _thread_using: dict[int, int] = {}
 
 
 def analysis(function: Function) -> Function:
-    """Mark a public function that calls `open_session`.
-
-    Its session ends when it returns, a mistyped option gets the nearest right one, and `help()`
-    lists each of its `**options` with its default and meaning.
-    """
-    signature, shared = _with_options_listed(function)
+    """Mark a public function that calls `open_session`. Its session ends when it returns."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         with edits_must_reach(function.__name__):
             return guarded(lambda: within_memory(function, args, kwargs))
 
-    call.__signature__ = signature  # type: ignore[attr-defined]
-    explained = "\n".join(f"{name}: {MEANINGS[name]}" for name in shared)
-    call.__doc__ = re.sub(
+    return cast(Function, with_shared_options(call))
+
+
+def with_shared_options(function: Function) -> Function:
+    """List its `**options` in its signature and in `help()`, and answer a mistyped one."""
+    signature = inspect.signature(function)
+    *own, options = signature.parameters.values()
+    (declared,) = get_args(get_type_hints(function)[options.name])  # `Unpack[RunOptions]`, say.
+    shared = [
+        inspect.Parameter(x.name, options.KEYWORD_ONLY, default=x.default, annotation=x.type)
+        for x in fields(Options)
+        if x.name in declared.__optional_keys__
+    ]
+    function.__signature__ = signature.replace(parameters=[*own, *shared])  # type: ignore[attr-defined]
+    explained = "\n".join(f"{each.name}: {MEANINGS[each.name]}" for each in shared)
+    function.__doc__ = re.sub(
         r"^( +)\*\*options:.*(\n\1 +.*)*",
         lambda found: textwrap.indent(explained, found[1]),
         function.__doc__ or "",
         flags=re.MULTILINE,
     )
-    return cast(Function, known_options(call))
+    return known_options(function)
 
 
 def open_session(model: Model, **options: Unpack[ScoringOptions]) -> Session:
@@ -114,21 +122,6 @@ def _prepared(subject: Subject, options: Options) -> Session:
     uncompiled(changes, subject)
     use_faster_kernels(changes, adapter.modules)
     return Session(subject, options, changes)
-
-
-def _with_options_listed(function: Callable[..., Any]) -> tuple[inspect.Signature, list[str]]:
-    """The signature with a keyword for each of its `**options`, and the names of those."""
-    signature = inspect.signature(function)
-    *own, options = signature.parameters.values()
-    (declared,) = get_args(get_type_hints(function)[options.name])  # `Unpack[RunOptions]`, say.
-    shared = [
-        inspect.Parameter(
-            each.name, options.KEYWORD_ONLY, default=each.default, annotation=each.type
-        )
-        for each in fields(Options)
-        if each.name in declared.__optional_keys__
-    ]
-    return signature.replace(parameters=[*own, *shared]), [each.name for each in shared]
 
 
 def uncompiled(changes: Changes, subject: Subject) -> None:

@@ -46,6 +46,10 @@ _VECTORS_PER_LAYER = 24
 """About how many vectors as wide as the stream a gradient run keeps, for each token and layer."""
 _REPLAYED_ITEMS = 2**11
 """How many items of a generator are kept, in case the call has to start again."""
+_ADVICE = (
+    'Free some memory, load the model with dtype="auto" to keep half-precision weights, or with '
+    'device="auto" to spread it over more devices.'
+)
 
 
 class DoesNotFit(InputError, torch.OutOfMemoryError):
@@ -112,87 +116,56 @@ opened_sessions: ContextVar[list[tuple[object, Any]]] = ContextVar("opened_sessi
 
 def within_memory(analysis: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
     """Call an analysis, and again with half the batch for as long as it runs out of memory."""
-    call, opened = _Call(args, kwargs), list[tuple[object, Any]]()
-    outer = opened_sessions.set(opened)
+    given: dict[Any, Any] = {  # By place or by name.
+        key: _Replay(x) if isinstance(x, Iterator) and not isinstance(x, io.IOBase) else x
+        for key, x in chain(enumerate(args), kwargs.items())
+    }
+    # A pass that has seen half a batch must forget it, which only one that began empty can do.
+    began_empty = all(getattr(x, "is_empty", False) for x in given.values() if isinstance(x, Pass))
+    outer = opened_sessions.set(opened := list[tuple[object, Any]]())
     try:
         while True:
+            fresh = {key: iter(x) if isinstance(x, _Replay) else x for key, x in given.items()}
             try:
-                return call.make(analysis)
+                return analysis(*[fresh.pop(place) for place in range(len(args))], **fresh)
             except (RuntimeError, MemoryError) as error:
                 if isinstance(error, DoesNotFit) or not is_out_of_memory(error):
                     raise
                 cause = first_line(error)
             gc.collect()  # The error's frames held the batch's tensors.
-            _halve_batches(call, opened, cause)
+            _halve_batches(given, opened, began_empty, cause)
             opened.clear()
     finally:
         opened_sessions.reset(outer)
 
 
-def _halve_batches(call: _Call, opened: list[tuple[object, Any]], cause: str) -> None:
-    """Ready a call to be made again on its prepared models, or say why it cannot be."""
+def _halve_batches(
+    given: dict[Any, Any], opened: list[tuple[object, Any]], began_empty: bool, cause: str
+) -> None:
+    """Put each model's session in its place among the arguments, or say why that cannot help."""
     if not opened:
         raise DoesNotFit(f"The model leaves no memory to run in. {_ADVICE} ({cause})")
-    sessions = [session for _, session in opened]
-    first, rows = sessions[0], max(session.room.most_rows for session in sessions)
-    halved = [room.halve() for room in {session.room for session in sessions}]
-    if not any(halved):
+    (model, first), rooms = opened[0], {session.room for _, session in opened}
+    rows = max(room.most_rows for room in rooms)
+    if not sum(room.halve() for room in rooms):
         raise DoesNotFit(
             f"{first.name} runs out of memory on {first.device}, even with one prompt at a time. "
             f"Use shorter prompts. {_ADVICE} ({cause})"
         )
-    if not call.can_restart(opened[0][0]):
+    is_whole = all(x.is_whole for x in given.values() if isinstance(x, _Replay))
+    if not (began_empty and is_whole and any(x is model for x in given.values())):
         raise DoesNotFit(
             f"{first.name} ran out of memory on {first.device}, too late for this call to start "
             f"again. Call it again with batch_size={max(1, rows // 2)}. ({cause})"
         )
-    for each in call.passes:
-        each.reset()
-    call.kwargs.pop("batch_size", None)  # The sessions carry it from now on.
+    for each in given.values():
+        if isinstance(each, Pass):
+            each.reset()  # type: ignore[attr-defined]
+    given.pop("batch_size", None)  # The sessions carry it from now on.
     for model, session in opened:
         if (size := session.options.batch_size) is not None:
             session = session.with_options(batch_size=max(1, min(size, rows) // 2))
-        call.replace(model, session)
-
-
-class _Call:
-    """An analysis's arguments, kept so that it can be called again."""
-
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.args = [_Replay(each) if _is_one_shot(each) else each for each in args]
-        self.kwargs = {
-            k: _Replay(each) if _is_one_shot(each) else each for k, each in kwargs.items()
-        }
-        given = [*self.args, *self.kwargs.values()]
-        self._replays = [each for each in given if isinstance(each, _Replay)]
-        self.passes: list[Any] = [each for each in given if isinstance(each, Pass)]
-        # A pass that has seen half a batch must forget it, which only one that began empty can do.
-        self._can_reset = all(getattr(each, "is_empty", False) for each in self.passes)
-
-    def make(self, analysis: Callable[..., T]) -> T:
-        def fresh(argument: object) -> object:
-            return iter(argument) if isinstance(argument, _Replay) else argument
-
-        return analysis(*map(fresh, self.args), **{k: fresh(x) for k, x in self.kwargs.items()})
-
-    def can_restart(self, model: object) -> bool:
-        """Only if the model is an argument can its session, with the smaller batches, be passed."""
-        is_given = any(each is model for each in (*self.args, *self.kwargs.values()))
-        return is_given and self._can_reset and all(replay.is_whole for replay in self._replays)
-
-    def replace(self, old: object, new: object) -> None:
-        self.args = [new if each is old else each for each in self.args]
-        self.kwargs = {name: new if each is old else each for name, each in self.kwargs.items()}
-
-
-_ADVICE = (
-    'Free some memory, load the model with dtype="auto" to keep half-precision weights, or with '
-    'device="auto" to spread it over more devices.'
-)
-
-
-def _is_one_shot(argument: object) -> bool:
-    return isinstance(argument, Iterator) and not isinstance(argument, io.IOBase)
+        given |= {key: session for key, x in given.items() if x is model}
 
 
 class _Replay:

@@ -23,6 +23,7 @@ from circuit_probe.engine.sites import Hooks
 from circuit_probe.errors import InputError, is_integer, nearest
 from circuit_probe.inputs.prompts.batches import Batch, Prompts
 from circuit_probe.inputs.prompts.encoding import read_prompts
+from circuit_probe.inputs.prompts.positions import roles_of_ids
 from circuit_probe.inputs.prompts.repeats import random_repeats
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 from circuit_probe.labels import Head, parse_heads, parse_layers
@@ -117,9 +118,10 @@ class Session(PreparedModel):
         return self.own_prompts(given)
 
     def own_prompts(self, given: PromptsLike) -> Prompts:
-        """The user's text, chats or ids, checked against the model."""
+        """The user's text, chats or ids, checked against the model. Templated chats get roles."""
         bos, truncate = self.options.prepend_bos, self.options.truncate
         read = read_prompts(given, self.vocabulary, self.n_ctx, prepend_bos=bos, truncate=truncate)
+        read.roles = read.roles or roles_of_ids(read.ids, self.vocabulary)
         announce(self.adapter, read)
         return read
 

@@ -21,7 +21,7 @@ import unicodedata
 import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, TypeAlias
@@ -41,6 +41,7 @@ ENDLESS = 2**31
 """The stop of a range that takes in every token still to be generated."""
 _LONGEST_NOTE = 1000
 """pandas copies a table's `attrs` at every step, so longer lists are named by a checksum."""
+_known_openers: WeakKeyDictionary[Any, dict[str, dict[str, str]]] = WeakKeyDictionary()
 
 
 @dataclass(init=False, unsafe_hash=True)
@@ -93,8 +94,8 @@ class Prompt:
     """Where its messages are, if it was given as a chat."""
     n_prompt: int | None = None
     """Where the reply starts, if an answer is appended to the prompt or is to be generated."""
-    named: Mapping[str, Any] = field(default_factory=dict)
-    """A task's own names, each with its index or range in this prompt."""
+    named: Mapping[str, range] = field(default_factory=dict)
+    """A task's own names, each with its tokens in this prompt."""
     where: str = ""
     """What a message calls it, if not "Prompt 3"."""
 
@@ -110,7 +111,8 @@ class Prompt:
     @cached_property
     def chat(self) -> Roles | None:
         """Its roles; or if it came as text or ids, those that the template's markers show."""
-        return self.roles or roles_of_ids(self.ids[: self.length].tolist(), self.vocabulary)
+        found = None if self.roles else roles_of_ids([self.ids[: self.length]], self.vocabulary)
+        return found[0] if found else self.roles
 
 
 def each_prompt(prompts: Prompts, vocabulary: Vocabulary) -> Iterator[Prompt]:
@@ -146,7 +148,7 @@ class Positions:
         """One prompt's entries."""
         if number >= self.n_own > 0:
             self.check_count(number + 1)
-        return self.own[number] if self.own else tuple(_own(x, number) for x in self.shared)
+        return tuple(_own(x, number) for x in (self.own[number] if self.own else self.shared))
 
     def for_prompts(self, numbers: Iterable[int]) -> Positions:
         """For some of the prompts, numbered afresh, once `check_count` has passed for them all."""
@@ -210,20 +212,17 @@ class Positions:
             return {"own": [self.indices(prompt) for prompt in prompts]}
         return {name(x): [indices(x, prompt) for prompt in prompts] for x in self.shared}
 
-    def written(self) -> Any:
-        """A short form that means the same, for a `repr`."""
-        if self.own:
-            texts = all(len(row) == 1 and _is_text(row[0]) for row in self.own)
-            return [row[0] if texts else list(row) for row in self.own]
-        alone = len(self.shared) == 1 and not is_integer(self.shared[0])
-        return self.shared[0] if alone else list(self.shared)
-
     def plain(self) -> Any:
-        """`written`, as values that JSON can hold, for a table's `attrs`."""
-        plain = _plain(self.written())
-        if len(text := repr(plain)) > _LONGEST_NOTE and isinstance(plain[0], list):
+        """A short form that JSON can hold, for a table's `attrs` and for messages."""
+        if not self.n_own:
+            names = list(map(name, self.shared))
+            return names[0] if len(names) == 1 and isinstance(names[0], str) else names
+        rows = [list(map(name, self.of(number))) for number in range(self.n_own)]
+        if all(len(row) == 1 and _is_text(row[0]) for row in rows):
+            return [text for (text,) in rows]
+        if len(text := repr(rows)) > _LONGEST_NOTE:
             return f"<each prompt's own, {zlib.crc32(text.encode()):08x}>"
-        return plain
+        return rows
 
 
 def read_positions(given: Any, names: Collection[str] = ()) -> Positions | None:
@@ -301,8 +300,9 @@ def one_for_each(given: Any, n_prompts: int, what: str) -> list[Position]:
         )
     entries = []
     for number, each in enumerate(listed):
+        is_wrapped = isinstance(each, list | tuple) and len(each) == 1
         try:
-            entries.append(read_position(each[0] if _is_list_of_one(each) else each))
+            entries.append(read_position(each[0] if is_wrapped else each))
         except InputError as error:
             raise InputError(f"{what}, in pair {number}: {error}") from None
     return entries
@@ -352,45 +352,28 @@ def indices(position: Position, prompt: Prompt) -> list[int]:
 def find(position: Position, prompt: Prompt) -> range:
     """What an entry chooses. It may reach past the prompt, to tokens that are yet to come."""
     position, length = _own(position, prompt.number), prompt.length
+    if isinstance(position, int):
+        start = position + length if position < 0 else position
+        return range(start, start + 1)
+    if isinstance(position, slice):
+        ends = position.start or 0, ENDLESS if position.stop is None else position.stop
+        start, stop = (max(end + length, 0) if end < 0 else end for end in ends)
+        return range(start, stop, position.step or 1)
     if isinstance(position, Span):
         return _find_text(str(position.text), prompt)
-    if isinstance(position, str) and position in prompt.named:
-        found = prompt.named[position]
-        return found if isinstance(found, range) else range(int(found), int(found) + 1)
+    if position in prompt.named:
+        return prompt.named[position]
     if position in ("system", "user"):
-        return _last_message(str(position), prompt)
-    is_reply = position in ("reply", "generated") and prompt.n_prompt is None and prompt.chat
-    if is_reply and any(message.role == "assistant" for message in is_reply.messages):
-        reply, shift = _last_message("assistant", prompt), position == "generated"
-        if reply:
-            return range(reply.start - shift, reply.stop - shift)
-    if (bounds := bounds_of(position)) is None:
-        return _find_text(str(position), prompt)[-1:]
-    start, start_from_end, stop, stop_from_end, step = bounds
-    start, stop = start + length * start_from_end, stop + length * stop_from_end
-    return range(max(start, 0) if isinstance(position, slice) else start, stop, step)
-
-
-Bounds: TypeAlias = tuple[int, bool, int, bool, int]
-"""A start, whether it counts from the prompt's end, a stop, the same for that, and a step."""
-
-
-def bounds_of(position: Position) -> Bounds | None:
-    """For an entry that depends on nothing but where the prompt ends."""
-    if isinstance(position, int):
-        return position, position < 0, position + 1, position < 0, 1
-    if isinstance(position, slice):
-        start, stop = position.start or 0, ENDLESS if position.stop is None else position.stop
-        return start, start < 0, stop, stop < 0, position.step or 1
-    return _BOUNDS.get(position) if isinstance(position, str) else None
-
-
-_BOUNDS: dict[str, Bounds] = {
-    "end": (-1, True, 0, True, 1),
-    "prompt": (0, False, 0, True, 1),
-    "reply": (0, True, ENDLESS, False, 1),
-    "generated": (-1, True, ENDLESS, False, 1),
-}
+        return _last_message(position, prompt)
+    if position in ("reply", "generated"):
+        messages = prompt.chat.messages if prompt.n_prompt is None and prompt.chat else ()
+        is_written = any(message.role == "assistant" for message in messages)
+        reply = (is_written and _last_message("assistant", prompt)) or range(length, ENDLESS)
+        shift = position == "generated"
+        return range(reply.start - shift, reply.stop - shift)
+    if position == "prompt":
+        return range(length)
+    return (range(length) if position == "end" else _find_text(position, prompt))[-1:]
 
 
 def _last_message(role: str, prompt: Prompt) -> range:
@@ -408,7 +391,8 @@ def _last_message(role: str, prompt: Prompt) -> range:
 def _find_text(text: str, prompt: Prompt) -> range:
     """A chat's messages are searched before its template, and a prompt before its answer."""
     vocabulary, ids = prompt.vocabulary, prompt.ids.tolist()
-    pieces = _pieces(ids, vocabulary)
+    vocabulary.text_reader()  # It refuses a model with no tokenizer.
+    pieces = _token_texts(ids, vocabulary)
     # The "end" in "<|endoftext|>" is not text, unless that whole token is asked for.
     for index, token in enumerate(ids):
         if token in vocabulary.special_ids and pieces[index] not in text:
@@ -430,20 +414,12 @@ def _find_text(text: str, prompt: Prompt) -> range:
     )
 
 
-def _pieces(ids: list[int], vocabulary: Vocabulary) -> list[str]:
+def _token_texts(ids: list[int], vocabulary: Vocabulary) -> list[str]:
     """Each token's text. A character of several tokens goes with the last of them."""
-    vocabulary.text_reader()  # It refuses a model with no tokenizer.
     pieces = vocabulary.pieces(ids)
     for start, stop in vocabulary.split_characters(ids):
         pieces[start:stop] = [""] * (stop - start - 1) + [vocabulary.text(ids[start:stop])]
     return pieces
-
-
-def _tokens_at(start: int, stop: int, ends: list[int]) -> range:
-    """The tokens that hold these characters, given where each of the `_pieces` ends."""
-    first = bisect_right(ends, start)
-    first = bisect_left(ends, ends[first - 1]) + 1 if first and ends[first - 1] else 0
-    return range(first, bisect_left(ends, stop) + 1)
 
 
 def _last_occurrence(text: str, pieces: list[str]) -> range | None:
@@ -465,40 +441,30 @@ def _last_occurrence(text: str, pieces: list[str]) -> range | None:
     return inside_a_word
 
 
-def _splits_word(text: str, at: int) -> bool:
-    """Chinese and Japanese, whose characters are wide, put no spaces between words."""
-    around = text[max(at - 1, 0) : at + 1]
-    narrow = all(unicodedata.east_asian_width(each) != "W" for each in around)
-    return len(around) == 2 and around.isalnum() and narrow
-
-
-def roles_of_ids(ids: list[int], vocabulary: Vocabulary) -> Roles | None:
-    """The messages of a chat that the user put through the template, or `None` if it is no chat.
+def roles_of_ids(rows: Iterable[Ids], vocabulary: Vocabulary) -> list[Roles] | None:
+    """The messages of chats that the user put through the template; `None` unless all are chats.
 
     A message runs from what the template writes before it, to the next special token or marker.
     A system message that the template puts inside the user's turn counts as the user's.
     """
     if not (openers := _openers(vocabulary)):
         return None
-    pieces = _pieces(ids, vocabulary)
-    text, ends = "".join(pieces), list(accumulate(map(len, pieces)))
-    found = list(re.finditer("|".join(map(re.escape, openers)), text))
-    special = [
-        end - len(x)
-        for i, x, end in zip(ids, pieces, ends, strict=True)
-        if i in vocabulary.special_ids
-    ]
-    stops, messages = sorted({*special, *(each.start() for each in found), len(text)}), []
-    for opener in found:
-        start, stop = opener.end(), stops[bisect_left(stops, opener.end())]
-        if start < stop:
-            tokens = _tokens_at(start, stop, ends)
-            messages.append(Message(openers[opener[0]], tokens.start, tokens.stop))
-    is_chat = any(message.role == "user" for message in messages)
-    return Roles(len(ids), tuple(messages)) if is_chat else None
-
-
-_known_openers: WeakKeyDictionary[Any, dict[str, dict[str, str]]] = WeakKeyDictionary()
+    chats, pattern = [], "|".join(map(re.escape, openers))
+    for ids in (row.tolist() for row in rows):
+        pieces = _token_texts(ids, vocabulary)
+        text, ends = "".join(pieces), list(accumulate(map(len, pieces)))
+        found, starts = list(re.finditer(pattern, text)), [0, *ends]
+        special = [starts[at] for at, token in enumerate(ids) if token in vocabulary.special_ids]
+        stops, messages = sorted({*special, *(each.start() for each in found), len(text)}), []
+        for opener in found:
+            start, stop = opener.end(), stops[bisect_left(stops, opener.end())]
+            if start < stop:
+                tokens = _tokens_at(start, stop, ends)
+                messages.append(Message(openers[opener[0]], tokens.start, tokens.stop))
+        if not any(message.role == "user" for message in messages):
+            return None
+        chats.append(Roles(len(ids), tuple(messages)))
+    return chats
 
 
 def _openers(vocabulary: Vocabulary) -> dict[str, str]:
@@ -526,6 +492,20 @@ def _openers(vocabulary: Vocabulary) -> dict[str, str]:
     return known[key]
 
 
+def _tokens_at(start: int, stop: int, ends: list[int]) -> range:
+    """The tokens that hold these characters, given where each token's text ends."""
+    first = bisect_right(ends, start)
+    first = bisect_left(ends, ends[first - 1]) + 1 if first and ends[first - 1] else 0
+    return range(first, bisect_left(ends, stop) + 1)
+
+
+def _splits_word(text: str, at: int) -> bool:
+    """Chinese and Japanese, whose characters are wide, put no spaces between words."""
+    around = text[max(at - 1, 0) : at + 1]
+    narrow = all(unicodedata.east_asian_width(each) != "W" for each in around)
+    return len(around) == 2 and around.isalnum() and narrow
+
+
 def _each_prompts_own(rows: list[list[Any]], names: Collection[str]) -> Positions:
     values = [each for row in rows for each in row]
     if values and all(isinstance(each, bool | np.bool_) for each in values):
@@ -541,8 +521,7 @@ def _each_prompts_own(rows: list[list[Any]], names: Collection[str]) -> Position
             )
     if not any(found.own):
         raise InputError("positions chooses no token in any prompt. Choose some, or leave it out.")
-    rows = list(map(list, found.own))
-    return replace(found, own=tuple(tuple(_own(x, i) for x in row) for i, row in enumerate(rows)))
+    return found
 
 
 def _from_text(text: str) -> Position:
@@ -562,12 +541,6 @@ def _own(position: Position, number: int) -> Position:
     return Span(position.text[number])
 
 
-def _plain(written: Any) -> Any:
-    if isinstance(written, Span) and isinstance(written.text, tuple):
-        return [[name(Span(text))] for text in written.text]
-    return [_plain(each) for each in written] if isinstance(written, list) else name(written)
-
-
 def _hint(text: object, names: Collection[str]) -> str:
     listed = f" The task names {', '.join(names)}." if names else ""
     return listed + nearest(text, [*names, *NAMES])
@@ -579,7 +552,3 @@ def _is_text(position: object) -> bool:
 
 def _is_several(given: Any) -> bool:
     return isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
-
-
-def _is_list_of_one(given: Any) -> bool:
-    return isinstance(given, list | tuple) and len(given) == 1

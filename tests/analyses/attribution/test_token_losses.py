@@ -110,6 +110,26 @@ def test_averaged_losses_count_the_assistants_tokens():
     np.testing.assert_allclose(table.iloc[0, :2], [user, means[0]], atol=1e-4)
 
 
+def test_a_chat_that_comes_as_text_or_ids_has_the_same_roles_and_losses():
+    class Losses(cp.Pass):
+        def on_loss(self, view):
+            self.counted = view.loss[~view.loss.isnan()]
+
+    model, seen, recorded = chat_model(), Losses(), cp.Activations("L1")
+    text = model.tokenizer.apply_chat_template(CHATS, tokenize=False)  # Each reply is closed.
+    batch, clean = model.tokenizer(text, padding=True, return_tensors="pt"), reply_losses(model)
+    for given in (text, batch):
+        table = cp.token_losses(model, given).query("role == 'assistant'")
+        np.testing.assert_allclose(table["loss"], np.concatenate(clean), atol=1e-4)
+        mean = cp.ablate_heads(model, "L1H0", given)["loss_clean"].item()
+        assert mean == pytest.approx(np.mean([each.mean() for each in clean]), abs=1e-4)
+    with cp.attach(model, seen, recorded):
+        model(**batch)
+    np.testing.assert_allclose(seen.counted, np.concatenate(clean), atol=1e-4)
+    assert "".join(recorded.index.query("role == 'assistant'")["token"]) == "".join(REPLIES)
+    assert "role" not in cp.token_losses(model, [text[0], "The user and the assistant"])
+
+
 def test_a_mean_of_nothing_or_of_unlike_things_is_refused():
     model = chat_model()
     for chats, positions, message in [

@@ -21,7 +21,7 @@ STEPS |= {"return_dict_in_generate": True, "output_logits": True}
 # What each way of giving positions means in a prompt of ids; "c" is the token 3.
 POSITIONS = {
     "all": (None, lambda ids: slice(None)),
-    "indices": ([1, -2, 10], lambda ids: [1, len(ids) - 2, 10]),
+    "indices": ([1, -2, slice(10, 11)], lambda ids: [1, len(ids) - 2, 10]),
     "text": ("c", lambda ids: [len(ids) - 1 - ids[::-1].index(3)]),
     "prompt": ("prompt", lambda ids: slice(len(ids))),
     "generated": ("generated", lambda ids: slice(len(ids) - 1, None)),
@@ -63,7 +63,8 @@ def test_recordings_and_steered_text_equal_plain_hooks_with_no_cache(family):
             for prompt in PROMPTS:
                 uncached(model)(torch.tensor([prompt]))
         torch.testing.assert_close(recorded[label], torch.cat(rows), atol=1e-4, rtol=1e-4)
-        edits.append(cp.Edit(label, add=vector[: rows[0].shape[1]], positions=[-2, -1, 10]))
+        at = [-2, -1, slice(10, 11)]
+        edits.append(cp.Edit(label, add=vector[: rows[0].shape[1]], positions=at))
 
     table = cp.generate(model, PROMPTS, *edits, max_new_tokens=5)
     for prompt, row in zip(PROMPTS, table.itertuples(), strict=True):
@@ -121,7 +122,7 @@ def test_each_prompts_own_positions_as_lists_or_as_a_mask(side):
 @pytest.mark.parametrize("method", ["keys", "resample"])
 def test_cached_keys_and_resampled_heads_are_as_with_no_cache(cache, method):
     model, batch = tiny("mistral"), padded(PROMPTS, "left")
-    edits = cp.Edit("L0H1.k", scale=-2, positions={-1, 9}), cp.Edit("L1H0.v", set=1, positions=-2)
+    edits = cp.Edit("L0H1.k", scale=-2, positions={-1, 6}), cp.Edit("L1H0.v", set=1, positions=-2)
 
     def logits(**options):
         resampled = cp.ablated(model, "L0H1", method="resample", reference=random_ids(5, 12))
@@ -334,7 +335,7 @@ def test_ablated_takes_any_place():
 
 def test_a_bridge_is_recorded_and_steered_as_the_model_inside_it(tmp_path):
     bridge, model = tiny_bridge("llama", tmp_path), tiny("llama")
-    edit, at = cp.Edit("L1", add=VECTOR, positions={-2, 10}), ["L1", "L0H1", "L1N", "final"]
+    edit, at = cp.Edit("L1", add=VECTOR, positions={-2, 6}), ["L1", "L0H1", "L1N", "final"]
     found, expected = (cp.generate(m, PROMPTS, edit, max_new_tokens=5) for m in (bridge, model))
     for column in ("text_ids", "text_edited_ids"):
         assert found[column].tolist() == expected[column].tolist()
@@ -404,8 +405,33 @@ def test_a_position_that_is_never_reached_is_refused(position):
     with pytest.raises(cp.InputError, match="reaches no token"), cp.edited(model, edit):
         model(random_ids(2, 5))
     edit = cp.Edit("L1", add=1, positions={2, position})
-    with pytest.warns(UserWarning, match=rf"positions \[{position}\],"), cp.edited(model, edit):
+    with pytest.raises(cp.InputError, match=f"no position {position}"), cp.edited(model, edit):
         model(random_ids(2, 5))
+
+
+@pytest.mark.parametrize("position", [6, -5])
+@torch.no_grad()
+def test_a_row_that_is_too_short_for_an_index_is_refused(position):
+    model, edit = tiny("llama"), cp.Edit("L1", add=1, positions=position)
+    for run in (
+        lambda: model(**padded(PROMPTS, "left")),
+        lambda: [model(torch.tensor([prompt])) for prompt in PROMPTS[::-1]],
+        lambda: model.generate(**padded(PROMPTS, "left"), **STEPS | {"max_new_tokens": 3}),
+        lambda: cp.token_losses(model, PROMPTS),
+    ):
+        with pytest.raises(cp.InputError, match="a prompt of 4 tokens"), cp.edited(model, edit):
+            run()
+
+
+@torch.no_grad()
+def test_a_row_may_grow_to_an_index_and_a_stretch_may_run_over():
+    model, short = tiny("llama"), PROMPTS[1]
+    with cp.edited(model, cp.Edit("L1", add=VECTOR, positions=6)):
+        model.generate(**padded(PROMPTS, "left"), **STEPS | {"max_new_tokens": 4})
+        by_loop = greedy(uncached(model), short, 4)[1]
+    with cp.edited(model, cp.Edit("L1", add=VECTOR, positions=range(6, 100))):
+        model(**padded(PROMPTS, "right"))
+        torch.testing.assert_close(greedy(uncached(model), short, 4)[1], by_loop)
 
 
 def test_an_edit_that_reaches_nothing_that_is_measured_is_refused(wired):
@@ -434,8 +460,8 @@ def test_a_block_never_passes_off_another_models_result(wired, kind):
             cp.token_losses("wired-2l", "abcab")
     with pytest.raises(cp.InputError, match="No forward pass"), block():
         cp.token_losses(copy.deepcopy(wired), "abcab")
-    with pytest.warns(UserWarning, match="No forward pass"), block():
-        pass
+    with pytest.raises(cp.InputError, match="No forward pass"), block():
+        copy.deepcopy(wired)("abcab")
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bloom"])

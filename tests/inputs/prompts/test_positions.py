@@ -137,7 +137,7 @@ def test_flags_and_a_tasks_names():
     assert from_flag("3,-2, end,1:4,subject").shared == (3, -2, "end", slice(1, 4), "subject")
     assert from_flag("Paris, France").shared == ("Paris, France",)
     assert from_flag("user,span:Eiffel Tower").shared == ("user", Span("Eiffel Tower"))
-    one = prompt("The| key| is", named={"subject": 1, "user": range(2)})
+    one = prompt("The| key| is", named={"subject": range(1, 2), "user": range(2)})
     found = read_positions(["subject", "user", "2", 0.0, "span:is"], one.named).by_name([one])
     assert found == {
         "subject": [[1]],
