@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import matplotlib
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.container import Container
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from circuit_probe.views.lettering import LITERAL, Style
 
-LegendEntry: TypeAlias = tuple[Artist | Container, str]
+Legend: TypeAlias = dict[str, Any]
+"""What was drawn, by its meaning. A remark that stands alone has `None`."""
 
 COLUMN, PAGE = 3.4, 6.9
 """The widths of a two-column paper, in inches. A figure of this width needs no scaling."""
 TEXT, SMALL = 8, 7
 """Sizes of type, in points."""
-_SHORT_TITLE = 32  # Characters that fit over a column's axes, beside long labels.
 
 # From Okabe and Ito's palette.
 BLUE, RED, GREEN, PINK, GREY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#8A8A8A"
@@ -57,20 +55,27 @@ class PaperFigure(Figure):
         return image.getvalue()
 
 
+def panel(ax: Axes | None, size: tuple[float, float], title: str = "") -> tuple[Figure, Axes]:
+    """The caller's axes, or those of a new figure of `size` inches."""
+    figure, (axis,) = panels(ax, size)
+    entitle(axis, title)
+    return figure, axis
+
+
 def panels(
-    ax: Axes | None, size: tuple[float, float], rows: int = 1, columns: int = 1, **grid: Any
+    ax: Axes | None, size: tuple[float, float], n: int = 1, columns: int = 1, **grid: Any
 ) -> tuple[Figure, list[Axes]]:
-    """The caller's axes, or a new figure of `size` inches with its axes, row after row."""
+    """The same for `n` axes, row after row. `size` is the width, and the height of one row."""
     if ax is not None:
         owner: Any = ax.figure
-        while owner.figure is not owner:  # Climb out of any subfigure.
-            owner = owner.figure
-        return owner, [ax]
-    figure = PaperFigure(figsize=size, dpi=170, layout="constrained")
+        return owner.figure, [ax]  # A subfigure's `figure` is the whole one.
+    rows = -(-n // columns)
+    figure = PaperFigure(figsize=(size[0], rows * size[1]), dpi=170, layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False, **grid).flat)
-    for axis in axes:
+    for index, axis in enumerate(axes):
         restyle(axis)
-    return figure, axes
+        axis.set_visible(index < n)
+    return figure, axes[:n]
 
 
 def restyle(axis: Axes) -> None:
@@ -85,36 +90,33 @@ def restyle(axis: Axes) -> None:
 
 def entitle(axis: Axes, title: str) -> None:
     """A long title ends at the right of the axes, and wraps, so that it is never cut off."""
-    long = max(map(len, title.split("\n"))) > _SHORT_TITLE
-    place: Style = {"x": 1, "ha": "right", "wrap": True} if long else {}
-    axis.set_title(title, size=TEXT, pad=4, **place, **LITERAL)
+    room = 80 if axis.bbox.width > 4 * axis.figure.dpi else 32  # Characters, beside long labels.
+    long = max(map(len, title.split("\n"))) > room
+    place: Style = {"x": 1, "ha": "right"} if long else {"x": 0.5}
+    axis.set_title(title, size=TEXT, pad=4, wrap=long, **place, **LITERAL)
 
 
-def finish(figure: Figure, unused: Sequence[Axes], title: str) -> None:
-    """Hide the panels that are left over, and give the whole figure its title, if any."""
-    for axis in unused:
-        axis.set_axis_off()
+def entitle_all(figure: Figure, title: str) -> None:
     if title:
         figure.suptitle(title, size=TEXT + 1, wrap=True, **LITERAL)
 
 
-def legend(figure: Figure, ax: Axes | None, entries: Sequence[LegendEntry], columns: int) -> None:
+def legend(figure: Figure, ax: Axes | None, entries: Legend, columns: int = 1) -> None:
     """Put a legend under a figure of ours, or inside the caller's axes."""
     if not entries:
         return
     below: Style = {"loc": "outside lower center", "ncols": columns}
     owner, place = (figure, below) if ax is None else (ax, {})
     place |= {"columnspacing": 1.1, "handlelength": 1.6, "handletextpad": 0.5, "labelspacing": 0.3}
-    # Labels are given outright, since matplotlib leaves out one that starts with an underscore.
-    handles, labels = zip(*entries, strict=True)
-    made = owner.legend(handles, labels, frameon=False, fontsize=SMALL, **place)
+    handles = [Line2D([], [], lw=0) if each is None else each for each in entries.values()]
+    made = owner.legend(handles, list(entries), frameon=False, fontsize=SMALL, **place)
     for text in made.get_texts():
         text.set(**LITERAL)
 
 
 def message(ax: Axes | None, text: str) -> Figure:
     """A figure of one sentence, in place of one that has nothing to show."""
-    figure, (axis,) = panels(ax, (COLUMN, 0.8))
+    figure, axis = panel(ax, (COLUMN, 0.8))
     axis.set_axis_off()
     axis.text(0.5, 0.5, text, ha="center", va="center", wrap=True, size=TEXT, **LITERAL)
     if ax is None:

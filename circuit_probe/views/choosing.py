@@ -11,62 +11,50 @@ from matplotlib.figure import Figure
 from circuit_probe.errors import InputError, known_options
 from circuit_probe.views.diagrams.painting import plot_circuit
 from circuit_probe.views.facets import plain_table
-from circuit_probe.views.plots.attribution_plots import plot_attribution, plot_lens
-from circuit_probe.views.plots.composition_plot import plot_composition
-from circuit_probe.views.plots.direction_plots import plot_directions, plot_steering
-from circuit_probe.views.plots.effect_plots import plot_effects
-from circuit_probe.views.plots.faithfulness_plot import plot_faithfulness
-from circuit_probe.views.plots.head_plots import plot_ablation, plot_explanation, plot_profile
-from circuit_probe.views.plots.pattern_plot import plot_pattern
-from circuit_probe.views.plots.score_plots import plot_scores
+from circuit_probe.views.plots import attribution_plots as ranked
+from circuit_probe.views.plots import direction_plots, score_plots, text_plots, token_plots
+from circuit_probe.views.plots.effect_plots import plot_effects, plot_faithfulness
 from circuit_probe.views.plots.sweep_plot import plot_sweep
-from circuit_probe.views.plots.text_plots import (
-    plot_comparison,
-    plot_divergence,
-    plot_gaps,
-    plot_parts,
-)
-from circuit_probe.views.plots.token_plots import plot_examples, plot_token_losses
 
 FIGURES: dict[str, Callable[..., Figure]] = {
     "<circuit>": plot_circuit,
     "<induction>": plot_circuit,
     "<prediction>": plot_circuit,
     "<neurons>": plot_effects,
-    "<steering>": plot_steering,
-    "<comparison>": plot_comparison,
-    "<patterns>": plot_pattern,
-    "query_pos key_pos": plot_pattern,
+    "<steering>": direction_plots.plot_steering,
+    "<comparison>": text_plots.plot_comparison,
+    "<patterns>": token_plots.plot_pattern,
+    "query_pos key_pos": token_plots.plot_pattern,
     "step <several>": plot_sweep,
     "model jobs": plot_sweep,
     "model does_task": plot_sweep,
     "source target effect_first": plot_circuit,
     "source target acts_at": plot_circuit,
-    "accuracy accuracy_shuffled": plot_directions,
-    "strength shift fluent": plot_steering,
-    "token kl": plot_divergence,
-    "difference effect": plot_parts,
+    "accuracy accuracy_shuffled": direction_plots.plot_directions,
+    "strength shift fluent": direction_plots.plot_steering,
+    "token kl": text_plots.plot_comparison,
+    "difference effect": text_plots.plot_parts,
     "effect": plot_effects,
     "source target": plot_circuit,
     "size faithfulness": plot_faithfulness,
-    "prompt_index gap": plot_gaps,
-    "kind excess": plot_composition,
-    "induction": plot_scores,
-    "previous_token": plot_scores,
-    "duplicate_token": plot_scores,
-    "copying": plot_scores,
-    "qk_rank": plot_scores,
-    "next_token loss": plot_token_losses,
-    "label loss_change": plot_ablation,
-    "query_source key_source": plot_explanation,
-    "test score": plot_profile,
-    "token context": plot_examples,
-    "label logit": plot_attribution,
-    "input_token probability": plot_lens,
+    "prompt_index gap": text_plots.plot_gaps,
+    "kind excess": score_plots.plot_composition,
+    "induction": score_plots.plot_scores,
+    "previous_token": score_plots.plot_scores,
+    "duplicate_token": score_plots.plot_scores,
+    "copying": score_plots.plot_scores,
+    "qk_rank": score_plots.plot_scores,
+    "next_token loss": token_plots.plot_token_losses,
+    "label loss_change": ranked.plot_ablation,
+    "query_source key_source": ranked.plot_explanation,
+    "test score": score_plots.plot_profile,
+    "token context": token_plots.plot_examples,
+    "label logit": ranked.plot_attribution,
+    "input_token probability": token_plots.plot_lens,
 }
 """What each figure needs: a table's columns, or a result's `<kind>`. The first match is drawn.
 
-`<several>` asks for more than one training step.
+`<several>` asks for more than one model or training step.
 """
 
 
@@ -89,7 +77,8 @@ def plot(result: object, **options: Any) -> Figure:
     """
     if isinstance(result, pd.Series | pd.DataFrame):
         table = plain_table(result, [], "the call")
-        has = {*table, *["<several>"] * ("step" in table and table["step"].nunique() > 1)}
+        several = (table.filter(["model", "step"]).nunique() > 1).any()
+        has = {*table, "<several>"} if several else {*table}
         refusal = f"There is no figure for a table with the columns {list(table)}."
     else:
         has = {"<patterns>" if hasattr(result, "matrix") else f"<{getattr(result, 'kind', '')}>"}

@@ -7,22 +7,26 @@ Each gets its own panel.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import pandas as pd
 from matplotlib.axes import Axes
 
 from circuit_probe.errors import InputError, nearest
-from circuit_probe.labels import parse_head
 from circuit_probe.tables import require_columns
 from circuit_probe.views.lettering import plain
 
 MOST_FACETS = 12  # More panels would be too small to read on a page.
 
-ESTIMATES = ("gradient", "integrated")
-"""The methods whose effects are not exact, for tables from before the column `exact`."""
-
 FACET_TITLES = {"model": "{}", "step": "step {}", "seq_len": "length {}", "group": "{}"}
 """The columns that tell one facet's rows from another's, and how a title writes each."""
+
+
+class ResultLike(Protocol):
+    """Any `cp.Result`. Views cannot import the class itself."""
+
+    @property
+    def tables(self) -> dict[str, pd.DataFrame]: ...
 
 
 def plain_table(
@@ -43,16 +47,12 @@ def plain_table(
     return table
 
 
-def with_heads(table: pd.DataFrame, origin: str) -> pd.DataFrame:
-    """The table with `layer`, `head` and `label`, rebuilt from whichever of them it has."""
-    if "label" in table and not {"layer", "head"} <= set(table):
-        layers, heads = zip(*map(parse_head, table["label"]), strict=True)
-        table = table.assign(layer=layers, head=heads)
-    require_columns(table, ["layer", "head"], origin)
-    if table[["layer", "head"]].isna().any(axis=None):
-        raise InputError("The table must have one row a head, but some rows name no single head.")
-    table = table.astype({"layer": int, "head": int})
-    return table.assign(label="L" + table["layer"].astype(str) + "H" + table["head"].astype(str))
+def require_one_row(table: pd.DataFrame, thing: str, *keys: str) -> None:
+    """Refuse rows that would be drawn as one: those alike in whichever `keys` the table has."""
+    if table.duplicated([key for key in keys if key in table]).any():
+        raise InputError(
+            f"The table has {thing} twice. Draw each call's table on its own, or the whole result."
+        )
 
 
 def require_numbers(table: pd.DataFrame, name: str) -> None:
@@ -63,24 +63,29 @@ def require_numbers(table: pd.DataFrame, name: str) -> None:
         )
 
 
+def was_estimated(table: pd.DataFrame) -> bool:
+    """For a table from before the column `exact`. Beside an `estimate`, its `effect` was exact."""
+    method = table.attrs.get("settings", {}).get("method")
+    return method in ("gradient", "integrated") and not {"exact", "estimate"} & set(table)
+
+
 def title_of(table: pd.DataFrame) -> str:
-    """The model, and the head if the table is about one."""
-    named = (table.attrs.get("model"), table.attrs.get("settings", {}).get("head"))
-    return ", ".join(plain(part) for part in named if part)
+    """The model, or the two that were compared, and the head if the table is about one."""
+    models = filter(None, map(table.attrs.get, ("model", "second_model")))
+    head = table.attrs.get("settings", {}).get("head")
+    return ", ".join(filter(None, [" against ".join(map(plain, models)), head]))
 
 
 def facet_names(table: pd.DataFrame, keys: dict[str, str]) -> tuple[str, pd.Series]:
     """A title for what all rows share, and for each row a name for what they do not."""
-    shared, names = [], pd.Series("", index=table.index, dtype=object)
-    if "model" not in table and table.attrs.get("model"):
-        shared.append(str(table.attrs["model"]))
+    shared, names = ["" if "model" in table else title_of(table)], pd.Series("", table.index)
     for key in (key for key in keys if key in table and table[key].notna().any()):
         words = table[key].astype(object).map(keys[key].format, na_action="ignore").fillna("")
         if words.nunique() > 1:
             names = (names + ", " + words).str.removeprefix(", ").str.removesuffix(", ")
         elif key != "seq_len":
-            shared.append(words.iloc[0])
-    return ", ".join(map(plain, shared)), names
+            shared.append(plain(words.iloc[0]))
+    return ", ".join(filter(None, shared)), names
 
 
 def facets(

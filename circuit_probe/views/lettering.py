@@ -102,7 +102,7 @@ def number(value: float, signed: bool = False) -> str:
     return text.replace("-", "−")
 
 
-def visible(token: str, on_paper: bool = True) -> str:
+def visible(value: object, on_paper: bool = True) -> str:
     """Whitespace as marks, and as an escape any character with no ink.
 
     On paper, so is one that no installed font can draw. A browser has fonts of its own.
@@ -117,6 +117,7 @@ def visible(token: str, on_paper: bool = True) -> str:
         drawn = inked and (not on_paper or ord(character) in _drawable())
         return character if drawn else character.encode("unicode_escape").decode()
 
+    token = "" if value is None or value != value else str(value)  # pandas may read "1" or "NA".
     spaces = len(token) - len(token.rstrip(" "))
     if spaces > 4:
         return "".join(map(shown, token.rstrip(" "))) + f"␣×{spaces}"

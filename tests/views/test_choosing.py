@@ -21,6 +21,7 @@ def test_each_table_gets_its_figure_with_no_attrs(wired, monkeypatch, tmp_path):
         ("scores", scores),
         ("scores", cp.copying_scores(wired)),
         ("sweep", pd.concat([scores.assign(step=0), scores.assign(step=1)])),
+        ("sweep", pd.concat([scores.assign(model=name, step=None) for name in "ab"])),
         ("pattern", patterns.table()),
         ("effects", cp.patch(wired, task, "head")),
         ("effects", edges),
@@ -34,6 +35,12 @@ def test_each_table_gets_its_figure_with_no_attrs(wired, monkeypatch, tmp_path):
         ("attribution", cp.attribute_logits(wired, "abcab", "c")),
         ("lens", cp.logit_lens(wired, "ab")),
     ]
+    for name, table in tables:  # Two calls' tables are never drawn as if they were one.
+        if name not in ("sweep", "circuit", "examples", "lens", "pattern"):
+            with pytest.raises(cp.InputError, match="twice"):
+                cp.plot(pd.concat([table, table]))
+    with pytest.raises(cp.InputError, match="a position twice"):
+        cp.plot(pd.concat([cp.logit_lens(wired, text) for text in "ab"]))
     for needs, figure in choosing.FIGURES.items():
         monkeypatch.setitem(choosing.FIGURES, needs, lambda _, name=figure.__name__: name)
     for name, table in tables:
@@ -65,7 +72,9 @@ def test_a_directions_accuracy_and_effect_are_drawn_by_layer_beside_their_contro
     columns = ["label", "layer", "accuracy", "accuracy_shuffled", "effect", "random"]
     rows = [("L10", 10, 1, 0.4, 0.8, 0.1), ("L2", 2, 0.9, 0.5, 0, -0.1)]
     table = pd.DataFrame(rows, columns=columns)
+    table.attrs = {"settings": {"sets": ["story", "plain"]}}
     ax = drawn(cp.plot(table))
+    assert ax.get_title() == "“story” against “plain”"
     lines = [bars.lines[0].get_ydata().tolist() for bars in ax.containers]
     assert ticks(ax.xaxis) == ["L2", "L10"] and lines == [
         [0.9, 1],
@@ -82,11 +91,16 @@ def test_steering_is_a_grid_of_layer_by_strength_that_marks_the_chosen_and_the_g
     trials = pd.DataFrame({"label": ["L9", "L9", "L10", "L10"], "layer": [9, 9, 10, 10]})
     trials = trials.assign(strength=[1, 1.5] * 2, shift=[0.1, 0.7, 0.3, 0.9])
     trials = trials.assign(fluent=trials["shift"] < 0.8, chosen=trials["shift"] == 0.7)
-    ax = drawn(cp.plot(SimpleNamespace(kind="steering", trials=trials)))
+    trials.attrs = {"model": "m", "settings": {"sets": ["story", "plain"]}}
+    checks = pd.DataFrame({"condition": ["no_edit", "edit"], "shift": [0, 0.2]})
+    figure = cp.plot(SimpleNamespace(kind="steering", trials=trials, checks=checks, found=False))
+    ax = drawn(figure)
+    assert ax.get_title() == "m\nfrom “plain” towards “story”"
+    assert legend_of(figure)[0] == "chosen: 0.20 when held out,\nnot clearly beyond chance"
     assert (ticks(ax.yaxis), ticks(ax.xaxis)) == (["L10", "L9"], ["×1", "×1.5"])
     assert ax.images[0].get_array().tolist() == [[0.3, 0.9], [0.1, 0.7]]
     assert [text.get_position() for text in ax.texts if "✗" in text.get_text()] == [(1, 0)]
-    assert ax.lines[0].get_xydata()[:4].mean(0).tolist() == [1, 1]
+    assert ax.patches[0].get_center().tolist() == [1, 1]
     assert cp.plot(SimpleNamespace(kind="steering", trials=trials[:0])).get_label() == "nothing"
 
 
@@ -105,17 +119,29 @@ def test_two_models_text_is_shaded_at_the_token_that_they_differ_in_predicting()
     parts = pd.DataFrame({"label": ["MLP0", "MLP1"], "difference": [0, 0.3], "effect": [0, 1]})
     figure = cp.plot(SimpleNamespace(kind="comparison", tokens=tokens, parts=parts))
     dark = shades(drawn(figure))
-    assert list(dark) == [" ⋯ ", "Hi", "Yes", "’", " …"] and dark[" ⋯ "] is None
+    assert list(dark) == [" ⋯ ", "Hi", "Yes", "’", " [next]"] and dark[" ⋯ "] is None
     assert dark["Yes"] > dark["’"] > dark["Hi"] and figure.axes[-1].get_ylim() == (0, 2)
     for ax in (figure.axes[1], drawn(cp.plot(parts))):
-        assert [bar.get_width() for bar in ax.patches] == [0, 1]
-        assert ax.collections[0].get_offsets()[:, 0].tolist() == [0, 0.3]
+        assert [bar.get_height() for bar in ax.patches] == [0, 1]
+        assert ax.collections[0].get_offsets()[:, 1].tolist() == [0, 0.3]
     assert shades(drawn(cp.plot(tokens))) == dark
+
+    tokens.attrs = {"model": "base", "second_model": "tuned"}
+    ax = drawn(cp.plot(tokens.assign(counted=tokens["position"].between(4, 6))))
+    assert [text for text, shade in shades(ax).items() if shade] == ["Yes", "’"]
+    assert ax.get_title() == "base against tuned" and "not counted" in ax.get_xlabel()
+
+
+def test_of_a_long_text_the_lines_round_its_darkest_token_are_shown():
+    tokens = pd.DataFrame({"prompt_index": 0, "position": range(40), "token": "x" * 40, "kl": 0})
+    tokens.loc[30, "kl"], tokens.loc[31, "token"] = 1, "here"
+    ax = drawn(cp.plot(tokens))
+    assert max(shades(ax), key=shades(ax).get) == "here" and "6 lines of" in ax.get_xlabel()
 
 
 def test_a_tasks_gaps_are_drawn_by_pair_or_over_each_reply():
     table = pd.DataFrame({"prompt_index": [0, 0, 1], "reply_index": [0, 1, 0], "gap": [0, 4, 1]})
-    dark = shades(drawn(cp.plot(table.assign(reply_token=["In", " Paris", "Rome"]))))
-    assert dark[" Paris"] > dark["Rome"] > dark["In"]
+    dark = shades(drawn(cp.plot(table.assign(reply_token=["In", None, "Rome"]))))
+    assert dark[" ·"] > dark["Rome"] > dark["In"]  # There, only the wrong reply goes on.
     ax = drawn(cp.plot(table.groupby("prompt_index")["gap"].sum()))
     assert ax.lines[0].get_xydata().tolist() == [[0, 4], [1, 1]]

@@ -1,6 +1,7 @@
 """Figures of patching and of circuits, from tables made by hand."""
 
 import itertools
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -186,4 +187,20 @@ def test_the_curve_is_drawn_by_size_with_the_controls_at_the_circuits():
     assert curve == [[2, 0.2], [5, 0.9], [40, 1]]
     assert checks == [[[5, 0.9]], [[5, 0.1]], [[5, 0]]]
     assert len(legend_of(figure)) == 4
-    assert len(drawn(cp.plot_faithfulness(found.curve)).containers) == 1
+    alone = cp.plot(found.curve[:1])  # As from cp.evaluate_circuit, which holds nothing out.
+    assert len(drawn(alone).containers) == 1 and legend_of(alone) == ["faithfulness"]
+    assert ticks(alone.axes[0].xaxis).count("40") == 1
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_results_nodes_are_bars_in_their_own_units(version):
+    stored = Path(__file__).parents[1] / "formats" / "circuits"
+    nodes = cp.read_circuit(stored / f"prediction_v{version}.json").nodes
+    ax = drawn(cp.plot(nodes))
+    assert ax.get_xlabel() == "Logits lost without it"
+    assert ticks(ax.yaxis)[0] == "{label}@{position}".format_map(nodes.iloc[0])
+    circuit = cp.read_circuit(stored / f"circuit_v{version}.json")
+    for table, name in ((circuit.nodes, "label"), (circuit.groups, "group")):
+        ax = drawn(cp.plot(table))
+        assert ticks(ax.yaxis) == list(table[name])
+        assert [bar.get_width() for bar in ax.patches] == list(table["effect"])

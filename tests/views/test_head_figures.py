@@ -21,7 +21,9 @@ def test_ablations_are_ranked_beside_their_controls():
     ax = drawn(cp.plot_ablation(table.assign(control_mean=[1, 2, 3], control_sd=0.2), top_k=2))
     assert (ticks(ax.yaxis), widths(ax)) == (["L1H0", "L0H1"], [2, -0.5])
     assert ax.containers[-1].lines[0].get_xdata().tolist() == [3, 2]
-    by_prompt = pd.concat([table, table.assign(loss_change=1.0)])
+    by_prompt = pd.concat(
+        [table, table.assign(loss_change=1.0)], keys=[0, 1], names=["prompt_index"]
+    )
     assert widths(drawn(cp.plot_ablation(by_prompt))) == [1.5, 0.55, 0.25]
 
 
@@ -53,6 +55,7 @@ def test_a_loss_stands_over_the_token_that_was_to_be_predicted():
     assert ax.collections[-1].get_offsets()[:, 1].tolist() == [3, 5]
     chat = drawn(cp.plot(table.assign(role=["user", "template", "assistant"]), prompt=1))
     assert [bar.get_height() for bar in chat.patches] == [1]
+    assert ticks(drawn(cp.plot(table.assign(next_token=[1, 2, 3]))).xaxis) == ["1"]  # From a CSV.
 
 
 def test_a_logits_constant_is_written_apart_and_sets_no_scale():

@@ -29,7 +29,8 @@ def edge_drawing(edges: pd.DataFrame, nodes: pd.DataFrame | None = None) -> Draw
     values = edges[measure].astype(float) if measure else pd.Series(1.0, edges.index)
     sizes = values.abs()
     if measure == "rank":  # The more edges there are, the smaller the share that can be wide.
-        sizes = (-values).rank(pct=True) ** min(1 + len(edges) / 20, 12)
+        best = -values.nsmallest(MOST_EDGES)
+        sizes = (best.rank(pct=True) ** min(1 + len(best) / 20, 12)).reindex(edges.index)
     diagram, drawn = _by_layer(edges.assign(value=values), sizes.fillna(0), nodes)
     for arrow, edge in zip(diagram.arrows, drawn.itertuples(), strict=True):
         arrow.dashed = bool(edge.value < 0)

@@ -18,8 +18,7 @@ from circuit_probe.views.diagrams.groups import group_drawing, has_groups
 from circuit_probe.views.diagrams.induction import has_diagram, induction_drawing
 from circuit_probe.views.diagrams.prediction import prediction_drawing
 from circuit_probe.views.diagrams.shapes import SOFT_INK, Drawing
-from circuit_probe.views.drawable import ResultLike
-from circuit_probe.views.facets import ESTIMATES, plain_table
+from circuit_probe.views.facets import ResultLike, plain_table, was_estimated
 from circuit_probe.views.lettering import LITERAL, Style, font, plain
 
 
@@ -54,7 +53,7 @@ def plot_circuit(
     """
     if isinstance(circuit, pd.DataFrame):
         edges = plain_table(circuit, ["source", "target"], "cp.score_edges")
-        if "exact" not in edges and edges.attrs.get("settings", {}).get("method") in ESTIMATES:
+        if was_estimated(edges):
             edges = edges.assign(exact=False)
         compared = {"effect_first", "effect_second"} <= set(edges)
         return paint(comparison_drawing(edges) if compared else edge_drawing(edges), ax)

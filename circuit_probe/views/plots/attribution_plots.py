@@ -1,29 +1,22 @@
-"""Figures of a prediction: which components make it, and at which layer it appears."""
+"""Ranked bars of what matters most: to a logit, to a head's attention, or to the loss."""
 
 from __future__ import annotations
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
-from circuit_probe.errors import InputError, check_integer
-from circuit_probe.views.canvas import COLUMN, PAGE, LegendEntry, entitle, legend, panels
-from circuit_probe.views.facets import plain_table, title_of
-from circuit_probe.views.lettering import cut, token_style, visible
-from circuit_probe.views.plots.marks import (
-    colour_bar,
-    colour_scale,
-    draw_bars,
-    draw_grid,
-    ink,
-    strongest,
-)
+from circuit_probe.errors import check_integer
+from circuit_probe.views.canvas import COLUMN, Legend, legend, panel
+from circuit_probe.views.diagrams.painting import plot_circuit
+from circuit_probe.views.facets import ResultLike, plain_table, require_one_row, title_of
+from circuit_probe.views.lettering import Style
+from circuit_probe.views.plots import marks
+from circuit_probe.views.plots.token_plots import plot_lens as plot_lens
 
 # Terms of a logit that no component writes, for a table stored without the column `constant`.
 _CONSTANTS = ("logit_mean", "unembed.bias", "logit_cap")
-_MOST_POSITIONS = 12  # As many tokens as can be written across a page.
-_CELL_CHARACTERS = 9  # As many as fit in one of those cells.
 
 
 def plot_attribution(table: pd.DataFrame, *, top_k: int = 16, ax: Axes | None = None) -> Figure:
@@ -44,70 +37,85 @@ def plot_attribution(table: pd.DataFrame, *, top_k: int = 16, ax: Axes | None = 
         >>> figure = cp.plot_attribution(cp.attribute_logits("wired-2l", "abcab", "c"))
     """
     table = plain_table(table, ["label", "logit"], "cp.attribute_logits")
-    if table["label"].duplicated().any():
-        raise InputError("The table has a component twice. Draw each call's table on its own.")
+    require_one_row(table, "a component", "label")
     constant = table.get("constant", table["label"].isin(_CONSTANTS)).astype(bool)
-    components = table[~constant]
-    rows = strongest(components, "logit", check_integer("top_k", top_k))
-    apart = dict(zip(table.loc[constant, "label"], table.loc[constant, "logit"], strict=True))
-    if len(rows) < len(components):
-        rest = components["logit"].drop(rows.index)
-        apart = {f"{len(rest):,} smaller, together": rest.sum()} | apart
-    figure, (axis,) = panels(ax, (COLUMN, 0.16 * len(rows) + 0.135 * len(apart) + 0.9))
-    draw_bars(axis, rows["label"], rows, "logit", "Direct effect on the logit")
-    entitle(axis, title_of(table))
-    entries: list[LegendEntry] = [
-        (Line2D([], [], lw=0), f"not drawn: {name} {value:+,.2f}") for name, value in apart.items()
-    ]
-    legend(figure, ax, entries, 1)
+    figure, axis, rows = _ranked(ax, table[~constant], "logit", top_k, 0.135 * constant.sum())
+    marks.draw_bars(axis, rows, "logit", "Direct effect on the logit")
+    rest = table.loc[~constant, "logit"].drop(rows.index)
+    apart = [(f"{len(rest):,} smaller, together", rest.sum())] * bool(len(rest))
+    apart += zip(table["label"][constant], table["logit"][constant], strict=True)
+    legend(figure, ax, {f"not drawn: {name} {value:+,.2f}": None for name, value in apart})
     return figure
 
 
-def plot_lens(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
-    """Draw the token that the model would predict from each layer, at each position.
+def plot_explanation(
+    table: pd.DataFrame | ResultLike, *, top_k: int = 12, ax: Axes | None = None
+) -> Figure:
+    """Draw what most makes a head attend where it does: pairs of a query's source and a key's.
 
     Args:
-        table: From `cp.logit_lens`. Its last 12 positions are drawn; select rows for others.
-            A chat's template is left out, but for its last token.
+        table: From `cp.explain_attention`. The result of `cp.explain_prediction` is drawn as
+            `cp.plot_circuit` draws it.
+        top_k: How many bars to draw.
         ax: Axes to draw into, instead of a new figure.
 
     Returns:
-        A matplotlib figure. Layers run upwards, and a cell's colour is its token's probability.
+        A matplotlib figure.
 
     Example:
-        >>> figure = cp.plot_lens(cp.logit_lens("wired-2l", "abcab"))
+        >>> figure = cp.plot_explanation(cp.explain_attention("wired-2l", "L1H0", "abcabc"))
     """
-    columns = ["layer", "position", "token", "probability", "input_token"]
-    table = plain_table(table, columns, "cp.logit_lens")
-    if "role" in table:  # Of a chat's template, only the last token, which predicts the reply.
-        table = table[
-            ~table["role"].isin(["template"]) | (table["position"] == table["position"].max())
-        ]
-    positions = sorted(set(table["position"]))
-    best = table[table["position"].isin(positions[-_MOST_POSITIONS:])]
-    best = best.sort_values("probability", ascending=False).drop_duplicates(["layer", "position"])
-    grid, tokens = (
-        best.pivot(index="layer", columns="position", values=name).sort_index(ascending=False)
-        for name in ("probability", "token")
-    )
-    width = COLUMN if len(grid.columns) <= 4 else PAGE
-    figure, (axis,) = panels(ax, (width, max(0.17 * len(grid), 0.9) + 0.8))
-    scale = colour_scale([0, 1])
-    image = draw_grid(axis, grid, scale, (len(grid), _MOST_POSITIONS))
-    centred = {"ha": "center", "va": "center", "size": 6, **token_style()}
-    for cell in best.itertuples():
-        row, column = tokens.index.get_loc(cell.layer), tokens.columns.get_loc(cell.position)
-        axis.text(column, row, _fitted(cell.token), color=ink(scale, cell.probability), **centred)
-    inputs = best.groupby("position")["input_token"].first()
-    names = [f"{_fitted(token)}\n{position}" for position, token in inputs.items()]
-    axis.set_xticks(range(len(names)), names, size=6, **token_style())
-    some = f", the last {len(names)} of {len(positions):,}" if len(names) < len(positions) else ""
-    some += ", without the template" * ("role" in table)
-    axis.set(xlabel=f"Input token and its position{some}", ylabel="Layers passed")
-    entitle(axis, title_of(table))
-    colour_bar(image, [axis], "Probability")
+    if not isinstance(table, pd.DataFrame) and getattr(table, "kind", None) == "prediction":
+        return plot_circuit(table, ax=ax)
+    keys = ["query_source", "key_source"]
+    table = plain_table(table, [*keys, "contribution"], "cp.explain_attention")
+    require_one_row(table, "a pair of sources", *keys)
+    figure, axis, rows = _ranked(ax, table, "contribution", top_k)
+    rows = rows.assign(label=rows["query_source"] + " × " + rows["key_source"])
+    marks.draw_bars(axis, rows, "contribution", "Contribution", len(table))
+    axis.set_ylabel(f"Query × key\n{axis.get_ylabel()}".strip())
     return figure
 
 
-def _fitted(token: str) -> str:
-    return cut(visible(str(token)), _CELL_CHARACTERS)
+def plot_ablation(table: pd.DataFrame, *, top_k: int = 20, ax: Axes | None = None) -> Figure:
+    """Draw the largest changes in loss from ablating heads, beside their controls if any.
+
+    Args:
+        table: From `cp.ablate_heads`. One by prompt is drawn as its mean, with a dot a prompt.
+        top_k: How many bars to draw.
+        ax: Axes to draw into, instead of a new figure.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> figure = cp.plot_ablation(cp.ablate_heads("wired-2l", ["L0H0", "L1H0"], n_sequences=2))
+    """
+    means = table = plain_table(table, ["label", "loss_change"], "cp.ablate_heads")
+    require_one_row(table, "a head", "label", "prompt_index")
+    if by_prompt := table["label"].duplicated().any():
+        changes = table.groupby("label", sort=False)["loss_change"]
+        means = changes.agg(loss_change="mean", loss_change_sem="sem").reset_index()
+        means.attrs = table.attrs
+    figure, axis, rows = _ranked(ax, means, "loss_change", top_k)
+    names = [f"{n.count('+') + 1} heads" if n.count("+") > 2 else n for n in rows["label"]]
+    marks.draw_bars(axis, rows.assign(label=names), "loss_change", "Rise in loss, nats", len(means))
+    entries: Legend = {}
+    if by_prompt:
+        places = table["label"].map({label: place for place, label in enumerate(rows["label"])})
+        entries["one prompt"] = axis.scatter(table["loss_change"], places, 3, "k", alpha=0.4, lw=0)
+    if "control_mean" in rows and rows["control_mean"].notna().any():
+        mean, spread = marks.numbers(rows[["control_mean", "control_sd"]]).T
+        style: Style = marks.ERRORS | {"color": "black", "mfc": "white", "markersize": 3.5}
+        controls = axis.errorbar(mean, np.arange(len(rows)) + 0.25, xerr=spread, fmt="D", **style)
+        entries["random controls (mean ± standard deviation)"] = controls
+    legend(figure, ax, entries)
+    return figure
+
+
+def _ranked(
+    ax: Axes | None, table: pd.DataFrame, name: str, top_k: int, room: float = 0
+) -> tuple[Figure, Axes, pd.DataFrame]:
+    """The rows with the `top_k` largest values, and a figure with `room` inches to spare."""
+    rows = marks.strongest(table, name, check_integer("top_k", top_k))
+    return *panel(ax, (COLUMN, 0.17 * len(rows) + 1 + room), title_of(table)), rows

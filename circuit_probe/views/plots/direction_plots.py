@@ -2,102 +2,99 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
+from matplotlib.patches import Rectangle
 
-from circuit_probe.errors import InputError
-from circuit_probe.views.canvas import (
-    BLUE,
-    COLUMN,
-    PAGE,
-    RED,
-    SMALL,
-    LegendEntry,
-    entitle,
-    finish,
-    legend,
-    message,
-    panels,
-)
-from circuit_probe.views.facets import FACET_TITLES, MOST_FACETS, facets, plain_table, title_of
-from circuit_probe.views.lettering import LITERAL, Style, number, plain
+from circuit_probe.views import canvas, facets
+from circuit_probe.views.canvas import BLUE, COLUMN, PAGE, RED
+from circuit_probe.views.lettering import Style, number, plain
 from circuit_probe.views.plots import marks
 from circuit_probe.views.plots.effect_plots import plot_effects
 
 _LINES = {
-    "accuracy": ("accuracy: it can be read", BLUE, "accuracy_shuffled", "with shuffled labels"),
-    "effect": ("effect: it is used", RED, "random", "of a random vector"),
+    "accuracy": ("can it be read?", BLUE, "accuracy_shuffled", "with shuffled labels"),
+    "effect": ("is it used?", RED, "random", "of a random vector"),
 }
-"""For each measure, its name and colour, and its control's column and name."""
+"""For each measure, its question and colour, and its control's column and name."""
 _MOST_NAMES = 8  # Of places, along a column's width.
 
 
 def plot_directions(table: pd.DataFrame, *, ax: Axes | None = None) -> Figure:
     """The table of `cp.find_directions`: accuracy and effect by layer, each with its control."""
     columns = ["label", "accuracy", "accuracy_shuffled", "effect", "random"]
-    table = plain_table(table, columns, "cp.find_directions")
-    if "position" in table and table["position"].nunique() > (MOST_FACETS if ax is None else 1):
+    table = facets.plain_table(table, columns, "cp.find_directions")
+    if "position" in table and table["position"].nunique() > (1 if ax else facets.MOST_FACETS):
         return plot_effects(table, ax=ax)  # A grid of layers by positions, with no accuracy.
-    title, by_facet = facets(table, FACET_TITLES | {"position": "at {}"}, ax)
+    keys = facets.FACET_TITLES | {"position": "at {}"}
+    facets.require_one_row(table, "a place", "label", *keys)
+    title, by_facet = facets.facets(table, keys, ax)
+    title = f"{title}\n{_sets(table, '“{}” against “{}”')}".strip()
     n_columns = min(len(by_facet), 3)
-    n_rows = -(-len(by_facet) // n_columns)
-    size = (COLUMN if n_columns == 1 else PAGE, 1.9 * n_rows + 0.6)
-    figure, axes = panels(ax, size, n_rows, n_columns, sharey=True)
-    entries: dict[str, LegendEntry] = {}
-    for axis, (facet, rows) in zip(axes, by_facet.items(), strict=False):
-        if rows["label"].duplicated().any():
-            raise InputError("The table has a place twice. Draw each call's table on its own.")
-        rows = rows.sort_values("layer", kind="stable") if "layer" in rows else rows
-        at = np.arange(len(rows))
-        for name, (words, colour, control, control_words) in _LINES.items():
-            style: Style = {"color": colour, "marker": "o", "markersize": 2.5, "linewidth": 1.1}
-            measured = marks.draw_points(axis, at, rows, name, style)
-            entries[name] = (
-                measured,
-                words if table[name].notna().any() else f"{name}: not measured",
-            )
-            style |= {"linestyle": ":", "marker": "_" * (len(rows) == 1)}
-            entries[control] = marks.draw_points(axis, at, rows, control, style), control_words
-        every = -(-len(rows) * min(n_columns, 2) // _MOST_NAMES)
-        axis.set_xticks(at[::every], rows["label"][::every], **LITERAL)
+    size = (COLUMN if n_columns == 1 else PAGE, 2.6 if len(by_facet) <= 3 else 2.1)
+    figure, axes = canvas.panels(ax, size, len(by_facet), n_columns, sharey=True)
+    entries: canvas.Legend = {}
+    for axis, (facet, rows) in zip(axes, by_facet.items(), strict=True):
+        rows = _by_layer(rows)
+        at, dotted = np.arange(len(rows)), {"linestyle": ":", "marker": "_" * (len(rows) == 1)}
+        for name, (question, colour, control, words) in _LINES.items():
+            meaning = f"{name}: {question if table[name].notna().any() else 'not measured'}"
+            entries[meaning] = marks.draw_points(axis, at, rows, name, color=colour)
+            entries[words] = marks.draw_points(axis, at, rows, control, color=colour, **dotted)
+        marks.name_ticks(axis.xaxis, list(rows["label"]), _MOST_NAMES // min(n_columns, 2))
         axis.axhline(0, color="black", linewidth=0.6)
-        entitle(axis, plain(facet) or title)
+        canvas.entitle(axis, plain(facet) or title)
     axes[0].set_ylabel("Share (± standard error)")
-    finish(figure, axes[len(by_facet) :], title if len(by_facet) > 1 else "")
-    legend(figure, ax, list(entries.values()), 2)
+    canvas.entitle_all(figure, title if len(by_facet) > 1 else "")
+    canvas.legend(figure, ax, entries, 2)
     return figure
 
 
-def plot_steering(steering: object, *, ax: Axes | None = None) -> Figure:
+def plot_steering(steering: Any, *, ax: Axes | None = None) -> Figure:
     """The result of `cp.find_steering`, or its `.trials`: the shift by layer and strength."""
-    if hasattr(steering, "trials") and steering.trials.empty:
-        return message(ax, "No edit was tried, so there is none to draw.")
-    columns = ["label", "strength", "shift", "fluent", "chosen"]
-    trials = plain_table(getattr(steering, "trials", steering), columns, "cp.find_steering")
-    if trials.duplicated(["label", "strength"]).any():
-        raise InputError("The table has a trial twice. Draw each call's table on its own.")
-    trials = trials.sort_values("layer", kind="stable") if "layer" in trials else trials
-    grid = trials.pivot(index="label", columns="strength", values="shift")
-    grid = grid.reindex(trials["label"].unique()[::-1])
-    figure, (axis,) = panels(ax, (COLUMN, 0.24 * len(grid) + 1.3))
+    trials = getattr(steering, "trials", steering)
+    if trials.empty:
+        return canvas.message(ax, "No edit was tried, so there is none to draw.")
+    keys = ["label", "strength"]
+    trials = facets.plain_table(trials, [*keys, "shift", "fluent", "chosen"], "cp.find_steering")
+    facets.require_one_row(trials, "a trial", *keys)
+    title = f"{facets.title_of(trials)}\n{_sets(trials, 'from “{1}” towards “{0}”')}".strip()
+    text = trials["shift"].map(number) + np.where(trials["fluent"], "", " ✗")
+    cells, order = trials.assign(text=text).set_index(keys), _by_layer(trials)["label"].unique()
+    grid, texts, chosen = (cells[n].unstack().loc[order[::-1]] for n in ("shift", "text", "chosen"))
+    grid = grid.rename(columns="×{:g}".format).rename_axis(index="Added at", columns="Strength")
+
+    figure, axis = canvas.panel(ax, (COLUMN, 0.24 * max(len(grid), 3) + 1.45), title)
     scale = marks.colour_scale(grid, centred=True, at_least=1)
-    image = marks.draw_grid(axis, grid.rename(columns="×{:g}".format), scale)
-    for trial in trials.itertuples():
-        x, y = grid.columns.get_loc(trial.strength), grid.index.get_loc(trial.label)
-        text = f"{number(trial.shift)}{' ✗' * (not trial.fluent)}"
-        ink: Style = {"color": marks.ink(scale, trial.shift), "size": SMALL}
-        axis.text(x, y, text, ha="center", va="center", **ink)
-        if trial.chosen:
-            corners = np.array([[-1, 1, 1, -1, -1], [-1, -1, 1, 1, -1]]) / 2 + [[x], [y]]
-            axis.plot(*corners, color="black", linewidth=1.5, clip_on=False)
-    axis.set(xlabel="Strength", ylabel="Where the vector is added")
-    marks.colour_bar(image, [axis], "Shift towards the first set")
-    entitle(axis, title_of(trials))
-    chosen = Line2D([], [], color="black", marker="s", fillstyle="none", linestyle="")
-    entries: list[LegendEntry] = [(chosen, "chosen")] * bool(trials["chosen"].any())
-    entries += [(Line2D([], [], lw=0), "✗ not fluent")] * (not trials["fluent"].all())
-    legend(figure, ax, entries, 2)
+    marks.draw_grid(axis, grid, scale)
+    marks.write_cells(axis, texts, size=canvas.SMALL)
+    marks.colour_bar(scale, [axis], "Shift of the replies")
+    entries: canvas.Legend = {}
+    frame: Style = {"fill": False, "linewidth": 1.5, "clip_on": False}
+    for y, x in np.argwhere(chosen.isin([True])):
+        entries[_verdict(steering)] = axis.add_artist(Rectangle((x - 0.5, y - 0.5), 1, 1, **frame))
+    entries |= {} if trials["fluent"].all() else {"✗ not fluent": None}
+    canvas.legend(figure, ax, entries, 2)
     return figure
+
+
+def _verdict(steering: Any) -> str:
+    """The best of many trials flatters itself, so this is how it did on other prompts."""
+    if not hasattr(steering, "checks"):
+        return "chosen"
+    held_out = steering.checks.set_index("condition")["shift"]["edit"]
+    doubt = "" if steering.found else ",\nnot clearly beyond chance"
+    return f"chosen: {number(held_out)} when held out{doubt}"
+
+
+def _sets(table: pd.DataFrame, words: str) -> str:
+    names = table.attrs.get("settings", {}).get("sets")
+    return words.format(*(plain(name, 20) for name in names)) if names else ""
+
+
+def _by_layer(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.sort_values("layer", kind="stable") if "layer" in rows else rows

@@ -1,36 +1,29 @@
-"""Scores by layer and head, and the difference between two tables of them."""
+"""Heads' scores: by layer and head, between two tables, between heads, and on several tests."""
 
 from __future__ import annotations
+
+from itertools import cycle
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
 
-from circuit_probe.errors import InputError
-from circuit_probe.views.canvas import COLUMN, PAGE, entitle, finish, panels
-from circuit_probe.views.facets import (
-    FACET_TITLES,
-    facet_names,
-    facets,
-    plain_table,
-    require_numbers,
-    with_heads,
-)
+from circuit_probe.errors import InputError, check_choice
+from circuit_probe.labels import HeadsLike, parse_head, parse_heads
+from circuit_probe.views import canvas, facets
+from circuit_probe.views.canvas import COLUMN, PAGE
+from circuit_probe.views.facets import plain_table, require_one_row
 from circuit_probe.views.lettering import Style, plain, titled
-from circuit_probe.views.plots.marks import (
-    colour_bar,
-    colour_scale,
-    draw_grid,
-    head_grid,
-    ink,
-    numbers,
-)
-from circuit_probe.views.plots.sweep_plot import plot_sweep
+from circuit_probe.views.plots import marks
+from circuit_probe.views.plots.sweep_plot import SHARES, plot_sweep
 
-_SCORES = ("previous_token", "duplicate_token", "induction")
-_KEYS = FACET_TITLES | {"prompt_index": "prompt {}"}
+_KEYS = facets.FACET_TITLES | {"prompt_index": "prompt {}"}
 _ORIGIN = "cp.score_heads"
+_MOST_HEAD_LABELS = 16  # More would overlap along a panel's side.
+_PROFILED = 6  # Heads drawn by default, each in a colour of its own.
 
 Grids = dict[tuple[str, str], pd.DataFrame]
 """Tables of layers by heads, keyed by the name of the facet and of the score."""
@@ -52,22 +45,16 @@ def plot_scores(table: pd.DataFrame, *, score: str | None = None, ax: Axes | Non
     Example:
         >>> figure = cp.plot_scores(cp.score_heads("wired-2l", "abcabc"), score="induction")
     """
-    table = plain_table(table, [], _ORIGIN)
-    if {"best_induction", "best_previous_token"} & set(table):
+    if {"best_induction", "best_previous_token"} & set(plain_table(table, [], _ORIGIN)):
         return plot_sweep(table, score=score, ax=ax)  # A summary has no grid of heads.
-    table = with_heads(table, _ORIGIN)
-    names = _names(table, score, ax)
-    title, by_facet = facets(table, _KEYS, ax)
-    for rows in by_facet.values():
-        _require_one_row_a_head(rows)
+    table, names = _scores(table, score, ax)
+    title, by_facet = facets.facets(table, _KEYS, ax)
+    require_one_row(table, "a head", "layer", "head", "seed", *_KEYS)
     if "seed" in table and table["seed"].nunique() > 1:
         title = f"{title}, mean of {table['seed'].nunique()} seeds".removeprefix(", ")
-    grids = {
-        (facet, name): head_grid(rows, name) for facet, rows in by_facet.items() for name in names
-    }
-    shares = names[0] in _SCORES
-    values = np.concatenate([numbers(grid).ravel() for grid in grids.values()])
-    scale = colour_scale(values, at_least=1 if shares else 1e-9)
+    grids = {(f, name): marks.head_grid(by_facet[f], name) for f in by_facet for name in names}
+    shares = names[0] in SHARES
+    scale = marks.colour_scale(*grids.values(), at_least=1 if shares else 1e-9)
     return _draw(grids, scale, title, "Attention on targets" if shares else titled(names[0]), ax)
 
 
@@ -88,62 +75,144 @@ def plot_difference(
         >>> first, second = (cp.score_heads("wired-2l", text) for text in ("abab", "abac ab"))
         >>> figure = cp.plot_difference(first, second, score="induction")
     """
-    tables = [with_heads(plain_table(table, [], _ORIGIN), _ORIGIN) for table in (first, second)]
-    names = _names(tables[0], score, ax)
-    for table in tables:
-        _require_one_row_a_head(table)
-        for name in names:
-            require_numbers(table, name)
-    if not set(tables[0]["label"]) & set(tables[1]["label"]):
+    (first, names), (second, _) = (_scores(table, score, ax) for table in (first, second))
+    for table in (first, second):
+        require_one_row(plain_table(table, names, _ORIGIN), "a head", "layer", "head", "seed")
+    if first[["layer", "head"]].merge(second).empty:
         raise InputError("The two tables have no head in common. Score the same layers in both.")
-    before, after = (facet_names(table, _KEYS)[0] for table in tables)
+    before, after = (facets.facet_names(table, _KEYS)[0] for table in (first, second))
     title = f"{after} less {before}" if before and after and before != after else after
-    grids = {("", n): head_grid(tables[1], n) - head_grid(tables[0], n) for n in names}
-    scale = colour_scale([numbers(grid) for grid in grids.values()], centred=True)
+    grids = {("", n): marks.head_grid(second, n) - marks.head_grid(first, n) for n in names}
+    scale = marks.colour_scale(*grids.values(), centred=True)
     return _draw(grids, scale, title, "Second less first", ax)
 
 
-def _names(table: pd.DataFrame, score: str | None, ax: Axes | None) -> list[str]:
-    """The columns to draw."""
-    present = [name for name in _SCORES if name in table] or ["copying"] * ("copying" in table)
-    if score is None and not present:
-        others = [n for n in table.select_dtypes("number") if n not in (*_KEYS, "layer", "head")]
-        if len(others) != 1:
-            raise InputError(
-                f"The table has none of the scores of {_ORIGIN}. Pass score=, one of {others}."
-            )
-        present = others
-    names = [score] if score else present if ax is None else present[-1:]
+def _scores(
+    table: pd.DataFrame, score: str | None, ax: Axes | None
+) -> tuple[pd.DataFrame, list[str]]:
+    """The table with a `layer` and `head`, from its `label` if need be; and the columns to draw."""
+    table = plain_table(table, [], _ORIGIN)
+    if "label" in table and not {"layer", "head"} <= set(table):
+        layers, heads = zip(*map(parse_head, table["label"]), strict=True)
+        table = table.assign(layer=layers, head=heads)
+    if plain_table(table, ["layer", "head"], _ORIGIN)[["layer", "head"]].isna().any(axis=None):
+        raise InputError("The table must have one row a head, but some rows name no single head.")
+    usual = [name for name in SHARES if name in table] or ["copying"] * ("copying" in table)
+    others = [n for n in table.select_dtypes("number") if n not in (*_KEYS, "layer", "head")]
+    if not (score or usual or len(others) == 1):
+        raise InputError(f"The table has no score of {_ORIGIN}. Pass score=, one of {others}.")
+    names = [score] if score else usual or others
     for name in names:
-        require_numbers(table, name)
-    return names
+        facets.require_numbers(table, name)
+    return table, names if ax is None else names[-1:]
 
 
-def _require_one_row_a_head(rows: pd.DataFrame) -> None:
-    if rows.duplicated([key for key in ("label", "seed") if key in rows]).any():
-        raise InputError("The table must have one row a head. Select one prompt, group or model.")
-
-
-def _draw(grids: Grids, scale: Style, title: str, label: str, ax: Axes | None) -> Figure:
+def _draw(grids: Grids, scale: ScalarMappable, title: str, label: str, ax: Axes | None) -> Figure:
     n_scores = len({name for _, name in grids})
     columns = n_scores if n_scores > 1 else min(len(grids), 3)
-    rows = -(-len(grids) // columns)
-    layers = max(len(grid) for grid in grids.values())
-    size = (COLUMN if columns == 1 else PAGE, rows * np.clip(0.14 * layers + 0.6, 1.2, 5) + 0.25)
-    figure, axes = panels(ax, size, rows, columns)
-    for axis, ((facet, name), grid) in zip(axes, grids.items(), strict=False):
-        image = draw_grid(axis, grid, scale, (32, 16 if columns == 1 else 12))
-        axis.set(xlabel="Head", ylabel="Layer")
-        entitle(axis, f"{plain(facet, 30)}\n{titled(name)}".strip())
+    height = np.clip(0.14 * max(map(len, grids.values())) + 0.6, 1.2, 5)
+    size = (COLUMN if columns == 1 else PAGE, height + 0.25 * columns / len(grids))
+    figure, axes = canvas.panels(ax, size, len(grids), columns)
+    for axis, ((facet, name), grid) in zip(axes, grids.items(), strict=True):
+        marks.draw_grid(axis, grid, scale, (32, 16 if columns == 1 else 12))
+        canvas.entitle(axis, f"{plain(facet, 30)}\n{titled(name)}".strip())
         if grid.shape[1] <= (12 if columns == 1 else 8):
-            _write_strong_cells(axis, numbers(grid), scale)
-    colour_bar(image, axes, label)
-    finish(figure, axes[len(grids) :], title if ax is None else "")
+            values = np.nan_to_num(marks.numbers(grid))
+            strong = np.abs(values) >= max(0.3 * scale.get_clim()[1], 0.01)
+            marks.write_cells(axis, np.where(strong, np.vectorize(_short)(values), None), size=6)
+    marks.colour_bar(scale, axes, label)
+    canvas.entitle_all(figure, title if ax is None else "")
     return figure
 
 
-def _write_strong_cells(axis: Axes, values: np.ndarray, scale: Style) -> None:
-    for row, column in np.argwhere(np.abs(values) >= max(0.3 * scale["norm"].vmax, 0.01)):
-        value = values[row, column]
-        text = f"{value:.2f}".replace("0.", ".") if abs(value) < 0.995 else f"{value:.1f}"
-        axis.text(column, row, text, ha="center", va="center", size=6, color=ink(scale, value))
+def _short(value: float) -> str:
+    return f"{value:.2f}".replace("0.", ".") if abs(value) < 0.995 else f"{value:.1f}"
+
+
+def plot_composition(
+    table: pd.DataFrame, *, kind: Literal["Q", "K", "V"] | None = None, ax: Axes | None = None
+) -> Figure:
+    """Draw how much more each head reads from each earlier one than random weights would.
+
+    Args:
+        table: From `cp.composition_scores`.
+        kind: The one input to draw. By default each has a panel; with `ax`, the keys are drawn.
+        ax: Axes to draw into, instead of a new figure.
+
+    Returns:
+        A matplotlib figure, with the earlier heads as rows.
+
+    Example:
+        >>> figure = cp.plot_composition(cp.composition_scores("wired-2l"), kind="K")
+    """
+    keys = ["source_layer", "source_head", "layer", "head"]
+    table = plain_table(table, [*keys, "kind", "excess"], "cp.composition_scores")
+    require_one_row(table, "a pair of heads", *keys, "kind")
+    kinds = [name for name in "QKV" if (table["kind"] == name).any()]
+    if kind is not None:
+        check_choice("kind", kind, kinds)
+    if kind or ax:
+        kinds = [kind or ("K" if "K" in kinds else kinds[0])]
+    scale = marks.colour_scale(table["excess"][table["kind"].isin(kinds)], centred=True)
+    size = (PAGE, 2.3) if len(kinds) > 1 else (COLUMN, 2.8)
+    figure, axes = canvas.panels(ax, size, len(kinds), len(kinds))
+    for axis, name in zip(axes, kinds, strict=True):
+        grid = table[table["kind"] == name].pivot(index=keys[:2], columns=keys[2:], values="excess")
+        grid = grid.sort_index().sort_index(axis=1)
+        marks.draw_grid(axis, grid, scale)
+        axis.set_xticks(*_head_ticks(grid.columns), rotation=90)
+        axis.set_yticks(*_head_ticks(grid.index))
+        axis.set(xlabel="Reading head", ylabel="Source head")
+        canvas.entitle(axis, f"{name}-composition")
+    marks.colour_bar(scale, axes, "Score less random baseline")
+    return figure
+
+
+def _head_ticks(heads: pd.MultiIndex) -> tuple[list[int], list[str]]:
+    """Every head, or where there are too many, the first of each layer."""
+    if len(heads) <= _MOST_HEAD_LABELS:
+        return list(range(len(heads))), [f"L{layer}H{head}" for layer, head in heads]
+    layers, starts = np.unique(heads.get_level_values(0), return_index=True)
+    every = 1 + len(layers) // _MOST_HEAD_LABELS
+    return list(starts[::every]), [f"L{layer}" for layer in layers[::every]]
+
+
+def plot_profile(
+    table: pd.DataFrame, *, heads: HeadsLike | None = None, ax: Axes | None = None
+) -> Figure:
+    """Draw how heads score on each test of induction, against chance.
+
+    Args:
+        table: From `cp.induction_profile`.
+        heads: The heads to draw. By default, the six that score best on the first test.
+        ax: Axes to draw into, instead of a new figure.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> figure = cp.plot_profile(cp.induction_profile("wired-2l"), heads="L1H0")
+    """
+    table = plain_table(table, ["label", "test", "score"], "cp.induction_profile")
+    require_one_row(table, "a head's test", "label", "test")
+    tests = list(table["test"].unique())
+    best = marks.strongest(table[table["test"] == tests[0]], "score", _PROFILED)
+    labels = list(best["label"]) if heads is None else [head.label for head in parse_heads(heads)]
+    if absent := [label for label in labels if label not in set(table["label"])]:
+        raise InputError(f"The table has no rows for {absent[0]}.")
+    size = (COLUMN, 2.3 + 0.135 * (len(labels) // 4))
+    figure, axis = canvas.panel(ax, size, facets.title_of(table))
+    places, width = np.arange(len(tests)), 0.8 / len(labels)
+    entries: canvas.Legend = {}
+    for (index, label), colour in zip(enumerate(labels), cycle(canvas.SERIES)):
+        rows = table[table["label"] == label].set_index("test").reindex(tests)
+        errors: Style = {"yerr": marks.errors_of(rows, "score"), "error_kw": {"lw": 0.7}}
+        at = places - 0.4 + width * (index + 0.5)
+        entries[label] = axis.bar(at, marks.numbers(rows["score"]), width, color=colour, **errors)
+    if "chance" in table:
+        chance = marks.numbers(table.groupby("test")["chance"].mean().reindex(tests))
+        entries["chance"] = axis.hlines(chance, places - 0.45, places + 0.45, "k", ":", lw=1)
+    axis.set_xticks(places, [str(test).replace("_", "\n") for test in tests])
+    axis.set(ylabel="Score (± standard error)", ylim=(0, 1.02))
+    canvas.legend(figure, ax, entries, 4)
+    return figure
