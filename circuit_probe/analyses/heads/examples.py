@@ -189,7 +189,9 @@ def _columns(session: Session, best: dict[str, list[_Example]], is_head: bool) -
         columns |= token_columns("attended_token", [e.attended_id for e in found], vocabulary)
     strengths = [-each.negated_strength for each in found]
     columns["attention" if is_head else "activation"] = np.array(strengths)
-    columns["context"] = np.array([vocabulary.text(each.context) for each in found], object)
+    # Either end of a context may cut a character of several tokens in two.
+    contexts = [vocabulary.text(each.context).strip("\ufffd") for each in found]
+    columns["context"] = np.array(contexts, object)
     if any(roles := [each.role for each in found]):
         columns["role"] = np.array(roles, object)
     if not is_head:

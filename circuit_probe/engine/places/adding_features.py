@@ -217,12 +217,10 @@ class _Fitting:
     def _best(self, batches: list[Batch], centre: bool | None, rivals: list[Place]) -> Dictionary:
         """Try each reading. One that names no place is tried at the `rivals` too."""
         host, sublayer, coder = self.host, self.sublayer, self.described.coder
-        others = self._sites(rivals) if self.is_unnamed else []
+        others = self._sites(rivals) if isinstance(coder, WeightsCoder) else []
         if Site("mlp", host.layer) in (host, *others):
             others.append(Site("mlp_input", host.layer))
         taps: list[Tap | None] = [host, self._behind(), *others]
-        if host.kind == "residual" and host.layer:
-            taps.append(Site("residual", host.layer - 1))
         if sublayer is not None:
             taps.append(Site("residual", host.layer + 1))  # So that its modules run to their ends.
         if sublayer is not None and sublayer.norm and host.kind == "mlp":
@@ -235,12 +233,12 @@ class _Fitting:
                 f"{self.place.label} of {self.session.name} is {width:,} wide. Was it trained on "
                 "another model?"
             )
-        readings = [
-            each
-            for output in self._outputs(others)
-            for reading in self._inputs(output)
-            for each in self._centrings(reading, centre)
-        ]
+        readings = [each for output in self._outputs() for each in self._inputs(output)]
+        for site in others if self.is_unnamed and not self.described.is_transcoder else ():
+            x, name = self.sample[site], f"at the {site}"
+            plain = Dictionary(self.place, coder)
+            readings.append(Reading(plain, x, x, name, expected=False, usable=False))
+        readings = [each for reading in readings for each in self._centrings(reading, centre)]
         return choose(readings, self._advice())
 
     def _behind(self) -> Tap | None:
@@ -259,7 +257,7 @@ class _Fitting:
                 found.append(site_of(self.session, Place("final") if place == last else place))
         return [site for site in found if site != self.host]
 
-    def _outputs(self, others: list[Site]) -> Iterator[Reading]:
+    def _outputs(self) -> Iterator[Reading]:
         """Each tensor that it may have been trained to give."""
         target = self.sample[self.host]
         dictionary = Dictionary(self.place, self.described.coder, source=self.source)
@@ -277,9 +275,6 @@ class _Fitting:
             elif multiplier not in (None, 1):
                 scaled = plain.using(multiplier=multiplier)
                 yield scaled.varied("before the model's multiplier", expected=is_open)
-        for site in others if self.is_unnamed and not self.described.is_transcoder else ():
-            x = self.sample[site]
-            yield Reading(dictionary, x, x, f"at the {site}", expected=False, usable=False)
 
     def _inputs(self, output: Reading) -> Iterator[Reading]:
         """Each tensor that it may encode, to give that."""
@@ -290,7 +285,7 @@ class _Fitting:
             return
         if self.host.kind != "mlp":
             earlier = Site("residual", self.host.layer - 1)
-            if earlier in sample and isinstance(coder, WeightsCoder):
+            if self.host.kind == "residual" and earlier in sample:
                 how = "as a transcoder of the whole layer"
                 yield output.varied(how, expected=False, usable=False, x=sample[earlier])
             return

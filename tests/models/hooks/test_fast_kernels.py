@@ -17,7 +17,6 @@ pytestmark = [
 MODELS = {
     "toy": random_toy,
     "gpt2": lambda: tiny("gpt2"),
-    "llama": lambda: tiny("llama"),
     "half llama": lambda: tiny("llama").bfloat16(),
     "gpt_oss": lambda: tiny("gpt_oss"),
 }
@@ -71,11 +70,13 @@ def test_only_a_clear_winner_of_the_race_is_used(monkeypatch, seconds, wins):
 
 def test_one_process_repeats_its_digits_however_the_races_go(monkeypatch):
     model, outcomes = tiny("llama"), cycle([True, False, True])
+    expected = results(model)
     monkeypatch.setattr(products, "_LARGE_WEIGHT", 1)
     monkeypatch.setattr(products, "_onednn_wins", {})
     monkeypatch.setattr(products, "_race", lambda *kind: next(outcomes))
-    for tables in zip(results(model), results(model), strict=True):
-        pd.testing.assert_frame_equal(*tables, check_exact=True)
+    for first, again, default in zip(results(model), results(model), expected, strict=True):
+        pd.testing.assert_frame_equal(first, again, check_exact=True)
+        pd.testing.assert_frame_equal(first, default, atol=2e-5, rtol=1e-4)
     assert set(products._onednn_wins.values()) == {True, False}
 
 
