@@ -91,7 +91,12 @@ class ModelComparison(Result):
         strongest = self.parts.query("effect >= 0.01").nlargest(_NAMED, "effect")
         named = [f"{row.label} ({two_places(row.effect)})" for row in strongest.itertuples()]
         which = f"is largest for {listing(named)}" if named else "is under 0.01 for every part"
-        return [*sentences, f"The share that goes when one part is taken from the second {which}."]
+        sentences.append(f"The share that goes when one part is taken from the second {which}.")
+        if self.attrs["settings"]["site"] == "head":
+            sentences.append(
+                'A change to the output projection is in no head: see site="attention".'
+            )
+        return sentences
 
 
 @analysis
@@ -111,7 +116,7 @@ def compare_models(
         prompts: Text, ids or chats. They are encoded once, by the second model unless only the
             first has a chat template, so both read the same ids.
         site: The parts to compare: each MLP, attention or head, or each layer's stream. Each costs
-            a run. `None` compares only the tokens.
+            a run. A head ends before the output projection. `None` compares only the tokens.
         **options: The shared ones.
 
     Returns:
