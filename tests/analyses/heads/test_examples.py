@@ -25,7 +25,7 @@ def test_the_top_examples_are_those_of_the_models_own_patterns():
 def test_a_context_shows_no_part_of_a_character(wired):
     text = "It’s John’s dog, it’s John’s"
     contexts = cp.top_examples(wired, "L1H0", [text], top_k=50)["context"]
-    assert len(contexts) > 10 and all(context in text for context in contexts)
+    assert len(contexts) > 10 and all(context in f"<|BOS|>{text}" for context in contexts)
 
 
 def test_a_generator_is_read_a_part_at_a_time_and_ties_keep_its_order(wired, monkeypatch):
