@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -100,8 +101,11 @@ class Explanation(Result):
         nodes, edges, tokens = (stored.tables[name] for name in ("nodes", "edges", "tokens"))
         n_bos = stored.attrs["n_bos"]
         pieces = _pieces(tokens)
-        added = {"prompt": "".join(pieces[n_bos:]), "first_from_other_means": not n_bos}
-        attrs = {**stored.attrs, **added}
+        added: dict[Hashable, Any] = {
+            "prompt": "".join(pieces[n_bos:]),
+            "first_from_other_means": not n_bos,
+        }
+        attrs = stored.attrs | added
         tables = stored.tables | {
             "nodes": nodes.assign(bos_attention=np.nan),  # It was not measured.
             "tokens": tokens.assign(piece=pieces),

@@ -58,9 +58,9 @@ def _position_embeddings(session: Session, length: int) -> Float[Tensor, "pos d_
 
 def _remembered_means(session: Session, nodes: ModelNodes, text: Prompts, start: int) -> list[Mean]:
     key = _fingerprint(session, nodes, text), start
-    _remembered[key] = _remembered.pop(key, None) or _measure(session, nodes, text, start)
+    _remembered[key] = _remembered.pop(key, []) or _measure(session, nodes, text, start)
     for old in list(_remembered)[:-_MOST_REMEMBERED]:
-        _remembered.pop(old, None)
+        _remembered.pop(old, [])
     return _remembered[key]
 
 

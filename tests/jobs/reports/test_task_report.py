@@ -307,7 +307,7 @@ def test_twins_of_two_lengths_show_their_own_tokens(browser, tmp_path, wired, un
     corrupt = [f"x{'z' * (a in 'AN')}{c}{b} {a}{d} {a}" for a, b, c, d in letters]
     answers, wrong = ([four[at] for four in letters] for at in (1, 3))
     task = cp.Task(clean, corrupt, answers, wrong, unequal=unequal)
-    path = cp.report(wired, tmp_path / "r.html", task=task)
+    path = cp.report(wired, tmp_path / "r.html", circuit=cp.find_circuit(wired, task, effort=0.1))
     with opened(browser, path, f"node=L1H0&pair={pair}") as page:
         for side, prompts, last in (("clean", clean, 8), ("corrupt", corrupt, 8 + shift)):
             tokens = page.locator(f"#{side}-tokens button").all_inner_texts()
@@ -381,7 +381,8 @@ def test_a_chat_with_whole_replies_shows_its_words_and_folds_its_template(browse
     clean = [chat(f"{w[0]}{w[1:4]} {w[4:]}", w[0]) for w in words]
     corrupt = [chat(f"{w[0]}{w[4:]} {w[1:4]}", w[0]) for w in words]
     task = cp.Task(clean, corrupt, [w[1:4] for w in words], [w[4:] for w in words])
-    with opened(browser, cp.report(wired, tmp_path / "r.html", task=task), width=400) as page:
+    path = cp.report(wired, tmp_path / "r.html", circuit=cp.find_circuit(wired, task, effort=0.1))
+    with opened(browser, path, width=400) as page:
         word = words[int(page.input_value("#pair"))]
         folded = f"⋯{word[:4]}␣{word[4:]}⋯{word[:3]}"
         assert "".join(page.locator("#example-clean code").all_inner_texts()) == folded
