@@ -13,6 +13,7 @@ from torch import Tensor
 from circuit_probe.analyses.heads.recorder import Recorder
 from circuit_probe.engine.pass_protocol import AttentionView, Start
 from circuit_probe.errors import InputError, check_integer, check_number
+from circuit_probe.inputs.prompts.positions import roles_of_ids
 from circuit_probe.labels import Head, HeadLike, HeadsLike, by_layer, parse_head, parse_heads
 from circuit_probe.tables import head_columns, make_table
 
@@ -125,8 +126,8 @@ class Patterns(Recorder):
 
         Returns:
             A row for each query and each key up to it: `prompt_index`, `layer`, `head`, `label`,
-            `query_pos`, `key_pos`, `query_token`, `key_token` and `attention`. Chats that were
-            given to `cp.run` add `query_role` and `key_role`.
+            `query_pos`, `key_pos`, `query_token`, `key_token` and `attention`. Chats add
+            `query_role` and `key_role`.
         """
         numbers = self._numbers()
         most = np.inf if top_k is None else check_integer("top_k", top_k)
@@ -149,9 +150,11 @@ class Patterns(Recorder):
             "token": np.array(self._vocabulary.strings(ids.tolist()), object),
             "token_id": ids,
         }
-        if any(each.roles for each in seen):
-            roles = [each.roles.names() if each.roles else [None] * len(each.ids) for each in seen]
-            by_token["role"] = np.array([role for each in roles for role in each], object)
+        # The user's own forward passes give only ids, in which the template's markers show.
+        chats = [each.roles for each in seen if each.roles]
+        chats = chats or roles_of_ids([each.ids for each in seen], self._vocabulary) or []
+        if len(chats) == len(seen):
+            by_token["role"] = np.array([role for each in chats for role in each.names()], object)
         start = np.cumsum([0, *(len(each.ids) for each in seen)])[np.searchsorted(numbers, owner)]
         for side, at in (("query", start + query), ("key", start + key)):
             columns |= {f"{side}_{name}": values[at] for name, values in by_token.items()}

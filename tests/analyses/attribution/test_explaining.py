@@ -223,6 +223,9 @@ def test_tables_of_tokens_give_a_chats_roles():
     examples = cp.top_examples(model, "L0N1", [asked], top_k=99)
     assert list(examples["role"]) == list(roles[examples["position"]])
     cp.run(model, [asked], patterns)
+    with cp.attach(model, watched := cp.Patterns("L0H0")):
+        model(torch.tensor([lens["input_token_id"].tolist()]))
     table = patterns.table()
+    assert watched.table()["key_role"].equals(table["key_role"])
     for side in ("query", "key"):
         assert list(table[f"{side}_role"]) == list(roles[table[f"{side}_pos"]])

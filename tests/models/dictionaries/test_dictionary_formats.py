@@ -174,6 +174,12 @@ def test_centring_follows_the_config_or_is_found_by_trying_both(sae_lens, seen):
         cp.with_features(tiny("llama"), {"L1": sae_lens_dictionary(sae_lens, "StandardSAE")})
 
 
+def test_a_small_dictionary_that_was_not_centred_is_not_taken_for_centred(sae_lens, model, seen):
+    x = seen["L1"]
+    sae = trained(sae_lens_dictionary(sae_lens, "StandardSAE", d_sae=8), x)
+    assert_reads_as(model, "L1", [sae], sae.encode(x), sae(x), x)
+
+
 def around(model, path):
     """A module's input and output."""
     found = []
