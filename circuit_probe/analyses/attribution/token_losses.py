@@ -134,9 +134,8 @@ def token_loss_table(
         **token_columns("next_token", next_token, session.vocabulary),
     }
     if read.roles:
-        columns["role"] = np.array([x for each in read.roles for x in each.names()], object)[
-            rows + 1
-        ]
+        roles = np.array([role for each in read.roles for role in each.names()], object)
+        columns["role"] = roles[rows + 1]
     columns |= {"loss": losses[0, rows], "induction_predicts": predicts[rows]}
     if hooks is not None:
         columns["loss_ablated"] = losses[1, rows]

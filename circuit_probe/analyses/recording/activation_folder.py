@@ -119,13 +119,9 @@ class ActivationFolder(ResumableFolder):
             safetensors.torch.save_file(tensors, draft)
         export(index, self._index(number))
         checksums = {label: checksum(rows) for label, rows in tensors.items()}
-        shard: dict[str, object] = {
-            "prompts": digest,
-            "n_prompts": recorded._n_prompts,
-            "n_rows": len(index),
-        }
-        shard |= {"checksums": checksums | {"index": _index_checksum(index)}}
-        self.shards[number : number + 1] = [shard]
+        checksums["index"] = _index_checksum(index)
+        counts = {"n_prompts": recorded._n_prompts, "n_rows": len(index)}
+        self.shards[number : number + 1] = [{"prompts": digest, **counts, "checksums": checksums}]
         self.write_manifest(self.manifest)
 
     def finish(self) -> None:

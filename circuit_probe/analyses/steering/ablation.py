@@ -34,12 +34,7 @@ from circuit_probe.engine.runs.next_token_loss import (
 )
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.sites import Recording, Site
-from circuit_probe.errors import (
-    InputError,
-    check_choice,
-    check_integer,
-    warn,
-)
+from circuit_probe.errors import InputError, check_choice, check_integer, warn
 from circuit_probe.inputs.prompts.batches import Prompts
 from circuit_probe.inputs.prompts.positions import PositionsLike
 from circuit_probe.labels import Head, HeadsLike
@@ -147,11 +142,8 @@ def _losses(
     held = [Site("pattern", i) for i in session.layers(None) if keep_patterns and i > lowest]
     with Bar("Ablating", len(prompts) * len(groups)) as bar:
         for rows in session.plan(prompts):
-            batch, memory, patterns = (
-                prompts.batch(rows, session.device),
-                session.memory(),
-                Recording(),
-            )
+            batch = prompts.batch(rows, session.device)
+            memory, patterns = session.memory(), Recording()
             if where == "all":
                 at = counted_positions(batch, prompts, tokens)
             else:

@@ -226,16 +226,6 @@ def _add_guards(changes: Changes, session: Session, model: Watched, block: OpenB
     """Refuse the two ways in which a forward or backward pass could go without the edits."""
     sites, calls = set(spliced(model.blocks[block])), model.calls
 
-    def check_reached(stream: Tensor) -> Tensor:
-        missed = sites - calls.current.fired
-        if missed and calls.current.tokens is not None and not this_thread.own_run:
-            block.saw_error = True
-            raise UnsupportedModelError(
-                f"This forward pass never ran the {min(missed)}, so it was not edited. Does a "
-                "hook, or the model's own code, pass over that part?"
-            )
-        return stream
-
     def check_open(_: Tensor) -> None:
         if block not in model.blocks:
             raise InputError(
@@ -243,15 +233,21 @@ def _add_guards(changes: Changes, session: Session, model: Watched, block: OpenB
                 "would be without the edits. Call backward() inside the with block."
             )
 
-    def guard_backward(forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def at_logits(forward: Forward, args: Args, kwargs: Kwargs) -> Any:
+        # With no final norm, "final" is the unembedding's input, so it is edited in this call.
         result = forward(*args, **kwargs)
+        missed = sites - calls.current.fired
+        if missed and calls.current.tokens is not None and not this_thread.own_run:
+            block.saw_error = True
+            raise UnsupportedModelError(
+                f"This forward pass never ran the {min(missed)}, so it was not edited. Does a "
+                "hook, or the model's own code, pass over that part?"
+            )
         layers, output = session.anatomy.blocks, first_tensor(result)
         repeats = any(x.training and getattr(x, "gradient_checkpointing", False) for x in layers)
         if repeats and output is not None and output.requires_grad and not in_backward():
             output.register_hook(check_open)
         return result
 
-    if (unembed := session.anatomy.unembed) is not None:
-        changes.wrap(unembed, guard_backward)
-        # With no final norm, "final" is the unembedding's input, and is edited before this check.
-        changes.wrap(unembed, lambda forward, args, kwargs: check_reached(forward(*args, **kwargs)))
+    if session.anatomy.unembed is not None:
+        changes.wrap(session.anatomy.unembed, at_logits)

@@ -449,8 +449,12 @@ def roles_of_ids(rows: Iterable[Ids], vocabulary: Vocabulary) -> list[Roles] | N
     """
     if not (openers := _openers(vocabulary)):
         return None
-    chats, pattern = [], "|".join(map(re.escape, openers))
+    chats, pattern, n_tokens = [], "|".join(map(re.escape, openers)), vocabulary.n_tokens
     for ids in (row.tolist() for row in rows):
+        # A quick look spares plain text the decoding of the whole vocabulary.
+        roughly = "".join(vocabulary.text([i for i in ids if i < n_tokens]).split())
+        if not any("".join(opener.split()) in roughly for opener in openers):
+            return None
         pieces = _token_texts(ids, vocabulary)
         text, ends = "".join(pieces), list(accumulate(map(len, pieces)))
         found, starts = list(re.finditer(pattern, text)), [0, *ends]
