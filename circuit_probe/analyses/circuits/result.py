@@ -240,6 +240,8 @@ class Circuit(Result):
         if arguments is not None:
             if arguments["metric"] == FUNCTION:
                 arguments["metric"] = _lost_metric
+            if stored.version == 1:
+                _words_are_not_roles(arguments)
             values["task"] = Task(**arguments)
             values["task"].name = name
         if stored.version == 1 and values["example"]:
@@ -290,6 +292,13 @@ def _minor_words(group: Mapping[Any, Any]) -> str:
     if abs(group["model_effect"]) >= MINOR > abs(group["effect"]):
         effects += f", but {two_places(group['model_effect'])} in the whole model"
     return f"{group['group'] if ',' in group['nodes'] else group['nodes']} ({effects})"
+
+
+def _words_are_not_roles(arguments: dict[str, Any]) -> None:
+    """In version 1, a chat's position "user" or "system" was that word, and not a message."""
+    if any(isinstance(part, dict) for prompt in arguments["clean"] for part in prompt):
+        for places in arguments["positions"].values():
+            places[:] = [{"span": at} if at in ("user", "system") else at for at in places]
 
 
 def _add_to_version_1(tables: dict[str, pd.DataFrame], example: dict[str, Any]) -> None:

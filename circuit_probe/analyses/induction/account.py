@@ -47,6 +47,9 @@ class InductionCircuit(Result):
         >>> circuit = cp.find_induction_circuit("wired-2l", n_sequences=2, seq_len=21)
         >>> circuit.edges.query("verified")[["source_label", "label"]].values.tolist()
         [['L0H0', 'L1H0']]
+        >>> circuit.sentences()[1]
+        'Induction heads: L1H0 (1.00).'
+        >>> circuit.write_to("induction.json")
     """
 
     kind = "induction"

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from builders import random_toy, tiny
+from chat_templates import chat, chat_model
 from pairs import random_task
 
 import circuit_probe as cp
@@ -75,6 +76,18 @@ def test_neurons_and_induction_circuits_are_stored_and_read_back(kind, wired, tm
     assert str(read) == str(found) and type(sample) is type(found) and sample.sentences()
     tested = (cp.evaluate_circuit(model, task, each) for each in (found, tmp_path / "c.json"))
     pd.testing.assert_frame_equal(*tested)
+
+
+@pytest.mark.filterwarnings("ignore:.*(does not do this task|higher on the corrupt)")
+@pytest.mark.parametrize(("version", "chosen"), [(1, " user"), (2, "a user b")])
+def test_a_word_in_a_version_1_chat_does_not_become_a_role(circuit, tmp_path, version, chosen):
+    task = cp.Task([chat("a user b")], [chat("x user b")], ["c"], positions={"who": "user"})
+    cp.export(replace(circuit, task=task), tmp_path / "c.json")
+    stored = json.loads((tmp_path / "c.json").read_text()) | {"format_version": version}
+    (tmp_path / "c.json").write_text(json.dumps(stored))
+    read = cp.read_circuit(tmp_path / "c.json").task
+    table = cp.patch(chat_model("smollm2"), read, "residual", by_position="who", only=0)
+    assert table["token"].item() == chosen
 
 
 def test_a_search_that_found_nothing_is_stored_too(tmp_path):

@@ -35,8 +35,12 @@ class NeuronCircuit(Result):
         >>> from transformers import GPT2Config, GPT2LMHeadModel
         >>> model = GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=16, n_head=2))  # Untrained.
         >>> task = cp.Task([[1, 2, 5], [3, 2, 5]], [[1, 4, 5], [3, 4, 5]], metric="kl")
-        >>> cp.find_neurons(model, task, top_k=3).checks["condition"].tolist()
+        >>> found = cp.find_neurons(model, task, top_k=3)
+        >>> found.checks["condition"].tolist()
         ['circuit', 'without_circuit', 'random']
+        >>> found.sentences()[0]
+        'In GPT2LMHeadModel, the top 3 of 128 neurons have a faithfulness of ...'
+        >>> found.write_to("neurons.json")
     """
 
     kind = "neurons"
