@@ -106,10 +106,10 @@ def legend(figure: Figure, ax: Axes | None, entries: Legend, columns: int = 1) -
     if not entries:
         return
     below: Style = {"loc": "outside lower center", "ncols": columns}
-    owner, place = (figure, below) if ax is None else (ax, {})
+    owner, place = (figure, below) if ax is None else (ax, {"edgecolor": "none"})
     place |= {"columnspacing": 1.1, "handlelength": 1.6, "handletextpad": 0.5, "labelspacing": 0.3}
     handles = [Line2D([], [], lw=0) if each is None else each for each in entries.values()]
-    made = owner.legend(handles, list(entries), frameon=False, fontsize=SMALL, **place)
+    made = owner.legend(handles, list(entries), frameon=ax is not None, fontsize=SMALL, **place)
     for text in made.get_texts():
         text.set(**LITERAL)
 

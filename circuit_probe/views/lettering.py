@@ -107,21 +107,19 @@ def visible(value: object, on_paper: bool = True) -> str:
 
     On paper, so is one that no installed font can draw. A browser has fonts of its own.
     """
-
-    def shown(character: str) -> str:
-        if character in _MARKS:
-            return _MARKS[character]
-        name = unicodedata.name(character, "")
-        blank = any(word in name for word in ("VARIATION SELECTOR", "FILLER", "BLANK", "JOINER"))
-        inked = character.isprintable() and not blank
-        drawn = inked and (not on_paper or ord(character) in _drawable())
-        return character if drawn else character.encode("unicode_escape").decode()
-
     token = "" if value is None or value != value else str(value)  # pandas may read "1" or "NA".
     spaces = len(token) - len(token.rstrip(" "))
-    if spaces > 4:
-        return "".join(map(shown, token.rstrip(" "))) + f"␣×{spaces}"
-    return "".join(map(shown, token)) or "∅"
+    kept, count = (token[:-spaces], f"␣×{spaces}") if spaces > 4 else (token, "")
+    return "".join(_inked(character, on_paper) for character in kept) + count or "∅"
+
+
+@cache
+def _inked(character: str, on_paper: bool) -> str:
+    name = unicodedata.name(character, "")
+    blank = any(word in name for word in ("VARIATION SELECTOR", "FILLER", "BLANK", "JOINER"))
+    if blank or not character.isprintable() or (on_paper and ord(character) not in _drawable()):
+        return _MARKS.get(character, character.encode("unicode_escape").decode())
+    return _MARKS.get(character, character)
 
 
 def plain(text: object, length: int = 44, on_paper: bool = True) -> str:

@@ -13,7 +13,6 @@ from circuit_probe.views.diagrams.painting import plot_circuit
 from circuit_probe.views.facets import ResultLike, plain_table, require_one_row, title_of
 from circuit_probe.views.lettering import Style
 from circuit_probe.views.plots import marks
-from circuit_probe.views.plots.token_plots import plot_lens as plot_lens
 
 # Terms of a logit that no component writes, for a table stored without the column `constant`.
 _CONSTANTS = ("logit_mean", "unembed.bias", "logit_cap")

@@ -72,7 +72,8 @@ def draw_grid(
 
     A cell with no value is left blank, and shows the hatching behind it, since white is zero.
     """
-    axis.imshow(numbers(grid), scale.cmap, scale.norm, aspect="auto", interpolation="none")
+    colours: Style = {"cmap": scale.cmap, "norm": scale.norm}
+    axis.imshow(numbers(grid), aspect="auto", interpolation="none", **colours)
     for side, names, count in zip((axis.yaxis, axis.xaxis), grid.axes, room, strict=True):
         name_ticks(side, names, count)
         side.set_label_text(str(names.name))
@@ -85,7 +86,7 @@ def draw_grid(
 def write_cells(axis: Axes, texts: ArrayLike, **style: Any) -> None:
     """Write on the cells of the grid that was drawn, wherever there is a text."""
     image, texts = axis.images[-1], np.asarray(texts, object)
-    values = np.ma.filled(image.get_array(), np.nan)
+    values = np.asarray(image.get_array())
     for y, x in np.argwhere(pd.notna(texts)):
         colour = ink(image, values[y, x])
         axis.text(x, y, texts[y, x], ha="center", va="center", color=colour, **style)
