@@ -14,7 +14,7 @@ from circuit_probe.cli.calls import call, flags_of
 from circuit_probe.cli.flags import Flag, Given
 from circuit_probe.cli.output import Output, output_flags
 from circuit_probe.cli.signatures import Parameter, signature
-from circuit_probe.cli.terminal import SCORE_COLUMNS, STRONG_SCORE, note, say
+from circuit_probe.cli.terminal import STRONG_SCORE, note, say
 from circuit_probe.errors import check_choice
 
 _BEST_HEADS = 8
@@ -74,7 +74,7 @@ def _score(function: str, given: Given) -> None:
     output.give(table)
     if "by_prompt" in given or "group_column" in given:
         return
-    for name in SCORE_COLUMNS:
+    for name in (name for name in table if f"{name}_chance" in table):
         best = table[table[name] >= STRONG_SCORE].nlargest(_BEST_HEADS, name)
         named = ", ".join(f"{row['label']} {row[name]:.2f}" for _, row in best.iterrows())
         if table[name].notna().any():

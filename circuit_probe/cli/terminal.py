@@ -17,7 +17,6 @@ from rich.text import Text
 if TYPE_CHECKING:
     import pandas as pd
 
-SCORE_COLUMNS = ("previous_token", "duplicate_token", "induction")
 STRONG_SCORE = 0.3
 """A score this high is highlighted. It is what a role needs in `find_induction_circuit`."""
 
@@ -142,7 +141,7 @@ def _cell(name: str, row: dict[str, Any]) -> Text:
     if isinstance(value, float):
         sem = row.get(f"{name}_sem")
         spread = f" ± {sem:.3f}" if sem is not None and sem == sem else ""
-        strong = name in SCORE_COLUMNS and value >= STRONG_SCORE
+        strong = f"{name}_chance" in row and value >= STRONG_SCORE
         return Text(f"{value:.3f}{spread}", style="bold cyan" if strong else "")
     if name in _QUOTED or f"{name}_id" in row:
         # Quoted, so that spaces show. A token that the terminal lacks must not pass for another.
