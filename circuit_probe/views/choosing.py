@@ -39,6 +39,7 @@ FIGURES: dict[str, Callable[..., Figure]] = {
     "size faithfulness": plot_faithfulness,
     "prompt_index gap": text_plots.plot_gaps,
     "kind excess": score_plots.plot_composition,
+    "<chance>": score_plots.plot_scores,
     "induction": score_plots.plot_scores,
     "previous_token": score_plots.plot_scores,
     "duplicate_token": score_plots.plot_scores,
@@ -54,7 +55,8 @@ FIGURES: dict[str, Callable[..., Figure]] = {
 }
 """What each figure needs: a table's columns, or a result's `<kind>`. The first match is drawn.
 
-`<several>` asks for more than one model or training step.
+`<several>` asks for more than one model or training step, and `<chance>` for any score `x` that
+has `x_chance` beside it.
 """
 
 
@@ -79,6 +81,7 @@ def plot(result: object, **options: Any) -> Figure:
         table = plain_table(result, [], "the call")
         several = (table.filter(["model", "step"]).nunique() > 1).any()
         has = {*table, "<several>"} if several else {*table}
+        has |= {"<chance>" for name in table if f"{name}_chance" in table}
         refusal = f"There is no figure for a table with the columns {list(table)}."
     else:
         has = {"<patterns>" if hasattr(result, "matrix") else f"<{getattr(result, 'kind', '')}>"}

@@ -22,6 +22,8 @@ def test_scores_are_drawn_by_layer_and_head_from_a_stored_table(wired, tmp_path)
     ax = matplotlib.figure.Figure().subplots()
     assert cp.plot_scores(table, ax=ax) is ax.figure
     np.testing.assert_array_equal(ax.images[0].get_array().ravel(), table["induction"])
+    own = table[["label", "layer", "head"]].assign(skip=0.5, skip_chance=0.1)
+    assert drawn(cp.plot(own)).get_title() == "Skip"
 
 
 def test_tokens_are_drawn_as_typed_with_whitespace_visible():

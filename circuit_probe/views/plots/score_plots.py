@@ -53,7 +53,7 @@ def plot_scores(table: pd.DataFrame, *, score: str | None = None, ax: Axes | Non
     if "seed" in table and table["seed"].nunique() > 1:
         title = f"{title}, mean of {table['seed'].nunique()} seeds".removeprefix(", ")
     grids = {(f, name): marks.head_grid(by_facet[f], name) for f in by_facet for name in names}
-    shares = names[0] in SHARES
+    shares = names[0] in _shares(table)
     scale = marks.colour_scale(*grids.values(), at_least=1 if shares else 1e-9)
     return _draw(grids, scale, title, "Attention on targets" if shares else titled(names[0]), ax)
 
@@ -97,14 +97,19 @@ def _scores(
         table = table.assign(layer=layers, head=heads)
     if plain_table(table, ["layer", "head"], _ORIGIN)[["layer", "head"]].isna().any(axis=None):
         raise InputError("The table must have one row a head, but some rows name no single head.")
-    usual = [name for name in SHARES if name in table] or ["copying"] * ("copying" in table)
+    usual = _shares(table) or ["copying"] * ("copying" in table)
     others = [n for n in table.select_dtypes("number") if n not in (*_KEYS, "layer", "head")]
     if not (score or usual or len(others) == 1):
         raise InputError(f"The table has no score of {_ORIGIN}. Pass score=, one of {others}.")
     names = [score] if score else usual or others
     for name in names:
         facets.require_numbers(table, name)
-    return table, names if ax is None else names[-1:]
+    return table, names if ax is None else ["induction" if "induction" in names else names[-1]]
+
+
+def _shares(table: pd.DataFrame) -> list[str]:
+    """The scores that are shares of attention: the usual ones, and any with a level of chance."""
+    return [name for name in table if name in SHARES or f"{name}_chance" in table]
 
 
 def _draw(grids: Grids, scale: ScalarMappable, title: str, label: str, ax: Axes | None) -> Figure:
