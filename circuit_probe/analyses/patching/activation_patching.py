@@ -20,7 +20,12 @@ from circuit_probe.analyses.patching.gradients import (
     base_gradients,
     integrated_gradients,
 )
-from circuit_probe.analyses.patching.pair_batch import PairBatch, SideName, pair_batches
+from circuit_probe.analyses.patching.pair_batch import (
+    PairBatch,
+    SideName,
+    pair_batches,
+    require_twins,
+)
 from circuit_probe.analyses.patching.paired_task import PairedTask, Positions
 from circuit_probe.analyses.patching.patch_effects import (
     Direction,
@@ -38,7 +43,6 @@ from circuit_probe.analyses.patching.patch_sites import (
     read_only,
 )
 from circuit_probe.analyses.patching.task_argument import TaskLike
-from circuit_probe.analyses.patching.twins import require_twins
 from circuit_probe.engine.options import TaskOptions
 from circuit_probe.engine.runs.entry import Model, analysis, open_session
 from circuit_probe.engine.sites import Site
@@ -128,8 +132,19 @@ def patch(
         positions, wanted = _own_positions(paired, site, only, everywhere, chosen)
     n_slots = sum(map(len, chosen)) * max(1, len(positions))
     n_patches = n_slots if wanted is None else int(torch.cat(wanted).sum())
-    _check_work(paired, n_patches, method, direction, site in _MANY and only is None)
-    _check_rows(n_slots * n_parts * (len(paired) if by_prompt else 1))
+    if method == "exact":
+        cheaper = 'Use method="gradient", which costs about one, or name fewer with only=.'
+        paired.refuse_above_limit(n_patches, cheaper, always=site in _MANY and only is None)
+    elif (paired.ids.metric, direction, method) == ("kl", "noise", "gradient"):
+        raise InputError(
+            'The gradient of kl is zero in the clean run. Use direction="denoise", or '
+            'method="integrated" or "exact".'
+        )
+    if (n_rows := n_slots * n_parts * (len(paired) if by_prompt else 1)) > MAX_ROWS:
+        raise InputError(
+            f"This table would have {n_rows:,} rows, and the limit is {MAX_ROWS:,}. Name fewer "
+            "nodes with only=, or fewer positions."
+        )
 
     windows = [_window(each.site, everywhere, window) for each in chosen]
     sites = list(dict.fromkeys(each for window_sites in windows for each in window_sites))
@@ -219,6 +234,11 @@ def _own_positions(
             "Some rows of only have a position and some have none. Give each one, drop the column "
             "to patch every position at once, or pass by_position."
         )
+    if "span" in set(rows["position"]) - set(paired.ids.positions):
+        raise InputError(
+            "The position 'span' in only was a cp.Span with a text for each prompt, and a table "
+            "does not keep those. Pass it again as by_position, or name it in the task's positions."
+        )
     positions: Positions = {}
     labels: dict[object, set[str]] = {}
     for position, some in rows.groupby("position", sort=False):
@@ -257,29 +277,6 @@ def _window(centre: Site, everywhere: list[PatchSite], size: int) -> list[Site]:
     """An even size has one more layer below the centre than above it."""
     layers = range(centre.layer - size // 2, centre.layer + (size + 1) // 2)
     return [centre] if size == 1 else [x.site for x in everywhere if x.site.layer in layers]
-
-
-def _check_work(
-    paired: PairedTask, n_patches: int, method: str, direction: str, all_units: bool
-) -> None:
-    cheaper = 'Use method="gradient", which costs about one, or name fewer with only=.'
-    if method == "exact":
-        if all_units:
-            raise InputError(f"{paired.estimate(n_patches)}. {cheaper}")
-        paired.refuse_above_limit(n_patches, cheaper)
-    elif (paired.ids.metric, direction, method) == ("kl", "noise", "gradient"):
-        raise InputError(
-            'The gradient of kl is zero in the clean run. Use direction="denoise", or '
-            'method="integrated" or "exact".'
-        )
-
-
-def _check_rows(rows: int) -> None:
-    if rows > MAX_ROWS:
-        raise InputError(
-            f"This table would have {rows:,} rows, and the limit is {MAX_ROWS:,}. Name fewer nodes "
-            "with only=, or fewer positions."
-        )
 
 
 def _row_names(

@@ -45,7 +45,7 @@ def check_gradients(paired: PairedTask) -> None:
     prompt = torch.tensor(paired.ids.clean[paired.lengths.argmax()], dtype=torch.long)
     rows = session.options.batch_size or paired.budget // len(prompt)
     batches = prompt.repeat(_TRIALS, 1).to(session.device).split(max(1, rows))
-    slopes = torch.cat([_NudgedRuns(session, t, generator).slopes() for t in batches], -1)
+    slopes = torch.cat([_slopes(session, each, generator) for each in batches], -1)
     by_autograd, up, down = slopes[0], slopes[1::2], slopes[2::2]
     measured = (up + down) / 2
     error, doubt, size = (
@@ -57,46 +57,20 @@ def check_gradients(paired: PairedTask) -> None:
     paired.gradients_checked = True
 
 
-class _NudgedRuns:
-    """A stretch is a layer, or what lies between the last layer and the logits."""
+def _slopes(
+    session: Session, tokens: Int[Tensor, "row pos"], generator: torch.Generator
+) -> Float[Tensor, "way stretch row"]:
+    """By autograd; then for each size of nudge, by adding it and by subtracting it.
 
-    def __init__(
-        self, session: Session, tokens: Int[Tensor, "row pos"], generator: torch.Generator
-    ) -> None:
-        self._session, self._tokens, self._generator = session, tokens, generator
-        n_stretches = session.n_layers + session.has_stream
-        self._sites = [Site("residual", layer) for layer in range(n_stretches)]
-        self._ends = torch.arange(1, len(tokens) + 1, device=tokens.device) * tokens.shape[1] - 1
-        usual = Recording()
-        session.run(tokens, usual.hooks(self._sites))
-        self._streams = [usual[site] for site in self._sites]
+    A stretch is a layer, or what lies between the last layer and the logits.
+    """
+    sites = [Site("residual", layer) for layer in range(session.n_layers + session.has_stream)]
+    ends = torch.arange(1, len(tokens) + 1, device=tokens.device) * tokens.shape[1] - 1
 
-    def slopes(self) -> Float[Tensor, "way stretch row"]:
-        """By autograd; then for each size of nudge, by adding it and by subtracting it."""
-        nudges = [self._random(x) * _size(x) for x in self._streams]
-        inputs = [x.clone().requires_grad_() for x in self._streams]
-        with torch.enable_grad():
-            writes = self._writes(inputs, gradients=True)
-            # Dividing by the size keeps a token with a huge stream from drowning the others.
-            directions = [self._random(y) / _size(y.detach()).clamp(min=1e-3) for y in writes]
-            found = []
-            for write, direction in zip(writes, directions, strict=True):
-                slope = torch.zeros(len(write))
-                if write.requires_grad:
-                    pulls = torch.autograd.grad(
-                        write, inputs, direction, retain_graph=True, allow_unused=True
-                    )
-                    pairs = zip(pulls, nudges, strict=True)
-                    slope = sum((_dot(g, v) for g, v in pairs if g is not None), slope)
-                found.append(slope)
-        slopes = [torch.stack(found)]
-        for step in (sign * size for size in _NUDGES for sign in (1, -1)):
-            moved = self._writes([x + step * v for x, v in zip(self._streams, nudges, strict=True)])
-            each = zip(moved, writes, directions, strict=True)
-            slopes.append(torch.stack([_dot(new - old, along) / step for new, old, along in each]))
-        return torch.stack(slopes)
+    def random(like: Tensor) -> Tensor:
+        return torch.randn(like.shape, generator=generator).to(like)
 
-    def _writes(self, inputs: list[Tensor], gradients: bool = False) -> list[Tensor]:
+    def writes_of(inputs: list[Tensor], gradients: bool = False) -> list[Tensor]:
         """What each layer adds to the input that it is given, and then the logits."""
         outputs: list[Tensor] = []
 
@@ -104,12 +78,28 @@ class _NudgedRuns:
             outputs.append(old)
             return new.clone()
 
-        hooks = [(s, partial(replace, x)) for s, x in zip(self._sites, inputs, strict=True)]
-        logits = self._session.run(self._tokens, hooks, logits_at=self._ends, gradients=gradients)
+        hooks = [(site, partial(replace, x)) for site, x in zip(sites, inputs, strict=True)]
+        logits = session.run(tokens, hooks, logits_at=ends, gradients=gradients)
         return [*(y - x.to(y) for x, y in zip(inputs, outputs[1:], strict=False)), logits]
 
-    def _random(self, like: Tensor) -> Tensor:
-        return torch.randn(like.shape, generator=self._generator).to(like)
+    usual = Recording()
+    session.run(tokens, usual.hooks(sites))
+    nudges = [random(usual[site]) * _size(usual[site]) for site in sites]
+    inputs = [usual[site].clone().requires_grad_() for site in sites]
+    with torch.enable_grad():
+        writes = writes_of(inputs, gradients=True)
+    # Dividing by the size keeps a token with a huge stream from drowning the others.
+    directions = [random(y) / _size(y.detach()).clamp(min=1e-3) for y in writes]
+    slopes = [torch.zeros(len(writes), len(tokens))]
+    for slope, write, along in zip(slopes[0], writes, directions, strict=True):
+        if write.requires_grad:
+            pulls = torch.autograd.grad(write, inputs, along, retain_graph=True, allow_unused=True)
+            slope += sum(_dot(g, v) for g, v in zip(pulls, nudges, strict=True) if g is not None)
+    for step in (sign * size for size in _NUDGES for sign in (1, -1)):
+        moved = writes_of([usual[site] + step * v for site, v in zip(sites, nudges, strict=True)])
+        each = zip(moved, writes, directions, strict=True)
+        slopes.append(torch.stack([_dot(new - old, along) / step for new, old, along in each]))
+    return torch.stack(slopes)
 
 
 def _size(x: Tensor) -> Tensor:

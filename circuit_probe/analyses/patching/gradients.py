@@ -10,6 +10,7 @@ from torch import Tensor
 
 from circuit_probe.analyses.patching.gradient_check import check_gradients
 from circuit_probe.analyses.patching.pair_batch import PairBatch
+from circuit_probe.engine.runs.edits import SiteEdit
 from circuit_probe.engine.runs.shortcuts import Shortcut
 from circuit_probe.engine.sites import Hooks, Site
 
@@ -44,7 +45,7 @@ def integrated_gradients(
     means: dict[Site, Tensor] = {}
     for some in batch.stacks([_GRAPH_COST * int(batch.live.sum())] * steps):
         starts = [corrupt.lerp(clean, k / steps) for k in range(steps)[some]]
-        hooks: Hooks = [(EMBEDDING, partial(_in_place_of, torch.cat(starts)))]
+        hooks: Hooks = [(EMBEDDING, SiteEdit(EMBEDDING, torch.cat(starts)))]
         gradients = _gradients(batch, sites, tokens, 0, hooks, len(starts))
         for site, found in zip(sites, gradients, strict=True):
             means[site] = means.get(site, 0) + found.unflatten(0, (len(starts), -1)).sum(0) / steps
@@ -56,10 +57,6 @@ def watch(watched: dict[Site, Tensor], site: Site, x: Tensor) -> Tensor:
     """A hook that keeps the activation, so that a gradient can be taken there."""
     watched[site] = x.clone().requires_grad_()
     return watched[site].clone()
-
-
-def _in_place_of(new: Tensor, old: Tensor) -> Tensor:
-    return new
 
 
 def _gradients(

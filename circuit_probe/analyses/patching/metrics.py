@@ -10,6 +10,7 @@ needs a row of its own, and those come last. Each row's reads are its last token
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from torch.utils.checkpoint import checkpoint
 from circuit_probe.engine.runs.stream_ends import Unembedding
 from circuit_probe.errors import InputError
 from circuit_probe.inputs.tasks.task_ids import TaskIds
+from circuit_probe.models.anatomy.read_weights import Affine
 
 AtReads = Float[Tensor, "read width"]
 """Logits or the final stream, at each read of some copies of the batch one after another."""
@@ -30,6 +32,8 @@ Parts = Float[Tensor, "copy token pair"]
 
 _BLOCK_LOGITS = 2**23
 """The most logits that are made at once from a stream: 32 MB, however long the answers are."""
+_BLOCK_TOKENS = 4096
+"""So many of the vocabulary's logits stay in a processor's cache while they are summed."""
 
 
 class _Read(NamedTuple):
@@ -73,21 +77,20 @@ class Metric:
 
     def by_token(self, x: AtReads, readout: Unembedding | None = None) -> Parts:
         """From logits, or with a `readout` from the final stream."""
-        every = torch.arange(len(x))
-        if callable(self._kind) and self._whole:
-            return self._of_whole_answers(x, readout)
+        if callable(self._kind):
+            return self._by_function(x, readout)
+        reads = torch.arange(len(x)) % len(self.ids)
         if self._kind == "kl" and self.clean is None:
-            self.clean = in_blocks(lambda y, _: y.log_softmax(1), x.detach(), readout, every)
+            self.clean = in_blocks(lambda y, _: y.log_softmax(1), x.detach(), readout, reads)
         if self._kind != "logit_diff":
-            return self._summed(in_blocks(self._of_logits, x, readout, every))
-        reads = every % len(self.ids)
+            return self._summed(in_blocks(self._of_logits, x, readout, reads))
         ids, signs = self.ids[reads], self._signs[reads]
         logits = x.gather(1, ids) if readout is None else readout.logits_of(x, ids)
         values = _mean(logits, signs > 0) - _mean(logits, signs < 0)
         # Between two tokens at one position the softmax's total cancels, and elsewhere it does not.
-        if len(rest := every[self._one_sided[reads]]):
-            totals = in_blocks(lambda y, _: y.logsumexp(1), x[rest], readout, rest)
-            values = values.index_add(0, rest.to(values.device), -signs[rest, 0] * totals)
+        if len(rest := self._one_sided[reads].nonzero()[:, 0]):
+            totals = -signs[rest, 0] * _log_totals(x[rest], readout)
+            values = values.index_add(0, rest.to(values.device), totals)
         return self._summed(values)
 
     def per_pair(self, values: Float[Tensor, "read"]) -> Float[Tensor, "copy*pair"]:
@@ -106,10 +109,7 @@ class Metric:
             )
         return values
 
-    def _of_logits(self, logits: AtReads, rows: Int[Tensor, "read"]) -> Float[Tensor, "read"]:
-        reads = rows % len(self.ids)
-        if callable(self._kind):
-            return self._by_function(logits, reads)
+    def _of_logits(self, logits: AtReads, reads: Int[Tensor, "read"]) -> Float[Tensor, "read"]:
         log_probs, reads = logits.log_softmax(1), reads.to(self.ids.device)
         if self.clean is not None:
             clean = self.clean[reads]
@@ -119,19 +119,20 @@ class Metric:
             return (chosen.exp() * signs).sum(1)
         return chosen.masked_fill(signs <= 0, -torch.inf).logsumexp(1)
 
-    def _of_whole_answers(self, x: AtReads, readout: Unembedding | None) -> Parts:
+    def _by_function(self, x: AtReads, readout: Unembedding | None) -> Parts:
         """The user's function gets answers of one length together, so it never sees padding."""
         copies, found, order = x.unflatten(0, (-1, len(self.ids))), [], []
         for length in np.unique(self._lengths):
             pairs = torch.from_numpy(np.flatnonzero(self._lengths == length))
             answers = copies[:, self.slots[0, :length, pairs].T.to(x.device)].flatten(0, 1)
-            values = in_blocks(self._by_function, answers, readout, pairs.repeat(len(copies)))
+            values = in_blocks(self._call, answers, readout, pairs.repeat(len(copies)))
             found.append(values.view(len(copies), 1, -1))
             order.append(pairs)
         return torch.cat(found, 2)[:, :, torch.cat(order).argsort()]
 
-    def _by_function(self, logits: Tensor, pairs: Int[Tensor, "row"]) -> Float[Tensor, "row"]:
+    def _call(self, logits: Tensor, pairs: Int[Tensor, "row"]) -> Float[Tensor, "row"]:
         assert callable(self._kind)
+        logits = logits if self._whole else logits[:, 0]
         values, rows = self._kind(logits, self._index[pairs].to(logits.device)), len(logits)
         if not isinstance(values, Tensor) or values.shape != (rows,):
             got = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
@@ -172,6 +173,17 @@ def in_blocks(
     if len(x) > size and x.requires_grad:  # Each block's logits are made again on the way back.
         return torch.cat([checkpoint(block, *each, use_reentrant=False) for each in blocks])
     return torch.cat([block(*each) for each in blocks])
+
+
+def _log_totals(x: AtReads, readout: Unembedding | None) -> Float[Tensor, "read"]:
+    """The log of the softmax's denominator."""
+    parts, rows = [readout], torch.arange(len(x))
+    if readout is not None and x.is_cpu and not x.requires_grad:
+        whole = readout.affine
+        pieces = map(Affine, whole.weight.split(_BLOCK_TOKENS, 1), whole.bias.split(_BLOCK_TOKENS))
+        parts = [replace(readout, affine=each) for each in pieces]
+    totals = [in_blocks(lambda y, _: y.logsumexp(1), x, part, rows) for part in parts]
+    return torch.stack(totals).logsumexp(0)
 
 
 def _reads(task: TaskIds, indices: list[int]) -> Iterator[_Read]:

@@ -89,6 +89,8 @@ class Nodes:
         self.targets.append("logits")
         self.owner: Int[np.ndarray, "target"] = np.array([*owners, -1])
         """The source that each target feeds; −1 for the logits."""
+        self._sources = {name: index for index, name in enumerate(self.sources)}
+        self._targets = {name: index for index, name in enumerate(self.targets)}
 
     @cached_property
     def edges(self) -> Edges:
@@ -136,21 +138,12 @@ class Nodes:
         names = (np.array(each, dtype=object) for each in (self.sources, self.targets))
         return {"source": next(names)[source], "target": next(names)[target]}
 
-    @cached_property
-    def _sources(self) -> dict[str, int]:
-        return {name: index for index, name in enumerate(self.sources)}
-
-    @cached_property
-    def _targets(self) -> dict[str, int]:
-        return {name: index for index, name in enumerate(self.targets)}
-
     def _look_up(self, name: object, known: dict[str, int], what: str) -> int:
         # A large table names each node thousands of times, and most often as we do.
         if isinstance(name, str) and name in known:
             return known[name]
         if (index := known.get(_label(name))) is None:
-            names = self.sources if what == "node" else self.targets
-            raise unknown(self.model, what, name, names)
+            raise unknown(self.model, what, name, list(known))
         return index
 
 

@@ -13,11 +13,14 @@ from torch import Tensor
 
 from circuit_probe.analyses.patching.metrics import Metric, Parts
 from circuit_probe.analyses.patching.paired_task import PairedTask
-from circuit_probe.engine.runs.edited_runs import BaseRun, Variant
+from circuit_probe.engine.runs.edited_runs import BaseRun
+from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.runs.shortcuts import Memory, Shortcut
 from circuit_probe.engine.sites import Hooks, Recording, Site
+from circuit_probe.errors import InputError
 from circuit_probe.inputs.prompts.batches import Batch, Ids, Prompts
 from circuit_probe.inputs.tasks.task_ids import TaskTokens
+from circuit_probe.models.anatomy.trial_run import differ
 
 CpuMask = Bool[Tensor, "row pos"]
 """Kept on the CPU, so that planning a run never waits for a GPU."""
@@ -68,8 +71,6 @@ class PairBatch(BaseRun):
         self.paired, self.session, self.indices = paired, after or paired.session, indices
         self.offset = after.length if after else 0
         self.metric = metric or Metric(ids, indices, paired.session.device)
-        self.max_tokens = 2 * paired.budget
-        """The most tokens to compute in one forward pass of stacked patches."""
         forked = [row for row, pair in enumerate(indices) if pair in ids.forks]
         self.owner = torch.tensor([*range(len(indices)), *forked])
         self.pairs: Int[np.ndarray, "row"] = np.array(indices)[self.owner.numpy()]
@@ -132,29 +133,16 @@ class PairBatch(BaseRun):
         return x[..., : len(self)].index_add(-1, extra, x[..., len(self) :]) if len(extra) else x
 
     def stacks(self, sizes: Sequence[int], max_tokens: int = 0) -> Iterator[slice]:
-        return super().stacks(sizes, max_tokens or self.max_tokens)
+        return super().stacks(sizes, max_tokens or 2 * self.paired.budget)
 
     def side(
         self, tokens: Tensor, sites: Collection[Site], edits: Hooks = (), **options: Any
     ) -> Side:
         """Run some prompts of this batch's shape. The options are those of `session.run`."""
         tokens, kept = tokens.to(self.session.device), Recording()
-        memory, hooks = (
-            self.session.memory(tokens=not self.paired.alone),
-            [*edits, *kept.hooks(sites)],
-        )
-        values = self.by_token(tokens, hooks, remember=memory, **options)[0]
+        memory = self.session.memory(tokens=not self.paired.alone)
+        values = self.by_token(tokens, [*edits, *kept.hooks(sites)], remember=memory, **options)[0]
         return Side(tokens, memory, kept, self.metric.finite(values))
-
-    def patched(self, variants: Sequence[Variant]) -> Iterator[Float[Tensor, "copy pair"]]:
-        """The metric of the base with each variant's edits, for a few variants at a time."""
-        return (parts.sum(1) for parts in self.patched_by_token(variants))
-
-    def patched_by_token(self, variants: Sequence[Variant]) -> Iterator[Parts]:
-        for run in self.edited(variants, self.max_tokens):
-            yield self.by_token(
-                self.base.tokens, run.hooks, copies=run.copies, shortcut=run.shortcut
-            )
 
     def measure(self, tokens: Tensor, hooks: Hooks, **options: Any) -> Float[Tensor, "copy pair"]:
         """`by_token`, summed."""
@@ -222,3 +210,36 @@ def pair_batches(
     skip_start &= not any(site.kind in ("key", "value", "pattern") for site in sites)
     for indices in paired.plan(among, skip_start=skip_start):
         yield PairBatch(paired, indices, sites, base, skip_start=skip_start)
+
+
+def require_twins(paired: PairedTask, sites: Sequence[Site]) -> None:
+    """Refuse an activation that has a meaning only at its own position."""
+    if not paired.ids.aligned:
+        return
+    if any(site.kind == "pattern" for site in sites):
+        cause = "A pattern has a weight for each token of its own prompt"
+    elif _rotated(paired.session, [site for site in sites if site.kind in ("query", "key")]):
+        cause = f"{paired.session.name} rotates each query and key by its position"
+    else:
+        return
+    raise InputError(
+        f"{cause}, so it cannot be moved between twins whose tokens do not line up. Patch the "
+        'heads or their values, use cp.patch_paths, or make the task with unequal="drop".'
+    )
+
+
+def _rotated(session: Session, sites: list[Site]) -> bool:
+    """Whether the model rotates these queries or keys by their position.
+
+    Every position is given the same stream, so only a rotation can make them differ. Taking the
+    difference between two prompts cancels any positional embedding that is added to them.
+    """
+
+    def same_everywhere(x: Tensor) -> Tensor:
+        return x[:, -1:].expand_as(x).clone()
+
+    kept = Recording()
+    same_stream = [(Site("residual", site.layer), same_everywhere) for site in sites]
+    session.run_bare(session.trial.tokens, [*same_stream, *kept.hooks(sites)])
+    changes = (x[0] - x[1] for x in kept.values())
+    return any(differ(change, change[:1].expand_as(change)) for change in changes)

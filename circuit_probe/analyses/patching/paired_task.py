@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,16 +13,17 @@ from jaxtyping import Float, Int
 
 from circuit_probe.analyses.patching.effect_shares import Shares, group_pairs
 from circuit_probe.analyses.patching.shared_start import AfterStart, after_start, rounding
-from circuit_probe.analyses.patching.task_argument import TaskLike, encoded_task
-from circuit_probe.engine.following.user_runs import ablations_of
-from circuit_probe.engine.open_blocks import announce
+from circuit_probe.analyses.patching.task_argument import TaskLike, as_task
+from circuit_probe.analyses.steering.generation import generate
+from circuit_probe.engine.open_blocks import announce, open_edit_notes
 from circuit_probe.engine.runs.prepared_model import custom_forwards
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.runs.shortcuts import Shortcut
 from circuit_probe.engine.runs.stream_ends import Unembedding, unembedding
 from circuit_probe.errors import InputError, UnsupportedModelError, check_choice, warn
 from circuit_probe.inputs.prompts.batches import Ids, Prompts
-from circuit_probe.inputs.prompts.positions import NAMES, read_positions
+from circuit_probe.inputs.prompts.positions import NAMES, indices, read_positions
+from circuit_probe.inputs.tasks.task_encoding import encode_task
 from circuit_probe.inputs.tasks.task_ids import TaskIds, TaskTokens
 from circuit_probe.models.anatomy.trial_run import differ
 from circuit_probe.models.hooks.changes import has_hooks
@@ -43,12 +44,16 @@ class PairedTask:
     def __init__(self, session: Session, task: TaskLike, *, needs_gap: bool = True) -> None:
         """`needs_gap` checks that the model does the task, since effects are shares of the gap."""
         session.require_logits()
-        if any(each["method"] == "resample" for each in ablations_of(session.adapter)):
+        ablations = open_edit_notes(session.adapter).get("ablated", [])
+        if any(each["method"] == "resample" for each in ablations):
             raise InputError(
                 'Inside cp.ablated(method="resample"), the two prompts of a pair get different '
                 'donors, which would count as part of every effect. Use "mean" or "zero".'
             )
-        self.session, self.ids, self._needs_gap = session, encoded_task(session, task), needs_gap
+        self.session, self._needs_gap, task = session, needs_gap, as_task(session, task)
+        reply = partial(generate, session.with_options(prepend_bos=None))
+        bos = session.options.prepend_bos
+        self.ids = encode_task(task, session.vocabulary, session.n_ctx, bos, reply)
         for prompts in self.ids.unanswered:
             announce(session.adapter, prompts, answered=self.ids.whole)
         if needs_gap:
@@ -140,10 +145,10 @@ class PairedTask:
         shares.add(column, torch.ones_like(column), range(len(self)) if pairs is None else pairs)
         return float(shares.mean), float(shares.sem)
 
-    def note(self, indices: list[int], clean: PairValues, corrupt: PairValues) -> None:
+    def note(self, pairs: list[int], clean: PairValues, corrupt: PairValues) -> None:
         """Keep some pairs' metrics. Once all are known, check that the model does the task."""
         unknown = np.isnan(self.clean).any()
-        self.clean[indices], self.corrupt[indices] = clean, corrupt
+        self.clean[pairs], self.corrupt[pairs] = clean, corrupt
         if self._needs_gap and unknown and not np.isnan(self.clean).any():
             self._check_gap()
 
@@ -169,9 +174,8 @@ class PairedTask:
     def attrs(self, **settings: Any) -> dict[str, Any]:
         metrics = {"clean": float(self.clean.mean()), "corrupt": float(self.corrupt.mean())}
         metrics["gap_sem"] = self.mean_and_sem(self.clean - self.corrupt)[1]
-        settings = self.ids.settings | settings
-        replies = {"replies": settings.pop("replies")} if "replies" in settings else {}
-        return self.session.attrs(settings) | metrics | replies
+        replies = {"replies": self.ids.replies} if self.ids.replies else {}
+        return self.session.attrs(self.ids.settings | settings) | metrics | replies
 
     def positions(self, given: object) -> Positions:
         """Read one position or several. `True` is all that the pairs share, and `False` none."""
@@ -185,7 +189,7 @@ class PairedTask:
         if read.n_own:
             read.check_count(len(self) + self.ids.settings.get("n_dropped", 0))
         found = read.by_name(self.ids.prompts)
-        return {name: self.ids.tokens(indices) for name, indices in found.items()}
+        return {name: self.ids.tokens(each) for name, each in found.items()}
 
     def tokens_at(self, given: object) -> TaskTokens:
         """The tokens that one position chooses in each pair, or several together."""
@@ -195,12 +199,6 @@ class PairedTask:
             (self._found[key],) = self.positions(given).values()
         return self._found[key]
 
-    def position(self, given: object) -> Int[np.ndarray, "pair"]:
-        """Each pair's index of a position, from the start. For a span, that of its last token."""
-        tokens = self.tokens_at(given)
-        last = tokens.shape[1] - 1 - tokens[:, ::-1].argmax(1)
-        return np.where(tokens.any(1), last, self.lengths - 1)
-
     def _shared_positions(self) -> Iterable[int | str]:
         """Every index if the pairs line up; or else names; or else indices from the end."""
         if not np.ptp(self.lengths) and not np.ptp(self.prompt_lengths):
@@ -208,7 +206,8 @@ class PairedTask:
         names = [*self.ids.positions, *(name for name in self.ids.spans if name != "generated")]
         if names == ["end"]:
             return range(-int(self.lengths.min()), 0)
-        return sorted(dict.fromkeys(names), key=lambda name: self.position(name).mean())
+        last = {name: np.mean([indices(name, x)[-1] for x in self.ids.prompts]) for name in names}
+        return sorted(last, key=last.__getitem__)
 
     def token(self, pair: int, at: int | np.ndarray) -> str:
         """The text of one token of a clean prompt, or of those that a mask chooses."""
@@ -238,30 +237,23 @@ class PairedTask:
         known = index < len(answer) and (self.ids.whole or len(answer) == 1)
         return self.session.vocabulary.strings([answer[index]])[0] if known else None
 
-    def refuse_above_limit(self, patches: int, cheaper: str) -> None:
-        if patches > MAX_PATCHES or patches * len(self) > MAX_PATCHED_PROMPTS:
+    def refuse_above_limit(self, patches: int, cheaper: str, always: bool = False) -> None:
+        above = patches > MAX_PATCHES or patches * len(self) > MAX_PATCHED_PROMPTS
+        limit = f", and the limit is {MAX_PATCHES:,}, or {MAX_PATCHED_PROMPTS:,} patched prompts"
+        if above or always:
             raise InputError(
-                f"{self.estimate(patches)}, and the limit is {MAX_PATCHES:,} patches, or "
-                f"{MAX_PATCHED_PROMPTS:,} patched prompts. {cheaper}"
+                f"This is {patches:,} exact patches of {len(self):,} pairs, which is up to "
+                f"{patches // 2:,} forward passes of the task{limit * above}. {cheaper}"
             )
-
-    def estimate(self, patches: int) -> str:
-        return (
-            f"This is {patches:,} exact patches of {len(self):,} pairs, which is up to "
-            f"{patches // 2:,} forward passes of the task"
-        )
 
     @cached_property
     def readout(self) -> Unembedding | None:
         """Makes only the logits that are needed, if that helps and no custom code changes them."""
         session = self.session
         with suppress(UnsupportedModelError):
-            outside = set(session.trial.modules).difference(
-                *(block.modules() for block in session.anatomy.blocks)
-            )
-            plain = not has_hooks(iter(outside)) and outside.isdisjoint(
-                session.once(custom_forwards)
-            )
+            inside = (block.modules() for block in session.anatomy.blocks)
+            outside = set(session.trial.modules).difference(*inside)
+            plain = not (has_hooks(iter(outside)) or outside & set(session.once(custom_forwards)))
             if plain and (self.ids.metric == "logit_diff" or self.ids.whole):
                 return session.once(unembedding)
         return None

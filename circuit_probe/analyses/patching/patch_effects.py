@@ -25,11 +25,8 @@ Direction = Float[Tensor, "width"]
 """A unit vector. A patch along it moves only that one coordinate of the activation."""
 
 
-def exact_changes(
-    batch: PairBatch, chosen: PatchSite, spans: Spans, bar: Bar, window: Sequence[Site] = ()
-) -> MetricChanges:
-    """Each patch is made at every site of the `window` together, or else at the chosen one."""
-    return exact_changes_by_token(batch, chosen, spans, bar, window).sum(2)
+def exact_changes(batch: PairBatch, chosen: PatchSite, spans: Spans, bar: Bar) -> MetricChanges:
+    return exact_changes_by_token(batch, chosen, spans, bar).sum(2)
 
 
 def exact_changes_by_token(
@@ -41,7 +38,7 @@ def exact_changes_by_token(
     along: Direction | None = None,
     wanted: Bool[Tensor, "unit span"] | None = None,
 ) -> Float[Tensor, "unit span token pair"]:
-    """Those that are not `wanted` are not run, and are left at zero."""
+    """Each patch is made at all of any `window` together. One that is not `wanted` is zero."""
     spans, sites, base, donor = spans & batch.live, window or [chosen.site], batch.base, batch.donor
 
     def edit(site: Site, unit: int, where: Tensor) -> SiteEdit:
@@ -90,10 +87,12 @@ def estimated_changes(
 def _changes_by_token(
     batch: PairBatch, variants: Sequence[Variant], bar: Bar
 ) -> Float[Tensor, "variant token pair"]:
-    found = [torch.empty(0, *batch.base.parts.shape, device=batch.session.device)]
-    for parts in batch.patched_by_token(variants):
-        found.append(parts.to(batch.session.device))
-        bar.advance(len(parts) * len(batch))
+    tokens = batch.base.tokens
+    found = [torch.empty(0, *batch.base.parts.shape, device=tokens.device)]
+    for run in batch.edited(variants):
+        parts = batch.by_token(tokens, run.hooks, copies=run.copies, shortcut=run.shortcut)
+        found.append(parts.to(tokens.device))
+        bar.advance(run.copies * len(batch))
     return batch.metric.finite(torch.cat(found)) - batch.base.parts
 
 

@@ -7,6 +7,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 import torch
@@ -97,18 +98,16 @@ def patch_paths(
                     [SiteEdit(site, batch.corrupt.at[site], [head], span)]
                     for head in senders.get(site.layer, [])
                 ]
-                for sent in batch.edited(variants, batch.max_tokens):
+                for sent in batch.edited(variants):
                     found.append(_send(batch, sent, sites[index + 1 :], receivers))
                     bar.advance(sent.copies * len(batch))
             falls = batch.clean.metric - batch.metric.finite(torch.cat(found))
             shares.add(falls, batch.gaps, batch.indices)
             del batch
-    settings = {"targets": names, "position": read and _one_or_all(read.plain())}
+    written: Any = read and read.plain()
+    is_one = isinstance(written, list) and len(written) == 1
+    settings = {"targets": names, "position": written[0] if is_one else written}
     return make_table(head_columns(heads) | shares.columns(), paired.attrs(**settings))
-
-
-def _one_or_all(written: object) -> object:
-    return written[0] if isinstance(written, list) and len(written) == 1 else written
 
 
 def _receivers(nodes: Nodes, targets: list[int]) -> Receivers:
@@ -117,8 +116,7 @@ def _receivers(nodes: Nodes, targets: list[int]) -> Receivers:
     for target in [] if nodes.owner[targets[-1]] < 0 else targets:
         stage = nodes.stage_of(nodes.owner[target])
         if stage.attends:
-            n_heads = stage.sources.stop - stage.sources.start
-            kind, head = divmod(target - stage.targets.start, n_heads)
+            kind, head = divmod(target - stage.targets.start, stage.n_nodes)
             site = Site(INPUTS[kind], stage.sublayer.layer)
             found[site] = [*(found.get(site) or []), head]
         else:

@@ -7,15 +7,12 @@ from typing import TypeAlias
 
 from typing_extensions import Unpack
 
-from circuit_probe.analyses.steering.generation import generate
 from circuit_probe.engine.options import TokenizingOptions
 from circuit_probe.engine.runs.entry import Model, analysis, open_session
 from circuit_probe.engine.runs.session import Session
 from circuit_probe.errors import InputError, nearest
-from circuit_probe.inputs.prompts.batches import Ids
 from circuit_probe.inputs.tasks.builtin_tasks import TASK_NAMES, build_task
 from circuit_probe.inputs.tasks.task import Task, read_task
-from circuit_probe.inputs.tasks.task_ids import TaskIds
 
 TaskLike: TypeAlias = Task | str | os.PathLike[str]
 """A `Task`, its file, or the name of a built-in one."""
@@ -67,20 +64,3 @@ def as_task(session: Session, task: TaskLike, n: int = 64) -> Task:
             f"{', '.join(TASK_NAMES)}.{nearest(task, TASK_NAMES)}"
         )
     return task
-
-
-def encoded_task(session: Session, task: TaskLike) -> TaskIds:
-    """A task's ids. With `reply_tokens`, its settings hold the text of the model's `replies`."""
-    texts: list[str] = []
-
-    def reply(prompts: list[Ids], n_tokens: int) -> list[list[int]]:
-        as_ids = session.with_options(prepend_bos=None)
-        table = generate(as_ids, [row.tolist() for row in prompts], max_new_tokens=n_tokens)
-        texts.extend(table["text"])
-        return table["text_ids"].tolist()
-
-    ids = as_task(session, task).encode(
-        session.vocabulary, session.n_ctx, prepend_bos=session.options.prepend_bos, reply=reply
-    )
-    ids.settings |= {"replies": texts} if texts else {}
-    return ids

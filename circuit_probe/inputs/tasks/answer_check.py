@@ -16,6 +16,7 @@ from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 
 _ENDINGS = frozenset(["s", "es", "ed", "ing", "ly", "er", "est", "st", "nd", "rd", "th"])
 """These are no words, so after a word or a number they go on with it."""
+_UNITS = frozenset(["am", "pm", "kg", "km", "cm", "mm", "px"])
 _CONTEXT = 256
 """How many of a prompt's last tokens are read."""
 
@@ -69,7 +70,8 @@ def _mended(vocabulary: Vocabulary, prompt: str, answer: str) -> tuple[str, str,
     if re.match(r" \S", answer):
         if re.fullmatch(r"\S ", prompt[-2:]):
             return "starts with a space, and the prompt ends in one", prompt[:-1], answer
-        if prompt.endswith("\n") and answer[1].isalnum():
+        is_indented = prompt[:-1].rpartition("\n")[2].startswith(" ")
+        if prompt.endswith("\n") and answer[1].isalnum() and not is_indented:
             return "starts with a space, but begins a line", prompt, answer[1:]
     elif prompt.endswith(" "):
         if not answer[0].isspace() and _joins_space(vocabulary, answer):
@@ -84,24 +86,45 @@ def _mended(vocabulary: Vocabulary, prompt: str, answer: str) -> tuple[str, str,
 
 def _is_new_word(vocabulary: Vocabulary, prompt: str, answer: str) -> bool:
     """Whether an answer with no space could as well start a word as go on with the prompt's."""
-    last, first = prompt[-1:], answer[0]
+    last, first, word = prompt[-1:], answer[0], re.split(r"\W", answer)[0]
     if not last or not (_is_cased(first) or (first.isascii() and first.isdigit())):
         return False
-    word = re.split(r"\W", answer)[0]
     if last in ",:;" or (last in ".!?" and first.isupper()):
-        # As in "a,b,c,", the prompt may show that it puts no space there. "1," goes on to "000".
-        in_number = first.isdigit() and prompt[-2:-1].isdigit()
-        goes_on = in_number or bool(re.search(re.escape(last) + r"[^\W\d]", prompt))
+        goes_on = _follows_mark(prompt, word)
     elif _is_cased(last) or (last.isdigit() and not first.isdigit()):
-        stem = re.split(r"\W", prompt[-40:])[-1]
-        copied, acronym = stem[-3:] + word in prompt, (stem + word).isupper()
-        one_word = vocabulary.find(f" {stem}{word}") is not None
-        goes_on = copied or acronym or one_word or word in _ENDINGS
-    else:
-        return False
+        goes_on = _continues_word(vocabulary, prompt, word)
+    else:  # A sign with a space before it has one after it too.
+        goes_on = not prompt.endswith((" =", " ->", " =>", " →"))
     if goes_on or first.isdigit():
         return not goes_on and _joins_space(vocabulary, "the")
     return len(vocabulary.continuation(" " + word)) <= len(vocabulary.continuation(word))
+
+
+def _follows_mark(prompt: str, word: str) -> bool:
+    """Whether the prompt shows that it puts no space after the punctuation that it ends in."""
+    mark, line = re.escape(prompt[-1]), prompt.rpartition("\n")[2]
+    if word[:1].isdigit() and prompt[-2:-1].isdigit():  # "1," goes on to "000"; "1, 2," does not.
+        return not re.search(rf"\d{mark} \d", prompt)
+    earlier = set(re.findall(rf"(?!(?<=\d){mark}\d){mark}( ?)\w", prompt))
+    in_brackets = sum(map(line.count, "([{")) > sum(map(line.count, ")]}"))
+    is_code = re.search(r"(::|(^\s*|[=>] |\()[a-z_]\w*\.)$", line)  # As in "x = torch.".
+    initials = len(word) == 1 and re.search(r"\b[A-Z]\.$", line)
+    return bool("" in earlier or (in_brackets and not earlier) or is_code or initials)
+
+
+def _continues_word(vocabulary: Vocabulary, prompt: str, word: str) -> bool:
+    """Whether the prompt or the vocabulary shows that its last word goes on with this."""
+    stem = re.split(r"\W", prompt[-40:])[-1]
+    is_identifier = re.search(r"([a-z][A-Z]|\w[._(])\w+$", prompt[-40:])
+    if word[:1].isdigit():  # As in "x1 + x", or "layer0, layer".
+        numbered = re.search(rf"\b{stem}\d", prompt) or re.fullmatch(r"\d*[b-zB-HJ-Z]", stem)
+        goes_on = is_identifier or (numbered and not prompt.endswith(("'s", "’s")))
+    else:
+        is_unit = stem.isdigit() and word in _UNITS
+        spelling = len(word) == 1 and " " not in prompt
+        goes_on = is_unit or spelling or word in _ENDINGS or (is_identifier and word[:1].isupper())
+    copied, acronym = stem[-3:] + word in prompt, (stem + word).isupper()
+    return bool(goes_on or copied or acronym or vocabulary.find(f" {stem}{word}") is not None)
 
 
 def _joins_space(vocabulary: Vocabulary, text: str) -> bool:

@@ -11,12 +11,10 @@ from circuit_probe.inputs.prompts.batches import Prompts
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 from circuit_probe.inputs.tasks.alignment import shared_length
 from circuit_probe.inputs.tasks.answer_check import check_answers
-from circuit_probe.inputs.tasks.task_checks import TaskFields
+from circuit_probe.inputs.tasks.task import Task
 
 Spellings = list[list[int]]
 """The tokens of each answer that one pair lists."""
-
-_FIRST = 'long_answers="first" (--long-answers first)'
 
 
 class PairAnswers(NamedTuple):
@@ -28,7 +26,7 @@ class PairAnswers(NamedTuple):
 
 
 def encode_answers(
-    task: TaskFields, pairs: list[int], sides: list[Prompts], vocabulary: Vocabulary
+    task: Task, pairs: list[int], sides: list[Prompts], vocabulary: Vocabulary
 ) -> tuple[list[PairAnswers], bool]:
     """The answers of these pairs, and whether they are whole answers of several tokens."""
     single_id, pieces_of = cache(vocabulary.single_id), cache(vocabulary.continuation)
@@ -45,16 +43,22 @@ def encode_answers(
             _refuse_spelled(ids, vocabulary)
         return [[token] for token in ids]
 
-    found = {}
+    found, first = {}, []
     for pair in pairs:
         right, wrong = (rows[pair] if rows else [] for rows in (task.answers, task.wrong))
+        clean, corrupt = ((side.texts or side.ids)[pair] for side in sides)
         try:
-            _check_spaces(vocabulary, sides, pair, right, wrong)
+            check_answers(vocabulary, clean, right)
+            if isinstance(corrupt, str) and corrupt.endswith(" "):
+                check_answers(vocabulary, corrupt, right)
+            # Where the answer rightly has no space, neither needs its rival.
+            if wrong and not all(isinstance(x, str) and x[0] != " " for x in right + wrong):
+                check_answers(vocabulary, clean, wrong, "The wrong answer")
             found[pair] = spellings(right), spellings(wrong)
+            first.append(_first_difference(*found[pair], vocabulary))
         except InputError as error:
             raise InputError(f"Pair {pair}: {error}") from None
     long = [(i, x) for i, (right, wrong) in found.items() for x in right + wrong if len(x) > 1]
-    first = [_first_difference(*found[pair], pair, vocabulary) for pair in pairs]
     if not long or task.long_answers == "first":
         return first, False
 
@@ -65,7 +69,7 @@ def encode_answers(
         raise InputError(
             f"Pair {pair}: {vocabulary.text(ids)!r:.200} is not one token: its pieces are "
             f"{vocabulary.strings(ids)!r:.400}. But {cause}, which is for single tokens only. To "
-            f"score each answer by its first token, pass {_FIRST}."
+            'score only each first token, pass long_answers="first" (--long-answers first).'
         )
     return [whole_answer(right[0], *wrong) for right, wrong in found.values()], True
 
@@ -75,9 +79,7 @@ def whole_answer(right: list[int], wrong: list[int] | None = None) -> PairAnswer
     return PairAnswers(right, wrong or [], right[:-1])
 
 
-def _first_difference(
-    right: Spellings, wrong: Spellings, pair: int, vocabulary: Vocabulary
-) -> PairAnswers:
+def _first_difference(right: Spellings, wrong: Spellings, vocabulary: Vocabulary) -> PairAnswers:
     """Each answer's first token, after any that all the right and wrong ones start with."""
     spellings = right + wrong
     start = shared_length(spellings) if wrong else 0
@@ -85,33 +87,15 @@ def _first_difference(
         if start < max(map(len, spellings)):
             short, long = (vocabulary.text(pick(spellings, key=len)) for pick in (min, max))
             raise InputError(
-                f"Pair {pair}: {short!r} is the start of {long!r}, so no token tells them apart. "
+                f"{short!r} is the start of {long!r}, so no token tells them apart. "
                 "Add what follows the shorter, such as a full stop."
             )
         start -= 1  # They are all the same, which is refused below.
     ids, others = (list(dict.fromkeys(each[start] for each in side)) for side in (right, wrong))
     if both := sorted(set(ids) & set(others)):
-        raise InputError(
-            f"Pair {pair}: {vocabulary.strings(both)[0]!r} is both an answer and wrong. "
-            "Take it out of one."
-        )
+        text = vocabulary.strings(both)[0]
+        raise InputError(f"{text!r} is both an answer and wrong. Take it out of one.")
     return PairAnswers(ids, others, right[0][:start] if start else [])
-
-
-def _check_spaces(
-    vocabulary: Vocabulary,
-    sides: list[Prompts],
-    pair: int,
-    right: list[TokenLike],
-    wrong: list[TokenLike],
-) -> None:
-    clean, corrupt = ((side.texts or side.ids)[pair] for side in sides)
-    check_answers(vocabulary, clean, right)
-    if isinstance(corrupt, str) and corrupt.endswith(" "):
-        check_answers(vocabulary, corrupt, right)
-    # Where the answer rightly has no space, neither needs its rival.
-    if wrong and not all(isinstance(each, str) and each[0] != " " for each in right + wrong):
-        check_answers(vocabulary, clean, wrong, "The wrong answer")
 
 
 def _refuse_spelled(ids: list[int], vocabulary: Vocabulary) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import random
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from circuit_probe.errors import InputError, check_choice, check_integer
 from circuit_probe.inputs.prompts.chats import chat_text
@@ -53,8 +54,8 @@ _CAPITALS = dict(x.split(": ") for x in re.split(r"\s*[;\n]\s*", task_words.CAPI
 
 
 class Pair(NamedTuple):
-    clean: str | list[int]
-    corrupt: str | list[int]
+    clean: Any  # Text, a chat or ids.
+    corrupt: Any
     answers: list[str] | list[int]
     wrong: list[str] | list[int]
     positions: Mapping[str, Position]
@@ -96,19 +97,18 @@ def build_task(
             "the task 'induction'."
         )
     else:
-        draw = _TEXT_TASKS[name](vocabulary, dice)
+        drawers = {"ioi": _ioi, "greater-than": _greater_than, "agreement": _agreement}
+        draw = drawers.get(name, partial(_capitals, chat=name == "chat-capitals"))(vocabulary, dice)
 
     pairs, seen = [], set()
     for _ in range(n):
         # A pair drawn twice could be searched on and held out too.
         for _ in range(_REDRAWS):
-            if tuple((pair := draw()).clean) not in seen:
+            if repr((pair := draw()).clean) not in seen:
                 break
         pairs.append(pair)
-        seen.add(tuple(pair.clean))
+        seen.add(repr(pair.clean))
     clean, corrupt, answers, wrong, places = zip(*pairs, strict=True)
-    if name == "chat-capitals":
-        clean, corrupt = (tuple(map(_as_chat, side)) for side in (clean, corrupt))
     metric = "prob_diff" if name == "greater-than" else "logit_diff"
     positions = {key: [place[key] for place in places] for key in places[0]}
     task = Task(clean, corrupt, answers, wrong, metric=metric, positions=positions)
@@ -210,59 +210,42 @@ def _agreement(vocabulary: Vocabulary, dice: Dice) -> Callable[[], Pair]:
     return draw
 
 
-def _capitals(vocabulary: Vocabulary, dice: Dice) -> Callable[[], Pair]:
-    """A fact: "The capital of New Zealand is" → " Wellington". The twin has another country."""
+def _capitals(vocabulary: Vocabulary, dice: Dice, chat: bool) -> Callable[[], Pair]:
+    """A fact: "The capital of New Zealand is" → " Wellington". The twin has another country.
+
+    In a chat: "What is the capital of Peru?" → "The capital of Peru is Lima.".
+    """
+    if chat:
+        chat_text([{"role": "user", "content": "Hello"}], vocabulary)  # It needs a template.
     short = [name for name, city in _CAPITALS.items() if len(_pieces(vocabulary, f" {city}")) == 1]
-    countries = short if len(short) >= _ENOUGH_CAPITALS else list(_CAPITALS)
-    dealt = _deal(dice, task_words.CAPITAL_TEMPLATES, countries)
+    countries = list(_CAPITALS) if chat or len(short) < _ENOUGH_CAPITALS else short
+    templates = task_words.CAPITAL_QUESTIONS if chat else task_words.CAPITAL_TEMPLATES
+    answer = "The capital of {0} is {1}." if chat else " {1}"
+    dealt = _deal(dice, templates, countries)
 
     def draw() -> Pair:
-        clean, corrupt, own, other = next(dealt)
-        answer, wrong = (f" {_CAPITALS[each]}" for each in (own, other))
-        return Pair(clean, corrupt, [answer], [wrong], {"subject": own})
-
-    return draw
-
-
-def _chat_capitals(vocabulary: Vocabulary, dice: Dice) -> Callable[[], Pair]:
-    """A whole reply: "What is the capital of Peru?" → "The capital of Peru is Lima."."""
-    chat_text(_as_chat("Hello"), vocabulary)  # It refuses a tokenizer that has no template.
-    dealt = _deal(dice, task_words.CAPITAL_QUESTIONS, list(_CAPITALS))
-
-    def draw() -> Pair:
-        clean, corrupt, own, other = next(dealt)
-        answer, wrong = (f"The capital of {each} is {_CAPITALS[each]}." for each in (own, other))
-        return Pair(clean, corrupt, [answer], [wrong], {"subject": Span(own)})
+        template, twins = next(dealt)
+        texts = (template.format(country=each) for each in twins)
+        clean, corrupt = ([{"role": "user", "content": text}] if chat else text for text in texts)
+        right, wrong = ([answer.format(each, _CAPITALS[each])] for each in twins)
+        return Pair(clean, corrupt, right, wrong, {"subject": Span(twins[0]) if chat else twins[0]})
 
     return draw
 
 
 def _deal(
     dice: Dice, templates: Sequence[str], countries: list[str]
-) -> Iterator[tuple[str, str, str, str]]:
-    """Twins, and their two countries. No prompt is used twice until all have been."""
+) -> Iterator[tuple[str, list[str]]]:
+    """A template and two countries. No prompt is used twice until all have been."""
     while True:
         undealt = {template: list(countries) for template in templates}
         while undealt:
             template = dice.one(list(undealt))
-            own, other = dice.several(undealt[template], 2)
-            undealt[template] = [each for each in undealt[template] if each not in (own, other)]
+            twins = dice.several(undealt[template], 2)
+            undealt[template] = [each for each in undealt[template] if each not in twins]
             if len(undealt[template]) < 2:
                 del undealt[template]
-            yield template.format(country=own), template.format(country=other), own, other
-
-
-def _as_chat(text: object) -> list[dict[str, object]]:
-    return [{"role": "user", "content": text}]
-
-
-_TEXT_TASKS = {
-    "ioi": _ioi,
-    "greater-than": _greater_than,
-    "agreement": _agreement,
-    "capitals": _capitals,
-    "chat-capitals": _chat_capitals,
-}
+            yield template, twins
 
 
 def _induction(

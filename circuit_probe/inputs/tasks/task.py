@@ -16,18 +16,15 @@ from circuit_probe.errors import InputError, check_choice, check_integer, is_int
 from circuit_probe.inputs.files import task_files
 from circuit_probe.inputs.files.atomic import PathLike
 from circuit_probe.inputs.prompts.positions import Position
-from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 from circuit_probe.inputs.tasks import task_checks
 from circuit_probe.inputs.tasks.task_checks import LongAnswers, Unequal
-from circuit_probe.inputs.tasks.task_encoding import Replier, encode_task
 from circuit_probe.inputs.tasks.task_ids import MetricLike as MetricLike
-from circuit_probe.inputs.tasks.task_ids import TaskIds, metric_on
+from circuit_probe.inputs.tasks.task_ids import metric_on
 
 AnswersLike: TypeAlias = TokenLike | Iterable[TokenLike | Iterable[TokenLike]] | torch.Tensor
 """One answer for all pairs; or for each pair an answer, or a list of tokens that count alike."""
 
 _SHOWN = 3  # How many pairs a printed task shows.
-_NEED_WRONG = ("logit_diff", "prob_diff")
 _ALWAYS_STORED = ("clean", "corrupt", "answers", "wrong", "metric")
 _DEFAULTS = {
     "unequal": "refuse",
@@ -37,7 +34,7 @@ _DEFAULTS = {
 }
 
 
-class Task(task_checks.TaskFields):
+class Task:
     """A behaviour, as pairs of prompts: a clean one, and a corrupt twin that changes the answer.
 
     `len(task)` counts the pairs, and `task[:8]` is a task of some of them.
@@ -90,17 +87,15 @@ class Task(task_checks.TaskFields):
         self.clean, self.corrupt = task_checks.sides(clean, corrupt)
         self.answers = task_checks.tokens("answers", answers, len(self))
         self.wrong = task_checks.tokens("wrong", wrong, len(self))
-        if reply_tokens is not None and (answers is not None or long_answers not in (None, "all")):
-            raise InputError(
-                "reply_tokens makes the model's own whole replies the answers, so it cannot go "
-                "with answers or long_answers. Leave out one or the other."
-            )
-        if reply_tokens is not None and (wrong is not None or metric in _NEED_WRONG):
-            raise InputError(
-                "With reply_tokens there are no wrong answers. Use 'log_prob' or 'kl'."
-            )
         if reply_tokens is not None:
             reply_tokens = check_integer("reply_tokens", reply_tokens)
+            if answers is not None or long_answers not in (None, "all"):
+                raise InputError(
+                    "reply_tokens makes the model's own whole replies the answers, so it cannot go "
+                    "with answers or long_answers. Leave out one or the other."
+                )
+            if wrong is not None or metric in ("logit_diff", "prob_diff"):
+                raise InputError("With reply_tokens there are no wrong answers. Use 'log_prob'.")
         self.metric = task_checks.metric(metric, self.answers or reply_tokens, self.wrong)
         self.positions = task_checks.positions(positions, len(self))
         check_choice("unequal", unequal, get_args(Unequal))
@@ -109,8 +104,11 @@ class Task(task_checks.TaskFields):
         self.chat_template_kwargs = task_checks.template_options(chat_template_kwargs)
         self.name: str | None = None
         """A built-in task's name, or the file's."""
-        if metric is None:
-            task_checks.refuse_right_and_wrong(self)
+        if self.answers and metric is None and wrong is None:
+            task_checks.refuse_right_and_wrong(self.answers, long_answers)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Task) and self.arguments() == other.arguments()
 
     def __len__(self) -> int:
         return len(self.clean)
@@ -137,7 +135,7 @@ class Task(task_checks.TaskFields):
             *map(some, (self.clean, self.corrupt, self.answers, self.wrong)),
             metric=metric_on(self.metric, indices),
             positions={name: some(places) for name, places in self.positions.items()},
-            **self._options(),
+            **options_of(self),
         )
         task.name = self.name
         return task
@@ -146,7 +144,7 @@ class Task(task_checks.TaskFields):
         lines = [
             f"Task of {len(self)} pair{'s' * (len(self) != 1)}; metric {self.metric_name}; "
             f"positions {', '.join(self.positions)}"
-            + "".join(f"; {name} {value}" for name, value in self._options().items())
+            + "".join(f"; {name} {value}" for name, value in options_of(self).items())
         ]
         for index in range(min(len(self), _SHOWN)):
             lines.append(f"{index}  clean    {_short(self.clean[index])}")
@@ -190,34 +188,11 @@ class Task(task_checks.TaskFields):
             return None
         return hashlib.sha256(json.dumps(self.arguments(), sort_keys=True).encode()).hexdigest()
 
-    def encode(
-        self,
-        vocabulary: Vocabulary,
-        n_ctx: int | None,
-        *,
-        prepend_bos: bool | None,
-        reply: Replier | None = None,
-    ) -> TaskIds:
-        """Turn the task into one model's ids, with every check that needs a model.
+    def encode(self, vocabulary: Any, n_ctx: int | None, *, prepend_bos: bool | None) -> Any:
+        """Turn the task into one model's ids."""
+        from circuit_probe.inputs.tasks.task_encoding import encode_task
 
-        Args:
-            vocabulary: The model's tokens.
-            n_ctx: The longest prompt that it takes, if it has a limit.
-            prepend_bos: Whether text starts with a BOS. `None` follows the model.
-            reply: Generates the model's own replies, for a task with `reply_tokens`.
-
-        Returns:
-            What the analyses run. They call this themselves.
-
-        Example:
-            >>> from circuit_probe.inputs.prompts.vocabulary import Vocabulary
-            >>> cp.Task([1, 2], [3, 2]).encode(Vocabulary(9), 9, prepend_bos=None).positions
-            {'end': array([1])}
-        """
-        ids = encode_task(self, vocabulary, n_ctx, prepend_bos, reply)
-        about = {"task": self.name, "task_digest": self.digest(), "n_pairs": len(ids)}
-        ids.settings = about | {"metric": self.metric_name} | self._options() | ids.settings
-        return ids
+        return encode_task(self, vocabulary, n_ctx, prepend_bos)
 
     def arguments(self) -> dict[str, Any]:
         """List what the task was made from, to store it or to make one like it.
@@ -233,12 +208,13 @@ class Task(task_checks.TaskFields):
         """
         given = {name: getattr(self, name) for name in _ALWAYS_STORED}
         positions = {name: list(map(task_checks.stored, at)) for name, at in self.positions.items()}
-        return given | {"positions": positions} | self._options()
+        return given | {"positions": positions} | options_of(self)
 
-    def _options(self) -> dict[str, Any]:
-        """Those that were set."""
-        found = {name: getattr(self, name) for name in _DEFAULTS}
-        return {name: value for name, value in found.items() if value != _DEFAULTS[name]}
+
+def options_of(task: Task) -> dict[str, Any]:
+    """Those that were set."""
+    found = {name: getattr(task, name) for name in _DEFAULTS}
+    return {name: value for name, value in found.items() if value != _DEFAULTS[name]}
 
 
 @known_options

@@ -7,7 +7,6 @@ import json
 import re
 from collections.abc import Mapping, Set
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import pandas as pd
@@ -23,23 +22,8 @@ Unequal: TypeAlias = Literal["refuse", "align", "drop"]
 LongAnswers: TypeAlias = Literal["all", "first", "refuse"]
 
 
-@dataclass
-class TaskFields:
-    """What a task holds, with an entry for each pair in every list."""
-
-    clean: list[Any]  # All text, all chats, or all lists of ids; and `corrupt` likewise.
-    corrupt: list[Any]
-    answers: list[list[TokenLike]] | None
-    wrong: list[list[TokenLike]] | None
-    metric: MetricLike
-    positions: dict[str, list[Position]]  # Text here is to be found in the clean prompt.
-    unequal: Unequal
-    long_answers: LongAnswers | None
-    reply_tokens: int | None
-    chat_template_kwargs: dict[str, Any] | None
-
-
 def sides(clean: object, corrupt: object) -> tuple[list[Any], list[Any]]:
+    """All text, all chats, or all lists of ids."""
     clean, corrupt = _side("clean", clean), _side("corrupt", corrupt)
     if len(clean) != len(corrupt):
         raise InputError(
@@ -93,11 +77,10 @@ def metric(given: MetricLike | None, answers: object, wrong: object) -> MetricLi
     return str(given)
 
 
-def refuse_right_and_wrong(task: TaskFields) -> None:
+def refuse_right_and_wrong(answers: list[list[TokenLike]], long_answers: str | None) -> None:
     """Two answers for every pair, with nothing else said, may be a right and a wrong one."""
-    rows = task.answers or [[]]
-    one_answer = task.long_answers in ("all", "first") and all(map(is_integer, rows[0]))
-    if task.wrong is None and not one_answer and all(len(row) == 2 for row in rows):
+    one_answer = long_answers in ("all", "first") and all(map(is_integer, answers[0]))
+    if not one_answer and all(len(row) == 2 for row in answers):
         raise InputError(
             "Every pair has two answers and no wrong one, so both would count as right. If the "
             'second is wrong, pass it as wrong=; from a file, as columns={"answers": "answers[0]", '

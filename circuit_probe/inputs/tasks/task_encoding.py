@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import pandas as pd
 
 from circuit_probe.errors import InputError, warn
 from circuit_probe.inputs.prompts.batches import Ids, Prompts
@@ -16,46 +17,42 @@ from circuit_probe.inputs.prompts.positions import NAMES, Position, Prompt, Span
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 from circuit_probe.inputs.tasks.alignment import align
 from circuit_probe.inputs.tasks.answer_ids import PairAnswers, encode_answers, whole_answer
-from circuit_probe.inputs.tasks.task_checks import TaskFields
+from circuit_probe.inputs.tasks.task import Task, options_of
 from circuit_probe.inputs.tasks.task_ids import TaskIds, metric_on
-
-Replier = Callable[[list[Ids], int], list[list[int]]]
-"""Gives the model's own reply to each prompt, of at most so many tokens."""
 
 
 def encode_task(
-    task: TaskFields,
+    task: Task,
     vocabulary: Vocabulary,
     n_ctx: int | None,
-    prepend_bos: bool | None,
-    reply: Replier | None,
+    prepend_bos: bool | None = None,
+    generate: Callable[..., pd.DataFrame] | None = None,
 ) -> TaskIds:
+    """With every check that needs a model. `generate` is `cp.generate`, for its own replies."""
     if task.chat_template_kwargs:
         options = {**task.chat_template_kwargs, **(vocabulary.chat_template_kwargs or {})}
         vocabulary = vocabulary.with_template_options(options)
+    read = partial(read_prompts, prepend_bos=prepend_bos, truncate=None)
     sides = [
-        read_prompts(
-            prompts,
-            vocabulary,
-            n_ctx,
-            prepend_bos=prepend_bos,
-            truncate=None,
-            name=f"Pair {{}}: the {name} prompt",
-        )
+        read(prompts, vocabulary, n_ctx, name=f"Pair {{}}: the {name} prompt")
         for name, prompts in (("clean", task.clean), ("corrupt", task.corrupt))
     ]
     pairs = _kept_pairs(sides[0].ids, sides[1].ids, task.unequal, vocabulary)
     answers, whole = encode_answers(task, pairs, sides, vocabulary)
     clean, corrupt = (side.select(pairs) for side in sides)
     longer = [max(map(len, twins)) for twins in zip(clean.ids, corrupt.ids, strict=True)]
+    replies = []
     if task.reply_tokens:
-        assert reply is not None
+        assert generate is not None
         _check_context(pairs, np.add(longer, task.reply_tokens - 1), n_ctx, "Lower reply_tokens")
-        answers, whole = _own_replies(pairs, reply(clean.ids, task.reply_tokens))
+        own = generate([row.tolist() for row in clean.ids], max_new_tokens=task.reply_tokens)
+        answers, whole, replies = list(map(_reply, pairs, own["text_ids"])), True, list(own["text"])
     n_appended = [max(len(x.appended), len(x.wrong) - 1 if whole else 0) for x in answers]
     _check_context(pairs, np.add(longer, n_appended), n_ctx, "Shorten the prompt or the answer")
 
-    settings = {k: v for k, v in clean.settings.items() if k not in ("n_prompts", "truncate")}
+    settings = {"task": task.name, "task_digest": task.digest(), "n_pairs": len(pairs)}
+    settings |= {"metric": task.metric_name} | options_of(task)
+    settings |= {k: v for k, v in clean.settings.items() if k not in ("n_prompts", "truncate")}
     n_dropped = len(task.clean) - len(pairs)
     forced_clean, forced_corrupt = _followed(clean, answers), _followed(corrupt, answers)
     ids = TaskIds(
@@ -70,6 +67,7 @@ def encode_task(
         unanswered=(clean, corrupt) if whole else (forced_clean, forced_corrupt),
         roles=forced_clean.roles,
         corrupt_roles=forced_corrupt.roles,
+        replies=replies,
     )
     for one, other, length in zip(clean.ids, corrupt.ids, ids.lengths, strict=True):
         twins = align(one, other) if task.unequal == "align" else (np.arange(len(one)),) * 2
@@ -113,13 +111,13 @@ def _check_context(pairs: list[int], lengths: np.ndarray, n_ctx: int | None, fix
         )
 
 
-def _own_replies(pairs: list[int], replies: list[list[int]]) -> tuple[list[PairAnswers], bool]:
-    if empty := [pair for pair, reply in zip(pairs, replies, strict=True) if not reply]:
+def _reply(pair: int, ids: list[int]) -> PairAnswers:
+    if not ids:
         raise InputError(
-            f"Pair {empty[0]}: the model's reply to the clean prompt is empty, since it ends the "
+            f"Pair {pair}: the model's reply to the clean prompt is empty, since it ends the "
             "text at once. Reword the prompt, or give answers in place of reply_tokens."
         )
-    return list(map(whole_answer, replies)), True
+    return whole_answer(ids)
 
 
 def _followed(prompts: Prompts, answers: list[PairAnswers]) -> Prompts:
@@ -134,7 +132,7 @@ def _followed(prompts: Prompts, answers: list[PairAnswers]) -> Prompts:
 
 
 def _find_positions(
-    ids: TaskIds, task: TaskFields, typed_lengths: list[int], vocabulary: Vocabulary
+    ids: TaskIds, task: Task, typed_lengths: list[int], vocabulary: Vocabulary
 ) -> None:
     """Fill in `prompts`, `positions` and `spans`."""
     typed = []

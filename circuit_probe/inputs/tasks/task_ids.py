@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -44,6 +44,8 @@ class TaskIds:
     roles: list[Roles] | None
     """In chats, those of `clean`."""
     corrupt_roles: list[Roles] | None
+    replies: list[str]
+    """The text of the answers, if they are the model's own."""
     twin_in_corrupt: list[Ids] = field(default_factory=list)
     """For each pair and each clean position, the corrupt position that stands for it."""
     twin_in_clean: list[Ids] = field(default_factory=list)
@@ -106,16 +108,8 @@ class TaskIds:
 
 def metric_on(metric: MetricLike, pairs: list[int]) -> MetricLike:
     """The metric on some of a task's pairs. A function still gets their numbers in the whole."""
-    return _Renumbered(metric, pairs) if callable(metric) else metric
+    return partial(_renumbered, metric, pairs) if callable(metric) else metric
 
 
-@dataclass
-class _Renumbered:
-    """A class rather than a closure, so that a sweep can pickle it."""
-
-    metric: Callable[[Tensor, Tensor], Tensor]
-    pairs: list[int]
-
-    def __call__(self, logits: Tensor, prompt_index: Tensor) -> Tensor:
-        numbers = torch.tensor(self.pairs, device=prompt_index.device)
-        return self.metric(logits, numbers[prompt_index])
+def _renumbered(metric: Callable[..., Tensor], pairs: list[int], x: Tensor, row: Tensor) -> Tensor:
+    return metric(x, torch.tensor(pairs, device=row.device)[row])

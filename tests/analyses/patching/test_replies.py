@@ -76,6 +76,7 @@ def test_metrics_and_exact_effects_equal_plain_hooks(
     family, metric, batch_size, skips, monkeypatch
 ):
     monkeypatch.setattr(metrics, "_BLOCK_LOGITS", 3 * 60)
+    monkeypatch.setattr(metrics, "_BLOCK_TOKENS", 25)
     model, task, options = tiny(family), replies(metric), {"batch_size": batch_size}
     clean, corrupt = (
         np.array([plain_parts(model, i, metric, corrupt=side) for i in range(3)])
@@ -90,12 +91,13 @@ def test_metrics_and_exact_effects_equal_plain_hooks(
     options |= {"by_position": ["prompt", "end", "reply"], "only": "L0H1"}
     table = cp.patch(model, task, by_prompt=True, by_token=True, **options)
     assert (starts[0] is not None) == skips
-    gap = (clean - corrupt).sum(1).mean()
+    gap = table.attrs["clean"] - table.attrs["corrupt"]
+    assert gap == pytest.approx((clean - corrupt).sum(1).mean(), abs=1e-4)
     for (pair, position), rows in table.groupby(["prompt_index", "position"]):
         n = len(CLEAN[pair])
         patched = {"prompt": slice(n), "end": slice(n - 1, n), "reply": slice(n, None)}[position]
         expected = plain_parts(model, pair, metric, patched) - corrupt[pair]
-        np.testing.assert_allclose(rows["effect"] * gap, expected, atol=1e-4, rtol=1e-4)
+        np.testing.assert_allclose(rows["effect"] * gap, expected, atol=1e-4, rtol=0)
     whole = table.groupby("position", sort=False)["effect"].sum() / 3
     np.testing.assert_allclose(cp.patch(model, task, **options)["effect"], whole, atol=1e-4)
 
@@ -162,9 +164,9 @@ def test_a_path_to_a_key_equals_plain_hooks():
             def receive(_, x, y, ks=ks):
                 return torch.cat([y[..., :16], ks[1][..., 16:24], y[..., 24:]], -1)
 
-            with keys.register_forward_hook(lambda _, x, y, ks=ks: ks.append(y)):
-                with head_outputs(model).register_forward_pre_hook(send):
-                    of_answer(model, CORRUPT[pair], answer), of_answer(model, CLEAN[pair], answer)
+            keep = keys.register_forward_hook(lambda _, x, y, ks=ks: ks.append(y))
+            with keep, head_outputs(model).register_forward_pre_hook(send):
+                of_answer(model, CORRUPT[pair], answer), of_answer(model, CLEAN[pair], answer)
             with keys.register_forward_hook(receive):
                 patched = of_answer(model, CLEAN[pair], answer)
             falls.append(sign * (of_answer(model, CLEAN[pair], answer) - patched).sum().item())
@@ -190,7 +192,7 @@ def test_the_models_own_replies_are_its_greedy_ones_and_are_recorded():
     model = tiny("llama")
     own = [greedy(uncached(model), prompt, 3)[0] for prompt in CLEAN]
     model.generation_config.eos_token_id = end = own[1][2]
-    own = [row[: (row + [end]).index(end)] for row in own]
+    own = [row[: [*row, end].index(end)] for row in own]
     found = cp.evaluate(model, cp.Task(CLEAN, CORRUPT, reply_tokens=3))
     expected = [of_answer(model, *each).sum().item() for each in zip(CORRUPT, own, strict=True)]
     np.testing.assert_allclose(found["corrupt"], expected, atol=1e-4)
@@ -279,6 +281,7 @@ def test_the_built_in_chat_task_and_the_templates_options():
 
 
 CHATS = [chat("Name the cat")], [chat("Name the dog")]
+SPAN_ROW = pd.DataFrame({"label": ["L0H0"], "position": "span"})
 
 
 @pytest.mark.parametrize(
@@ -286,6 +289,7 @@ CHATS = [chat("Name the cat")], [chat("Name the dog")]
     [
         (lambda m: cp.patch(m, cp.Task(*CHATS, "Yes" + " cat" * 128)), "context is 128. Shorten"),
         (lambda m: cp.patch(m, cp.Task(*CHATS, reply_tokens=128)), "Lower reply_tokens"),
+        (lambda m: cp.patch(m, cp.Task(*CHATS), only=SPAN_ROW), "Pass it again as by_position"),
         (lambda m: cp.Task(*CHATS, ""), "answers is empty"),
         (lambda m: cp.Task(*CHATS, "Yes", reply_tokens=3), "one or the other"),
         (lambda m: cp.Task(*CHATS, wrong="No", reply_tokens=3), "no wrong answers"),

@@ -13,13 +13,14 @@ from task_vocabularies import BYTE_FALLBACK, BYTES, chat_words, gpt2_words
 import circuit_probe as cp
 from circuit_probe.inputs.tasks.alignment import align
 from circuit_probe.inputs.tasks.builtin_tasks import TASK_NAMES, build_task
+from circuit_probe.inputs.tasks.task_encoding import encode_task
 from circuit_probe.jobs.sweeps.task_source import TaskChoice
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def encode(task, vocabulary=BYTES, n_ctx=64):
-    return task.encode(vocabulary, n_ctx, prepend_bos=None)
+    return encode_task(task, vocabulary, n_ctx)
 
 
 def twins(clean, corrupt):

@@ -10,6 +10,7 @@ from task_vocabularies import BYTES, gpt2_words
 import circuit_probe as cp
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
 from circuit_probe.inputs.tasks.builtin_tasks import build_task
+from circuit_probe.inputs.tasks.task_encoding import encode_task
 from circuit_probe.models.toys.byte_pairs import train_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -23,7 +24,7 @@ def words():
 
 
 def encode(task, vocabulary=BYTES, prepend_bos=None):
-    return task.encode(vocabulary, 64, prepend_bos=prepend_bos)
+    return encode_task(task, vocabulary, 64, prepend_bos)
 
 
 def index_of_prompt(logits, prompt_index):
