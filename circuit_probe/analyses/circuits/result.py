@@ -17,6 +17,7 @@ from circuit_probe.errors import InputError, check_choice, check_integer
 from circuit_probe.inputs.files.atomic import PathLike, write_text
 from circuit_probe.inputs.files.result_files import StoredResult, check_json_path
 from circuit_probe.inputs.files.task_files import FUNCTION
+from circuit_probe.inputs.tasks.builtin_tasks import ABOUT
 from circuit_probe.inputs.tasks.task import Task
 from circuit_probe.tables import make_table
 
@@ -81,6 +82,8 @@ class Circuit(Result):
             the answer is scored `whole`, all but its last token follow the prompts.
         task: The task that was searched.
         why_none: Why no circuit was found, if none was.
+        superseded: A circuit that release 0.3 stored is retold when it is read. This has the
+            columns that may have changed, as they were stored, by table.
 
     Example:
         >>> circuit = cp.find_circuit("wired-2l", cp.make_task("induction", "wired-2l", n=8))
@@ -108,6 +111,7 @@ class Circuit(Result):
     example: dict[str, Any] = field(default_factory=dict)
     task: Task | None = None
     why_none: str = ""
+    superseded: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         """Add the columns that were not measured, as in a circuit from another tool."""
@@ -146,12 +150,12 @@ class Circuit(Result):
             what = "it" if len(self.edges) else ".at(n), its best n edges,"
             advice = f"Pass {what} to cp.evaluate_circuit."
             return [f"A circuit of {edges}, not yet tested.", advice]
-        metric = (
-            f"The metric ({attrs['settings']['metric']}) is {attrs['clean']:.2f} on the clean "
-            f"prompts and {attrs['corrupt']:.2f} on the corrupt ones."
+        gap = (
+            f"The gap is the metric ({attrs['settings']['metric']}) on the clean prompts, "
+            f"{attrs['clean']:.2f}, minus that on the corrupt ones, {attrs['corrupt']:.2f}."
         )
         if not self.found:
-            return [f"No circuit was found in {attrs['model']}.", self.why_none, metric]
+            return [f"No circuit was found in {attrs['model']}.", self.why_none, gap]
         checks = self.checks.set_index("condition")
         whole, heads = checks.loc["circuit"], int(self.nodes["head"].notna().sum())
         kept = checks["faithfulness"].map(two_places)
@@ -169,11 +173,13 @@ class Circuit(Result):
             f"From input to answer, with the share of the gap that is lost without each step{on}:",
             *(f"{step}. {text}" for step, text in enumerate(main, 1)),
             *self._lesser_parts(),
-            f"A pair's error is {whole['error']:.2f} of the gap, and the KL divergence "
-            f"{whole['kl']:.2f}. Kept only where it acts, the circuit has {kept['at_positions']}; "
-            f"all other edges have {kept['without_circuit']}, and random circuits "
-            f"{kept['random']}.",
-            metric,
+            f"Faithfulness is {kept['at_positions']} with each edge restricted to the positions "
+            f"where it acts, {kept['without_circuit']} with only the edges outside the circuit, "
+            f"and {kept['random']} for random circuits of its size.",
+            f"Its mean error on a pair is {whole['error']:.2f} of the gap, and its KL divergence "
+            f"from the model's predictions is {whole['kl']:.2f}.",
+            f"{gap} Faithfulness is the share of the gap that a circuit keeps.",
+            *self._positions(),
         ]
 
     def write_to(self, path: PathLike, format: str | None = None) -> None:
@@ -198,7 +204,7 @@ class Circuit(Result):
                 f"1. On the pairs that chose it, it had {attrs['search_faithfulness']:.2f}."
             )
         if (unsure := int((self.edges["stability"] < 1).sum())) > 0:
-            doubts.append(f"Not every seed chose {unsure} of its edges; see their stability.")
+            doubts.append(f"The seeds disagree on {unsure} of its edges; see their stability.")
         if of_random > faithfulness / 2:
             doubts.append(
                 f"Random circuits of this size have {of_random:.2f}, so it may owe more to its "
@@ -218,6 +224,15 @@ class Circuit(Result):
         absent = [self._node_words(node) for node in self.left_out.to_dict("records")]
         lists = {"Weaker groups": weak, "Left out, though they matter in the whole model": absent}
         return [f"{title}: {some(named, _LISTED)}." for title, named in lists.items() if named]
+
+    def _positions(self) -> list[str]:
+        """What a built-in task's names mean. The user knows their own."""
+        _, meanings = ABOUT.get(getattr(self.task, "name", ""), ("", {}))
+        said = [f"{at} is {meanings[at]}" for at in self.example["names"] if at in meanings]
+        cited = *self.groups["position"], *self.groups["attends_to"]
+        if any(isinstance(at, int) for at in cited):
+            said.append("a numbered token's text is from one pair")
+        return [f"Positions: {'; '.join(dict.fromkeys(said))}."] if said else []
 
     def _node_words(self, node: Mapping[Any, Any]) -> str:
         words = [two_places(node["model_effect"])]
@@ -245,7 +260,9 @@ class Circuit(Result):
             values["task"] = Task(**arguments)
             values["task"].name = name
         if stored.version == 1 and values["example"]:
-            _add_to_version_1(stored.tables, values["example"])
+            from circuit_probe.analyses.circuits.account import version_1  # It imports this module.
+
+            values["superseded"] = version_1.retell(stored.tables, values["example"])
         return stored
 
 
@@ -278,7 +295,7 @@ def position_words(position: Position, example: Mapping[str, Any]) -> str:
     if isinstance(position, str):
         return "unnamed tokens" if position == UNNAMED else position
     prompt = example["clean"][: example["positions"]["end"] + 1]
-    return f"{int(position)} ({prompt[int(position)]!r})"
+    return f"token {int(position)} {prompt[int(position)]!r}"
 
 
 def some(words: Sequence[str], most: int) -> str:
@@ -299,24 +316,6 @@ def _words_are_not_roles(arguments: dict[str, Any]) -> None:
     if any(isinstance(part, dict) for prompt in arguments["clean"] for part in prompt):
         for places in arguments["positions"].values():
             places[:] = [{"span": at} if at in ("user", "system") else at for at in places]
-
-
-def _add_to_version_1(tables: dict[str, pd.DataFrame], example: dict[str, Any]) -> None:
-    """Fill in what follows from such a file's tables. Its groups and their words stay as stored."""
-    groups, connections, n = tables["groups"], tables["group_edges"], len(example["clean"])
-    from_end = any(isinstance(at, int) and at < 0 for at in tables["nodes"]["position"])
-    named = {at: name for name, at in reversed(example["positions"].items())} | {n - 1: "end"}
-    example |= {"names": [named.get(i, i - n * from_end) for i in range(n)], "roles": None}
-    example["whole"] = False
-    groups["acts_at"] = ["" if pd.isna(at) else str(at) for at in groups["position"]]
-    groups["minor"] = groups["effect"].astype(float).abs() < MINOR
-    homes, ends = dict(zip(groups["group"], groups["position"], strict=True)), []
-    for row in connections.itertuples():
-        start = row.position
-        end = homes[row.target] if row.kind in ("key", "value") else start
-        indices = [example["positions"].get(at, at) for at in (start, end)]
-        ends.append(end if pd.notna(end) and indices[0] % n <= indices[1] % n else None)
-    connections["target_position"] = pd.Series(ends, dtype=object)
 
 
 def _lost_metric(logits: Tensor, prompt_index: Tensor) -> NoReturn:

@@ -14,6 +14,7 @@ from pairs import random_task
 
 import circuit_probe as cp
 from circuit_probe.analyses.circuits.result import COLUMNS
+from circuit_probe.inputs.files.result_files import parse_result
 
 SAMPLES = Path(__file__).parents[2] / "formats" / "circuits"
 WIRED = {("embed", "L0H0.v"), ("L0H0", "L1H0.k"), ("L1H0", "logits")}
@@ -51,12 +52,37 @@ def test_the_sample_of_each_version_opens_and_still_does_its_task(name):
     assert pairs(read.edges) == pairs(read.at(3)) == WIRED and "3 edges" in str(read)
     assert read.group_edges["target_position"].tolist() == ["b", "end", "end"]
     assert read.scores["rank"].tolist() == list(range(1, 82))
-    assert (
-        read.example["names"][:4] == [0, 1, "a", "b"]
-        and read.groups["sentence"][1] in read.sentences()[-4]
-    )
+    assert read.example["names"][:4] == [0, 1, "a", "b"]
+    assert f"2. {read.groups['sentence'][1]}" in read.sentences()
     found = cp.evaluate_circuit("wired-2l", read.task, SAMPLES / name)
     assert found["faithfulness"].item() == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_a_version_1_circuit_says_only_what_its_tables_support_and_loses_nothing(tmp_path, moved):
+    """It has a mover, L1H2, in one group with L0H2, and two targets under one verb."""
+    path = SAMPLES / "circuit_merged_v1.json"
+    stored = parse_result(json.loads(path.read_text()), path)
+    if moved:
+        stored.tables["nodes"].loc[8, "position"] = -2
+    before = {name: table.copy() for name, table in stored.tables.items()}
+    cp.export(cp.Circuit._from_stored(stored, path), tmp_path / "c.json")
+    read = cp.read_circuit(tmp_path / "c.json")
+    for name, table in before.items():
+        kept = read.tables[name].assign(**read.superseded.get(name, {}))[table.columns]
+        assert kept.astype(object).to_json() == table.astype(object).to_json()
+
+    groups, nodes = read.groups.set_index("group"), read.nodes.set_index("label")
+    for node in nodes.itertuples():
+        for name in ("position", "attends_to", "role"):
+            assert groups.loc[node.group, name] in (None, "", getattr(node, name))
+    where = "different positions" if moved else "end, where they look at x"
+    assert groups["name"]["heads like L0H2"].startswith(f"act mainly at {where}. L0H2 feeds MLP0")
+    for row in read.group_edges.query("kind in ('key', 'value')").itertuples():
+        looks = set(nodes["attends_to"][row.target_nodes.split(", ")])
+        assert row.target_position is None or looks == {row.position}
+    cp.export(read, tmp_path / "c.html")
+    assert "heads at end" not in (str(read) + (tmp_path / "c.html").read_text("utf-8")).lower()
 
 
 @pytest.mark.filterwarnings("ignore:.*(does not do this task|higher on the corrupt)")

@@ -8,7 +8,6 @@ position and end at one. Each clause of a sentence is filled from one row of tho
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -30,6 +29,7 @@ NEGATIVE = -0.02
 """A node works against the answer if its effects in the circuit and the model are below this."""
 
 _NOUNS = {
+    "embed": "embedding",
     "head": "head",
     "mlp": "MLP",
     "mixer": "mixer",
@@ -57,28 +57,36 @@ def group_nodes(nodes: pd.DataFrame) -> pd.DataFrame:
         negative = node["role"] == "suppressor" or largest < NEGATIVE
         key = _noun(node["role"], node["label"]), node["position"], node["attends_to"], negative
         alike.setdefault(key, []).append(node)
-    rows, taken = [], Counter({"head": 1})  # "Heads" alone would say nothing.
+    rows = []
     for members in sorted(alike.values(), key=lambda each: -sum(x["strength"] for x in each)):
         members.sort(key=lambda node: -node["strength"])
         first = members[0]
-        noun = _noun(first["role"], first["label"])
-        if len(members) == 1 and not first["role"]:
-            title = first["label"]
-        else:
-            title = f"{noun}s like {first['label']}" if taken[noun] else f"{noun}s"
-            taken[noun] += 1
         shared = [x for x in first["strong_at"] if all(x in node["strong_at"] for node in members)]
         weights = [node["strength"] for node in members]
         rows.append(
             {
-                "group": title,
                 "nodes": ", ".join(node["label"] for node in members),
                 **{name: first[name] for name in ("position", "attends_to", "role")},
                 "acts_at": join_positions(list(dict.fromkeys([first["position"], *shared]))),
                 "order": np.average([node["order"] for node in members], weights=weights),
             }
         )
-    return pd.DataFrame(sorted(rows, key=lambda row: row["order"]), dtype=object)
+    groups = pd.DataFrame(rows, dtype=object)
+    return groups.assign(group=titles_of(groups)).sort_values("order", ignore_index=True)
+
+
+def titles_of(groups: pd.DataFrame) -> pd.Series:
+    """Of groups with one noun, the first has it for its title, and the rest name a node too."""
+    titles, taken = [], {"head"}  # "Heads" alone would say nothing.
+    for role, text in zip(groups["role"], groups["nodes"], strict=True):
+        first, *others = text.split(", ")
+        noun = _noun(role, first)
+        if role or others:
+            titles.append(f"{noun}s like {first}" if noun in taken else f"{noun}s")
+            taken.add(noun)
+        else:
+            titles.append(first)
+    return pd.Series(titles, groups.index)
 
 
 def tell_groups(groups: pd.DataFrame, connections: pd.DataFrame, example: Row) -> pd.DataFrame:
@@ -91,13 +99,13 @@ def tell_groups(groups: pd.DataFrame, connections: pd.DataFrame, example: Row) -
         labels, told = group["nodes"].split(", "), _told(connections, group["group"])
         places = {*split_positions(group["acts_at"]), *(each["position"] for each in told)}
         clauses = [_feeding(each, sizes, len(places) > 1, example) for each in told]
-        names.append("; ".join([_acting(group, len(labels), example), *clauses]))
-        sentences.append(f"{_subject(group, labels)} ({two_places(group['effect'])}): {names[-1]}.")
+        names.append(". ".join([_acting(group, len(labels), example), *clauses]))
+        sentences.append(f"{_subject(group, labels)} ({two_places(group['effect'])}) {names[-1]}.")
     return groups.assign(minor=minor, name=names, sentence=sentences)
 
 
 def _noun(role: str, label: str) -> str:
-    return _NOUNS.get(role or parse_place(label).kind, "embedding")
+    return _NOUNS[role or parse_place(label).kind]
 
 
 def _told(connections: pd.DataFrame, title: str) -> list[Row]:
@@ -110,46 +118,45 @@ def _told(connections: pd.DataFrame, title: str) -> list[Row]:
 
 def _subject(group: Row, labels: list[str]) -> str:
     """Such as "Movers L9H9 and L9H6"."""
-    if group["group"] == "embed":
+    noun, named = _noun(group["role"], labels[0]), some(labels, _MOST_NAMED)
+    if noun == "embedding":
         return "The embedding"
-    if group["group"] == labels[0]:
-        return labels[0]
-    noun = _noun(group["role"], labels[0]) + "s" * (len(labels) > 1)
-    return f"{noun[0].upper()}{noun[1:]} {some(labels, _MOST_NAMED)}"
+    return named if noun == "MLP" else f"{noun.capitalize()}{'s' * (len(labels) > 1)} {named}"
 
 
 def _acting(group: Row, n_nodes: int, example: Row) -> str:
-    """Such as "at b, looks at a; also acts at d"."""
-    looks_at = group["attends_to"]
-    main, *others = (position_words(at, example) for at in split_positions(group["acts_at"]))
-    if looks_at is None:
-        return f"at {some([main, *others], _MOST_NAMED)}"
+    """Such as "acts mainly at b, where it looks at a, and at d"."""
+    act, looks_at = _verb("act", n_nodes), group["attends_to"]
+    places = [position_words(at, example) for at in split_positions(group["acts_at"])]
+    if looks_at is None or not places:
+        return f"{act} mainly at {some(places, _MOST_NAMED) or 'different positions'}"
     looked_at = position_words(looks_at, example)
     if looks_at == group["position"] and example["names"].count(looks_at) == 1:
-        looked_at = "itself" if n_nodes == 1 else "themselves"
-    also = f"; also {_verb('act', n_nodes)} at {some(others, _MOST_NAMED)}" if others else ""
-    return f"at {main}, {_verb('look', n_nodes)} at {looked_at}{also}"
+        looked_at = "that token itself"
+    look = "it looks" if n_nodes == 1 else "they look"
+    also = f", and at {some(places[1:], _MOST_NAMED)}" if places[1:] else ""
+    return f"{act} mainly at {places[0]}, where {look} at {looked_at}{also}"
 
 
 def _feeding(connection: Row, sizes: dict[str, int], say_where: bool, example: Row) -> str:
-    """Such as "at b, L0H5 steers the keys of 2 of the induction heads at end (0.95)"."""
+    """Such as "From b, L0H5 steers the keys of 3 of the induction heads at end (0.95)"."""
     start, end, kind = connection["position"], connection["target_position"], connection["kind"]
     sources, targets = (connection[f"{side}_nodes"].split(", ") for side in ("source", "target"))
-    words = [f"at {position_words(start, example)},"] if say_where else []
-    if len(sources) < sizes[connection["source"]]:
-        words.append(listing(sources) if len(sources) <= 2 else f"{len(sources)} of them")
-    elif len(sources) > 1:
-        words.append("both" if len(sources) == 2 else "all")
-    words.append(_verb("steer" if kind in ("query", "key") else "feed", len(sources)))
+    subject = listing(sources) if len(sources) <= 2 else f"{len(sources)} of them"
+    if len(sources) == sizes[connection["source"]]:
+        subject = "it" if len(sources) == 1 else "together they"
+    if say_where and start is not None:
+        subject = f"From {position_words(start, example)}, {subject}"
     target = f"the {connection['target']}"
-    if len(targets) < sizes.get(connection["target"], 0):
-        target = targets[0] if len(targets) == 1 else f"{len(targets)} of {target}"
-    elif connection["target"] in sizes and targets == [connection["target"]]:
-        target = targets[0]
-    words.append(_INPUTS.get(kind, "") + target)
-    if end not in (None, start):
-        words.append(f"at {position_words(end, example)}")
-    return f"{' '.join(words)} ({two_places(connection['effect'])})"
+    if size := sizes.get(connection["target"]):  # The logits are no group.
+        if len(targets) == 1 or len(targets) == 2 < size:
+            target = listing(targets)
+        elif len(targets) < size:
+            target = f"{len(targets)} of {target}"
+    verb = _verb("steer" if kind in ("query", "key") else "feed", len(sources))
+    at = "" if end in (None, start) else f" at {position_words(end, example)}"
+    clause = f"{subject} {verb} {_INPUTS.get(kind, '')}{target}{at}"
+    return f"{clause[0].upper()}{clause[1:]} ({two_places(connection['effect'])})"
 
 
 def _verb(stem: str, n_subjects: int) -> str:

@@ -35,6 +35,9 @@ MIN_DIRECT = 0.01
 MIN_CARRIED = 0.25
 """A mover is said to look where its values carry most, if that is this share of its effect."""
 
+_PATTERNS = ("previous_token", "duplicate_token", "induction")
+"""The scores that give a role."""
+
 Look = Float[np.ndarray, "2 keys position"]
 """A head's mean attention from one position, and then what even attention would give. The keys
 are the query's own token, all the others, and the targets of each score."""
@@ -46,7 +49,7 @@ def measure_looks(
 ) -> dict[int, dict[Position, Look]]:
     """For each head among the nodes of `at`, from each of its positions, on these clean prompts."""
     session, nodes = paired.session, paired.session.once(Nodes)
-    shape = 2, 2 + len(SCORES), len(positions.names)
+    shape = 2, 2 + len(_PATTERNS), len(positions.names)
     heads = {source: head for source in at if (head := nodes.heads[source]) is not None}
     looks = {source: {name: np.zeros(shape) for name in at[source]} for source in heads}
     is_named = np.array([isinstance(name, str) and name != UNNAMED for name in positions.names])
@@ -78,7 +81,7 @@ def measure_looks(
     for indices in track(paired.plan(pairs) if heads else [], "Reading attention"):
         batch = Prompts(paired.ids.clean).batch(indices, session.device)
         n = batch.tokens.shape[1]
-        targets = [find(batch.tokens, batch.mask).block(0, n).cpu() for find in SCORES.values()]
+        targets = [SCORES[name](batch.tokens, batch.mask).block(0, n).cpu() for name in _PATTERNS]
         own = np.broadcast_to(np.eye(n, dtype=bool), targets[0].shape)
         marks = np.stack([own, ~own, *targets])
         hooks = [(Site("view", layer), partial(read, layer, indices, marks)) for layer in layers]
@@ -104,7 +107,7 @@ def head_role(
     if direct <= -MIN_DIRECT:
         role = "suppressor"
     elif totals[best] >= min(MIN_ATTENTION, max(MIN_FAVOURITE, 0.9 * where.max())):
-        role, where = list(SCORES)[best], on_targets[best]
+        role, where = _PATTERNS[best], on_targets[best]
     elif direct >= MIN_DIRECT and given[1].sum() >= MIN_LOOK:
         role, where = "mover", others
     # Much attention may rest on a token that is the same in both twins, and carries nothing.

@@ -83,10 +83,10 @@ def test_the_wired_circuit_is_told_as_it_was_built(wired_circuit):
         ["induction heads", "end", "logits", "input", "end"],
     ]
     assert circuit.sentences()[3] == (
-        "2. Previous-token head L0H0 (1.00): at b, looks at a; also acts at d; at b, steers the "
-        "keys of the induction heads at end (1.00)."
+        "2. Previous-token head L0H0 (1.00) acts mainly at b, where it looks at a, and at d. "
+        "From b, it steers the keys of L1H0 at end (1.00)."
     )
-    assert circuit.left_out.empty
+    assert circuit.left_out.empty and "b is the answer" in circuit.sentences()[-1]
 
 
 def test_the_account_doubts_a_circuit_that_random_ones_rival(wired_circuit):
@@ -97,7 +97,7 @@ def test_the_account_doubts_a_circuit_that_random_ones_rival(wired_circuit):
 
 def test_the_account_counts_the_edges_that_some_seed_did_not_choose(wired_circuit):
     unsure = replace(wired_circuit, edges=wired_circuit.edges.assign(stability=[1, 1, 0.5]))
-    assert "Not every seed chose 1 of" in str(unsure) and "seed" not in str(wired_circuit)
+    assert "The seeds disagree on 1 of" in str(unsure) and "seed" not in str(wired_circuit)
 
 
 def test_a_found_circuits_nodes_are_kept_everywhere(wired, wired_circuit, tmp_path):
@@ -121,7 +121,7 @@ def test_a_head_that_works_against_the_answer_is_a_suppressor_in_or_out(wired, g
         assert head["effect"] == pytest.approx(gain / (1 + gain), abs=0.01)
         assert head["group"] == "suppressors"
     else:
-        assert "L1H2 (-0.25, a suppressor, at end, looks at b)" in circuit.sentences()[-3]
+        assert "L1H2 (-0.25, a suppressor, at end, looks at b)" in " ".join(circuit.sentences())
 
 
 def test_a_weak_group_is_listed_with_no_story(wired):
