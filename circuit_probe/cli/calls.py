@@ -18,6 +18,7 @@ from circuit_probe.errors import InputError
 DEFAULT_MODEL = "toy-2l"
 _LOADING = ("config", "tokenizer", "step", "revision", "device", "dtype", "device_map")
 """The options of `cp.load`."""
+_CHECKPOINT = ("step", "revision")
 _OF_A_TASK = ("metric", "n_pairs", "columns", "unequal", "long_answers", "reply_tokens")
 """The options with which `cp.sweep` reads a task or draws one."""
 _SEARCHES = ("find_circuit", "report")
@@ -34,7 +35,9 @@ _GROUPS = Parameter("group_column", "str", "The file's column of groups.")
 _TASK = Parameter("task", "str", f"Either {_TASKS}.")
 _SEED = Parameter("seed", "int", "Fixes every random draw, and a built-in task's pairs.", "0")
 _PANELS = {
-    **dict.fromkeys((*_LOADING, "prepend_bos", "batch_size"), "Model"),
+    **dict.fromkeys(
+        (*_LOADING, "second_step", "second_revision", "prepend_bos", "batch_size"), "Model"
+    ),
     **dict.fromkeys(("prompt", "prompts", "column", "group_column", "label_column"), "Prompts"),
     **dict.fromkeys(("towards", "truncate", "chat", "chat_template_kwargs"), "Prompts"),
     **dict.fromkeys(("task", *_OF_A_TASK), "Task"),
@@ -55,7 +58,9 @@ def _stand_ins(parameter: Parameter) -> list[Parameter]:
     if annotation.startswith("Model") and name != "models":
         default = repr(DEFAULT_MODEL) if name == "model" else None
         model = Parameter(name, "str", "A bundled name, a folder, or a Hugging Face name.", default)
-        return [model, *map(signature("load").parameters.__getitem__, _LOADING)]
+        load = signature("load").parameters
+        own = [load[x]._replace(name=f"second_{x}") for x in _CHECKPOINT if name == "second"]
+        return [model, *(load[x] for x in _LOADING), *own]
     found = []
     if "TaskLike" in annotation:
         found += [_TASK, *map(signature("sweep").parameters.__getitem__, _OF_A_TASK), _SEED, _CHAT]
@@ -80,8 +85,13 @@ def call(function: str, given: Given, where: str = "here", **fixed: Any) -> Any:
     parameters = signature(function).parameters
     models = [name for name, each in parameters.items() if each.annotation.startswith("Model")]
     names = {name: given.get(name, DEFAULT_MODEL) for name in models if name != "models"}
-    loading = given.some(*_LOADING) if names else {}
-    apart = {*names, "prompt", "prompts", "task", *(loading.keys() - {"dtype"})}
+    loading = {name: _loading(name, given) for name in names}
+    if "second" in names and (names["first"], loading["first"]) == (
+        names["second"],
+        loading["second"],
+    ):
+        raise InputError("Both models are the same. Add --second-step or --second-revision.")
+    apart = {*names, "prompt", "prompts", "task", *(set(_LOADING) - {"dtype"} if names else ())}
     apart |= set(_OF_A_TASK) if "task" in parameters else set()
     options = given.some(*(name for name in parameters if name not in apart))
     options |= _text_arguments(parameters, given) | fixed
@@ -98,7 +108,7 @@ def call(function: str, given: Given, where: str = "here", **fixed: Any) -> Any:
         drawing, where = {}, "to a task file" if where == "here" else where
     given.refuse_unread(where)
 
-    options |= {name: cp.load(source, **loading) for name, source in names.items()}
+    options |= {name: cp.load(source, **loading[name]) for name, source in names.items()}
     if choice is not None:
         if function in _SEARCHES and choice.is_named and choice.n_pairs is None:
             from circuit_probe.analyses.circuits.find_circuit import pairs_needed
@@ -108,6 +118,12 @@ def call(function: str, given: Given, where: str = "here", **fixed: Any) -> Any:
     required = [name for name, each in parameters.items() if each.default is None]
     arguments = [options.pop(name, None) for name in required]
     return getattr(cp, function)(*arguments, *options.pop("edits", ()), **options)
+
+
+def _loading(model: str, given: Given) -> dict[str, Any]:
+    """The options of `cp.load`. The second of two models has its own checkpoint."""
+    own = {name: given.get(f"second_{name}") for name in _CHECKPOINT if model == "second"}
+    return {name: x for name, x in (given.some(*_LOADING) | own).items() if x is not None}
 
 
 def _text_arguments(parameters: dict[str, Parameter], given: Given) -> dict[str, Any]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import typer
 
@@ -153,10 +152,7 @@ def _sweep(function: str, given: Given) -> None:
 
 
 def _train(function: str, given: Given) -> None:
-    no_norm: dict[str, Any] = {}
-    if given.get("normalization_type", "").lower() == "none":
-        no_norm["normalization_type"] = None
-    call(function, given, **no_norm)
+    call(function, given)
     Output(given, function).print(cp.read_table(given.get("out") / "log.csv"))
     note(f"Saved the model in {given.get('out')}")
 

@@ -79,7 +79,11 @@ def _value(text: str, place: str) -> Any:
     rows = table[table["label"] == label] if {"label", "effect", "vector"} <= set(table) else []
     if not len(rows):
         raise InputError(f"{name} is not a table from find-directions with a row for {label}.")
-    best = table.loc[table["effect"][table["label"] == label].fillna(-np.inf).idxmax()]
+    best = table[table["label"] == label].sort_values("effect", ascending=False).iloc[0]
     if len(rows) > 1:
+        if np.isnan(best["effect"]):
+            raise InputError(
+                f"{name} has no effect to choose a position of {label} by. Keep one row."
+            )
         note(f"Using the direction at position {best['position']}, whose effect is largest.")
     return factor * np.array(best["vector"])

@@ -9,6 +9,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -80,7 +81,11 @@ class Given:
             return default
         self._read.add(name)
         flag = self.flags[name]
-        return _kind(flag.parameter.annotation).read(self._values[name], flag.typed)
+        value, annotation = self._values[name], flag.parameter.annotation
+        turns_off = annotation.endswith("None") and flag.parameter.default not in (None, "None")
+        if turns_off and str(value).lower() == "none":
+            return None
+        return _kind(annotation).read(value, flag.typed)
 
     def some(self, *names: str) -> dict[str, Any]:
         """Those of these flags that were set, as keywords."""
@@ -93,18 +98,23 @@ class Given:
 
     def _refuse_overwriting_inputs(self) -> None:
         """No output may be a file that the command reads, by any name or link."""
-        files = {
-            name: os.path.expanduser(value)
-            for name, value in self._values.items()
-            if isinstance(value, str | Path) and os.path.isfile(os.path.expanduser(value))
-        }
-        for output in files.keys() & _OUTPUTS:
-            for name in files.keys() - _OUTPUTS:
-                if os.path.samefile(files[output], files[name]):
-                    raise InputError(
-                        f"--{output} {self._values[output]} is the input given as {name}, which "
-                        "would be overwritten. Choose another file."
-                    )
+        outputs = [name for name in _OUTPUTS if name in self and _is_file(self._values[name])]
+        for output, name in product(outputs, self._values.keys() - _OUTPUTS):
+            value, target = self._values[name], os.path.expanduser(self._values[output])
+            texts = list(map(str, value if isinstance(value, list) else [value]))
+            if name == "edits":  # Its file stands among other words.
+                texts += [word for text in texts for word in re.split(r"[\s*'\"]", text)]
+            if any(
+                os.path.samefile(os.path.expanduser(x), target) for x in filter(_is_file, texts)
+            ):
+                raise InputError(
+                    f"--{output} {self._values[output]} is the input given as {name}, which would "
+                    "be overwritten. Choose another file."
+                )
+
+
+def _is_file(path: str | Path) -> bool:
+    return os.path.isfile(os.path.expanduser(path))
 
 
 def has_flag(parameter: Parameter) -> bool:
@@ -125,6 +135,12 @@ def _numbers(text: str, flag: str, number: type = int) -> list[Any]:
 def _one_or_range(text: str, flag: str) -> int | tuple[int, ...]:
     first, *rest = _numbers(text, flag)
     return (first, *rest) if rest else first
+
+
+def _window(text: str, flag: str) -> Any:
+    return (
+        _one_or_range(text, flag) if re.fullmatch(r"[\d, -]+", text) else _positions([text], flag)
+    )
 
 
 def _names(texts: list[str], flag: str) -> list[str]:
@@ -181,15 +197,18 @@ _KINDS = {
     r"^PathLike": _Kind(Path),
     r"^(Iterable|Sequence)\[int\]": _Kind(str, _numbers, "Such as 0,1."),
     r"^Iterable\[float\]": _Kind(str, lambda text, flag: _numbers(text, flag, float)),
-    r"^(Period|Window)": _Kind(str, _one_or_range, "Such as 40, or 25,50."),
+    r"^Period": _Kind(str, _one_or_range, "Such as 40, or 25,50."),
+    r"^Window": _Kind(str, _window, "Such as 50, or 40,60, or user."),
     r"^(HeadsLike|PlacesLike)": _Kind(list[str], _names, "Separate several with commas."),
     r"^OnlyLike": _Kind(list[str], _only),
     r"Position": _Kind(list[str], _positions, "Such as 3,end,user or 'span:Eiffel Tower'."),
     r"Iterable\[(TokenLike|Model)\]|^list\[str\]": _Kind(list[str], hint="Repeat for more."),
     r"^PromptsLike": _Kind(Path, _prompt_file, "A file of prompts."),
-    r"Circuit": _Kind(Path, _circuit_file, "A file."),
+    r"Circuit": _Kind(Path, _circuit_file, "Give it as a file."),
     r"^Frequencies": _Kind(Path, _json_file, "A JSON file."),
-    r"^(DeviceMap|Mapping\[str, Any\] \| None)": _Kind(str, _json_or_text, "As JSON."),
+    r"^(DeviceMap|Mapping\[str, Any\] \| None)": _Kind(
+        str, _json_or_text, "Write it as JSON, with true and false."
+    ),
     r"^Edit": _Kind(list[str], lambda texts, flag: list(map(read_edit, texts))),
     r"^Tensor": _Kind(str, lambda text, flag: read_vector(text), "A .npy, .pt or .safetensors."),
 }

@@ -65,6 +65,10 @@ def chat_sets():
             lambda: cp.find_steering("base", chat_sets()).vectors,
         ),
         (
+            "compare-models base tuned --prompt cat --site none",
+            lambda: cp.compare_models("base", "tuned", [chat("cat")], site=None).tokens,
+        ),
+        (
             "compare-models base tuned --prompt cat --table parts",
             lambda: cp.compare_models("base", "tuned", [chat("cat")]).parts,
         ),
@@ -119,6 +123,11 @@ def test_a_tensors_file_runs_no_code(cli, tmp_path):
         ("find-directions base", "Or give --prompts FILE and --label-column"),
         ("find-steering base --prompts sets.csv", "--label-column"),
         ("find-steering base --prompts sets.csv --label-column prompt", "exactly two"),
+        (
+            "compare-models base base --prompt a --step 1 --second-step 1",
+            "Both models are the same",
+        ),
+        ("patch base --task task.csv --only sets.csv --out sets.csv", "overwritten"),
         ("generate base --prompt a --edit v.bin", "is not an edit"),
         ("patch base --task task.csv --seed 1", "--seed does not apply to a task file"),
     ],
@@ -128,3 +137,11 @@ def test_a_missing_or_wrong_flag_is_named(cli, folder, monkeypatch, flags, messa
     monkeypatch.setattr(cp, "load", None)
     status, _, errors = cli(*flags.split())
     assert status == 2 and message in errors
+
+
+def test_a_table_of_directions_is_neither_overwritten_nor_guessed_at(cli, tmp_path):
+    rows = {"label": "L1", "position": [0, 1], "effect": np.nan, "vector": [[0.0], [1.0]]}
+    cp.export(pd.DataFrame(rows), path := tmp_path / "d.csv")
+    command = ("generate", "--prompt", "a", "--edit", f"L1 add 2*{path}")
+    assert "no effect to choose" in cli(*command)[2]
+    assert "overwritten" in cli(*command, "--out", path)[2]

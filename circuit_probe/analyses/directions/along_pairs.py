@@ -20,10 +20,9 @@ from circuit_probe.analyses.directions.fitting import (
 from circuit_probe.analyses.directions.likeness import averaged
 from circuit_probe.analyses.directions.sets import Samples, ranks
 from circuit_probe.analyses.patching.effect_shares import Shares
-from circuit_probe.analyses.patching.pair_batch import PairBatch, pair_batches
+from circuit_probe.analyses.patching.pair_batch import PairBatch, pair_batches, require_twins
 from circuit_probe.analyses.patching.paired_task import PairedTask
 from circuit_probe.analyses.patching.patch_effects import changes_by
-from circuit_probe.analyses.patching.twins import require_twins
 from circuit_probe.engine.places.places import Located
 from circuit_probe.engine.runs.edits import SiteEdit
 from circuit_probe.engine.runs.session import Session
@@ -47,7 +46,9 @@ class PairRuns:
         rank = ranks([(clean.tobytes(), corrupt.tobytes()) for clean, corrupt in twins])
         is_clean = np.arange(2 * len(paired)) < len(paired)
         self.samples = Samples(is_clean, np.tile(paired.groups, 2), np.tile(rank, 2))
-        self.halves = self.samples.split(2, session.options.seed)
+        answers = ranks(list(map(tuple, ids.answers or [()] * len(paired))))
+        kinds = np.where(np.bincount(answers)[answers] > 1, answers, -1)  # Lone answers are one.
+        self.halves = self.samples.split(2, session.options.seed, np.tile(kinds, 2))
         if not self.halves.any():
             raise InputError(
                 "Half of the pairs test the other half, so a task needs at least two that differ."

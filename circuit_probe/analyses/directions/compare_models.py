@@ -33,6 +33,8 @@ from circuit_probe.tables import make_table
 _SITES = ("mlp", "attention", "head", "residual", None)
 _ROUNDING = 1e-6
 """A mean KL divergence under this is no difference, of which a part could carry a share."""
+_LACKING = 0.01
+"""The most probability that tokens of only one model may have. Above it there is no divergence."""
 _NAMED = 3
 """How many tokens and parts the account names."""
 
@@ -80,6 +82,11 @@ class ModelComparison(Result):
             f"divergence of {rows['kl'].mean():.3g}, on {counted(len(rows), 'prediction')}. Their "
             f"first choices differ on {differs:.0%} of those."
         ]
+        if lacking := self.tokens["kl"].isna().sum():
+            sentences.append(
+                f"That leaves out {counted(lacking, 'prediction')} in which the second gives over "
+                f"{_LACKING:.0%} to tokens that the first lacks."
+            )
         for row in rows[rows["kl"] > _ROUNDING].nlargest(_NAMED, "kl").itertuples():
             sentences.append(
                 f"In prompt {row.prompt_index}, after {row.token!r} at position {row.position}, it "
@@ -137,24 +144,31 @@ def compare_models(
     sites, tables = {place.site for place in places}, []
     sums = torch.zeros(2, len(places), dtype=torch.float64)  # Of differences, and of patched KL.
     with Bar("Comparing", len(read) * (1 + len(places))) as bar:
-        for batch in one.batches(read, bar):
-            mask, ours, theirs = batch.mask.cpu(), Recording(), Recording()
-            base = BaseRun(one, one.memory(tokens=True) if places else None, mask, _counted(batch))  # type: ignore[arg-type]
+        for indices in one.plan(read, unpadded=other.padding_matters()):
+            batch, ours, theirs = read.batch(indices, one.device), Recording(), Recording()
+            mask, memory = batch.mask.cpu(), one.memory(tokens=True) if places else None
             with as_second():
                 tokens = batch.tokens.to(other.device)
                 wanted = other.run(tokens, theirs.hooks(sites), logits_at=mask.to(other.device))
             with as_first():
                 hooks = ours.hooks(sites)
-                logits = one.run(batch.tokens, hooks, logits_at=batch.mask, remember=base.memory)
-                tables.append(_token_rows(batch, base.read_at, logits, wanted))
+                logits = one.run(batch.tokens, hooks, logits_at=batch.mask, remember=memory)
+                tables.append(_token_rows(batch, logits, wanted))
                 del logits
-                if places:
-                    wanted = wanted[base.read_at[mask].to(wanted.device)]
+                bar.advance(len(indices))
+                if memory and (counts := torch.tensor(tables[-1]["counted"].tolist())).any():
+                    base = BaseRun(one, memory, mask, mask.masked_scatter(mask, counts))
+                    wanted = wanted[counts.to(wanted.device)]
                     sums += _part_sums(base, batch, places, ours, theirs, wanted, bar)
             del wanted
 
     tokens = _token_table(pd.concat(tables), read, one, other)
     kl = tokens.loc[tokens["counted"], "kl"]
+    if kl.empty:
+        raise InputError(
+            f"No prediction can be compared: {other.name} favours tokens that {one.name} lacks, or "
+            "no reply has a token. Swap the models, or give other prompts."
+        )
     if places and kl.mean() < _ROUNDING:
         places, why_no_parts = [], "They predict the same, so no part carries a difference."
     parts = {
@@ -177,17 +191,19 @@ def compare_models(
 def kl_divergence(
     wanted: Float[Tensor, "token vocab"], logits: Float[Tensor, "token other_vocab"]
 ) -> Float[Tensor, "token"]:
-    """KL(wanted ‖ logits) from their logits, over the tokens that both vocabularies have."""
+    """KL(wanted ‖ logits) from their logits. NaN where `wanted` favours extra tokens."""
+    if not all(each[:, 0].isfinite().all() for each in (wanted, logits)):
+        raise InputError("A prediction is not finite. Compute in float32; check the weights.")
     n = min(wanted.shape[1], logits.shape[1])
     # A few rows at a time, so that the softmax stays in the processor's cache.
     rows, found = max(1, 2**18 // n) if logits.is_cpu else 1024, []
-    for p, q in zip(wanted[:, :n].split(rows), logits[:, :n].split(rows), strict=True):
-        p, q = p.to(q.device).log_softmax(1), q.log_softmax(1)
-        found.append(q.sub_(p).mul_(p.exp_()).nan_to_num_(0, torch.inf, -torch.inf).sum(1).neg())
-    divergence = torch.cat(found).cpu().double().clamp(min=0)
-    if not divergence.isfinite().all() or wanted[:, 0].isnan().any() or logits[:, 0].isnan().any():
-        raise InputError("A prediction is not finite. Compute in float32; check the weights.")
-    return divergence
+    for p, q in zip(wanted.split(rows), logits.split(rows), strict=True):
+        p = p.to(q.device)
+        lacking = (p[:, n:] - p.logsumexp(1, keepdim=True)).exp().sum(1) if p.shape[1] > n else 0
+        p, q = p[:, :n].log_softmax(1), q.log_softmax(1)[:, :n]
+        divergence = -q.sub_(p).mul_(p.exp_()).nan_to_num_(0, torch.inf, -torch.inf).sum(1)
+        found.append(divergence.where(torch.as_tensor(lacking <= _LACKING), torch.nan))
+    return torch.cat(found).cpu().double().clamp(min=0)
 
 
 def _adapter_switches(first: Any, second: Any, one: Session, other: Session) -> list[Context]:
@@ -276,16 +292,16 @@ def _counted(batch: Batch) -> Bool[Tensor, "batch pos"]:
 
 
 def _token_rows(
-    batch: Batch, counts: Bool[Tensor, "batch pos"], logits: Tensor, wanted: Tensor
+    batch: Batch, logits: Float[Tensor, "token vocab"], wanted: Float[Tensor, "token other_vocab"]
 ) -> pd.DataFrame:
-    mask = batch.mask.cpu()
+    mask, kl = batch.mask.cpu(), kl_divergence(wanted, logits)
     row, position = mask.nonzero().T
     columns = {
         "prompt_index": batch.prompt_index.cpu()[row],
         "position": position,
         "token_id": batch.tokens.cpu()[mask],
-        "kl": kl_divergence(wanted, logits),
-        "counted": counts[mask],
+        "kl": kl,
+        "counted": _counted(batch)[mask] & ~kl.isnan(),
         "first_choice_id": logits.max(1).indices,
         "second_choice_id": wanted.max(1).indices,
     }

@@ -109,6 +109,7 @@ def find_steering(
         columns=list(Steering.columns["vectors"]),
     )
     settings = {"strengths": strengths, "max_new_tokens": n_new, "seed": session.options.seed}
+    settings |= {"positions": str(positions)}
     settings |= {"judge": None if judge is None else getattr(judge, "__name__", "function")}
     attrs = session.attrs(read.settings | settings)
     whole = {
@@ -122,6 +123,8 @@ def _choose_and_test(
     jury: Jury, vectors: Vectors, strengths: Sequence[float]
 ) -> tuple[dict[str, pd.DataFrame], str]:
     """The tables, as far as the work got, and why no edit was found if none was."""
+    if np.isnan(jury.gap_sem):
+        return {}, "Too many of one set's own replies are empty: the model ends its text at once."
     if not abs(jury.gap) > CLEAR_GAP * jury.gap_sem:
         return {}, (
             f"The sets' own replies do not clearly differ: their gap is {jury.gap:.3g} ± "

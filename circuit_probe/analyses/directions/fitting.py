@@ -17,6 +17,8 @@ Fit: TypeAlias = Callable[[Activations, Bool[np.ndarray, "prompt"]], Vector]
 """From some prompts' activations, and which of them are the first set's, to a direction."""
 
 _SHUFFLES = 5
+_ROUNDING = 1e-3
+"""A part of the differences that is this small, as a share of them, is taken to be rounding."""
 
 
 def mean_difference(x: Activations, is_first: Bool[np.ndarray, "prompt"]) -> Vector:
@@ -50,13 +52,24 @@ def singular(x: Activations, is_first: Bool[np.ndarray, "prompt"]) -> Vector:
 
 
 def cancels(differences: Float[np.ndarray, "pair width"], halves: Int[np.ndarray, "pair"]) -> bool:
-    """Whether pairs lie along the other half's mean no more often than chance allows."""
+    """Whether pairs lie along the other half's mean no more often than chance allows.
+
+    A large difference that goes both ways, such as the letter of a multiple-choice answer, can hide
+    a small one that goes one way. So this must hold without the largest axis too.
+    """
+    axis = np.linalg.svd(differences, full_matrices=False)[2][0]
+    rest = differences - np.outer(differences @ axis, axis)
+    has_more = np.linalg.norm(rest) > _ROUNDING * np.linalg.norm(differences)
+    hidden = has_more and _agree(rest, halves)
+    return bool(differences.any()) and not (_agree(differences, halves) or hidden)
+
+
+def _agree(differences: Float[np.ndarray, "pair width"], halves: Int[np.ndarray, "pair"]) -> bool:
     means = np.stack([differences[halves != half].mean(0) for half in (0, 1)])
     along = np.einsum("pw,pw->p", differences, means[halves])
-    if not len(along := along[along != 0]):
-        return bool(differences.any())  # The mean is exactly zero.
+    along = along[along != 0]
     # Two standard errors of one half. A few pairs that all agree are believed too.
-    return bool((along > 0).mean() < min(1, 0.5 + np.sqrt(2 / len(along))))
+    return bool(len(along) and (along > 0).mean() >= min(1, 0.5 + np.sqrt(2 / len(along))))
 
 
 def accuracy(

@@ -40,8 +40,10 @@ class Jury:
         self.session, self.sets, self.n_new, self.judge = session, sets, n_new, judge
         samples, n_prompts = sets.samples, len(sets.prompts)
         drawn = np.random.default_rng(session.options.seed).permutation(n_prompts)[samples.rank]
-        turn = pd.Series(drawn).groupby([sets.parts, samples.is_first]).rank("dense")
-        asked = np.flatnonzero(turn <= _MOST_REPLIES)
+        # One prompt of each group, so that the replies are independent samples.
+        queue = pd.DataFrame({"part": sets.parts, "set": samples.is_first, "group": samples.groups})
+        queue = queue.iloc[np.argsort(drawn, kind="stable")].drop_duplicates()
+        asked = np.sort(queue.groupby(["part", "set"]).head(_MOST_REPLIES).index)
         own = self._replies([Trial(0, np.zeros(1))], asked).assign(trial=NO_EDIT)
 
         fitted = own[(sets.parts[asked] == FIT) & own["surprise"].notna()]

@@ -41,9 +41,10 @@ class SetRuns:
     ) -> None:
         self.session, self.sets, prompts = session, sets, sets.prompts
         self.samples, self.halves = sets.samples, sets.parts
-        self._measure = self._likeness
+        self._measure, self._tokens = self._likeness, dict[str, list[int]]()
         if answers is not None:
-            self._measure = partial(_answers_lead, self._ids(answers), self._ids(wrong))
+            self._tokens = {"answers": self._ids(answers), "wrong": self._ids(wrong)}
+            self._measure = partial(_answers_lead, *self._tokens.values())
         elif wrong is not None:
             raise InputError("wrong needs answers, the tokens that the first set should favour.")
         chosen = read_positions("end" if positions is None else positions)
@@ -113,7 +114,11 @@ class SetRuns:
 
     def attrs(self, **settings: object) -> dict[str, Any]:
         halves = [np.flatnonzero(self.halves == half).tolist() for half in (0, 1)]
-        return self.session.attrs(self.sets.settings | settings) | {"halves": halves} | self._notes
+        return (
+            self.session.attrs(self.sets.settings | self._tokens | settings)
+            | {"halves": halves}
+            | self._notes
+        )
 
     def _changes(
         self, vectors: Mapping[Located, Sequence[Float[np.ndarray, "half width"]]]

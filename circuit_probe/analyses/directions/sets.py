@@ -41,12 +41,13 @@ class Samples:
     """Each prompt's place when they are sorted by their ids. Every random draw goes by this, so
     that no result depends on the order in which they were given."""
 
-    def split(self, n_parts: int, seed: int) -> Int[np.ndarray, "prompt"]:
-        """Each prompt's part. Whole groups are dealt out, and each set evenly."""
-        prompts = pd.DataFrame({"rank": self.rank, "first": self.is_first}).groupby(self.groups)
-        groups = prompts.agg(rank=("rank", "min"), share=("first", "mean"), size=("rank", "size"))
+    def split(self, n_parts: int, seed: int, kinds: Any = None) -> Int[np.ndarray, "prompt"]:
+        """Each prompt's part. Whole groups are dealt out, evenly for each set or of the `kinds`."""
+        kinds = self.is_first if kinds is None else kinds
+        prompts = pd.DataFrame({"rank": self.rank, "kind": kinds}).groupby(self.groups)
+        groups = prompts.agg(rank=("rank", "min"), kind=("kind", "mean"), size=("rank", "size"))
         shuffled = groups.sort_values("rank").sample(frac=1, random_state=seed % 2**32)
-        dealt = shuffled.sort_values(["share", "size"], kind="stable").index
+        dealt = shuffled.sort_values(["kind", "size"], kind="stable").index
         return pd.Series(np.arange(len(dealt)) % n_parts, dealt)[self.groups].to_numpy()
 
     def gap(
@@ -105,6 +106,9 @@ def read_sets(
             f'The sets are {given!r:.60}, but must be two, such as {{"story": requests, "plain": '
             "questions}; or a file, with label_column=."
         )
+    spelled = {str(name).casefold(): name for name in given}  # A file's labels are text.
+    if towards is not None and towards not in list(given):
+        towards = spelled.get(str(towards).casefold(), towards)
     check_choice("towards", towards, (None, *given))
     names = sorted(given, key=lambda name: name != towards)
     first, second = (_encoded(session, name, given[name]) for name in names)
@@ -144,7 +148,7 @@ def labelled_sets(
         )
     prompts, labels = read_prompt_file(path, column, label_column)
     assert labels is not None
-    if len(names := sorted(set(labels), reverse=True)) != 2:
+    if len(names := sorted(set(labels), key=_as_sorted, reverse=True)) != 2:
         raise InputError(
             f"{path}: the column {label_column!r} has {len(names)} value(s), {names!r:.200}, but "
             "must have exactly two."
@@ -165,6 +169,10 @@ def ranks(keys: Sequence[Any]) -> Int[np.ndarray, "key"]:
     return np.array([places[key] for key in keys])
 
 
+def _as_sorted(label: str) -> tuple[int, str]:
+    return int(label) if label.isdecimal() else 0, label
+
+
 def _encoded(session: Session, name: Hashable, prompts: PromptsLike) -> Prompts:
     try:
         return session.own_prompts(prompts)
@@ -175,7 +183,8 @@ def _encoded(session: Session, name: Hashable, prompts: PromptsLike) -> Prompts:
 def _group_numbers(
     groups: Any, names: list[Any], sizes: Sequence[int]
 ) -> Int[np.ndarray, "prompt"]:
-    listed = [list(groups.get(name, ())) if isinstance(groups, Mapping) else [] for name in names]
+    given = [groups.get(name) if isinstance(groups, Mapping) else None for name in names]
+    listed = [list(own) if isinstance(own, Iterable) else [] for own in given]
     for name, own, size in zip(names, listed, sizes, strict=True):
         if len(own) != size:
             raise InputError(

@@ -166,7 +166,7 @@ class Session(PreparedModel):
         """Which prompts go in each batch. With `unpadded`, only those of one length share one."""
         lengths = set(map(len, prompts.ids))
         tokens = tokens or self.batch_tokens(max(lengths))
-        one_length = unpadded or (len(lengths) > 1 and self._padding_matters())
+        one_length = unpadded or (len(lengths) > 1 and self.padding_matters())
         return prompts.plan(tokens, self.options.batch_size, one_length)
 
     def batches(self, prompts: Prompts, progress: str | Bar) -> Iterator[Batch]:
@@ -188,7 +188,7 @@ class Session(PreparedModel):
             found["dictionaries"] = [each.note() for each in dictionaries]
         return found | open_edit_notes(self.adapter)
 
-    def _padding_matters(self) -> bool:
+    def padding_matters(self) -> bool:
         """A user's code such as `x[:, -1] += v` would edit a shorter prompt's padding."""
         if self.adapter.length_matters or self.edits_by_position:
             return True

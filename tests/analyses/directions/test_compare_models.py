@@ -107,3 +107,23 @@ def test_it_is_stored_and_drawn(tmp_path):
     pd.testing.assert_frame_equal(stored.tokens, found.tokens)
     assert str(stored) == str(found) and cp.plot(stored).axes and cp.plot(stored.parts).axes
     assert "MLP1 (1.00)" in cp.read_circuit(SAMPLES / "comparison_v2.json").sentences()[-1]
+
+
+def test_an_edit_of_the_second_models_last_token_never_lands_on_padding():
+    with cp.edited(second := tiny("llama"), cp.Edit("MLP0", scale=0, positions=-1)):
+        tokens = cp.compare_models(tiny("llama"), second, PROMPTS, site=None).tokens
+    ends = [index == len(ids) - 1 for ids in PROMPTS for index in range(len(ids))]
+    assert (tokens["kl"] > 1e-4).tolist() == ends
+
+
+def test_a_prediction_of_tokens_that_the_first_lacks_has_no_divergence():
+    base, tuned = chat_model(), chat_model()
+    tuned.resize_token_embeddings(420, mean_resizing=False)
+    with torch.no_grad():
+        ids = tuned.tokenizer("cat dog", return_tensors="pt").input_ids
+        last = tuned.model(ids).last_hidden_state[0]
+        tuned.lm_head.weight[416:] = torch.linalg.pinv(last) @ (100 * torch.eye(len(last))[-1] - 50)
+    found = cp.compare_models(base, tuned, ids, site=None)
+    assert found.tokens["kl"].isna().tolist() == [False] * (len(last) - 1) + [True]
+    assert "leaves out 1 prediction in which" in found.sentences()[1]
+    assert cp.compare_models(tuned, base, ids, site=None).tokens["kl"].iloc[-1] > 10

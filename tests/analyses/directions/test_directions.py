@@ -111,3 +111,19 @@ def test_the_default_is_every_layer_and_position_whatever_the_batches(tmp_path):
 def test_bad_input_to_directions_is_named(task, options, message):
     with pytest.raises(cp.InputError, match=message):
         cp.find_directions(random_toy(), task, **options)
+
+
+@pytest.mark.parametrize("answers_follow", [True, False])
+def test_a_large_difference_that_goes_both_ways_does_not_hide_one_that_goes_one_way(answers_follow):
+    model, (letter, behaviour) = random_toy(), torch.eye(16)[:2]
+    model.W_E.data[1:5] = torch.stack(
+        [a * letter + b * behaviour / 6 for b in (1, -1) for a in (1, -1)]
+    )
+    clean, corrupt = (
+        [[7, 5 + n, first + n % 2 * step] for n in range(40)] for first, step in ((1, 1), (4, -1))
+    )
+    answers = [1 + n % 2 * answers_follow for n in range(40)]
+    task = cp.Task(clean, corrupt, answers, [3 - each for each in answers])
+    for seed in range(6):
+        row = cp.find_directions(model, task, at="L0", positions="end", seed=seed).iloc[0]
+        np.testing.assert_allclose(row["vector"], behaviour / 3, atol=1e-6)

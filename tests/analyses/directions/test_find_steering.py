@@ -130,3 +130,8 @@ def test_it_is_stored_and_drawn(steering, tmp_path):
 def test_bad_input_to_steering_is_named(sets, options, message):
     with pytest.raises(cp.InputError, match=message):
         cp.find_steering(planted(), sets, **options)
+
+
+def test_copies_of_the_prompts_add_no_confidence(steering):
+    copied = cp.find_steering(planted(), {name: x * 3 for name, x in halves().items()}, **FEW)
+    pd.testing.assert_frame_equal(copied.checks, steering.checks, atol=1e-4)

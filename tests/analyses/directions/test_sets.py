@@ -145,3 +145,11 @@ def test_a_role_is_averaged_and_a_file_gives_what_its_sets_do(tmp_path):
 def test_bad_sets_are_named(sets, options, message):
     with pytest.raises(cp.InputError, match=message):
         cp.find_directions(planted(), sets, **options)
+
+
+@pytest.mark.parametrize(("towards", "expected"), [(None, "10"), (9, "9")])
+def test_labels_that_are_numbers_sort_and_match_as_numbers(tmp_path, towards, expected):
+    rows = pd.DataFrame({"prompt": [f"cat {n}" for n in range(12)], "kind": [9, 10] * 6})
+    rows.to_csv(path := tmp_path / "sets.csv", index=False)
+    table = cp.find_directions("wired-2l", path, label_column="kind", towards=towards)
+    assert table["towards"][0] == expected
