@@ -18,8 +18,6 @@ from circuit_probe.engine.runs.stream_ends import Unembedding
 from circuit_probe.progress import Bar
 from circuit_probe.tables import make_table
 
-_SIDES = ("clean", "corrupt")
-
 
 @analysis
 def evaluate(
@@ -70,7 +68,7 @@ def evaluate(
         columns["reply_token"] = list(map(paired.reply_token, pair.tolist(), token.tolist()))
     clean, corrupt = values[:, pair, token]
     columns |= {"clean": clean, "corrupt": corrupt, "gap": clean - corrupt}
-    for name, ids in zip(_SIDES, choices[:, pair, token], strict=True):
+    for name, ids in zip(("clean", "corrupt"), choices[:, pair, token], strict=True):
         strings = session.vocabulary.strings
         columns[f"{name}_choice"] = [None if i < 0 else strings([i])[0] for i in ids.tolist()]
         columns[f"{name}_choice_id"] = pd.arrays.IntegerArray(ids, ids < 0)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from circuit_probe.analyses.patching.gradient_check import check_gradients
 from circuit_probe.analyses.patching.pair_batch import PairBatch
-from circuit_probe.engine.runs.edits import SiteEdit
 from circuit_probe.engine.runs.shortcuts import Shortcut
 from circuit_probe.engine.sites import Hooks, Site
 
@@ -24,10 +23,26 @@ _GRAPH_COST = 4
 
 
 def base_gradients(
-    batch: PairBatch, sites: Sequence[Site], tokens: slice = _ALL
+    batch: PairBatch, sites: Sequence[Site], tokens: slice = _ALL, embeddings: Tensor | None = None
 ) -> Sequence[Tensor]:
-    """The gradient at each site in the batch's base run, of these `tokens` of the answers."""
-    return _gradients(batch, sites, tokens, min(site.layer for site in sites))
+    """The gradient at each site in the batch's base run, of these `tokens` of the answers.
+
+    With `embeddings`, for some copies of the batch, the run starts from those instead.
+    """
+    check_gradients(batch.paired)
+    watched: dict[Site, Tensor] = {}
+    hooks: Hooks = [(site, partial(watch, watched, site)) for site in sites]
+    start, copies = min(site.layer for site in sites), 1
+    if embeddings is not None:
+        hooks = [(EMBEDDING, lambda _: embeddings), *hooks]
+        start, copies = 0, len(embeddings) // len(batch.mask)
+    shortcut = Shortcut(batch.memory, start, batch.fresh(batch.live.expand(copies, -1, -1)), copies)
+    metric = batch.by_token(
+        batch.base.tokens, hooks, copies=copies, shortcut=shortcut, gradients=True
+    )
+    inputs, weights = [watched.pop(site) for site in sites], torch.zeros_like(metric)
+    weights[:, tokens] = 1
+    return torch.autograd.grad(metric, inputs, weights, materialize_grads=True)
 
 
 def integrated_gradients(
@@ -45,8 +60,7 @@ def integrated_gradients(
     means: dict[Site, Tensor] = {}
     for some in batch.stacks([_GRAPH_COST * int(batch.live.sum())] * steps):
         starts = [corrupt.lerp(clean, k / steps) for k in range(steps)[some]]
-        hooks: Hooks = [(EMBEDDING, SiteEdit(EMBEDDING, torch.cat(starts)))]
-        gradients = _gradients(batch, sites, tokens, 0, hooks, len(starts))
+        gradients = base_gradients(batch, sites, tokens, torch.cat(starts))
         for site, found in zip(sites, gradients, strict=True):
             means[site] = means.get(site, 0) + found.unflatten(0, (len(starts), -1)).sum(0) / steps
         on_steps(len(starts))
@@ -57,23 +71,3 @@ def watch(watched: dict[Site, Tensor], site: Site, x: Tensor) -> Tensor:
     """A hook that keeps the activation, so that a gradient can be taken there."""
     watched[site] = x.clone().requires_grad_()
     return watched[site].clone()
-
-
-def _gradients(
-    batch: PairBatch,
-    sites: Sequence[Site],
-    tokens: slice,
-    start: int,
-    edits: Hooks = (),
-    copies: int = 1,
-) -> Sequence[Tensor]:
-    check_gradients(batch.paired)
-    watched: dict[Site, Tensor] = {}
-    hooks: Hooks = [*edits, *((site, partial(watch, watched, site)) for site in sites)]
-    shortcut = Shortcut(batch.memory, start, batch.fresh(batch.live.expand(copies, -1, -1)), copies)
-    metric = batch.by_token(
-        batch.base.tokens, hooks, copies=copies, shortcut=shortcut, gradients=True
-    )
-    inputs, weights = [watched.pop(site) for site in sites], torch.zeros_like(metric)
-    weights[:, tokens] = 1
-    return torch.autograd.grad(metric, inputs, weights, materialize_grads=True)

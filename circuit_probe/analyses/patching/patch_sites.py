@@ -88,7 +88,7 @@ def patch_sites(session: Session, kind: str, only: object = None) -> list[PatchS
         raise InputError(f"{session.name} has no neurons, since it has no MLPs. Look at its heads.")
     if not found:
         raise InputError(f"{session.name} has no {kind} to patch. Choose another site.")
-    return found if only is None else narrowed(session, found, kind, only)
+    return found if only is None else narrowed(session, found, kind, read_only(only))
 
 
 def narrowed(session: Session, found: list[PatchSite], kind: str, only: object) -> list[PatchSite]:
@@ -129,7 +129,6 @@ def read_only(only: object) -> object:
 
 
 def _names(only: object, kind: str) -> Iterator[object]:
-    only = read_only(only)
     if isinstance(only, Mapping) and any(np.isscalar(x) and not x for x in only.values()):
         raise InputError("only is a dict, whose values would be ignored. Pass a list of labels.")
     if not isinstance(only, pd.DataFrame):

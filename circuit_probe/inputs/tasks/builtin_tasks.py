@@ -35,7 +35,10 @@ ABOUT: dict[str, tuple[str, dict[str, str]]] = {
         "In random tokens [a][b] … [c][d] … [a], give the token that followed [a] before.",
         {"a": "the first [a]", "b": "the answer", "c": "what [a] swaps with", "d": "its follower"},
     ),
-    "agreement": ("Give a verb the number of its subject.", {"subject": "the subject"}),
+    "agreement": (
+        "Give a verb the number of its subject.",
+        {"subject": "the noun that the verb agrees with"},
+    ),
     "capitals": ("Give a country's capital.", {"subject": "the country's last token"}),
     "chat-capitals": (
         "Asked in a chat for a country's capital, reply with a sentence that names both.",
