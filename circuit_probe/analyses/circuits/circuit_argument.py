@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -31,7 +31,7 @@ from circuit_probe.labels import Place, PlaceLike, as_place, one_or_many
 EdgeLike: TypeAlias = str | tuple[PlaceLike, str]
 """`"L0H5->L1H2.k"` or `("L0H5", "L1H2.k")`."""
 CircuitLike: TypeAlias = (
-    Result | pd.DataFrame | os.PathLike[str] | EdgeLike | Iterable[EdgeLike | PlaceLike]
+    Result | pd.DataFrame | os.PathLike[str] | str | Iterable[EdgeLike | PlaceLike]
 )
 """A circuit that was found, a table or its file, or a list of edges or of nodes."""
 
@@ -40,13 +40,15 @@ _POSITION_COLUMNS = ("position", "positions", "pos")
 _KEEP_COLUMNS = ("keep", "kept", "include", "included", "in_circuit", "in_graph", "mask")
 _UNIT_COLUMNS = ("neuron", "feature")
 _PARTS_OF_HEADS = {"query", "key", "value", "pattern", "q", "k", "v"}
-_DESCRIPTIVE = re.compile(
-    r".*(layer|head|index|neuron|feature)|.*effect.*|.*_sem|exact|estimate|score|stability|size|rank"
-    r"|position|attends_to|acts_at|id|unnamed.*|"
+_DESCRIPTIVE = ("position", "attends_to", "acts_at", "exact", "borderline", "in_first", "in_second")
+"""Columns of our own tables, which mark no row as kept."""
+_NUMBERS = re.compile(
+    r".*(layer|head|index|neuron|feature|_sem)|.*effect.*|estimate|stability|size|rank|id|unnamed.*|"
 )
-"""Columns whose zeros and ones mark nothing as kept: our own tables', and a saved index."""
+"""Columns in which a 0 or a 1 is only a number: our own tables', and a saved index."""
 _MARK = re.compile(
-    r"[01](\.0)?|true|false|y(es)?|no?|keep|kept|drop(ped)?|pruned|in|out|x|nan|none|"
+    r"[01](\.0)?|t(rue)?|f(alse)?|y(es)?|no?|on|off|keep|kept|drop(ped)?|pruned|in|out|x"
+    r"|nan|none|<na>|"
 )
 """What people write to mark a row as in or out."""
 
@@ -54,9 +56,14 @@ _MARK = re.compile(
 def circuit_table(session: Session, given: object) -> pd.DataFrame:
     """`checked_table`, for one model. A circuit that was found in another shape is refused."""
     given = _opened(given)
-    table = checked_table(given)
-    if isinstance(given, Result):
-        _check_same_shape(session, given.attrs)
+    table, attrs = checked_table(given), given.attrs if isinstance(given, Result) else {}
+    if any(attrs.get(name) not in (None, ours) for name, ours in model_shape(session).items()):
+        raise InputError(
+            f"This circuit is of {attrs.get('model') or 'a model'}, with {attrs.get('n_layers')} "
+            f"layers of {attrs.get('n_heads')} heads and a width of {attrs.get('d_model')}, and "
+            f"{session.name} has another shape. To test the edges of the same names anyway, pass "
+            "circuit.edges; for nodes, their labels."
+        )
     return table
 
 
@@ -181,18 +188,13 @@ def _opened(given: object) -> object:
 
 
 def _from_list(names: list[object]) -> pd.DataFrame:
-    ends = [_ends(name) for name in names]
+    ends = [re.split("->|→", x) if isinstance(x, str) else one_or_many(x) for x in names]
     if all(len(each) == 1 for each in ends):
         return pd.DataFrame({"label": pd.Series(names, dtype=object)})
     for name, each in zip(names, ends, strict=True):
         if len(each) != 2:
             raise InputError(f'{name!r:.60} is not an edge. Write ("L0H1", "L1H2.k").')
     return pd.DataFrame(ends, columns=["source", "target"], dtype=object)
-
-
-def _ends(name: object) -> list[object]:
-    """An edge's source and target, or a node alone."""
-    return [*name.replace("→", "->").split("->")] if isinstance(name, str) else one_or_many(name)
 
 
 def _from_mapping(given: Mapping[object, object]) -> pd.DataFrame | list[object]:
@@ -238,7 +240,7 @@ def _checked(given: pd.DataFrame) -> pd.DataFrame:
             raise InputError(f"The table of edges has no column {missing[0]!r}.{hint}")
     else:
         table = table.assign(label=_labels(table))
-    for name in (name for name in table if not _DESCRIPTIVE.fullmatch(name)):
+    for name in (name for name in table if name not in _DESCRIPTIVE):
         _refuse_if_restricting(table, name)
     if "attends_to" in table:  # A found circuit's position only says where a node acts most.
         return table.drop(columns="position", errors="ignore")
@@ -253,6 +255,8 @@ def _refuse_if_restricting(table: pd.DataFrame, name: str) -> None:
             "position, if it says where each node or source is kept; or else drop it."
         )
     values = {str(value).strip().casefold() for value in table[name]} if name != "token" else set()
+    if _NUMBERS.fullmatch(name):
+        values -= {"0", "1", "0.0", "1.0", "nan", "none", "<na>", ""}
     if len(values) > 1 and all(map(_MARK.fullmatch, values)):
         raise InputError(
             f"The column {name!r} of the circuit's table marks some rows, and could mean to keep "
@@ -295,14 +299,3 @@ def _unit_label(label: object, unit: Any, kind: str) -> object:
             'they name no one node. Write a label like "L3N589" or "L3.F17", and drop that column.'
         )
     return replace(place, unit=int(number[1])).label
-
-
-def _check_same_shape(session: Session, attrs: Mapping[Hashable, object]) -> None:
-    ours = model_shape(session)
-    if any(attrs.get(name) not in (None, value) for name, value in ours.items()):
-        raise InputError(
-            f"This circuit is of {attrs.get('model') or 'a model'}, with {attrs.get('n_layers')} "
-            f"layers of {attrs.get('n_heads')} heads and a width of {attrs.get('d_model')}, and "
-            f"{session.name} has another shape. To test the edges of the same names anyway, pass "
-            "circuit.edges; for nodes, their labels."
-        )

@@ -21,6 +21,7 @@ from circuit_probe.tables import make_table, versions
 
 EdgeCircuitLike: TypeAlias = Circuit | pd.DataFrame | PathLike
 """A task's circuit or a table of its edges, or the file of either."""
+Effects = dict[tuple[Place, Place], float]
 
 
 def compare_circuits(first: EdgeCircuitLike, second: EdgeCircuitLike) -> pd.DataFrame:
@@ -68,7 +69,7 @@ def compare_circuits(first: EdgeCircuitLike, second: EdgeCircuitLike) -> pd.Data
     sizes = table[["effect_first", "effect_second"]].abs().max(axis=1)
     attrs = {
         "overlap": float((table["in_first"] & table["in_second"]).mean()),
-        "chance": _chance(*map(len, effects.values()), n_possible=_n_possible(rows, parallel)),
+        "chance": _chance(effects["first"], effects["second"], parallel),
         **{side: edges.attrs.get("model") for side, edges in sides.items()},
         "versions": dict(versions()),
     }
@@ -95,7 +96,7 @@ def as_circuit(given: EdgeCircuitLike) -> Circuit:
     return Circuit(table)
 
 
-def _effects(edges: pd.DataFrame, parallel: bool) -> dict[tuple[Place, Place], float]:
+def _effects(edges: pd.DataFrame, parallel: bool) -> Effects:
     place, found = cache(parse_place), {}
     for source, target, effect in edges[["source", "target", "effect"]].to_numpy():
         ends = place(source), place(target)
@@ -122,19 +123,15 @@ def _check_in_model(edges: list[tuple[Place, Place]], attrs: Mapping[Hashable, A
             )
 
 
-def _n_possible(edges: list[tuple[Place, Place]], parallel: bool) -> int:
-    """How many edges could join the nodes that these edges use."""
-    nodes = {node_of(end) for edge in edges for end in edge}
-    targets = [node for node in nodes if node.kind != "head"]
-    heads = nodes.difference(targets)
-    targets += [Place(kind, head.layer, head.unit) for head in heads for kind in INPUTS]
-    return sum(can_feed(source, target, parallel) for source in nodes for target in targets)
-
-
-def _chance(n_first: int, n_second: int, *, n_possible: int) -> float:
+def _chance(first: Effects, second: Effects, parallel: bool) -> float:
     """The number that two random sets share is hypergeometric, so the mean overlap is exact."""
     from scipy.stats import hypergeom  # Slow to import.
 
-    shared = np.arange(min(n_first, n_second) + 1)
-    probabilities = hypergeom.pmf(shared, n_possible, n_first, n_second)
-    return float(probabilities @ (shared / (n_first + n_second - shared)))
+    nodes = {node_of(end) for edge in first | second for end in edge}
+    targets = [node for node in nodes if node.kind != "head"]
+    heads = nodes.difference(targets)
+    targets += [Place(kind, head.layer, head.unit) for head in heads for kind in INPUTS]
+    n_possible = sum(can_feed(source, target, parallel) for source in nodes for target in targets)
+    shared = np.arange(min(len(first), len(second)) + 1)
+    probabilities = hypergeom.pmf(shared, n_possible, len(first), len(second))
+    return float(probabilities @ (shared / (len(first) + len(second) - shared)))

@@ -103,7 +103,8 @@ def evaluate_circuit(
 
     def measure(batch: PairBatch) -> Float[Tensor, "3 pair"]:
         """The circuit's metric, its KL divergence, and the empty circuit's metric."""
-        donor = None if means is None else _by_position(means, batch)
+        slots = torch.arange(batch.mask.shape[1])
+        donor = means and {site: x[None, slots.clamp(max=len(x) - 1)] for site, x in means.items()}
         if of_edges:
             check_batch(graph, batch)
             runner = CircuitRunner(graph, batch, donor)
@@ -172,10 +173,3 @@ def _corrupt_means(paired: PairedTask, sites: list[Site]) -> dict[Site, Float[Te
         batch = prompts.batch(indices, session.device)
         session.run(batch.tokens, means.hooks(batch))
     return {site: means[site].to(session.trial.dtype) for site in sites}
-
-
-def _by_position(
-    means: Mapping[Site, Float[Tensor, "slot ..."]], batch: PairBatch
-) -> dict[Site, Float[Tensor, "1 pos ..."]]:
-    positions = torch.arange(batch.mask.shape[1])
-    return {site: mean[None, positions.clamp(max=len(mean) - 1)] for site, mean in means.items()}

@@ -71,74 +71,43 @@ def estimate_effects(
     sources = [head for head in session.all_heads() if head.layer < last_layer]
     if not sources:
         return {}
-    totals = torch.zeros(len(INPUTS), len(sources))
+    layers, totals = by_layer(readers), torch.zeros(len(INPUTS), len(sources))
     for batch in session.batches(prompts, "Looking for sources"):
-        layers, at = by_layer(readers), counted_positions(batch, prompts)
+        at, seen = counted_positions(batch, prompts), Recording()
         direct = None if path is None else HeadLogits(path, batch, at, list(layers))
-        run = _GradientRun(
-            session, batch, list(by_layer(sources)), list(layers), replacement, direct
-        )
-        # For queries, keys and values: the gradient of the cost at each reader's input.
-        pulls: list[dict[Site, Tensor]] = [{}, {}, {}]
+        # Each source is ablated by an amount of zero, whose gradient is the estimate.
+        amounts = torch.zeros(last_layer, session.n_heads, requires_grad=True)
+        ablate = partial(_ablated_by, amounts, replacement, batch)
+        hooks = [(Site("z", layer), partial(ablate, layer)) for layer in by_layer(sources)]
+        for site in (Site(kind, layer) for layer in layers for kind in (*INPUTS, "view")):
+            hooks.append((site, partial(seen.__setitem__, site)))
+        session.run(batch.tokens, hooks + (direct.hooks if direct else []), gradients=True)
+        costs: list[list[tuple[Tensor, Tensor]]] = [[], [], []]
         for layer, heads in layers.items():
-            q, k, v = (run.inputs[Site(kind, layer)].detach() for kind in INPUTS)
-            found = list(_lead_gradients(q[:, :, heads].float(), k[:, :, heads].float(), batch))
+            with torch.enable_grad():
+                inputs = [seen[Site(kind, layer)][:, :, heads].float() for kind in INPUTS]
+            pulls = list(_lead_gradients(inputs[0].detach(), inputs[1].detach(), batch))
             if direct is not None:
-                reader = direct.value_reader(layer, heads, run.views[Site("view", layer)])
+                reader = direct.value_reader(layer, heads, seen[Site("view", layer)])
                 whole = reader.new_tensor([readers[Head(layer, head)] for head in heads])
-                found.append(reader / whole[:, None])
-            for kind, x, pull, gradient in zip(INPUTS, (q, k, v), pulls, found, strict=False):
-                pull[Site(kind, layer)] = torch.zeros_like(x)
-                pull[Site(kind, layer)][:, :, heads] = gradient.nan_to_num(0, 0, 0).to(x)
-        for total, pull in zip(totals, pulls, strict=True):
-            total += run.effects(pull)
+                pulls.append(reader / whole[:, None])
+            for cost, x, pull in zip(costs, inputs, pulls, strict=False):
+                if x.requires_grad:  # The first layer's inputs depend on no head.
+                    cost.append((x, pull.nan_to_num(0, 0, 0).to(x)))
+        for total, cost in zip(totals, costs, strict=True):
+            if cost:
+                xs, along = zip(*cost, strict=True)
+                (found,) = torch.autograd.grad(xs, amounts, along, retain_graph=True)
+                total += found[list(by_layer(sources))].flatten()
     return dict(zip(sources, (totals.abs().amax(0) / len(prompts)).tolist(), strict=True))
 
 
-class _GradientRun:
-    """A forward pass whose readers' inputs can be differentiated by every earlier head's output."""
-
-    def __init__(
-        self,
-        session: Session,
-        batch: Batch,
-        source_layers: list[int],
-        reader_layers: list[int],
-        replacement: Replacement,
-        direct: HeadLogits | None,
-    ) -> None:
-        self.inputs: dict[Site, Tensor] = {}
-        self.views = Recording()
-        self._leaves: dict[int, Tensor] = {}
-        self._removed: dict[int, Tensor] = {}
-        rows = RowPositions.of_batch(batch.tokens, batch.mask)
-
-        def open_up(layer: int, z: Tensor) -> Tensor:
-            mean = replacement(Site("z", layer), None, z, lambda: rows)
-            self._removed[layer] = z.detach() - mean.to(z)
-            self._leaves[layer] = torch.zeros_like(z, requires_grad=True)
-            return z + self._leaves[layer]
-
-        hooks = self.views.hooks(Site("view", layer) for layer in reader_layers)
-        hooks += [(Site("z", layer), partial(open_up, layer)) for layer in source_layers]
-        for site in (Site(kind, layer) for layer in reader_layers for kind in INPUTS):
-            hooks.append((site, partial(self.inputs.__setitem__, site)))
-        session.run(batch.tokens, hooks + (direct.hooks if direct else []), gradients=True)
-
-    def effects(self, pulls: dict[Site, Tensor]) -> Float[Tensor, "source"] | float:
-        """Carry these gradients back to each source, and multiply by what ablation removes."""
-        # The first layer's inputs depend on no head.
-        if not (sites := [site for site in pulls if self.inputs[site].requires_grad]):
-            return 0.0
-        gradients = torch.autograd.grad(
-            [self.inputs[site] for site in sites],
-            list(self._leaves.values()),
-            [pulls[site] for site in sites],
-            retain_graph=True,
-            materialize_grads=True,
-        )
-        pairs = zip(gradients, self._removed.values(), strict=True)
-        return torch.cat([(a * b).float().sum((0, 1, 3)).cpu() for a, b in pairs])
+def _ablated_by(
+    amounts: Float[Tensor, "layer head"], mean: Replacement, batch: Batch, layer: int, z: Tensor
+) -> Tensor:
+    rows = partial(RowPositions.of_batch, batch.tokens, batch.mask)
+    removed = (z - mean(Site("z", layer), None, z, rows).to(z)).detach().float()
+    return z - (amounts[layer, :, None].to(z.device) * removed).to(z)
 
 
 def _lead_gradients(q: Tensor, k: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:

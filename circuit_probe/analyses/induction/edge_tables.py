@@ -21,6 +21,7 @@ STANDARD_ERRORS = 3
 """A drop must be this far above zero. Many edges are tested, so two would let some noise pass."""
 KEY_TO_QUERY_RATIO = 2
 """An ablation that merely disturbs the stream harms queries and keys alike. An edge does not."""
+_INPUTS = ("key", "query", "value")
 
 Readers = Mapping[Head, float]
 """The heads that edges lead to, with each one's direct logit; NaN where that is not clear of 0."""
@@ -41,8 +42,12 @@ def edge_table(
             **_drops(pairs, readers),
         }
     )
-    edges.insert(len(edges.columns) - 2, "verified", verified(edges, min_drop))
-    edges["kind"] = _kinds(edges, min_drop)
+    key, query, value = (_counted(edges, name, min_drop) for name in _INPUTS)
+    # The paper's previous-token head feeds the keys in particular.
+    verified = key >= KEY_TO_QUERY_RATIO * edges["query_drop"]
+    edges.insert(len(edges.columns) - 2, "verified", verified)
+    kinds = np.select([verified, value > query, query > -np.inf], ["k", "v", "q"], "")
+    edges["kind"] = kinds.astype(object)
     return edges.sort_values("key_drop", ascending=False, kind="stable")
 
 
@@ -51,32 +56,16 @@ def joint_table(trial: Trial, readers: Readers) -> dict[str, Any]:
     return head_columns(heads) | _drops([(trial, head) for head in heads], readers)
 
 
-def feeds(edges: pd.DataFrame, name: str, min_drop: float) -> pd.Series:
-    """Whether the drop through this input is large enough, and clear of its noise."""
-    drop = edges[f"{name}_drop"]
-    return (drop >= min_drop) & (drop >= STANDARD_ERRORS * edges[f"{name}_drop_sem"])
-
-
-def verified(edges: pd.DataFrame, min_drop: float) -> pd.Series:
-    """Whether the source feeds the keys in particular, as the paper's previous-token head does."""
-    specific = edges["key_drop"] >= KEY_TO_QUERY_RATIO * edges["query_drop"]
-    return feeds(edges, "key", min_drop) & specific
-
-
-def _kinds(edges: pd.DataFrame, min_drop: float) -> np.ndarray:
-    """The input that each edge feeds: `k` if verified, else the larger of `q` and `v`, or none."""
-    query, value = (
-        edges[f"{name}_drop"].where(feeds(edges, name, min_drop), -np.inf)
-        for name in ("query", "value")
-    )
-    cases = [edges["verified"], value > query, query > -np.inf]
-    return np.select(cases, ["k", "v", "q"], "").astype(object)
+def _counted(edges: pd.DataFrame, name: str, min_drop: float) -> pd.Series:
+    """The drop through this input if it is large enough and clear of its noise; or else −∞."""
+    drop, sem = edges[f"{name}_drop"], edges[f"{name}_drop_sem"]
+    return drop.where((drop >= min_drop) & (drop >= STANDARD_ERRORS * sem), -np.inf)
 
 
 def _drops(pairs: list[tuple[Trial, Head]], readers: Readers) -> dict[str, np.ndarray]:
     """The columns of drops. A head that comes before every ablated one loses nothing."""
     columns = {}
-    for name in ("key", "query", "value"):
+    for name in _INPUTS:
         drops = [
             trial.drops.get((name, head), np.zeros(2)) / (readers[head] if name == "value" else 1)
             for trial, head in pairs

@@ -180,6 +180,10 @@ def test_twins_of_different_lengths_are_matched_from_the_end(family):
         (EDGES.assign(selected=[True, False, True]), "'selected' .* marks some rows"),
         (EDGES.assign(Active=[1, 0, 1]), "'active' .* marks some rows"),
         (NODES.assign(pruned=["yes", "no"]), "'pruned' .* marks some rows"),
+        (EDGES.assign(has_effect=[True, False, True]), "marks some rows"),
+        (EDGES.assign(score=[1, 0, 1]), "marks some rows"),
+        (NODES.assign(used=pd.array([True, None], "boolean")), "marks some rows"),
+        (NODES.assign(state=["on", "off"]), "marks some rows"),
         (NODES.assign(token="end"), "'token', which cannot be used"),
         (NODES.assign(keep=["y", "n"]), "must be True or False"),
         ({"L0H1": 0.3}, "must be True or False"),
@@ -203,7 +207,8 @@ def test_whatever_narrows_a_table_is_used_or_named(tmp_path):
     assert checked_table(tmp_path / "heads.csv")["label"].tolist() == ["L1H2"]
     # Rows that were chosen already, and columns that mark nothing, are ordinary.
     ordinary = EDGES.assign(selected=True, source_layer=[0, 0, 1], weight=[0, 0.5, 1], note="mine")
-    assert len(checked_table(ordinary.assign(exact=[True, False, True]))) == 3
+    for ours in ("exact", "borderline", "in_first"):
+        assert len(checked_table(ordinary.assign(**{ours: [True, False, True]}))) == 3
 
 
 def test_a_circuit_of_another_model_and_positions_that_are_not_there_are_refused(toy):

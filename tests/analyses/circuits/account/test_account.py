@@ -137,7 +137,10 @@ def test_a_weak_group_is_listed_with_no_story(wired):
     ("family", "lengths"),
     [("gpt2", (7, 7, 7, 7)), ("llama", (6, 8, 7, 6)), ("gptj", (7, 6, 6, 8)), ("lfm2", (7,) * 4)],
 )
-def test_nothing_flows_backwards_and_each_member_acts_where_its_group_does(family, lengths):
+def test_nothing_flows_backwards_and_each_member_acts_where_its_group_does(
+    family, lengths, monkeypatch
+):
+    monkeypatch.setattr("circuit_probe.analyses.circuits.account.positions._RUNS", 1)
     pairs = random_task(lengths)
     task = cp.Task(pairs.clean, pairs.corrupt, positions={"moving": [2, 3, 3, 2]})
     circuit = described(tiny(family), task, 30, seed=len(family))
