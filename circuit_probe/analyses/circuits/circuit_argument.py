@@ -13,9 +13,10 @@ import pandas as pd
 
 import circuit_probe
 from circuit_probe.analyses.circuits.account.positions import tokens_at
+from circuit_probe.analyses.circuits.account.words import split_positions
 from circuit_probe.analyses.circuits.edges.circuit_runner import EdgePositions
 from circuit_probe.analyses.circuits.mib_graph import is_mib_graph
-from circuit_probe.analyses.circuits.result import Circuit, split_positions
+from circuit_probe.analyses.circuits.result import Circuit
 from circuit_probe.analyses.patching.nodes import Edges, Nodes
 from circuit_probe.analyses.patching.paired_task import PairedTask
 from circuit_probe.analyses.results import Result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -11,8 +11,13 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from circuit_probe.analyses.circuits.account.grouping import MINOR
+from circuit_probe.analyses.circuits.account.version_1 import retell
+from circuit_probe.analyses.circuits.account.words import SPANS, position_words, some
+from circuit_probe.analyses.circuits.account.words import UNNAMED as UNNAMED
+from circuit_probe.analyses.circuits.account.words import split_positions as split_positions
 from circuit_probe.analyses.circuits.mib_graph import to_mib_graph
-from circuit_probe.analyses.results import Result, counted, listing, two_places
+from circuit_probe.analyses.results import Result, counted, two_places
 from circuit_probe.errors import InputError, check_choice, check_integer
 from circuit_probe.inputs.files.atomic import PathLike, write_text
 from circuit_probe.inputs.files.result_files import StoredResult, check_json_path
@@ -20,13 +25,6 @@ from circuit_probe.inputs.files.task_files import FUNCTION
 from circuit_probe.inputs.tasks.builtin_tasks import ABOUT
 from circuit_probe.inputs.tasks.task import Task
 from circuit_probe.tables import make_table
-
-Position = int | str
-"""A name from the task, or else a token's index: from the end, where prompts differ in length."""
-UNNAMED = "unnamed"
-"""The position of the tokens that have no name, and no index that is theirs in every pair."""
-MINOR = 0.1
-"""A group with a smaller effect than this is only listed."""
 
 COLUMNS = {
     name: columns.split()
@@ -152,7 +150,8 @@ class Circuit(Result):
             return [f"A circuit of {edges}, not yet tested.", advice]
         gap = (
             f"The gap is the metric ({attrs['settings']['metric']}) on the clean prompts, "
-            f"{attrs['clean']:.2f}, minus that on the corrupt ones, {attrs['corrupt']:.2f}."
+            f"{two_places(attrs['clean'])}, minus that on the corrupt ones, "
+            f"{two_places(attrs['corrupt'])}."
         )
         if not self.found:
             return [f"No circuit was found in {attrs['model']}.", self.why_none, gap]
@@ -226,11 +225,11 @@ class Circuit(Result):
         return [f"{title}: {some(named, _LISTED)}." for title, named in lists.items() if named]
 
     def _positions(self) -> list[str]:
-        """What a built-in task's names mean. The user knows their own."""
-        _, meanings = ABOUT.get(getattr(self.task, "name", ""), ("", {}))
+        """What our own names for positions mean. The user knows theirs."""
+        meanings = SPANS | ABOUT.get(getattr(self.task, "name", ""), ("", {}))[1]
         said = [f"{at} is {meanings[at]}" for at in self.example["names"] if at in meanings]
-        cited = *self.groups["position"], *self.groups["attends_to"]
-        if any(isinstance(at, int) for at in cited):
+        cited = (x[at] for x in (self.nodes, self.left_out) for at in ("position", "attends_to"))
+        if any(isinstance(at, int) for column in cited for at in column):
             said.append("a numbered token's text is from one pair")
         return [f"Positions: {'; '.join(dict.fromkeys(said))}."] if said else []
 
@@ -260,9 +259,7 @@ class Circuit(Result):
             values["task"] = Task(**arguments)
             values["task"].name = name
         if stored.version == 1 and values["example"]:
-            from circuit_probe.analyses.circuits.account import version_1  # It imports this module.
-
-            values["superseded"] = version_1.retell(stored.tables, values["example"])
+            values["superseded"] = retell(stored.tables, values["example"])
         return stored
 
 
@@ -278,29 +275,6 @@ def make_circuit(
     whole.edges = whole.edges.sort_values("effect", key=abs, ascending=False, kind="stable")
     final = {name: make_table(x[COLUMNS[name]], attrs) for name, x in whole.tables.items()}
     return Circuit(**final, example=example, task=task, why_none=why_none)
-
-
-def join_positions(positions: Sequence[Position]) -> str:
-    """A cell of `acts_at`. It is text, so that it survives any file."""
-    return ", ".join(map(str, positions))
-
-
-def split_positions(text: str) -> list[Position]:
-    names = filter(None, (name.strip() for name in text.split(",")))
-    return [int(name) if name.removeprefix("-").isdecimal() else name for name in names]
-
-
-def position_words(position: Position, example: Mapping[str, Any]) -> str:
-    """A name as it is, and an index with the example's token there."""
-    if isinstance(position, str):
-        return "unnamed tokens" if position == UNNAMED else position
-    prompt = example["clean"][: example["positions"]["end"] + 1]
-    return f"token {int(position)} {prompt[int(position)]!r}"
-
-
-def some(words: Sequence[str], most: int) -> str:
-    """Such as `a, b and 3 more`."""
-    return listing([*words[:most], f"{len(words) - most} more"] if len(words) > most else words)
 
 
 def _minor_words(group: Mapping[Any, Any]) -> str:

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from circuit_probe.analyses.circuits.result import (
-    MINOR,
+from circuit_probe.analyses.circuits.account.words import (
     join_positions,
     position_words,
     some,
@@ -23,6 +22,8 @@ from circuit_probe.analyses.circuits.result import (
 from circuit_probe.analyses.results import listing, two_places
 from circuit_probe.labels import parse_place
 
+MINOR = 0.1
+"""A group with a smaller effect than this is only listed."""
 MOST_TOLD = 12
 """More groups would not fit in a figure, or in a reader's head. The weaker ones are minor."""
 NEGATIVE = -0.02
@@ -130,9 +131,7 @@ def _acting(group: Row, n_nodes: int, example: Row) -> str:
     places = [position_words(at, example) for at in split_positions(group["acts_at"])]
     if looks_at is None or not places:
         return f"{act} mainly at {some(places, _MOST_NAMED) or 'different positions'}"
-    looked_at = position_words(looks_at, example)
-    if looks_at == group["position"] and example["names"].count(looks_at) == 1:
-        looked_at = "that token itself"
+    looked_at = position_words(looks_at, example) + " itself" * (looks_at == group["position"])
     look = "it looks" if n_nodes == 1 else "they look"
     also = f", and at {some(places[1:], _MOST_NAMED)}" if places[1:] else ""
     return f"{act} mainly at {places[0]}, where {look} at {looked_at}{also}"

@@ -17,6 +17,7 @@ from circuit_probe.analyses.circuits.account.positions import (
     Positions,
     tokens_at,
 )
+from circuit_probe.analyses.circuits.account.words import Position, join_positions
 from circuit_probe.analyses.circuits.edges.measuring import (
     Measured,
     Runners,
@@ -24,7 +25,6 @@ from circuit_probe.analyses.circuits.edges.measuring import (
     measure_circuits,
     summarise,
 )
-from circuit_probe.analyses.circuits.result import Position, join_positions
 from circuit_probe.analyses.patching.nodes import Edges, Flags, Nodes
 from circuit_probe.analyses.patching.paired_task import PairedTask
 from circuit_probe.engine.runs.head_weights import INPUTS

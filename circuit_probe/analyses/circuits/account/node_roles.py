@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from circuit_probe.analyses.circuits.account.positions import ByPosition, Positions
-from circuit_probe.analyses.circuits.result import UNNAMED, Position
+from circuit_probe.analyses.circuits.account.words import UNNAMED, Position
 from circuit_probe.analyses.induction.head_roles import clear_of_chance
 from circuit_probe.analyses.patching.nodes import Nodes
 from circuit_probe.analyses.patching.paired_task import PairedTask

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 
+from circuit_probe.analyses.circuits.account.words import UNNAMED, Position
 from circuit_probe.analyses.circuits.edges.measuring import Runners
-from circuit_probe.analyses.circuits.result import UNNAMED, Position
 from circuit_probe.analyses.patching.nodes import Edges
 from circuit_probe.analyses.patching.paired_task import PairedTask
 from circuit_probe.inputs.tasks.task_ids import TaskTokens

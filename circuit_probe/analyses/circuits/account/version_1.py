@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from circuit_probe.analyses.circuits.account.grouping import Row, tell_groups, titles_of
-from circuit_probe.analyses.circuits.result import Position, split_positions
+from circuit_probe.analyses.circuits.account.words import Position, split_positions
 
 _RETOLD = {
     "groups": ["group", "name", "position", "attends_to", "role", "sentence"],

@@ -21,11 +21,11 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from circuit_probe.analyses.circuits.account.positions import Positions
+from circuit_probe.analyses.circuits.account.words import Position
 from circuit_probe.analyses.circuits.circuit_argument import model_shape
 from circuit_probe.analyses.circuits.edges.measuring import summarise
 from circuit_probe.analyses.circuits.neurons.neuron_circuit import NeuronCircuit
 from circuit_probe.analyses.circuits.node_circuit import NodeCircuit, require_a_fall
-from circuit_probe.analyses.circuits.result import Position
 from circuit_probe.analyses.induction.direct_logits import DirectPath
 from circuit_probe.analyses.patching.effect_shares import Shares
 from circuit_probe.analyses.patching.gradients import EMBEDDING, integrated_gradients

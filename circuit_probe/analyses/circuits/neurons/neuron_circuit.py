@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import pandas as pd
 
-from circuit_probe.analyses.circuits.result import UNNAMED
+from circuit_probe.analyses.circuits.account.words import UNNAMED
 from circuit_probe.analyses.results import Result, counted, listing, two_places
 
 _MOST_TOLD = 5

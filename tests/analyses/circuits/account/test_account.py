@@ -14,9 +14,10 @@ from circuit_probe.analyses.circuits.account import held_out
 from circuit_probe.analyses.circuits.account.grouping import group_nodes, tell_groups
 from circuit_probe.analyses.circuits.account.held_out import describe, example_of, random_circuit
 from circuit_probe.analyses.circuits.account.positions import Positions, where_edges_act
+from circuit_probe.analyses.circuits.account.words import split_positions
 from circuit_probe.analyses.circuits.edges.edge_checks import checked_graph
 from circuit_probe.analyses.circuits.edges.measuring import Runners, measure_circuits
-from circuit_probe.analyses.circuits.result import make_circuit, split_positions
+from circuit_probe.analyses.circuits.result import make_circuit
 from circuit_probe.analyses.patching.nodes import Nodes
 from circuit_probe.analyses.patching.paired_task import PairedTask
 from circuit_probe.engine.options import Options

@@ -81,6 +81,7 @@ def test_a_chats_circuit_acts_at_roles_and_its_example_has_them(model, chats):
     assert len(example["names"]) == len(example["roles"]) == len(example["clean"])
     roles = {"system": "system", "user": "user", "word": "user", "reply": "assistant"}
     assert [roles.get(name, "template") for name in example["names"]] == example["roles"]
+    assert "user is the user's last message" in circuit.sentences()[-1]
     assert "word" in circuit.nodes["position"].tolist()
     at_positions = cp.evaluate_circuit(model, chats, circuit, by_position=True)["faithfulness"]
     assert at_positions.item() == pytest.approx(circuit.checks["faithfulness"][3], abs=1e-3)
