@@ -21,6 +21,7 @@ from circuit_probe.engine.sites import Recording, Site
 from circuit_probe.inputs.prompts.batches import Batch, Prompts
 from circuit_probe.inputs.prompts.score_targets import induction_targets
 from circuit_probe.labels import Head, by_layer
+from circuit_probe.models.hooks.attention_hooks import Hook
 
 SOURCES_PER_HEAD = 2
 """How many of a reader's strongest sources by K-composition are tested, whatever else is known."""
@@ -78,9 +79,11 @@ def estimate_effects(
         # Each source is ablated by an amount of zero, whose gradient is the estimate.
         amounts = torch.zeros(last_layer, session.n_heads, requires_grad=True)
         ablate = partial(_ablated_by, amounts, replacement, batch)
-        hooks = [(Site("z", layer), partial(ablate, layer)) for layer in by_layer(sources)]
-        for site in (Site(kind, layer) for layer in layers for kind in (*INPUTS, "view")):
-            hooks.append((site, partial(seen.__setitem__, site)))
+        read = [Site(kind, layer) for layer in layers for kind in (*INPUTS, "view")]
+        hooks: list[tuple[Site, Hook]] = [
+            *((Site("z", layer), partial(ablate, layer)) for layer in by_layer(sources)),
+            *((site, partial(seen.__setitem__, site)) for site in read),
+        ]
         session.run(batch.tokens, hooks + (direct.hooks if direct else []), gradients=True)
         costs: list[list[tuple[Tensor, Tensor]]] = [[], [], []]
         for layer, heads in layers.items():
