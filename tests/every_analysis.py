@@ -73,7 +73,7 @@ def refusals(model, first, last):
 
     def within(block, *arguments, **options):
         with block(model, *arguments, **options):
-            pass
+            cp.score_heads(model, IDS)
 
     def each(session):  # Sharing one, so that the model is probed once.
         return {name: _refusal(call) for name, call in calls(session, first, last).items()}

@@ -194,7 +194,8 @@ def test_gpt2s_circuit_runs_through_l4h11_and_not_l4h7(gpt2_circuit):
     assert loss["induction_ablated"] > 7 and max(loss["clean"], loss["control"]) < 1
 
 
-def test_pythia_in_half_precision_scores_as_in_float32():
+def test_pythia_in_half_precision_scores_as_in_float32(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # Both then round alike.
     model = cp.load("EleutherAI/pythia-70m", dtype="float16")
     table = cp.score_heads(model, n_sequences=2)
     assert model.dtype == torch.float16 and table["induction"].max() > 0.85

@@ -55,8 +55,10 @@ class ModelComparison(Result):
         why_no_parts: Why `parts` has no rows, if it has none.
 
     Example:
-        >>> cp.compare_models("toy-1l", "toy-2l", "one two one two").why_no_parts
+        >>> comparison = cp.compare_models("toy-1l", "toy-2l", "one two one two")
+        >>> comparison.sentences()[-1]
         'The models have different shapes, so their parts cannot be compared.'
+        >>> comparison.write_to("comparison.json")
     """
 
     kind: ClassVar[str] = "comparison"

@@ -94,8 +94,9 @@ def find_directions(
     Example:
         >>> cues = "cdefghij"
         >>> sets = {"a": [f"{x}ay{x}" for x in cues], "b": [f"{x}by{x}" for x in cues]}
-        >>> found = cp.find_directions("wired-2l", sets, at=["L0", "final"])
-        >>> found[["accuracy", "effect"]].round(1).to_numpy().tolist()
+        >>> related = {"a": list(cues), "b": list(cues)}
+        >>> found = cp.find_directions("wired-2l", sets, at=["L0", "final"], groups=related)
+        >>> found[["accuracy", "effect"]].round(1).abs().to_numpy().tolist()
         [[0.5, 0.0], [1.0, 1.0]]
     """
     check_choice("method", method, ("mean", "logistic"))

@@ -40,7 +40,8 @@ class Steering(Result):
         >>> sets = {"a": [f"{x}aaa" for x in cues], "b": [f"{x}bbb" for x in cues]}
         >>> steering = cp.find_steering("wired-2l", sets, max_new_tokens=4)
         >>> steering.found, steering.sentences()[0]
-        (False, 'No edit was found that steers wired-2l ...')
+        (False, "No edit was found that steers wired-2l from 'b' towards 'a'.")
+        >>> steering.write_to("steering.json")
     """
 
     kind: ClassVar[str] = "steering"

@@ -51,6 +51,8 @@ class Explanation(Result):
         >>> why = cp.explain_prediction("wired-2l", "abcab")
         >>> why.token, round(why.value)
         ('c', 19)
+        >>> why.sentences()[0]
+        'After "abcab", wired-2l gives "c" a lead of ...'
         >>> why.write_to("why.html")
     """
 

@@ -60,25 +60,26 @@ def linear(
     bias = None if bias is None else bias.to(x)
     if weight.dtype == x.dtype and weight.device == x.device and "remake" not in vars(weight):
         return F.linear(x, weight, bias)
-    product = _InBlocks.apply(x, weight)
-    return product if bias is None else product + bias
+    return _InBlocks.apply(x, weight, bias)
 
 
 class _InBlocks(torch.autograd.Function):
-    """`x @ weight.T`. The weight gets no gradient, and no cast of it is kept."""
+    """`F.linear`. Only `x` gets a gradient, and no cast of the weight is kept."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.get_weight = _recipe(weight)
         rows = max(1, (_CPU_BLOCK if x.is_cpu else _ACCELERATOR_BLOCK) // weight.shape[1])
         result = x.new_empty(*x.shape[:-1], len(weight))
-        for block, part in zip(weight.split(rows), result.split(rows, -1), strict=True):
-            part.copy_(F.linear(x, _convert(block, x.device, x.dtype)))
+        for start in range(0, len(weight), rows):
+            some = slice(start, start + rows)
+            own_bias = None if bias is None else bias[some]
+            result[..., some] = F.linear(x, _convert(weight[some], x.device, x.dtype), own_bias)
         return result
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return _InBlocks.apply(gradients[0], ctx.get_weight().T), None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return _InBlocks.apply(gradients[0], ctx.get_weight().T, None), None, None
 
 
 def remaking_copies() -> torch.autograd.graph.saved_tensors_hooks:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import circuit_probe as cp
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
+from circuit_probe.inputs.tasks.task_encoding import encode_task
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -242,7 +243,9 @@ RELEASED = Path(__file__).parents[2] / "formats" / "tasks"
 @pytest.mark.parametrize("suffix", ["csv", "jsonl"])
 def test_a_released_tasks_word_is_still_the_word_where_it_is_now_a_name(wired, suffix):
     task = cp.read_task(RELEASED / f"words_v1.{suffix}")
-    found = task.encode(Vocabulary(len(wired.tokenizer), wired.tokenizer), None, prepend_bos=False)
+    found = encode_task(
+        task, Vocabulary(len(wired.tokenizer), wired.tokenizer), None, prepend_bos=False
+    )
     # The last letter of "user", "system", "prompt", "reply", "generated", "end" and "span:a".
     assert [at.item() for at in found.positions.values()] == [5, 12, 19, 25, 35, 39, 46, 50]
     assert not found.spans

@@ -10,6 +10,7 @@ from circuit_probe.inputs.prompts.containers import list_prompts
 from circuit_probe.inputs.prompts.encoding import read_prompts
 from circuit_probe.inputs.prompts.repeats import random_repeats
 from circuit_probe.inputs.prompts.vocabulary import Vocabulary
+from circuit_probe.inputs.tasks.task_encoding import encode_task
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -69,7 +70,7 @@ def test_ids_are_recorded_with_the_start_that_they_have(wired):
         task = cp.Task([first, 1, 2, 1], [first, 3, 2, 1], 2)
         settings = [
             cp.score_heads(wired, task.clean).attrs["settings"],
-            task.encode(Vocabulary(9, None, 0), 9, prepend_bos=None).settings,
+            encode_task(task, Vocabulary(9, None, 0), 9, prepend_bos=None).settings,
         ]
         assert {(s["prepend_bos"], s["bos_token_id"]) for s in settings} == {(bos == 0, bos)}
     with pytest.raises(cp.InputError, match="cannot add a BOS"):
