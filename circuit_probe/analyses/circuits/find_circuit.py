@@ -50,7 +50,8 @@ MAX_EFFORT = 100
 STANDARD_ERRORS = 3
 """The gap must be so many of them above zero, or the search would explain noise."""
 EFFECT_PAIRS = 32
-"""Each edge's exact effect is a run of its own, so it uses only this many of the held-out pairs."""
+"""Each edge's exact effect is a run of its own, so it uses only this many of the held-out pairs;
+or half as many, if they have whole replies."""
 
 _ENOUGH_HELD_OUT = 64
 """Half of the pairs are held out, up to this many. Of a larger task, it is a quarter."""
@@ -138,8 +139,8 @@ class _Search:
         self.split = split = _split(paired, seed)
         self.graph = checked_graph(paired)
         check_gradients(paired)
-        self.few = _some(split.choosing, EFFECT_PAIRS, seed)
-        self.sample = _some(split.held_out, EFFECT_PAIRS, seed)
+        count = EFFECT_PAIRS // 2 if paired.ids.whole else EFFECT_PAIRS
+        self.few, self.sample = (_some(x, count, seed) for x in (split.choosing, split.held_out))
         self.tables: dict[str, pd.DataFrame] = {}
         self.metrics = np.full(len(paired), np.nan)
         """The circuit's, on each pair."""

@@ -127,7 +127,7 @@ def test_held_out_pairs_choose_nothing_and_are_heard_when_they_disagree(wired):
     assert joined(second.edges) == joined(first.edges)
     np.testing.assert_allclose(second.scores["score"], first.scores["score"], atol=0.01)
     second.checks.loc[0, "faithfulness"] = 0.7
-    assert "held-out pairs disagree" in str(second) and "disagree" not in str(first)
+    assert "misses the aim" in str(second) and "misses" not in str(first)
 
 
 @pytest.mark.parametrize("family", ["olmo2", "gptj", "lfm2"])

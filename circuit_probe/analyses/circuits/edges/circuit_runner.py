@@ -37,7 +37,7 @@ from circuit_probe.analyses.patching.pair_batch import PairBatch
 from circuit_probe.engine.runs.edits import SiteEdit, as_hooks
 from circuit_probe.engine.runs.shortcuts import Memory, Shortcut, TokenIndex
 from circuit_probe.engine.sites import Recording, Site
-from circuit_probe.inputs.tasks.task_ids import TaskTokens as TaskTokens
+from circuit_probe.inputs.tasks.task_ids import TaskTokens
 from circuit_probe.models.anatomy.parts import Sublayer
 from circuit_probe.models.hooks.module_io import first_tensor, replaced
 

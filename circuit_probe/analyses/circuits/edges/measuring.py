@@ -16,7 +16,6 @@ from circuit_probe.analyses.circuits.edges.circuit_runner import (
 )
 from circuit_probe.analyses.circuits.edges.edge_checks import check_batch
 from circuit_probe.analyses.circuits.edges.edge_graph import Graph
-from circuit_probe.analyses.circuits.edges.edge_graph import kl_divergence as kl_divergence
 from circuit_probe.analyses.patching.effect_shares import Shares
 from circuit_probe.analyses.patching.nodes import Edges, Flags
 from circuit_probe.analyses.patching.pair_batch import PairBatch

@@ -43,7 +43,8 @@ STEPS = 0.7
 STEP_LIMITS = (30, 200)
 """The number of steps at an effort of 1; and the fewest and the most, whatever the model."""
 PAIRS_A_STEP = 16
-"""With fewer, a step would take nearly as long, since it must read all the weights."""
+"""With fewer, a step would take nearly as long, since it must read all the weights. Pairs with
+whole replies have many more tokens, so a step takes half as many."""
 FASTEST_RATE, TOTAL_RATE = 0.2, 19
 """Adam's learning rate is the total over the number of steps, but no faster than the first. It
 falls to zero over the second half."""
@@ -85,7 +86,8 @@ class Learner:
         self._runners, self._nodes = runners, runners.graph.nodes
         self._weights = (1 / gap, KL_WEIGHT) if objective == "metric" else (0.0, 1.0)
         shuffled = np.random.default_rng(seed).permutation(pairs)
-        parts = np.array_split(shuffled, math.ceil(len(pairs) / PAIRS_A_STEP))
+        size = PAIRS_A_STEP // 2 if runners.paired.ids.whole else PAIRS_A_STEP
+        parts = np.array_split(shuffled, math.ceil(len(pairs) / size))
         self._minibatches = [sorted(part.tolist()) for part in parts]
         self._losses: dict[tuple[int, ...], _PairLoss] = {}
         self._first_scores = self._integrate(pairs)
