@@ -107,14 +107,19 @@ class Learner:
         for step in track(range(n_steps), f"Learning the edges' scores, with seed {seed}"):
             along = (start + step * _GOLDEN) % 1
             size, band = round(smallest * (largest / smallest) ** along), int(along * SIZE_BANDS)
-            mask = ((scores - scores.topk(size).values[-1]) / TEMPERATURE).sigmoid().numpy()
-            mask[mask < FAINTEST_MASK] = 0
+            above = (scores - scores.topk(size).values[-1]) / TEMPERATURE
+            soft = above.sigmoid().numpy()
+            soft[soft < FAINTEST_MASK] = 0
+            # The masks that are run harden, or the scores would come to rely on fractions of edges.
+            # None that has a slope is quite zero, so that it still gets its gradient.
+            hard = (above / max(0.05, 1 - 2 * step / n_steps)).sigmoid().numpy()
+            mask = np.where(soft, hard + 1e-6, 0)
             queue = queue or random.permutation(len(self._minibatches)).tolist()
             pairs = self._minibatches[queue.pop()]
             gradient, miss = self._gradient(pairs, where, mask, mean_miss[band])
             mean_miss[band] += (miss - mean_miss[band]) / 4
             # Raising one score raises the threshold, and so lowers every other mask a little.
-            slope = mask * (1 - mask)
+            slope = soft * (1 - soft)
             scores.grad = torch.from_numpy(slope * (gradient - slope @ gradient / slope.sum()))
             rate = min(FASTEST_RATE, TOTAL_RATE / n_steps)
             adam.param_groups[0]["lr"] = rate * min(1, 2 * (1 - step / n_steps))
