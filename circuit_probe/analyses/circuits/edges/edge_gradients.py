@@ -7,7 +7,6 @@ outputs, and carried back through each head's weights and the norm afterwards.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from circuit_probe.analyses.circuits.edges.edge_graph import Graph, StreamRows, 
 from circuit_probe.analyses.patching.gradients import watch
 from circuit_probe.analyses.patching.nodes import Stage
 from circuit_probe.analyses.patching.pair_batch import PairBatch
+from circuit_probe.engine.runs.head_weights import AttentionWiring
 from circuit_probe.engine.runs.shortcuts import Shortcut, TokenIndex
 from circuit_probe.engine.sites import Recording, Site
 
@@ -81,30 +81,31 @@ def _run_steps(
     objective: Objective | None,
 ) -> tuple[Recording, _AtSteps]:
     """At each step, the streams that the stages read, and the gradients at their inputs."""
-    streams: dict[Site, list[Tensor]] = defaultdict(list)
-    gradients: dict[Site, list[Tensor]] = defaultdict(list)
+    streams = Recording()
+    gradients: _AtSteps = {}
     clean, corrupt = batch.clean.at[graph.first], batch.corrupt.at[graph.first]
 
-    def at_tokens(x: Tensor) -> Float[Tensor, "copy token ..."]:
+    def keep(kept: _AtSteps, steps: slice, site: Site, x: Tensor) -> None:
         found = x.detach().reshape(-1, batch.mask.numel(), *x.shape[2:])[:, tokens.to(x.device)]
-        return found.to(tokens.device, graph.session.trial.dtype)
+        if site not in kept:  # One tensor for all steps, or the allocator would hold their pieces.
+            shape, dtype = (len(fractions), *found.shape[1:]), graph.session.trial.dtype
+            kept[site] = torch.empty(shape, dtype=dtype, device=tokens.device)
+        kept[site][steps] = found
 
-    def keep_stream(site: Site, x: Tensor) -> None:
-        streams[site].append(at_tokens(x))
-
-    def run(along: Fractions) -> None:
+    def run(steps: slice) -> None:
+        along = fractions[steps]
         copies, taps = len(along), Taps()
         leaves: dict[Site, Tensor] = {}
         start = corrupt.lerp(clean, along[..., None, None].to(clean)).flatten(0, 1)
         taps.hooks.append((graph.first, lambda _: start))
-        taps.hooks += [(site, partial(keep_stream, site)) for site in graph.stream_sites()]
+        taps.hooks += [(site, partial(keep, streams, steps, site)) for site in graph.stream_sites()]
         taps.hooks.append((graph.last, partial(watch, leaves, graph.last)))
         for stage in graph.nodes.stages:
             sites = graph.inputs(stage)
             if stage.attends:
-                group = graph.heads(stage).group
-                turns = [head % group for head in range(stage.n_nodes)]
-                graph.split(taps, stage, partial(_watch_each_member, leaves, sites, group), turns)
+                wiring = graph.heads(stage)
+                turns = [head % wiring.group for head in range(stage.n_nodes)]
+                graph.split(taps, stage, partial(_watch_each_turn, leaves, sites, wiring), turns)
             else:
                 taps.hooks.append((sites[0], partial(watch, leaves, sites[0])))
         fresh = batch.fresh(batch.live.expand(copies, -1, -1))
@@ -121,24 +122,20 @@ def _run_steps(
         found = torch.autograd.grad(values, inputs, ones, materialize_grads=True)
         for site, gradient in zip(leaves, found, strict=True):
             by_token = gradient.movedim(0, 2) if site.kind == "projection" else gradient
-            gradients[site].append(at_tokens(by_token))
+            keep(gradients, steps, site, by_token)
 
     # Autograd keeps every layer's activations, so fewer runs are stacked than for patches.
     for some in batch.stacks([4 * len(tokens)] * len(fractions)):
-        run(fractions[some])
-    return Recording(_joined(streams)), _joined(gradients)
+        run(some)
+    return streams, gradients
 
 
-def _joined(parts: dict[Site, list[Tensor]]) -> _AtSteps:
-    """Each site's parts are dropped once joined, so that they are not all held twice."""
-    return {site: torch.cat(parts.pop(site)) for site in list(parts)}
-
-
-def _watch_each_member(
-    leaves: dict[Site, Tensor], sites: list[Site], group: int, part: int, y: Tensor
+def _watch_each_turn(
+    leaves: dict[Site, Tensor], sites: list[Site], wiring: AttentionWiring, part: int, y: Tensor
 ) -> Tensor:
     """Heads that share keys and values each get a copy, so that their gradients stay apart."""
-    leaves[sites[part]] = y.expand(group, *y.shape).requires_grad_()
+    shared = any(wire.projection == part for wire in wiring.wires[1:])
+    leaves[sites[part]] = y.expand(wiring.group if shared else 1, *y.shape).requires_grad_()
     return leaves[sites[part]]
 
 
@@ -164,7 +161,7 @@ def _terms(
     wiring, found, along_stream = graph.heads(stage), [], dot_writes(unit)
     for kind, wire in enumerate(wiring.wires):
         pull = wire.of(gradients[sites[wire.projection]]) / scale[..., None, None]
-        # From here on it is [step, token, head, member, width]. No two heads share a query.
+        # From here on it is [step, token, head, turn, width]. No two heads share a query.
         pull = (pull if kind else pull[:, :, :1]).transpose(2, 3)
         weight = norm.centred(wiring.reader(kind)[0].mT.to(x) * gain)  # [head, width, d_model]
         terms = dot_writes(torch.einsum("nhmw,hwd->hmnd", pull.sum(0), weight).flatten(0, 1))
