@@ -55,7 +55,7 @@ or half as many, if they have whole replies."""
 
 _ENOUGH_HELD_OUT = 64
 """Half of the pairs are held out, up to this many. Of a larger task, it is a quarter."""
-_MOST_LEARNED, _MOST_CHOOSING = 384, 256
+_MOST_LEARNED, _MOST_CHOOSING = 512, 256
 """More pairs than these would cost time, and change little."""
 _FEWEST_CHOOSING = 4
 """If fewer pairs could be spared to choose the size, those that were learned on choose it."""

@@ -4,7 +4,7 @@
 2. Each step draws a size `k`, and some pairs. An edge's mask is `sigmoid((score − τ) / T)`, where
    `τ` is the `k`-th best score.
 3. The loss is how far each pair's output is from its clean output, so pairs that overshoot cannot
-   make up for pairs that fall short. A term is added for a miss that they all share.
+   make up for pairs that fall short. A small term is added for a miss that they all share.
 4. Past the largest size that was drawn, the edges keep the order of their first scores.
 """
 
@@ -39,33 +39,29 @@ Scores = Float[np.ndarray, "edge"]
 # The next two are multiples of that root, which is 180 in GPT-2.
 SIZES = (0.2, 4)
 """The smallest and the largest size that is drawn."""
-STEPS = 0.7
-STEP_LIMITS = (30, 200)
+STEPS = 1.3
+STEP_LIMITS = (30, 400)
 """The number of steps at an effort of 1; and the fewest and the most, whatever the model."""
-PAIRS_A_STEP = 16
-"""With fewer, a step would take nearly as long, since it must read all the weights. Pairs with
-whole replies have many more tokens, so a step takes half as many."""
+PAIRS_A_STEP = 8
+"""With fewer, a step would take nearly as long, since it must read all the weights."""
 FASTEST_RATE, TOTAL_RATE = 0.2, 19
 """Adam's learning rate is the total over the number of steps, but no faster than the first. It
 falls to zero over the second half."""
-TEMPERATURE = 0.3
-"""`T`. Soft masks pass gradients; hard ones are like a circuit."""
+TEMPERATURES = (0.4, 0.2)
+"""`T` at the first step and the last. Soft masks pass gradients; hard ones are like a circuit."""
 DELAY = 0.5
-"""Taken from the score of an edge whose first effect is negative, before learning and after. A part
-of a model mostly falls short of the whole, so the edges that oppose the answer should join late."""
-FLATTERY = 3
-"""The pairs that are learned on flatter a circuit by about so many of their standard errors, so the
-learning aims that much above their clean metric."""
+"""Taken at the end from the score of an edge whose first effect is negative. A circuit mostly falls
+short of the model, above all on new pairs, so the edges that oppose the answer should join late."""
 KL_WEIGHT = 0.5
 """Of the KL divergence in nats, beside the metric's miss as a share of the gap."""
 SMALL_MISS = 0.6
 """Below this share of the gap, a pair's miss counts by its square. Chasing each small miss would
 fit the noise of the pairs that are learned on."""
-MEAN_SLOPE = 0.5
+MEAN_SLOPE = 0.3
 """The most that a miss which all pairs share adds to the slope of a pair's loss, which is up to 1.
 Each pair's own miss is too noisy to show a small common one."""
 SIZE_BANDS = 6
-"""That common miss, and the pairs' spread, are followed for each of this many ranges of size."""
+"""That common miss is followed over the steps, for each of this many ranges of size."""
 
 # Three shortcuts, which only the learning takes.
 FAINTEST_MASK = 0.05
@@ -86,16 +82,14 @@ class Learner:
         self, runners: Runners, pairs: list[int], gap: float, objective: ObjectiveName, seed: int
     ) -> None:
         """`gap` sets the metric's scale, and `seed` deals the pairs into minibatches."""
-        self._runners, self._nodes, self._n_pairs = runners, runners.graph.nodes, len(pairs)
+        self._runners, self._nodes = runners, runners.graph.nodes
         self._weights = (1 / gap, KL_WEIGHT) if objective == "metric" else (0.0, 1.0)
         shuffled = np.random.default_rng(seed).permutation(pairs)
-        size = PAIRS_A_STEP // 2 if runners.paired.ids.whole else PAIRS_A_STEP
-        parts = np.array_split(shuffled, math.ceil(len(pairs) / size))
+        parts = np.array_split(shuffled, math.ceil(len(pairs) / PAIRS_A_STEP))
         self._minibatches = [sorted(part.tolist()) for part in parts]
         self._losses: dict[tuple[int, ...], _PairLoss] = {}
         effects = self._integrate(pairs)
-        self._handicap = DELAY * (effects < 0)
-        self._first_scores = np.log(np.abs(effects) + 1e-12) - self._handicap
+        self._first_scores, self._opposing = np.log(np.abs(effects) + 1e-12), effects < 0
         self._root = math.sqrt(len(self._first_scores))
         self._sizes = np.clip(np.multiply(SIZES, self._root), 1, len(self._first_scores))
 
@@ -108,29 +102,22 @@ class Learner:
         where = np.flatnonzero(self._nodes.edges)[candidates]
         scores = torch.from_numpy(self._first_scores[candidates])
         adam = torch.optim.Adam([scores], betas=(0.8, 0.99), eps=1e-6, foreach=False)
-        mean_miss, spread = np.zeros((2, SIZE_BANDS))
-        queue, start = list[int](), random.random()
+        mean_miss, queue, start = np.zeros(SIZE_BANDS), list[int](), random.random()
         for step in track(range(n_steps), f"Learning the edges' scores, with seed {seed}"):
-            along = (start + step * _GOLDEN) % 1
+            done, along = step / n_steps, (start + step * _GOLDEN) % 1
             size, band = round(smallest * (largest / smallest) ** along), int(along * SIZE_BANDS)
-            above = (scores - scores.topk(size).values[-1]) / TEMPERATURE
-            soft = above.sigmoid().numpy()
-            soft[soft < FAINTEST_MASK] = 0
-            # The masks that are run harden, or the scores would come to rely on fractions of edges.
-            # None that has a slope is quite zero, so that it still gets its gradient.
-            hard = (above / max(0.05, 1 - 2 * step / n_steps)).sigmoid().numpy()
-            mask = np.where(soft, hard + 1e-6, 0)
+            above = scores - scores.topk(size).values[-1]
+            mask = (above / np.interp(done, (0, 1), TEMPERATURES)).sigmoid().numpy()
+            mask[mask < FAINTEST_MASK] = 0
             queue = queue or random.permutation(len(self._minibatches)).tolist()
             pairs = self._minibatches[queue.pop()]
-            aim = min(FLATTERY * spread[band] / math.sqrt(self._n_pairs), 0.2)
-            gradient, misses = self._gradient(pairs, where, mask, aim, mean_miss[band])
-            mean_miss[band] += (misses.mean() - mean_miss[band]) / 4
-            spread[band] += (misses.std() - spread[band]) / 4
+            gradient, miss = self._gradient(pairs, where, mask, mean_miss[band])
+            mean_miss[band] += (miss - mean_miss[band]) / 4
             # Raising one score raises the threshold, and so lowers every other mask a little.
-            slope = soft * (1 - soft)
+            slope = mask * (1 - mask)
             scores.grad = torch.from_numpy(slope * (gradient - slope @ gradient / slope.sum()))
             rate = min(FASTEST_RATE, TOTAL_RATE / n_steps)
-            adam.param_groups[0]["lr"] = rate * min(1, 2 * (1 - step / n_steps))
+            adam.param_groups[0]["lr"] = rate * min(1, 2 * (1 - done))
             adam.step()
         found = self._first_scores.copy()
         found[candidates] = scores.numpy()
@@ -138,16 +125,17 @@ class Learner:
 
     def ranking(self, learned: Sequence[Scores]) -> Scores:
         """The mean of some seeds' scores for the best edges, and below those the first scores."""
-        mean, found = np.mean(learned, 0) - self._handicap, self._first_scores.copy()
+        delay = DELAY * self._opposing
+        mean, found = np.mean(learned, 0) - delay, self._first_scores - delay
         best = np.argsort(-mean, kind="stable")[: round(self._sizes[1])]
         found -= found.max() - mean[best].min() + 1
         found[best] = mean[best]
         return found
 
     def _gradient(
-        self, pairs: list[int], where: np.ndarray, mask: np.ndarray, aim: float, mean_miss: float
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Of these pairs' mean loss, by each candidate's mask; and how far each misses the aim.
+        self, pairs: list[int], where: np.ndarray, mask: np.ndarray, mean_miss: float
+    ) -> tuple[np.ndarray, float]:
+        """Of these pairs' mean loss, by each candidate's mask; and their mean miss.
 
         `where` has the candidates' flat indices. `mean_miss` is from earlier steps of a like size.
         """
@@ -158,7 +146,7 @@ class Learner:
             run = runner.run(dense, gradients=True)
             with torch.enable_grad():
                 miss, kl = self._losses[tuple(runner.indices)](run.final)
-                miss = self._weights[0] * miss - aim
+                miss = self._weights[0] * miss
                 own = F.smooth_l1_loss(
                     miss, torch.zeros_like(miss), reduction="none", beta=SMALL_MISS
                 )
@@ -166,7 +154,7 @@ class Learner:
             (pull,) = torch.autograd.grad(loss, run.final, torch.ones_like(loss))
             total[run.mask != 0] += runner.mask_gradient(run, pull).sum(1).cpu().numpy()
             misses += runner.metric.finite(torch.stack([miss, kl]))[0].tolist()
-        return total.flat[where] / len(pairs), np.array(misses)
+        return total.flat[where] / len(pairs), float(np.mean(misses))
 
     def _integrate(self, pairs: list[int]) -> Float[np.ndarray, "edge"]:
         """Each edge's effect. The gradients also show which tokens the learning can pass over.
