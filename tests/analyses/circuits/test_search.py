@@ -56,7 +56,7 @@ def test_the_wired_circuit_is_found_whole_and_alone(wired_circuit):
 def test_the_toys_previous_token_head_feeds_the_keys_of_its_induction_head(toy):
     _, _, circuit = toy
     assert {"embed→L0H5.v", "L0H5→L1H2.k", "L1H2→logits"} <= joined(circuit.edges)
-    assert len(circuit.edges) <= 12 and circuit.curve["faithfulness"].iloc[0] < 0.7
+    assert len(circuit.edges) <= 11 and circuit.curve["faithfulness"].iloc[0] < 0.7
     roles = circuit.nodes.set_index("label")["role"]
     assert (roles["L0H5"], roles["L1H2"]) == ("previous_token", "induction")
 
