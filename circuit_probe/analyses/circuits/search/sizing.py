@@ -6,7 +6,7 @@ A size's *miss* is how far its faithfulness is from 1, on either side.
 1. The first size whose miss is allowed, with a standard error to spare, is taken.
 2. Waiting for that margin could end at ten times the size, through noise alone. So once a size is
    within a standard error of being allowed, only those up to half as large again are tried. If
-   none has the margin, the one with the least miss is taken.
+   none has the margin, the first whose miss is allowed is taken, or else the nearest.
 """
 
 from __future__ import annotations
@@ -65,7 +65,7 @@ def first_that_will_do(
             return size
         # With few pairs the error is so large that it would excuse any circuit.
         if miss - min(sem, allowed / 2) <= allowed:
-            near[size] = miss
+            near[size] = max(miss, allowed)
     return min(near, key=near.__getitem__, default=None)
 
 
