@@ -188,12 +188,6 @@ class Task:
             return None
         return hashlib.sha256(json.dumps(self.arguments(), sort_keys=True).encode()).hexdigest()
 
-    def encode(self, vocabulary: Any, n_ctx: int | None, *, prepend_bos: bool | None) -> Any:
-        """Turn the task into one model's ids."""
-        from circuit_probe.inputs.tasks.task_encoding import encode_task
-
-        return encode_task(self, vocabulary, n_ctx, prepend_bos)
-
     def arguments(self) -> dict[str, Any]:
         """List what the task was made from, to store it or to make one like it.
 
