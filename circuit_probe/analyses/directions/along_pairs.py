@@ -46,7 +46,7 @@ class PairRuns:
         rank = ranks([(clean.tobytes(), corrupt.tobytes()) for clean, corrupt in twins])
         is_clean = np.arange(2 * len(paired)) < len(paired)
         self.samples = Samples(is_clean, np.tile(paired.groups, 2), np.tile(rank, 2))
-        answers = ranks(list(map(tuple, ids.answers or [()] * len(paired))))
+        answers = ranks(list(map(tuple, ids.answers or [[]] * len(paired))))
         kinds = np.where(np.bincount(answers)[answers] > 1, answers, -1)  # Lone answers are one.
         self.halves = self.samples.split(2, session.options.seed, np.tile(kinds, 2))
         if not self.halves.any():

@@ -44,7 +44,7 @@ class SetRuns:
         self._measure, self._tokens = self._likeness, dict[str, list[int]]()
         if answers is not None:
             self._tokens = {"answers": self._ids(answers), "wrong": self._ids(wrong)}
-            self._measure = partial(_answers_lead, *self._tokens.values())
+            self._measure = partial(_answers_lead, self._tokens["answers"], self._tokens["wrong"])
         elif wrong is not None:
             raise InputError("wrong needs answers, the tokens that the first set should favour.")
         chosen = read_positions("end" if positions is None else positions)

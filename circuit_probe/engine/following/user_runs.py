@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from circuit_probe.engine.open_blocks import OpenBlock, Watched, open_edit_notes, watched
+from circuit_probe.engine.open_blocks import OpenBlock, Watched, watched
 from circuit_probe.engine.options import Options
 from circuit_probe.engine.runs.entry import in_session, uncompiled
 from circuit_probe.engine.runs.feature_sites import spliced
@@ -19,18 +19,13 @@ from circuit_probe.engine.runs.session import Session
 from circuit_probe.engine.sites import Args, Kwargs, Recording, Site, in_attention, tap_port
 from circuit_probe.engine.user_calls import UserCalls, in_backward
 from circuit_probe.errors import InputError, UnsupportedModelError
-from circuit_probe.models.adapters.base import Adapter, CallReader
+from circuit_probe.models.adapters.base import CallReader
 from circuit_probe.models.adapters.plain import PlainAdapter
 from circuit_probe.models.anatomy.find_attention import remembered
 from circuit_probe.models.anatomy.trial_run import differ
 from circuit_probe.models.hooks.attention_hooks import Hook
 from circuit_probe.models.hooks.changes import Changes, Forward, editing, this_thread, unwatched
 from circuit_probe.models.hooks.module_io import first_tensor, input_of, replaced
-
-
-def ablations_of(adapter: Adapter) -> list[dict[str, Any]]:
-    """The `cp.ablated` blocks that are open on this model."""
-    return open_edit_notes(adapter).get("ablated", [])
 
 
 @contextmanager
