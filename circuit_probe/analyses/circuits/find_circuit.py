@@ -155,8 +155,8 @@ class _Search:
     ) -> str:
         """Fill in the tables. If there is no circuit of at most `limit` edges, say why."""
         paired, held_out, nodes = self.paired, self.split.held_out, self.graph.nodes
-        # A few pairs mostly show that the model does the task, and the rest are run when needed.
-        if self._why_no_search(self.few) and (why_none := self._why_no_search()):
+        # Some pairs mostly show that the model does the task, and the rest are run when needed.
+        if self._why_no_search(self.split.choosing) and (why_none := self._why_no_search()):
             return why_none
         ranking, *of_seeds = self._learn(objective, effort, seeds)
         sizes = joining_sizes(nodes, ranking)
@@ -192,7 +192,7 @@ class _Search:
     def _learn(self, objective: ObjectiveName, effort: float, seeds: list[int]) -> list[Scores]:
         """The ranking by all seeds together; and then, if there are several, by each."""
         paired = self.paired
-        gap = np.abs(paired.clean - paired.corrupt)[self.few].mean() or 1
+        gap = np.abs(paired.clean - paired.corrupt)[self.split.choosing].mean() or 1
         runners = Runners(self.graph, paired)
         learner = Learner(runners, self.split.learning, gap, objective, self.seed)
         learned = [learner.learn(effort, seed) for seed in seeds]

@@ -216,10 +216,11 @@ def test_learning_mends_a_ranking_that_starts_wrong(toy, objective, monkeypatch)
     integrate = Learner._integrate
 
     def misled(self, pairs):
-        scores = np.abs(integrate(self, pairs))
+        effects, tokens = integrate(self, pairs)
+        scores = np.abs(effects)
         start = np.where(scores > np.sort(scores)[-30], 0.0, -2.0)
         start[np.argsort(scores)[-30:-20]] = 0.5
-        return np.exp(start)
+        return np.exp(start), tokens
 
     monkeypatch.setattr(Learner, "_integrate", misled)
     circuit = cp.find_circuit(model, task, objective=objective)

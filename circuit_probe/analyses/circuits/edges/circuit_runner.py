@@ -22,7 +22,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from circuit_probe.analyses.circuits.edges.edge_graph import (
@@ -44,8 +44,6 @@ from circuit_probe.models.hooks.module_io import first_tensor, replaced
 EdgeMask = Float[np.ndarray, "target source"] | Edges
 EdgePositions = Mapping[tuple[int, int], TaskTokens]
 """By target and source, the only tokens at which an edge is kept."""
-Depths = Int[np.ndarray, "row pos"]
-"""How far into the model each token matters: 0 nowhere, 1 in the embedding, 2 in a stage too…"""
 _Sources = Bool[np.ndarray, "source"]
 
 _DENSE = 12
@@ -60,7 +58,7 @@ class MaskedRun:
     """Without the edges that can carry nothing to the logits."""
     only_at: EdgePositions
     writes: dict[int, StreamRows]
-    """By source, its write minus the base run's: at the runner's first so many tokens."""
+    """By source, its write minus the base run's: at all of the runner's tokens, or the reads."""
     buffer: Float[Tensor, "slot token d_model"] | None = None
     """The same writes as one tensor, for a mask with so many edges that a product is faster."""
     slots: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
@@ -89,20 +87,18 @@ class CircuitRunner:
             base = batch.side(base.tokens, [*graph.sites(), *graph.input_sites()], as_hooks(edits))
         # The reads come first, since late nodes are often needed only there.
         parts = (batch.read_at, differing & ~batch.read_at)
-        self._order = np.concatenate([np.flatnonzero(part) for part in parts])
+        order = np.concatenate([np.flatnonzero(part) for part in parts])
         self._n_reads = int(batch.read_at.sum())
-        row, column = np.divmod(self._order, differing.shape[1])
+        row, column = np.divmod(order, differing.shape[1])
         self.pair, self.position = batch.pairs[row], column + batch.offset
         """For each of its tokens, the pair's number in the task, and the index in its prompt."""
-        self.tokens: TokenIndex = torch.from_numpy(self._order).to(self.session.device)
+        self.tokens: TokenIndex = torch.from_numpy(order).to(self.session.device)
         rows, reads = partial(graph.rows, tokens=self.tokens), self.tokens[: self._n_reads]
         self.clean_final = graph.rows(batch.clean.at[graph.last], reads)
         self.base_final = graph.rows(base.at[graph.last], reads)
         self._embed = rows(batch.clean.at[graph.first]) - rows(base.at[graph.first])
         self._streams = {s: graph.stream(base.at, s, self.tokens) for s in self.nodes.stages}
         self._outputs = {s: rows(base.at[s.site]) for s in self.nodes.stages}
-        self._widths = dict.fromkeys(self.nodes.stages, len(self.tokens))
-        """A stage is computed for at most its first so many tokens."""
         self._inputs = Recording({site: base.at[site] for site in graph.input_sites()})
         self._ids, self._memory = base.tokens, _shapes_only(base.memory)
 
@@ -114,20 +110,14 @@ class CircuitRunner:
         held = (self._streams, self._outputs, self._inputs)
         return sum(x.numel() * x.element_size() for each in held for x in each.values())
 
-    def narrowed(self, depths: Depths) -> CircuitRunner:
-        """A faster runner, in which each token leaves its base values only to its depth."""
-        depth = depths.ravel()[self._order]
-        depth[: self._n_reads] = len(self.nodes.stages) + 1
-        order = np.argsort(-depth, kind="stable")[: np.count_nonzero(depth)]
-        other, kept = copy.copy(self), torch.from_numpy(order)
-        other.pair, other.position = self.pair[order], self.position[order]
+    def narrowed(self, tokens: TaskTokens) -> CircuitRunner:
+        """A faster runner, in which only these tokens and the reads can leave their base values."""
+        wanted = tokens[self.pair, self.position] | (np.arange(len(self.pair)) < self._n_reads)
+        other, kept = copy.copy(self), torch.from_numpy(np.flatnonzero(wanted))
+        other.pair, other.position = self.pair[wanted], self.position[wanted]
         other.tokens, other._embed = self.tokens[kept], self._embed[kept]
-        other._widths = {s: int((depth > i).sum()) for i, s in enumerate(self.nodes.stages, 1)}
-        other._outputs = {s: self._outputs[s][kept[:n]] for s, n in other._widths.items()}
-        other._streams = {
-            s: self._streams[s][kept[: n if s.sublayer.kind == "mlp" else None]]
-            for s, n in other._widths.items()
-        }
+        other._streams = {stage: x[kept] for stage, x in self._streams.items()}
+        other._outputs = {stage: x[kept] for stage, x in self._outputs.items()}
         return other
 
     def run(
@@ -151,7 +141,7 @@ class CircuitRunner:
         taps, n_tokens = Taps(), {}
         for stage in self.nodes.stages:
             if nodes := np.flatnonzero(computed[stage.sources]).tolist():
-                n = self._widths[stage] if everywhere[stage.sources][nodes].any() else self._n_reads
+                n = len(self.tokens) if everywhere[stage.sources][nodes].any() else self._n_reads
                 n_tokens[stage.sublayer] = n
                 has_input = edges[stage.targets].any(1).reshape(stage.n_inputs, -1)
                 fed = [[i for i in nodes if row[i] or not stage.attends] for row in has_input]
@@ -196,11 +186,10 @@ class CircuitRunner:
 
         def pass_back(targets: list[int], gradients: Float[Tensor, "target token d_model"]) -> None:
             for target, gradient in zip(targets, gradients, strict=True):
-                first = int(np.searchsorted(edge_targets, target))
+                first, n = int(np.searchsorted(edge_targets, target)), len(gradient)
                 for edge, source in enumerate(np.flatnonzero(run.mask[target]).tolist(), first):
-                    n = min(len(gradient), len(pulls[source]))
-                    torch.linalg.vecdot(gradient[:n], run.writes[source][:n], out=found[edge, :n])
-                    pulls[source][:n].add_(gradient[:n], alpha=float(run.mask[target, source]))
+                    torch.linalg.vecdot(gradient, run.writes[source][:n], out=found[edge, :n])
+                    pulls[source][:n].add_(gradient, alpha=float(run.mask[target, source]))
 
         pass_back([len(run.mask) - 1], pull[None])
         for stage in reversed(list(run.outputs)):
@@ -242,9 +231,9 @@ class CircuitRunner:
             for source in np.flatnonzero(run.mask[target]).tolist():
                 write = run.writes[source][:n]
                 if (kept := run.only_at.get((target, source))) is not None:
-                    here = kept[self.pair, self.position, None][: len(write)]
+                    here = kept[self.pair[:n], self.position[:n], None]
                     write = write * torch.from_numpy(here).to(write.device)
-                x[: len(write)].add_(write, alpha=float(run.mask[target, source]))
+                x.add_(write, alpha=float(run.mask[target, source]))
         return inputs
 
     def _keep_writes(

@@ -9,11 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from circuit_probe.analyses.circuits.edges.circuit_runner import (
-    CircuitRunner,
-    Depths,
-    EdgePositions,
-)
+from circuit_probe.analyses.circuits.edges.circuit_runner import CircuitRunner, EdgePositions
 from circuit_probe.analyses.circuits.edges.edge_checks import check_batch
 from circuit_probe.analyses.circuits.edges.edge_graph import Graph
 from circuit_probe.analyses.patching.effect_shares import Shares
@@ -33,7 +29,7 @@ class Runners:
         """The pairs of `apart` will also be run alone, so they share no batch with others."""
         self.graph, self.paired, self._apart = graph, paired, set(apart)
         self._kept: dict[tuple[int, ...], CircuitRunner] = {}
-        self._depths: dict[tuple[int, ...], Depths | None] = {}
+        self._checked: set[int] = set()
         self._room = _SHARE_OF_ROOM * paired.session.room.bytes
 
     def plan(self, pairs: list[int]) -> list[list[int]]:
@@ -42,8 +38,8 @@ class Runners:
 
     def of(self, pairs: list[int]) -> Iterator[CircuitRunner]:
         for indices in self.plan(pairs):
-            kept, depths = self._kept.get(tuple(indices)), self._depths.get(tuple(indices))
-            yield self.keep(self.batch(indices), depths) if kept is None else kept
+            kept = self._kept.get(tuple(indices))
+            yield self.keep(self.batch(indices)) if kept is None else kept
 
     def forget(self) -> None:
         """Free the runners that are kept, and keep no more."""
@@ -52,14 +48,13 @@ class Runners:
     def batch(self, indices: list[int]) -> PairBatch:
         sites = [*self.graph.sites(), *self.graph.input_sites()]
         batch = PairBatch(self.paired, indices, sites, skip_start=True)
-        if tuple(indices) not in self._depths:  # Otherwise it has been checked.
+        if not self._checked.issuperset(indices):
             check_batch(self.graph, batch)
+            self._checked.update(indices)
         return batch
 
-    def keep(self, batch: PairBatch, depths: Depths | None = None) -> CircuitRunner:
-        """With `depths`, this batch's runner is always `narrowed` to them, and so is not exact."""
-        runner, self._depths[tuple(batch.indices)] = CircuitRunner(self.graph, batch), depths
-        runner = runner if depths is None else runner.narrowed(depths)
+    def keep(self, batch: PairBatch) -> CircuitRunner:
+        runner = CircuitRunner(self.graph, batch)
         if runner.n_bytes <= self._room:
             self._room -= runner.n_bytes
             self._kept[tuple(batch.indices)] = runner

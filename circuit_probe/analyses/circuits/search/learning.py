@@ -1,11 +1,12 @@
 """Learning a score for every edge, so that the best `k` edges are a good circuit for every `k`.
 
 1. Integrated gradients give the first scores, which are the logarithms of the edges' effects.
-2. Each step draws a size `k`, and some pairs. An edge's mask is `sigmoid((score − τ) / T)`, where
-   `τ` is the `k`-th best score.
+2. Each step draws a size `k`, and a few pairs. An edge's mask is `sigmoid((score − τ) / T)`, with
+   the threshold `τ` set so that the masks sum to `k`.
 3. The loss is how far each pair's output is from its clean output, so pairs that overshoot cannot
    make up for pairs that fall short. A small term is added for a miss that they all share.
-4. Past the largest size that was drawn, the edges keep the order of their first scores.
+4. Only the best few hundred edges keep their learned order. The rest follow their first scores,
+   which make better large circuits.
 """
 
 from __future__ import annotations
@@ -22,12 +23,11 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_probe.analyses.circuits.edges.circuit_runner import Depths
 from circuit_probe.analyses.circuits.edges.edge_gradients import estimate_effects
 from circuit_probe.analyses.circuits.edges.edge_graph import Graph, StreamRows, kl_divergence
 from circuit_probe.analyses.circuits.edges.measuring import Runners
-from circuit_probe.analyses.patching.nodes import Nodes
 from circuit_probe.analyses.patching.pair_batch import PairBatch
+from circuit_probe.inputs.tasks.task_ids import TaskTokens
 from circuit_probe.models.anatomy.read_weights import Affine
 from circuit_probe.progress import track
 
@@ -36,9 +36,13 @@ Scores = Float[np.ndarray, "edge"]
 """For each edge of `Nodes.edges.nonzero()`."""
 
 # Circuits, and the work of finding them, grow about as the root of the number of a model's edges.
-# The next two are multiples of that root, which is 180 in GPT-2.
-SIZES = (0.2, 4)
+# The next four are multiples of that root, which is 180 in GPT-2.
+CANDIDATES = 36
+"""How many edges are learned."""
+SIZES = (0.2, 9)
 """The smallest and the largest size that is drawn."""
+TRUSTED = 4
+"""How many edges keep their learned order."""
 STEPS = 1.3
 STEP_LIMITS = (30, 400)
 """The number of steps at an effort of 1; and the fewest and the most, whatever the model."""
@@ -47,11 +51,13 @@ PAIRS_A_STEP = 8
 FASTEST_RATE, TOTAL_RATE = 0.2, 19
 """Adam's learning rate is the total over the number of steps, but no faster than the first. It
 falls to zero over the second half."""
-TEMPERATURES = (0.4, 0.2)
+TEMPERATURES = (0.5, 0.2)
 """`T` at the first step and the last. Soft masks pass gradients; hard ones are like a circuit."""
+SIZE_SPREAD = ((0, 0.75, 1), (0, 0.55, 1))
+"""Of the sizes' range on a log scale, the lower 55% gets three steps in four: people read those."""
 DELAY = 0.5
-"""Taken at the end from the score of an edge whose first effect is negative. A circuit mostly falls
-short of the model, above all on new pairs, so the edges that oppose the answer should join late."""
+"""Taken from a first score if the effect is negative, when those rank the remaining edges. A large
+circuit mostly falls short of the model, so the edges that oppose the answer should join late."""
 KL_WEIGHT = 0.5
 """Of the KL divergence in nats, beside the metric's miss as a share of the gap."""
 SMALL_MISS = 0.6
@@ -68,8 +74,8 @@ FAINTEST_MASK = 0.05
 """A mask below this is taken as zero, so that most nodes need not be computed."""
 LIKELY_TOKENS = 2048
 """Only so many logits of a batch are computed. They hold nearly all probability."""
-IDLE = 0.03
-"""The nodes and tokens that carry this share of all effects keep their corrupt values."""
+IDLE_TOKENS = 0.03
+"""The tokens that carry this share of all effects keep their corrupt values."""
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 """Its multiples, modulo 1, cover the unit interval more evenly than random numbers do."""
@@ -88,26 +94,27 @@ class Learner:
         parts = np.array_split(shuffled, math.ceil(len(pairs) / PAIRS_A_STEP))
         self._minibatches = [sorted(part.tolist()) for part in parts]
         self._losses: dict[tuple[int, ...], _PairLoss] = {}
-        effects = self._integrate(pairs)
+        effects, self._busy_tokens = self._integrate(pairs)
         self._first_scores, self._opposing = np.log(np.abs(effects) + 1e-12), effects < 0
         self._root = math.sqrt(len(self._first_scores))
-        self._sizes = np.clip(np.multiply(SIZES, self._root), 1, len(self._first_scores))
 
     def learn(self, effort: float, seed: int) -> Scores:
         """The seed sets the order of the minibatches and of the sizes."""
-        (smallest, largest), random = self._sizes, np.random.default_rng(seed)
-        n_steps = math.ceil(effort * np.clip(STEPS * self._root, *STEP_LIMITS))
-        # Edges far below the largest size would never get a mask.
-        candidates = np.argsort(-self._first_scores, kind="stable")[: round(10 * largest)]
+        order = np.argsort(-self._first_scores, kind="stable")
+        candidates = order[: round(CANDIDATES * self._root)]
+        smallest, largest = np.clip(np.multiply(SIZES, self._root), 1, max(1, len(candidates) / 2))
+        n_steps = max(1, round(effort * np.clip(STEPS * self._root, *STEP_LIMITS)))
+        random = np.random.default_rng(seed)
+        random.permutation(sum(map(len, self._minibatches)))  # These draws dealt the minibatches.
         where = np.flatnonzero(self._nodes.edges)[candidates]
         scores = torch.from_numpy(self._first_scores[candidates])
         adam = torch.optim.Adam([scores], betas=(0.8, 0.99), eps=1e-6, foreach=False)
-        mean_miss, queue, start = np.zeros(SIZE_BANDS), list[int](), random.random()
+        mean_miss, queue = np.zeros(SIZE_BANDS), list[int]()
         for step in track(range(n_steps), f"Learning the edges' scores, with seed {seed}"):
-            done, along = step / n_steps, (start + step * _GOLDEN) % 1
-            size, band = round(smallest * (largest / smallest) ** along), int(along * SIZE_BANDS)
-            above = scores - scores.topk(size).values[-1]
-            mask = (above / np.interp(done, (0, 1), TEMPERATURES)).sigmoid().numpy()
+            along = np.interp((seed * n_steps + step) * _GOLDEN % 1, *SIZE_SPREAD)
+            size, band = smallest * (largest / smallest) ** along, int(along * SIZE_BANDS)
+            done = step / n_steps
+            mask = _soft_top(scores.numpy() / np.interp(done, (0, 1), TEMPERATURES), size)
             mask[mask < FAINTEST_MASK] = 0
             queue = queue or random.permutation(len(self._minibatches)).tolist()
             pairs = self._minibatches[queue.pop()]
@@ -115,7 +122,8 @@ class Learner:
             mean_miss[band] += (miss - mean_miss[band]) / 4
             # Raising one score raises the threshold, and so lowers every other mask a little.
             slope = mask * (1 - mask)
-            scores.grad = torch.from_numpy(slope * (gradient - slope @ gradient / slope.sum()))
+            gradient -= slope @ gradient / (slope.sum() + 1e-12)
+            scores.grad = torch.from_numpy(slope * gradient)
             rate = min(FASTEST_RATE, TOTAL_RATE / n_steps)
             adam.param_groups[0]["lr"] = rate * min(1, 2 * (1 - done))
             adam.step()
@@ -125,9 +133,8 @@ class Learner:
 
     def ranking(self, learned: Sequence[Scores]) -> Scores:
         """The mean of some seeds' scores for the best edges, and below those the first scores."""
-        delay = DELAY * self._opposing
-        mean, found = np.mean(learned, 0) - delay, self._first_scores - delay
-        best = np.argsort(-mean, kind="stable")[: round(self._sizes[1])]
+        mean, found = np.mean(learned, 0), self._first_scores - DELAY * self._opposing
+        best = np.argsort(-mean, kind="stable")[: round(TRUSTED * self._root)]
         found -= found.max() - mean[best].min() + 1
         found[best] = mean[best]
         return found
@@ -142,7 +149,8 @@ class Learner:
         dense, total = np.zeros((2, *self._nodes.edges.shape), np.float32)
         dense.flat[where], misses = mask, []
         mean_slope = MEAN_SLOPE * float(np.clip(10 * mean_miss, -1, 1))
-        for runner in self._runners.of(pairs):
+        for whole in self._runners.of(pairs):
+            runner = whole.narrowed(self._busy_tokens)
             run = runner.run(dense, gradients=True)
             with torch.enable_grad():
                 miss, kl = self._losses[tuple(runner.indices)](run.final)
@@ -156,8 +164,8 @@ class Learner:
             misses += runner.metric.finite(torch.stack([miss, kl]))[0].tolist()
         return total.flat[where] / len(pairs), float(np.mean(misses))
 
-    def _integrate(self, pairs: list[int]) -> Float[np.ndarray, "edge"]:
-        """Each edge's effect. The gradients also show which tokens the learning can pass over.
+    def _integrate(self, pairs: list[int]) -> tuple[Float[np.ndarray, "edge"], TaskTokens]:
+        """Each edge's effect, and the tokens that matter to those.
 
         Each pair takes its gradients at its own points of the path, so that with many pairs one
         point each is enough.
@@ -167,6 +175,7 @@ class Learner:
         offsets = np.zeros(len(runners.paired))
         offsets[pairs] = np.arange(len(pairs)) * _GOLDEN % 1
         effects = np.zeros(int(edges.sum()))
+        by_token = np.zeros((len(runners.paired), runners.paired.lengths.max()))
         plan = [indices for part in self._minibatches for indices in runners.plan(part)]
         for indices in track(plan, "Estimating every edge"):
             batch = runners.batch(indices)
@@ -179,9 +188,12 @@ class Learner:
             fractions = (np.arange(n_points)[:, None] + offsets[indices]) / n_points
             found = estimate_effects(runners.graph, batch, torch.from_numpy(fractions), objective)
             effects += batch.metric.finite(found.edges[edges]).sum(1).numpy() / len(pairs)
-            runners.keep(batch, _depths(self._nodes, found.nodes.abs().cpu().numpy()))
+            row, column = batch.mask.numpy().nonzero()
+            sizes = found.nodes.abs().sum(0).cpu().numpy()[row, column]
+            np.add.at(by_token, (batch.pairs[row], column + batch.offset), sizes)
+            runners.keep(batch)
             del batch, found
-        return effects
+        return effects, _busy(by_token)
 
 
 class _PairLoss:
@@ -228,16 +240,20 @@ class _PairLoss:
         return torch.cat([logits[:, self._ids], rest], 1)
 
 
-def _depths(nodes: Nodes, effects: Float[np.ndarray, "source row pos"]) -> Depths:
-    """How deep each token must be computed, so that all but `IDLE` of a row's effects are."""
-    by_stage = np.add.reduceat(effects, [0, *(stage.sources.start for stage in nodes.stages)])
-    shares = by_stage / (by_stage.sum((0, 2), keepdims=True) + 1e-30)
-    # One estimate can miss a token, so the other rows' tokens of that index count too.
-    shares = (shares + shares.mean(1, keepdims=True)).swapaxes(0, 1) / 2
-    onward = shares[:, ::-1].cumsum(1)[:, ::-1]
-    depths = []
-    for own, later in zip(shares, onward, strict=True):
-        order = np.argsort(later, axis=None)
-        n_idle = np.searchsorted(own.flat[order].cumsum()[:-1], IDLE)
-        depths.append((later >= later.flat[order[n_idle]]).sum(0))
-    return np.stack(depths)
+def _busy(effects: Float[np.ndarray, "pair pos"]) -> TaskTokens:
+    """All but each pair's idlest tokens. One estimate can miss a token, so its index counts too."""
+    shares = effects / (effects.sum(1, keepdims=True) + 1e-30)
+    shares = (shares + shares.sum(0) / max(shares.sum(), 1)) / 2
+    ascending = np.sort(shares, axis=1)
+    n_idle = (ascending.cumsum(1) < IDLE_TOKENS).sum(1, keepdims=True).clip(max=shares.shape[1] - 1)
+    return shares >= np.take_along_axis(ascending, n_idle, 1)
+
+
+def _soft_top(logits: np.ndarray, size: float) -> np.ndarray:
+    """`sigmoid(logits − threshold)`, with the threshold at which they sum to `size`."""
+    low, high = logits.min() - 20, logits.max() + 20
+    for _ in range(24):
+        threshold = (low + high) / 2
+        mask = (1 + np.tanh((logits - threshold) / 2)) / 2
+        low, high = (threshold, high) if mask.sum() > size else (low, threshold)
+    return mask
