@@ -64,7 +64,7 @@ def first_that_will_do(
         if miss + sem <= allowed:
             return size
         # With few pairs the error is so large that it would excuse any circuit.
-        if miss - min(sem, allowed / 2) <= allowed:
+        if miss - min(sem, allowed) <= allowed:
             near[size] = max(miss, allowed)
     return min(near, key=near.__getitem__, default=None)
 
