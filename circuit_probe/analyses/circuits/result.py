@@ -14,8 +14,6 @@ from torch import Tensor
 from circuit_probe.analyses.circuits.account.grouping import MINOR
 from circuit_probe.analyses.circuits.account.version_1 import retell
 from circuit_probe.analyses.circuits.account.words import SPANS, position_words, some
-from circuit_probe.analyses.circuits.account.words import UNNAMED as UNNAMED
-from circuit_probe.analyses.circuits.account.words import split_positions as split_positions
 from circuit_probe.analyses.circuits.mib_graph import to_mib_graph
 from circuit_probe.analyses.results import Result, counted, two_places
 from circuit_probe.errors import InputError, check_choice, check_integer

@@ -9,8 +9,9 @@ from typing import cast
 import numpy as np
 import pandas as pd
 
+from circuit_probe.analyses.circuits.account.words import UNNAMED, split_positions
 from circuit_probe.analyses.circuits.find_circuit import find_circuit
-from circuit_probe.analyses.circuits.result import UNNAMED, Circuit, split_positions
+from circuit_probe.analyses.circuits.result import Circuit
 from circuit_probe.analyses.patching.activation_patching import patch
 from circuit_probe.analyses.patching.pair_batch import PairBatch
 from circuit_probe.analyses.patching.paired_task import PairedTask
