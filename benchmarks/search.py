@@ -1,7 +1,6 @@
 """`find_circuit` on real models: how good its circuits are on fresh pairs, and what they cost.
 
-The search was tuned on `ioi` and `greater_than` in GPT-2, on `smollm2` and on the toys. `chat`,
-`seeds` and `other_tasks` were not.
+The search was tuned on `ioi` and `greater_than` in GPT-2, and on the toys. The others were not.
 """
 
 from __future__ import annotations

@@ -49,9 +49,9 @@ DEFAULT_SIZE, MAX_SIZE = 4096, 20_000
 MAX_EFFORT = 100
 STANDARD_ERRORS = 3
 """The gap must be so many of them above zero, or the search would explain noise."""
-EFFECT_PAIRS = 32
-"""Each edge's exact effect is a run of its own, so it uses only this many of the held-out pairs;
-or half as many, if they have whole replies."""
+FEW_PAIRS = 32
+"""Each edge's exact effect is a run of its own, so it uses at most this many held-out pairs: three
+quarters as many if there are more to draw from, and half as many if they have whole replies."""
 
 _ENOUGH_HELD_OUT = 64
 """Half of the pairs are held out, up to this many. Of a larger task, it is a quarter."""
@@ -87,7 +87,8 @@ def find_circuit(
         model: A live model, or whatever `cp.load` takes.
         task: A `Task`, its file, or the name of a built-in one, of which enough pairs are drawn.
         faithfulness: How much of the gap to keep. The circuit is the smallest found that is within
-            `1 − faithfulness` of 1, on either side.
+            `1 − faithfulness` of 1, on either side, as far as pairs that were not learned on
+            can tell.
         max_edges: The most edges that it may have; 4,096 if left out.
         objective: What the search makes right on each pair. `"metric"` is the task's metric, and
             the rest of the prediction too. `"kl"` is the whole prediction alone.
@@ -139,8 +140,11 @@ class _Search:
         self.split = split = _split(paired, seed)
         self.graph = checked_graph(paired)
         check_gradients(paired)
-        count = EFFECT_PAIRS // 2 if paired.ids.whole else EFFECT_PAIRS
-        self.few, self.sample = (_some(x, count, seed) for x in (split.choosing, split.held_out))
+        count = FEW_PAIRS // 2 if paired.ids.whole else FEW_PAIRS
+        self.few = _some(split.choosing, count, seed)
+        if len(split.held_out) > FEW_PAIRS:
+            count = min(count, FEW_PAIRS * 3 // 4)
+        self.sample = _some(split.held_out, count, seed)
         self.tables: dict[str, pd.DataFrame] = {}
         self.metrics = np.full(len(paired), np.nan)
         """The circuit's, on each pair."""

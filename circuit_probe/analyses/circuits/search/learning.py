@@ -55,7 +55,7 @@ TEMPERATURES = (0.5, 0.2)
 """`T` at the first step and the last. Soft masks pass gradients; hard ones are like a circuit."""
 SIZE_SPREAD = ((0, 0.75, 1), (0, 0.55, 1))
 """Of the sizes' range on a log scale, the lower 55% gets three steps in four: people read those."""
-DELAY = 0.5
+DELAY = 0.3
 """Taken from a first score if the effect is negative, when those rank the remaining edges. A large
 circuit mostly falls short of the model, so the edges that oppose the answer should join late."""
 KL_WEIGHT = 0.5
