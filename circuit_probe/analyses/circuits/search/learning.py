@@ -50,7 +50,7 @@ PAIRS_A_STEP = 8
 """With fewer, a step would take nearly as long, since it must read all the weights."""
 FASTEST_RATE, TOTAL_RATE = 0.2, 19
 """Adam's learning rate is the total over the number of steps, but no faster than the first. It
-falls to zero over the second half."""
+rises over the first few steps, and falls to zero over the second half."""
 TEMPERATURES = (0.5, 0.2)
 """`T` at the first step and the last. Soft masks pass gradients; hard ones are like a circuit."""
 SIZE_SPREAD = ((0, 0.75, 1), (0, 0.55, 1))
@@ -124,7 +124,7 @@ class Learner:
             slope = mask * (1 - mask)
             gradient -= slope @ gradient / (slope.sum() + 1e-12)
             scores.grad = torch.from_numpy(slope * gradient)
-            rate = min(FASTEST_RATE, TOTAL_RATE / n_steps)
+            rate = min(FASTEST_RATE, TOTAL_RATE / n_steps) * (1 - 0.8 ** (step + 1))
             adam.param_groups[0]["lr"] = rate * min(1, 2 * (1 - done))
             adam.step()
         found = self._first_scores.copy()
