@@ -15,7 +15,7 @@ if sys.argv[1:]:
     chats = [[{"role": "user", "content": f"What is the capital of {x}?"}] for x in CAPITALS]
     replies = [f"The capital of {country} is {city}." for country, city in CAPITALS.items()]
     task = cp.Task(chats, chats[::-1], replies, unequal="align")
-    positions, many_pairs = ["user", "end", "reply"], "chat-capitals"
+    positions, many_pairs = ["user", "end", "reply"], cp.make_task("chat-capitals", model, n=128)
 else:
     print("A toy that copies by induction")
     model = cp.load("wired-2l")
@@ -35,6 +35,6 @@ heads = cp.patch(model, task, "head", only=estimates.nlargest(5, "effect"))
 print(heads.nlargest(5, "effect")[["label", "position", "effect", "effect_sem"]].round(2))
 
 # A circuit is tested on pairs that its search has not seen, so it needs more than a few.
-circuit = cp.find_circuit(model, many_pairs)
+circuit = cp.find_circuit(model, many_pairs, effort=0.25)
 print(circuit)
 cp.plot(circuit).savefig("replies.pdf")
