@@ -47,14 +47,14 @@ bench: $(MAIN)/.installed-bench $(CLASSIC)/.installed
 
 # Not part of the tests: this torch is a download of several gigabytes.
 lowest: $(LOWEST)/.installed
-	$(LOWEST)/bin/python tests/main_job.py
+	$(LOWEST)/bin/python tests/support/main_job.py
 
 manual: $(MAIN)/.installed-dev
-	$(MAIN)/bin/python tests/manual.py README.md docs/*.md
+	$(MAIN)/bin/python tests/support/manual.py README.md docs/*.md
 	cd "$$(mktemp -d)" && $(CURDIR)/$(MAIN)/bin/python $(CURDIR)/examples/steer_a_chat_model.py
 
 browser: $(MAIN)/.installed-dev
-	@$(MAIN)/bin/python tests/browser.py
+	@$(MAIN)/bin/python tests/support/browser.py
 
 # pip installs torch, so that its configuration can choose a build, such as one for the CPU.
 # uv installs everything else, several times faster.
