@@ -277,6 +277,7 @@ def test_the_account_counts_copies_of_a_pair_once():
         ([0, 1, 1, 0.8, 1], 0.04, 180),
         ([0, 0.87, 0.89, 0.8, 1], 0.04, 210),  # The margin would come only at three times the size.
         ([0, 0.91, 0.93, 0.8, 1], 0.04, 180),
+        ([0, 0.7, 0.82, 0.6, 1], 0.06, 210),  # Noise alone could leave it this far short.
         ([0, 0.7, 0.7, 0.7, 0.7], 0.5, None),
     ],
 )

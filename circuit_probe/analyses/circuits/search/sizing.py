@@ -5,7 +5,7 @@ A size's *miss* is how far its faithfulness is from 1, on either side.
 
 1. The first size whose miss is allowed, with a standard error to spare, is taken.
 2. Waiting for that margin could end at ten times the size, through noise alone. So once a size is
-   within a standard error of being allowed, only those up to half as large again are tried. If
+   within two standard errors of being allowed, only those up to half as large again are tried. If
    none has the margin, the first whose miss is allowed is taken, or else the nearest.
 """
 
@@ -64,7 +64,7 @@ def first_that_will_do(
         if miss + sem <= allowed:
             return size
         # With few pairs the error is so large that it would excuse any circuit.
-        if miss - min(sem, allowed) <= allowed:
+        if miss - min(2 * sem, allowed) <= allowed:
             near[size] = max(miss, allowed)
     return min(near, key=near.__getitem__, default=None)
 
