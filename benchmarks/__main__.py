@@ -8,13 +8,12 @@ import sys
 import torch
 
 import benchmarks
-from benchmarks import peers
+from benchmarks.support import peers
 
-_SHARED = ("__main__", "contrasts", "harness", "peers")
 _MODULES = [
     importlib.import_module(f"benchmarks.{each.name}")
     for each in pkgutil.iter_modules(benchmarks.__path__)
-    if each.name not in _SHARED
+    if each.name != "__main__" and not each.ispkg
 ]
 BENCHMARKS = {
     name: function

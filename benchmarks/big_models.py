@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import circuit_probe as cp
-from benchmarks.harness import Work, judge, memory
+from benchmarks.support.harness import Work, judge, memory
 
 SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 12}
 HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8}

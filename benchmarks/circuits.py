@@ -8,8 +8,8 @@ from functools import partial
 import torch
 
 import circuit_probe as cp
-from benchmarks import peers
-from benchmarks.harness import Work, judge, memory, race, show
+from benchmarks.support import peers
+from benchmarks.support.harness import Work, judge, memory, race, show
 
 
 def composition() -> None:

@@ -13,8 +13,8 @@ import transformers
 from torch import Tensor
 
 import circuit_probe as cp
-from benchmarks.harness import judge
 from benchmarks.shrinking import TYPES, Unbuildable, build
+from benchmarks.support.harness import judge
 
 _random = torch.Generator().manual_seed(0)
 PROMPTS = [torch.randint(2, 9, (length,), generator=_random) for length in (19, 11, 14)]

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 import circuit_probe as cp
-from benchmarks import contrasts
-from benchmarks.contrasts import chats
-from benchmarks.harness import Work, judge, memory, race, show
+from benchmarks.support import contrasts
+from benchmarks.support.contrasts import chats
+from benchmarks.support.harness import Work, judge, memory, race, show
 from circuit_probe.analyses.directions.trials import Trial, write_replies
 from circuit_probe.engine.options import Options
 from circuit_probe.engine.runs.entry import in_session

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import circuit_probe as cp
-from benchmarks.harness import Work, judge, memory, race, show
+from benchmarks.support.harness import Work, judge, memory, race, show
 
 LENGTH, HEADS, D_HEAD, LAYERS = 5120, 8, 32, 2
 CAP = 2**29

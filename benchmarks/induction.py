@@ -8,7 +8,7 @@ import pandas as pd
 from transformers import AutoTokenizer
 
 import circuit_probe as cp
-from benchmarks.harness import judge
+from benchmarks.support.harness import judge
 
 MODELS = ("EleutherAI/pythia-70m", "distilgpt2", "gpt2", "HuggingFaceTB/SmolLM2-135M")
 SEEDS, SEQUENCES = range(3), 16

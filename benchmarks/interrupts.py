@@ -13,7 +13,7 @@ import torch
 import transformers
 
 import circuit_probe as cp
-from benchmarks.harness import judge
+from benchmarks.support.harness import judge
 
 Work = Callable[[], Any]
 

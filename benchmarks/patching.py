@@ -11,8 +11,8 @@ from torch import Tensor
 from transformer_lens import patching
 
 import circuit_probe as cp
-from benchmarks import peers
-from benchmarks.harness import Work, judge, memory, race, show
+from benchmarks.support import peers
+from benchmarks.support.harness import Work, judge, memory, race, show
 
 # From TransformerLens's notebooks: four sentences, each with its last subject either way round.
 _SENTENCES = [

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoTokenizer
 
 import circuit_probe as cp
-from benchmarks.harness import Work, judge, memory, race, show
+from benchmarks.support.harness import Work, judge, memory, race, show
 
 PROMPT = "When John and Mary went to the shops, John gave the bag to"
 STORY = (

@@ -10,8 +10,8 @@ import transformers
 from torch import Tensor
 
 import circuit_probe as cp
-from benchmarks import peers
-from benchmarks.harness import Work, judge, memory, race, show
+from benchmarks.support import peers
+from benchmarks.support.harness import Work, judge, memory, race, show
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CAPITALS = {"France": "Paris", "Spain": "Madrid", "Italy": "Rome", "Japan": "Tokyo"}

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import circuit_probe as cp
-from benchmarks import peers
-from benchmarks.harness import Work, judge, matmul_rate, memory, race, show
+from benchmarks.support import peers
+from benchmarks.support.harness import Work, judge, matmul_rate, memory, race, show
 
 SCORES = ["previous_token", "duplicate_token", "induction"]
 

@@ -14,8 +14,8 @@ import pandas as pd
 import torch
 
 import circuit_probe as cp
-from benchmarks import peers
-from benchmarks.harness import Work, judge, memory, race, status
+from benchmarks.support import peers
+from benchmarks.support.harness import Work, judge, memory, race, status
 from circuit_probe.analyses.circuits.result import Circuit
 from circuit_probe.engine.runs.entry import LiveModel
 

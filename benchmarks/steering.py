@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 import circuit_probe as cp
-from benchmarks import peers
-from benchmarks.harness import Work, judge, memory, race, show
+from benchmarks.support import peers
+from benchmarks.support.harness import Work, judge, memory, race, show
 
 _LAYER, _NEW_TOKENS = 6, 32
 _PROMPT = "When John and Mary went to the shops, John gave the bag to"
