@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from transformers import AutoTokenizer
 
 import circuit_probe as cp
 from benchmarks.support import contrasts
@@ -51,7 +52,7 @@ def other_contrasts() -> None:
 def steering_grid() -> None:
     print("24 trials on 8 questions, 16 tokens each")
     model, questions = cp.load(CHAT), chats(contrasts.QUESTIONS[:8])
-    tokenizer, draw = model.tokenizer, np.random.default_rng(0)
+    tokenizer, draw = AutoTokenizer.from_pretrained(CHAT), np.random.default_rng(0)
     tokenizer.padding_side = "left"
     batch = tokenizer.apply_chat_template(
         questions, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True

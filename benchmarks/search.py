@@ -152,7 +152,8 @@ def area(values: np.ndarray, shares: np.ndarray) -> float:
 
 
 def chat() -> None:
-    circuit = cp.find_circuit(peers.our_model(f"{SMOLLM2}-Instruct"), "chat-capitals")
+    model = peers.our_model(f"{SMOLLM2}-Instruct")
+    circuit = cp.find_circuit(model, cp.make_task("chat-capitals", model, n=128), effort=0.25)
     print(circuit)
     judge("held-out faithfulness", circuit.checks["faithfulness"][0], at_least=0.9)
 
