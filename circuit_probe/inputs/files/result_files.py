@@ -41,7 +41,7 @@ class StoredResult:
     version: int = FORMAT_VERSION
     """Of the file that it was read from."""
 
-    def require(self, columns: Mapping[str, Iterable[str]], path: PathLike | None = None) -> None:
+    def require(self, columns: Mapping[str, Iterable[str]]) -> None:
         """Refuse a file that lacks one of these tables, or one of their columns."""
         for name, wanted in columns.items():
             if name not in self.tables:
@@ -51,7 +51,6 @@ class StoredResult:
 
 
 def write_result(result: StoredResult, path: PathLike) -> None:
-    check_json_path(path)
     attrs = _encoded(result.attrs)
     content = {
         "kind": result.kind,
