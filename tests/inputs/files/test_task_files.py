@@ -142,6 +142,7 @@ def test_an_unclear_task_file_names_the_cause(tmp_path, name, text, message):
 @pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl", "parquet"])
 def test_the_options_and_text_positions_are_kept(tmp_path, suffix):
     positions = {"p": ["1732", " a"], "q": [-1, "x"], "s": ["[1]", "y"], "r": ["-2", "=b"]}
+    positions["t"] = cp.Span(["a", "b c"])
     options = {"unequal": "align", "long_answers": "first", "positions": positions}
     task = cp.Task(["a", "b"], ["c d", "e"], " x y", **options)
     cp.export(task.table(), tmp_path / f"t.{suffix}")

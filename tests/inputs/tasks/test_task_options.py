@@ -1,8 +1,5 @@
 """Twins of different lengths, long answers, positions as text, and a file's own columns."""
 
-import json
-import pickle
-
 import numpy as np
 import pytest
 import torch
@@ -118,20 +115,6 @@ def test_a_positions_name_is_a_word_only_if_every_prompt_has_it_and_no_answer_is
     assert found(["The end is near", "It will end now"]) == [2, 3]
     assert found(["The end is near", "It will go now"]) == [4, 4]
     assert found(["The end is near", "It will end now"], " I think") == [4, 4]
-
-
-@pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl", "parquet"])
-def test_the_options_and_text_positions_are_kept(tmp_path, suffix):
-    positions = {"p": ["1732", " a"], "q": [-1, "x"], "s": ["[1]", "y"], "r": ["-2", "=b"]}
-    positions["t"] = cp.Span(["a", "b c"])
-    options = {"unequal": "align", "long_answers": "first", "positions": positions}
-    task = cp.Task(["a", "b"], ["c d", "e"], " x y", **options)
-    cp.export(task.table(), tmp_path / f"t.{suffix}")
-    assert cp.read_task(tmp_path / f"t.{suffix}") == task == task[:]
-    assert task == pickle.loads(pickle.dumps(task))
-    assert task == cp.Task(**json.loads(json.dumps(task.arguments())))
-    changed = cp.read_task(tmp_path / f"t.{suffix}", unequal="drop")
-    assert changed.unequal == "drop" and changed.digest() != task.digest()
 
 
 @pytest.mark.parametrize("answers", [[" is", " are"], [[" is", " are"]], torch.tensor([[7, 8]])])
