@@ -4,7 +4,7 @@ The pairs are split in three, and pairs that share a prompt stay together.
 
 1. On some, every edge gets a score (`learning.py`), which gives a circuit of each size.
 2. On others, the smallest size that is faithful enough is chosen (`sizing.py`), and where its edges
-   act.
+   act. Larger circuits are kept faithful too (`balancing.py`).
 3. The rest are held out. They choose nothing, and give every figure (`held_out.py`).
 """
 
@@ -28,9 +28,10 @@ from circuit_probe.analyses.circuits.edges.measuring import (
     summarise,
 )
 from circuit_probe.analyses.circuits.result import Circuit, make_circuit
-from circuit_probe.analyses.circuits.search.learning import Learner, ObjectiveName, Scores
-from circuit_probe.analyses.circuits.search.ranking import joining_sizes
-from circuit_probe.analyses.circuits.search.sizing import Sizes, choose_size, curve_sizes
+from circuit_probe.analyses.circuits.search.balancing import balanced_sizes
+from circuit_probe.analyses.circuits.search.learning import Learner, ObjectiveName
+from circuit_probe.analyses.circuits.search.ranking import Scores, Sizes, joining_sizes
+from circuit_probe.analyses.circuits.search.sizing import Judge, choose_size, curve_sizes
 from circuit_probe.analyses.patching.gradient_check import check_gradients
 from circuit_probe.analyses.patching.nodes import Nodes
 from circuit_probe.analyses.patching.pair_batch import PairBatch
@@ -55,8 +56,8 @@ quarters as many if there are more to draw from, and half as many if they have w
 
 _ENOUGH_HELD_OUT = 64
 """Half of the pairs are held out, up to this many. Of a larger task, it is a quarter."""
-_MOST_LEARNED, _MOST_CHOOSING = 512, 256
-"""More pairs than these would cost time, and change little."""
+_MOST_USED = 256
+"""Pairs to learn on, and to choose on. More would cost time, and change little."""
 _FEWEST_CHOOSING = 4
 """If fewer pairs could be spared to choose the size, those that were learned on choose it."""
 _PAIRS_NEEDED = {1000: 64, 50_000: 256, np.inf: 1024}
@@ -160,14 +161,16 @@ class _Search:
         """Fill in the tables. If there is no circuit of at most `limit` edges, say why."""
         paired, held_out, nodes = self.paired, self.split.held_out, self.graph.nodes
         # Some pairs mostly show that the model does the task, and the rest are run when needed.
-        if self._why_no_search(self.split.choosing) and (why_none := self._why_no_search()):
+        if self._why_no_search(self.few) and (why_none := self._why_no_search()):
             return why_none
-        ranking, *of_seeds = self._learn(objective, effort, seeds)
-        sizes = joining_sizes(nodes, ranking)
-        size, acting = self._choose(sizes, limit, allowed)
-        testing = Runners(self.graph, paired, apart=self.sample)
+        runners = Runners(self.graph, paired)
+        runners.set_apart(self.few)
+        ranking, *of_seeds = self._learn(runners, objective, effort, seeds)
+        sizes, size, acting = self._choose(runners, ranking, limit, allowed)
+        runners = Runners(self.graph, paired)
+        runners.set_apart(self.sample)
         shown = curve_sizes(np.unique(sizes[nodes.edges]), size or limit // 4 + 1)
-        curve = measure_circuits(testing, held_out, [sizes <= each for each in shown])
+        curve = measure_circuits(runners, held_out, [sizes <= each for each in shown])
         if why_none := self._why_no_search():
             self.metrics[:] = np.nan
             return why_none
@@ -189,36 +192,39 @@ class _Search:
         whole, edges = curve[shown.index(size)], sizes <= size
         self.metrics[held_out] = whole.metric
         self.tables |= describe(
-            testing, held_out, self.sample, edges, acting, whole, self.seed, stability
+            runners, held_out, self.sample, edges, acting, whole, self.seed, stability
         )
         return ""
 
-    def _learn(self, objective: ObjectiveName, effort: float, seeds: list[int]) -> list[Scores]:
+    def _learn(
+        self, runners: Runners, objective: ObjectiveName, effort: float, seeds: list[int]
+    ) -> list[Scores]:
         """The ranking by all seeds together; and then, if there are several, by each."""
-        paired = self.paired
-        gap = np.abs(paired.clean - paired.corrupt)[self.split.choosing].mean() or 1
-        runners = Runners(self.graph, paired)
+        gap = np.abs(self.paired.clean - self.paired.corrupt)[self.few].mean() or 1
         learner = Learner(runners, self.split.learning, gap, objective, self.seed)
         learned = [learner.learn(effort, seed) for seed in seeds]
         alone = [[each] for each in learned] if len(seeds) > 1 else []
         return [learner.ranking(some) for some in (learned, *alone)]
 
-    def _choose(self, sizes: Sizes, limit: int, allowed: float) -> tuple[int | None, ByPosition]:
-        """The size, and where its edges act. It is also measured on all but the held-out pairs."""
+    def _choose(
+        self, runners: Runners, ranking: Scores, limit: int, allowed: float
+    ) -> tuple[Sizes, int | None, ByPosition]:
+        """The circuits of all sizes, the size that is chosen, and where its edges act."""
         paired, choosing = self.paired, self.split.choosing
-        runners = Runners(self.graph, paired, apart=self.few)
-        if (size := choose_size(runners, choosing, self.few, sizes, limit, allowed)) is None:
-            return None, np.zeros(0)
-        edges = sizes <= size
+        runners.make_room(len(choosing))
+        judge = Judge(runners, choosing, self.few, allowed)
+        sizes = joining_sizes(self.graph.nodes, ranking)
+        if (size := choose_size(judge, sizes, limit)) is None:
+            return sizes, None, np.zeros(0)
+        sizes, edges = balanced_sizes(judge, ranking, size), sizes <= size
         acting = where_edges_act(runners, self.few, edges)
         others = np.setdiff1d(range(len(paired)), choosing + self.split.held_out).tolist()
         with Bar("Running the circuit", len(choosing) + len(others)) as bar:
-            self.metrics[choosing] = metric_of(runners, choosing, edges, bar)
-            runners.forget()
-            self.metrics[others] = metric_of(runners, others, edges, bar)
+            for pairs in (choosing, others):
+                self.metrics[pairs] = metric_of(runners, pairs, edges, bar)
         found = summarise(paired, choosing, self.metrics[choosing])
         self.attrs["search_faithfulness"] = found["faithfulness"]
-        return size, acting
+        return sizes, size, acting
 
     def _why_no_search(self, among: list[int] | None = None) -> str:
         """Judged on these pairs, or on all. Those that have not been run yet are run."""
@@ -266,9 +272,7 @@ def _split(paired: PairedTask, seed: int) -> _Split:
     choosing = learning = seen
     if len(set(paired.groups[seen])) >= 3 * _FEWEST_CHOOSING:
         choosing, learning = paired.split(seed, seen, share=1 / 3)
-    return _Split(
-        _some(learning, _MOST_LEARNED, seed), _some(choosing, _MOST_CHOOSING, seed), held_out
-    )
+    return _Split(_some(learning, _MOST_USED, seed), _some(choosing, _MOST_USED, seed), held_out)
 
 
 def _some(pairs: list[int], count: int, seed: int) -> list[int]:

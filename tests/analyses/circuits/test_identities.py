@@ -102,11 +102,9 @@ def runner_for(session):
 
 
 def mask_gradient(runner, mask):
-    run = runner.run(mask, gradients=True)
-    with torch.enable_grad():
-        (pull,) = torch.autograd.grad(runner.measure(run.final).sum(), run.final)
+    carrying, by_token = runner.mask_gradient(mask)
     found = np.zeros(mask.shape)
-    found[run.mask != 0] = runner.mask_gradient(run, pull).sum(1)
+    found[carrying] = by_token.sum(1)
     return found
 
 

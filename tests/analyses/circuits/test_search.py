@@ -10,7 +10,7 @@ from circuit_probe.analyses.circuits import find_circuit as searching
 from circuit_probe.analyses.circuits.edges.edge_checks import checked_graph
 from circuit_probe.analyses.circuits.edges.measuring import Runners
 from circuit_probe.analyses.circuits.evaluation import group_effects
-from circuit_probe.analyses.circuits.search import learning
+from circuit_probe.analyses.circuits.search import pair_loss
 from circuit_probe.analyses.circuits.search.learning import Learner
 from circuit_probe.analyses.circuits.search.ranking import joining_sizes
 from circuit_probe.analyses.circuits.search.sizing import first_that_will_do
@@ -318,7 +318,7 @@ def test_the_size_is_chosen_on_pairs_that_were_not_learned_on(wired, monkeypatch
         return noting
 
     monkeypatch.setattr(Learner, "_integrate", spy(Learner._integrate, "learned", 1))
-    monkeypatch.setattr(searching, "choose_size", spy(searching.choose_size, "chose", 1))
+    monkeypatch.setattr(searching, "Judge", spy(searching.Judge, "chose", 1))
     pairs = cp.find_circuit(wired, cp.make_task("induction", wired, n=24), effort=0.1).pairs
     held_out = np.flatnonzero(pairs["held_out"])
     assert sorted([*seen["learned"], *seen["chose"], *held_out]) == list(range(24))
@@ -339,7 +339,7 @@ def test_a_copied_reply_needs_the_previous_token_and_induction_heads_and_no_othe
 
 @pytest.mark.parametrize("metric", ["logit_diff", "log_prob", "kl"])
 def test_the_learnings_likely_logits_give_nearly_the_true_loss(metric, monkeypatch):
-    monkeypatch.setattr(learning, "LIKELY_TOKENS", 24)
+    monkeypatch.setattr(pair_loss, "LIKELY_TOKENS", 24)
     pairs, wrong = random_task((6, 8)), [[7, 8], [9, 4, 2]] if metric == "logit_diff" else None
     right = [[3, 4, 5], [6]]
     task = cp.Task(pairs.clean, pairs.corrupt, right, wrong, metric=metric, long_answers="all")
@@ -348,7 +348,7 @@ def test_the_learnings_likely_logits_give_nearly_the_true_loss(metric, monkeypat
         paired = PairedTask(session, task)
         runners = Runners(checked_graph(paired), paired)
         runner = runners.keep(batch := runners.batch([0, 1]))
-        loss = learning._PairLoss(runners.graph, batch)
+        loss = pair_loss.PairLoss(runners.graph, batch)
         assert len(loss._ids) == 24
         np.testing.assert_allclose(torch.stack(loss(runner.clean_final)), 0, atol=1e-5)
         (miss, kl), (_, true_kl) = loss(runner.base_final), runner.compare(runner.base_final)

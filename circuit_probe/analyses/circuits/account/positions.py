@@ -113,12 +113,9 @@ def where_edges_act(
     with Bar("Finding where edges act", len(pairs) * len(masks)) as bar:
         for runner in runners.of(pairs):
             for mask in masks:
-                run = runner.run(mask * edges, gradients=True)
-                with torch.enable_grad():
-                    metric = runner.measure(run.final)
-                (pull,) = torch.autograd.grad(metric, run.final, torch.ones_like(metric))
-                sizes = runner.mask_gradient(run, pull).abs().cpu().numpy()
-                found[run.mask[edges] != 0] += positions.totals(sizes, runner.pair, runner.position)
+                carrying, by_token = runner.mask_gradient(mask * edges)
+                sizes = np.abs(by_token)
+                found[carrying[edges]] += positions.totals(sizes, runner.pair, runner.position)
                 bar.advance(len(runner))
     # Each edge keeps its strongest position, and the largest of all the others fill the allowance.
     first = np.arange(found.shape[1]) == found.argmax(1)[:, None]

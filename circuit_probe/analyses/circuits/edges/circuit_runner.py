@@ -29,6 +29,7 @@ from circuit_probe.analyses.circuits.edges.edge_graph import (
     Fed,
     Graph,
     NodeInputs,
+    Objective,
     StreamRows,
     Taps,
 )
@@ -177,9 +178,17 @@ class CircuitRunner:
         """The metric, and the KL divergence from the clean run's predictions."""
         return self.measure(final), self.graph.divergence(self.metric, self.clean_final, final)
 
-    def mask_gradient(self, run: MaskedRun, pull: StreamRows) -> Float[Tensor, "edge token"]:
-        """Given a gradient at `run.final`, that of each edge of `run.mask.nonzero()`, by token."""
-        assert not run.only_at
+    def mask_gradient(
+        self, mask: EdgeMask, objective: Objective | None = None
+    ) -> tuple[Edges, Float[np.ndarray, "edge token"]]:
+        """The edges that carry anything; and by each one's mask, the gradient of the pairs' total.
+
+        That is the total of `objective`, or else of the task's metric.
+        """
+        run = self.run(mask, gradients=True)
+        with torch.enable_grad():
+            values = (objective or self.measure)(run.final)
+        (pull,) = torch.autograd.grad(values, run.final, torch.ones_like(values))
         pulls = {source: torch.zeros_like(write) for source, write in run.writes.items()}
         edge_targets = run.mask.nonzero()[0]
         found = pull.new_zeros(len(edge_targets), len(self.tokens))
@@ -200,7 +209,8 @@ class CircuitRunner:
                 gradients = torch.autograd.grad(written, leaves, pulled, materialize_grads=True)
                 for kind, gradient in zip(kinds, gradients, strict=True):
                     pass_back([stage.target(kind, node) for node in fed[kind]], gradient)
-        return found
+        self.metric.finite(values)
+        return run.mask != 0, found.cpu().numpy()
 
     def _inputs_of(
         self, run: MaskedRun, stage: Stage, fed: Fed, n: int, gradients: bool

@@ -15,7 +15,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuit_probe.analyses.circuits.edges.edge_graph import Graph, StreamRows, Taps
+from circuit_probe.analyses.circuits.edges.edge_graph import Graph, Objective, Taps
 from circuit_probe.analyses.patching.gradients import watch
 from circuit_probe.analyses.patching.nodes import Stage
 from circuit_probe.analyses.patching.pair_batch import PairBatch
@@ -25,8 +25,6 @@ from circuit_probe.engine.sites import Recording, Site
 
 Fractions = Float[Tensor, "step pair"]
 """How far each run's embeddings lie along the way from the corrupt prompt's to the clean one's."""
-Objective = Callable[[StreamRows], Float[Tensor, "pair"]]
-"""A function of the final stream at the metric's reads, for some copies of the batch."""
 _AtSteps = dict[Site, Float[Tensor, "step token ..."]]
 
 
@@ -158,15 +156,15 @@ def _terms(
         pull = gradients[sites[0]] * gain / scale
         pull = norm.centred(pull) - back * unit * (unit * pull).sum(2, keepdim=True)
         return dot_writes(pull.sum(0, keepdim=True))
-    wiring, found, along_stream = graph.heads(stage), [], dot_writes(unit)
+    wiring, vectors, alignments = graph.heads(stage), [unit], []
     for kind, wire in enumerate(wiring.wires):
         pull = wire.of(gradients[sites[wire.projection]]) / scale[..., None, None]
         # From here on it is [step, token, head, turn, width]. No two heads share a query.
         pull = (pull if kind else pull[:, :, :1]).transpose(2, 3)
         weight = norm.centred(wiring.reader(kind)[0].mT.to(x) * gain)  # [head, width, d_model]
-        terms = dot_writes(torch.einsum("nhmw,hwd->hmnd", pull.sum(0), weight).flatten(0, 1))
-        if back:
-            made = (unit @ weight.flatten(0, 1).T).view(steps, n, len(weight), 1, -1)
-            terms -= back * (made * pull).sum(4).flatten(2).permute(1, 2, 0) @ along_stream
-        found.append(terms)
-    return torch.cat(found, dim=1)
+        vectors.append(torch.einsum("nhmw,hwd->hmnd", pull.sum(0), weight).flatten(0, 1))
+        made = (unit @ weight.flatten(0, 1).T).view(steps, n, len(weight), 1, -1)
+        alignments.append((made * pull).sum(4).flatten(2))
+    # Reading the writes takes longer than multiplying them, so they are read once.
+    terms = dot_writes(torch.cat(vectors))
+    return terms[:, steps:] - back * torch.cat(alignments, 2).permute(1, 2, 0) @ terms[:, :steps]

@@ -29,6 +29,8 @@ from circuit_probe.models.hooks.changes import Around, Forward
 from circuit_probe.models.hooks.upcasting import upcast
 
 StreamRows = Float[Tensor, "token d_model"]
+Objective = Callable[[StreamRows], Float[Tensor, "pair"]]
+"""A function of the final stream at the metric's reads, for some copies of the batch."""
 Fed = Sequence[list[int]]
 """For queries, keys and values, or for an MLP alone: the nodes that get an input of their own."""
 NodeInputs = Sequence[Float[Tensor, "node token d_model"]]

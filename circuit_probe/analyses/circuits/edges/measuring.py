@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,25 +25,33 @@ _SHARE_OF_ROOM = 3.5
 class Runners:
     """Gives a `CircuitRunner` for each batch of some pairs. One that did not fit is made again."""
 
-    def __init__(self, graph: Graph, paired: PairedTask, apart: Collection[int] = ()) -> None:
-        """The pairs of `apart` will also be run alone, so they share no batch with others."""
-        self.graph, self.paired, self._apart = graph, paired, set(apart)
+    def __init__(self, graph: Graph, paired: PairedTask) -> None:
+        self.graph, self.paired = graph, paired
+        self._part = np.zeros(len(paired), int)
+        """Only pairs of one part share a batch."""
         self._kept: dict[tuple[int, ...], CircuitRunner] = {}
         self._checked: set[int] = set()
         self._room = _SHARE_OF_ROOM * paired.session.room.bytes
 
+    def set_apart(self, pairs: list[int]) -> None:
+        """These will also be run without the others, so they need batches of their own."""
+        self._part[pairs] += self._part.max() + 1
+
     def plan(self, pairs: list[int]) -> list[list[int]]:
-        parts = (sorted(self._apart.intersection(pairs)), sorted(set(pairs) - self._apart))
-        return [x for part in parts if part for x in self.paired.plan(part, skip_start=True)]
+        ordered = np.sort(np.array(pairs, int))
+        parts = (ordered[self._part[ordered] == part] for part in np.unique(self._part[ordered]))
+        return [x for part in parts for x in self.paired.plan(part.tolist(), skip_start=True)]
 
     def of(self, pairs: list[int]) -> Iterator[CircuitRunner]:
         for indices in self.plan(pairs):
             kept = self._kept.get(tuple(indices))
             yield self.keep(self.batch(indices)) if kept is None else kept
 
-    def forget(self) -> None:
-        """Free the runners that are kept, and keep no more."""
-        self._kept, self._room = {}, 0
+    def make_room(self, n_pairs: int) -> None:
+        """Free the runners that are kept, unless so many more pairs would fit beside them."""
+        used = sum(runner.n_bytes for runner in self._kept.values())
+        if used * n_pairs > self._room * sum(map(len, self._kept)):
+            self._kept, self._room = {}, self._room + used
 
     def batch(self, indices: list[int]) -> PairBatch:
         sites = [*self.graph.sites(), *self.graph.input_sites()]

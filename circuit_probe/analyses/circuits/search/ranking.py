@@ -7,14 +7,17 @@ from jaxtyping import Float, Int
 
 from circuit_probe.analyses.patching.nodes import Nodes
 
+Scores = Float[np.ndarray, "edge"]
+"""For each edge of `Nodes.edges.nonzero()`."""
+Sizes = Int[np.ndarray, "target source"]
+"""For each edge, the size of the smallest circuit that holds it."""
+
 _NEVER = np.iinfo(np.int32).max
 _LONGEST_FIRST_PATH = 8
 """In edges. If it is longer, a few more edges may join with it."""
 
 
-def joining_sizes(
-    nodes: Nodes, scores: Float[np.ndarray, "edge"]
-) -> Int[np.ndarray, "target source"]:
+def joining_sizes(nodes: Nodes, scores: Scores) -> Sizes:
     """For each edge, the size of the smallest circuit that holds it.
 
     Edges are taken best first, but one joins the circuit only once those taken so far put it on a

@@ -12,15 +12,15 @@ A size's *miss* is how far its faithfulness is from 1, on either side.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from circuit_probe.analyses.circuits.edges.measuring import Runners, metric_of, summarise
+from circuit_probe.analyses.circuits.search.ranking import Sizes
+from circuit_probe.analyses.patching.nodes import Edges
 from circuit_probe.progress import Bar
-
-Sizes = Int[np.ndarray, "target source"]
-"""For each edge, the size of the smallest circuit that holds it."""
 
 _STEP = 1.1
 """The ratio of one size that is tried to the last."""
@@ -29,27 +29,52 @@ _ROUNDING = 1e-4
 """Every edge together has a faithfulness this near to 1."""
 
 
-def choose_size(
-    runners: Runners, pairs: list[int], few: list[int], sizes: Sizes, limit: int, allowed: float
-) -> int | None:
-    """A size up to `limit`, if any will do. Each is tried on a `few` of the pairs first."""
-    paired, others = runners.paired, sorted(set(pairs) - set(few))
+@dataclass
+class Judge:
+    """Measures circuits on the pairs that choose. Each is tried on a `few` of them first."""
 
-    def miss_of(metric: np.ndarray, among: list[int]) -> tuple[float, float]:
-        found = summarise(paired, among, metric)
-        miss = abs(found["faithfulness"] - 1) - _ROUNDING
-        return miss, float(np.nan_to_num(found["faithfulness_sem"]))
+    runners: Runners
+    pairs: list[int]
+    few: list[int]
+    allowed: float
+    """How far from 1 a circuit's faithfulness may be."""
+
+    def excess(self, edges: Edges, bar: Bar) -> tuple[float, float]:
+        """Faithfulness minus 1; and its standard error, or zero if it is clearly not allowed."""
+        metric, done = np.zeros(0), list[int]()
+        for pairs in (self.few, sorted(set(self.pairs) - set(self.few))):
+            metric, done = (
+                np.append(metric, metric_of(self.runners, pairs, edges, bar)),
+                done + pairs,
+            )
+            found = summarise(self.runners.paired, done, metric)
+            excess, sem = found["faithfulness"] - 1, float(np.nan_to_num(found["faithfulness_sem"]))
+            excess -= float(np.clip(excess, -_ROUNDING, _ROUNDING))
+            if abs(excess) - 2 * sem > self.allowed:
+                return excess, 0
+        return excess, sem
+
+    def effects(self, edges: Edges, bar: Bar) -> Float[np.ndarray, "target source"]:
+        """By gradient, an estimate of how much faithfulness each of these edges adds."""
+        found, gap = np.zeros(edges.shape), 0.0
+        for runner in self.runners.of(self.few):
+            carrying, by_token = runner.mask_gradient(edges)
+            found[carrying] += by_token.sum(1)
+            gap += float(runner.gaps.sum())
+            bar.advance(len(runner))
+        return found / gap
+
+
+def choose_size(judge: Judge, sizes: Sizes, limit: int) -> int | None:
+    """A size up to `limit`, if any will do."""
 
     def measure(size: int) -> tuple[float, float]:
-        metric = metric_of(runners, few, sizes <= size, bar)
-        miss, sem = miss_of(metric, few)
-        if miss - 2 * sem > allowed:
-            return miss, 0
-        rest = metric_of(runners, others, sizes <= size, bar)
-        return miss_of(np.concatenate([metric, rest]), few + others)
+        excess, sem = judge.excess(sizes <= size, bar)
+        return abs(excess), sem
 
     with Bar("Choosing the size", None) as bar:
-        return first_that_will_do(_growing(np.unique(sizes[sizes <= limit])), measure, allowed)
+        possible = np.unique(sizes[sizes <= limit])
+        return first_that_will_do(_growing(possible), measure, judge.allowed)
 
 
 def first_that_will_do(

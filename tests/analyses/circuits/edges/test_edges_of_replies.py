@@ -84,11 +84,9 @@ def test_edges_of_replies_equal_plain_hooks_in_any_batch(kind):
         (runner,) = runners.of([0, 1, 2])
         assert runner.position.min() == 10
         assert runner._ids.shape[1] == (16 if kind == "hybrid" else 7)  # The start is run once.
-        run = runner.run(everything, gradients=True)
-        with torch.enable_grad():
-            (pull,) = torch.autograd.grad(runner.measure(run.final).sum(), run.final)
-        slopes = runner.mask_gradient(run, pull).sum(1) / runner.gaps.sum()
-        by_mask = pd.DataFrame(runners.graph.nodes.table(run.mask != 0) | {"mask": slopes})
+        carrying, by_token = runner.mask_gradient(everything)
+        slopes = by_token.sum(1) / float(runner.gaps.sum())
+        by_mask = pd.DataFrame(runners.graph.nodes.table(carrying) | {"mask": slopes})
         both = by_mask.merge(cp.score_edges(session, TASK, method="gradient"))
         np.testing.assert_allclose(both["effect"], both["mask"], atol=1e-4, rtol=1e-3)
 
