@@ -31,60 +31,68 @@ def results(model):
     return [*tables, cp.composition_scores(model)]
 
 
+KERNELS = [products._in_panels, products._by_onednn]
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("kind", MODELS)
-def test_either_linear_kernel_gives_the_same_result(kind, monkeypatch):
-    model, calls, kernel = MODELS[kind](), [], products._kernel
+def test_every_linear_kernel_gives_the_same_result(kind, kernel, monkeypatch):
+    model, calls = MODELS[kind](), []
     expected = results(model)
     monkeypatch.setattr(products, "_LARGE_WEIGHT", 1)
-    monkeypatch.setattr(products, "_is_faster", lambda *shape: True)
-    monkeypatch.setattr(products, "_kernel", lambda *given: calls.append(1) or kernel(*given))
+    monkeypatch.setattr(products, "_winner", lambda *_: lambda *x: calls.append(1) or kernel(*x))
     for tables in zip(results(model), expected, strict=True):
         pd.testing.assert_frame_equal(*tables, atol=2e-5, rtol=1e-4)
     assert len(calls) > 10
 
 
-def test_a_product_takes_matrices_laid_out_in_any_way(monkeypatch):
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("n", [3, 16, 21])
+def test_a_product_takes_matrices_of_any_width_and_layout(kernel, n, monkeypatch):
     monkeypatch.setattr(products, "_LARGE_WEIGHT", 1)
-    monkeypatch.setattr(products, "_is_faster", lambda *shape: True)
-    x = torch.randn(12, 12, generator=torch.Generator().manual_seed(0))
-    views = [x[:6, :6].contiguous(), x[:6, :6].contiguous().T, x[::2, ::2], x[0, :6].expand(6, 6)]
+    monkeypatch.setattr(products, "_winner", lambda *shape: kernel)
+    x = torch.randn(2 * n, 2 * n, generator=torch.Generator().manual_seed(0))
+    views = [x[:n, :n].contiguous(), x[:n, :n].contiguous().T, x[::2, ::2], x[0, :n].expand(n, n)]
     for left in views:
         for right in views:
             torch.testing.assert_close(products.product(left, right), left @ right)
 
 
 def test_a_private_kernel_that_has_changed_is_not_used(monkeypatch):
-    assert products._works.__wrapped__()
+    assert products._onednn_works.__wrapped__()
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda x, *_: x)
-    assert not products._works.__wrapped__()
+    assert not products._onednn_works.__wrapped__()
 
 
-@pytest.mark.parametrize(("seconds", "wins"), [((2, 1), True), ((1, 2), False), ((1.1, 1), False)])
-def test_only_a_clear_winner_of_the_race_is_used(monkeypatch, seconds, wins):
+@pytest.mark.parametrize(
+    ("seconds", "winner"),
+    [((3, 1, 2), KERNELS[0]), ((3, 2, 1), KERNELS[1]), ((1, 2, 2), None), ((1.05, 1, 1), None)],
+)
+def test_only_a_clear_winner_of_the_race_is_used(monkeypatch, seconds, winner):
     def clock(work, number):
-        return seconds[work.func is products._kernel]
+        return seconds[[torch.nn.functional.linear, *KERNELS].index(work.func)]
 
     monkeypatch.setattr(products, "timeit", clock)
-    assert products._race(4, 8, 8, False) is wins
+    assert products._race(4, 8, 8, False) is winner
 
 
 def test_one_process_repeats_its_digits_however_the_races_go(monkeypatch):
-    model, outcomes = tiny("llama"), cycle([True, False, True])
+    model, outcomes = tiny("llama"), cycle([*KERNELS, None])
     expected = results(model)
     monkeypatch.setattr(products, "_LARGE_WEIGHT", 1)
-    monkeypatch.setattr(products, "_onednn_wins", {})
+    monkeypatch.setattr(products, "_winners", {})
     monkeypatch.setattr(products, "_race", lambda *kind: next(outcomes))
     for first, again, default in zip(results(model), results(model), expected, strict=True):
         pd.testing.assert_frame_equal(first, again, check_exact=True)
         pd.testing.assert_frame_equal(first, default, atol=2e-5, rtol=1e-4)
-    assert set(products._onednn_wins.values()) == {True, False}
+    assert set(products._winners.values()) == {*KERNELS, None}
 
 
 def test_of_two_threads_that_race_at_once_the_first_decides(monkeypatch):
     def overtaken(*kind):
-        monkeypatch.setattr(products, "_race", lambda *kind: True)
-        return not products._is_faster(*kind)
+        monkeypatch.setattr(products, "_race", lambda *kind: KERNELS[0])
+        products._winner(*kind)
 
-    monkeypatch.setattr(products, "_onednn_wins", {})
+    monkeypatch.setattr(products, "_winners", {})
     monkeypatch.setattr(products, "_race", overtaken)
-    assert products._is_faster(4, 8, 8, False)
+    assert products._winner(4, 8, 8, False) is KERNELS[0]
