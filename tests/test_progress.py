@@ -2,11 +2,15 @@ import itertools
 import multiprocessing
 import re
 import sys
+import threading
+import time
 
 import pytest
 import tqdm
 
-from circuit_probe.progress import Bar, track
+import circuit_probe as cp
+from circuit_probe import progress
+from circuit_probe.progress import Bar, never_silent, track
 
 
 @pytest.fixture
@@ -46,3 +50,41 @@ def test_a_worker_prints_nothing(slow, capsys, monkeypatch):
     monkeypatch.setattr(multiprocessing.current_process(), "name", "Worker-1")
     list(track(range(100), "Working"))
     assert capsys.readouterr() == ("", "")
+
+
+def wait_for(capsys, text, times=1):
+    """What is printed until it has this text so many times."""
+    printed, deadline = "", time.monotonic() + 60
+    while printed.count(text) < times and time.monotonic() < deadline:
+        time.sleep(0.01)
+        printed += capsys.readouterr().err
+    return printed
+
+
+def test_a_call_that_is_stuck_in_one_step_says_so_until_it_ends(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_SILENT_SECONDS", 0.05)
+    before, heard = set(threading.enumerate()), []
+
+    def metric(logits, index):
+        if not heard:
+            heard.append(wait_for(capsys, "still working", times=2))
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        cp.patch("wired-2l", cp.Task(["abca"], ["cbaa"], metric=metric))
+    assert re.fullmatch(r"(patch: still working, after \d\d:\d\d\n){2,}", heard[0])
+    for thread in set(threading.enumerate()) - before:
+        thread.join(10)
+        assert not thread.is_alive()
+
+
+def test_a_terminals_bar_is_drawn_again_during_a_slow_step(slow, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr(progress, "_SILENT_SECONDS", 0.05)
+    with Bar("Working", 10) as bar:
+        for _ in range(5):
+            bar.advance()
+        capsys.readouterr()
+        with never_silent("work"):
+            printed = wait_for(capsys, "5/10", times=2)
+    assert printed.count("5/10") >= 2 and "still working" not in printed

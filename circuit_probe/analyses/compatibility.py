@@ -26,6 +26,7 @@ from circuit_probe.models.adapters.selection import is_live
 from circuit_probe.models.anatomy.refusals import SEE_CHECK
 from circuit_probe.models.hooks.precision import parse_dtype
 from circuit_probe.models.loading.live import take
+from circuit_probe.progress import never_silent
 from circuit_probe.tables import make_table, provenance
 
 Need = Callable[[Session], object]
@@ -33,6 +34,7 @@ Need = Callable[[Session], object]
 
 
 @known_options
+@never_silent("check")
 def check(
     model: Model, *, tokenizer: TokenizerLike | None = None, dtype: DtypeLike = "float32"
 ) -> pd.DataFrame:

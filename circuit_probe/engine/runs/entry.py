@@ -35,6 +35,7 @@ from circuit_probe.models.hooks.changes import Changes, guarded, this_thread
 from circuit_probe.models.hooks.fast_kernels import use_faster_kernels
 from circuit_probe.models.hooks.precision import full_float32, no_autocast
 from circuit_probe.models.loading.live import Subject, take
+from circuit_probe.progress import never_silent
 
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -53,7 +54,7 @@ def analysis(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        with edits_must_reach(function.__name__):
+        with never_silent(function.__name__), edits_must_reach(function.__name__):
             return guarded(lambda: within_memory(function, args, kwargs))
 
     return cast(Function, with_shared_options(call))

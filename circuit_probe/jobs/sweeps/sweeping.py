@@ -35,13 +35,14 @@ from circuit_probe.models.hooks.precision import parse_dtype
 from circuit_probe.models.loading.checkpoints import read_fields
 from circuit_probe.models.loading.hub import DeviceMap
 from circuit_probe.models.loading.opening import parse_device
-from circuit_probe.progress import Bar
+from circuit_probe.progress import Bar, never_silent
 from circuit_probe.tables import make_table, provenance
 
 _NO_EFFECT = "describes repeated random tokens, so it has no effect on {}. Leave it out."
 
 
 @known_options
+@never_silent("sweep")
 def sweep(
     models: Model | Iterable[Model] | Mapping[str, Model],
     out: PathLike,

@@ -24,10 +24,11 @@ from circuit_probe.models.loading.opening import load, parse_device
 from circuit_probe.models.loading.saved import write_folder
 from circuit_probe.models.toys.byte_pairs import train_tokenizer
 from circuit_probe.models.toys.transformer import AttentionOnlyTransformer
-from circuit_probe.progress import Bar
+from circuit_probe.progress import Bar, never_silent
 
 
 @known_options
+@never_silent("train")
 def train(
     out: PathLike,
     *,

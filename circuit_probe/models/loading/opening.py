@@ -23,6 +23,7 @@ from circuit_probe.models.loading.sources import Source, find_source, refuse_opt
 from circuit_probe.models.loading.state_files import read_tensors
 from circuit_probe.models.toys.transformer import AttentionOnlyTransformer
 from circuit_probe.models.toys.wired import build_wired
+from circuit_probe.progress import never_silent
 
 ModelSource = (
     str | os.PathLike[str] | Mapping[str, Any] | torch.nn.Module | NamedParts | ModelWithFeatures
@@ -31,6 +32,7 @@ ModelSource = (
 
 
 @known_options
+@never_silent("load")
 def load(
     source: ModelSource,
     *,
