@@ -142,10 +142,10 @@ class _Search:
         self.graph = checked_graph(paired)
         check_gradients(paired)
         count = FEW_PAIRS // 2 if paired.ids.whole else FEW_PAIRS
-        self.few = _some(split.choosing, count, seed)
+        self.few = split.choosing[:count]
         if len(split.held_out) > FEW_PAIRS:
             count = min(count, FEW_PAIRS * 3 // 4)
-        self.sample = _some(split.held_out, count, seed)
+        self.sample = sorted(_some(split.held_out, count, seed))
         self.tables: dict[str, pd.DataFrame] = {}
         self.metrics = np.full(len(paired), np.nan)
         """The circuit's, on each pair."""
@@ -164,9 +164,10 @@ class _Search:
         if self._why_no_search(self.few) and (why_none := self._why_no_search()):
             return why_none
         runners = Runners(self.graph, paired)
-        runners.set_apart(self.few)
+        judge = Judge(runners, self.split.choosing, len(self.few), allowed)
         ranking, *of_seeds = self._learn(runners, objective, effort, seeds)
-        sizes, size, acting = self._choose(runners, ranking, limit, allowed)
+        sizes, size, acting = self._choose(judge, ranking, limit)
+        del judge  # Its runners take the room that the next need.
         runners = Runners(self.graph, paired)
         runners.set_apart(self.sample)
         shown = curve_sizes(np.unique(sizes[nodes.edges]), size or limit // 4 + 1)
@@ -207,12 +208,11 @@ class _Search:
         return [learner.ranking(some) for some in (learned, *alone)]
 
     def _choose(
-        self, runners: Runners, ranking: Scores, limit: int, allowed: float
+        self, judge: Judge, ranking: Scores, limit: int
     ) -> tuple[Sizes, int | None, ByPosition]:
         """The circuits of all sizes, the size that is chosen, and where its edges act."""
-        paired, choosing = self.paired, self.split.choosing
+        paired, choosing, runners = self.paired, self.split.choosing, judge.runners
         runners.make_room(len(choosing))
-        judge = Judge(runners, choosing, self.few, allowed)
         sizes = joining_sizes(self.graph.nodes, ranking)
         if (size := choose_size(judge, sizes, limit)) is None:
             return sizes, None, np.zeros(0)
@@ -276,7 +276,8 @@ def _split(paired: PairedTask, seed: int) -> _Split:
 
 
 def _some(pairs: list[int], count: int, seed: int) -> list[int]:
-    return sorted(np.random.default_rng(seed).permutation(pairs)[:count].tolist())
+    """In random order."""
+    return np.random.default_rng(seed).permutation(pairs)[:count].tolist()
 
 
 def _about(session: Session, nodes: Nodes) -> dict[str, Any]:

@@ -12,7 +12,7 @@ A size's *miss* is how far its faithfulness is from 1, on either side.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -29,30 +29,30 @@ _ROUNDING = 1e-4
 """Every edge together has a faithfulness this near to 1."""
 
 
-@dataclass
 class Judge:
-    """Measures circuits on the pairs that choose. Each is tried on a `few` of them first."""
+    """Measures circuits on the pairs that choose: first on a few, and on more while in doubt."""
 
-    runners: Runners
-    pairs: list[int]
-    few: list[int]
-    allowed: float
-    """How far from 1 a circuit's faithfulness may be."""
+    def __init__(self, runners: Runners, pairs: list[int], n_few: int, allowed: float) -> None:
+        """`pairs` are in random order. `allowed` is how far from 1 a faithfulness may be."""
+        self.runners, self.allowed, self.few = runners, allowed, pairs[:n_few]
+        ends = [0, n_few // 4, n_few, 4 * n_few, len(pairs)]
+        self._rounds = [pairs[start:end] for start, end in pairwise(ends) if pairs[start:end]]
+        for some in self._rounds:
+            runners.set_apart(some)
 
     def excess(self, edges: Edges, bar: Bar) -> tuple[float, float]:
         """Faithfulness minus 1; and its standard error, or zero if it is clearly not allowed."""
         metric, done = np.zeros(0), list[int]()
-        for pairs in (self.few, sorted(set(self.pairs) - set(self.few))):
-            metric, done = (
-                np.append(metric, metric_of(self.runners, pairs, edges, bar)),
-                done + pairs,
-            )
+        for pairs in self._rounds:
+            metric = np.append(metric, metric_of(self.runners, pairs, edges, bar))
+            done += pairs
             found = summarise(self.runners.paired, done, metric)
-            excess, sem = found["faithfulness"] - 1, float(np.nan_to_num(found["faithfulness_sem"]))
+            excess, sem = found["faithfulness"] - 1, found["faithfulness_sem"]
             excess -= float(np.clip(excess, -_ROUNDING, _ROUNDING))
-            if abs(excess) - 2 * sem > self.allowed:
+            # The standard error of a few pairs is itself uncertain.
+            if abs(excess) - (2 + 8 / len(done)) * sem > self.allowed:
                 return excess, 0
-        return excess, sem
+        return excess, float(np.nan_to_num(sem))
 
     def effects(self, edges: Edges, bar: Bar) -> Float[np.ndarray, "target source"]:
         """By gradient, an estimate of how much faithfulness each of these edges adds."""
