@@ -28,10 +28,11 @@ from circuit_probe.analyses.circuits.edges.measuring import (
     summarise,
 )
 from circuit_probe.analyses.circuits.result import Circuit, make_circuit
-from circuit_probe.analyses.circuits.search.balancing import balanced_sizes
+from circuit_probe.analyses.circuits.search.balancing import Growth
+from circuit_probe.analyses.circuits.search.judging import Judge
 from circuit_probe.analyses.circuits.search.learning import Learner, ObjectiveName
-from circuit_probe.analyses.circuits.search.ranking import Scores, Sizes, joining_sizes
-from circuit_probe.analyses.circuits.search.sizing import Judge, choose_size, curve_sizes
+from circuit_probe.analyses.circuits.search.ranking import Scores, Sizes
+from circuit_probe.analyses.circuits.search.sizing import balance_larger, choose_size, curve_sizes
 from circuit_probe.analyses.patching.gradient_check import check_gradients
 from circuit_probe.analyses.patching.nodes import Nodes
 from circuit_probe.analyses.patching.pair_batch import PairBatch
@@ -149,6 +150,7 @@ class _Search:
         self.tables: dict[str, pd.DataFrame] = {}
         self.metrics = np.full(len(paired), np.nan)
         """The circuit's, on each pair."""
+        self.stability = np.full(self.graph.nodes.edges.shape, np.nan)
         self.attrs: dict[str, float] = {
             "n_distinct_pairs": paired.n_distinct,
             "n_distinct_held_out": paired.count_distinct(split.held_out),
@@ -165,8 +167,8 @@ class _Search:
             return why_none
         runners = Runners(self.graph, paired)
         judge = Judge(runners, self.split.choosing, len(self.few), allowed)
-        ranking, *of_seeds = self._learn(runners, objective, effort, seeds)
-        sizes, size, acting = self._choose(judge, ranking, limit)
+        rankings = self._learn(runners, objective, effort, seeds)
+        sizes, size, acting = self._choose(judge, rankings, limit)
         del judge  # Its runners take the room that the next need.
         runners = Runners(self.graph, paired)
         runners.set_apart(self.sample)
@@ -176,11 +178,8 @@ class _Search:
             self.metrics[:] = np.nan
             return why_none
 
-        stability = np.full(sizes.shape, np.nan)
-        if size and of_seeds:
-            stability = np.mean([joining_sizes(nodes, each) <= size for each in of_seeds], 0)
         scores = pd.DataFrame(nodes.table(nodes.edges)).assign(
-            score=ranking, size=sizes[nodes.edges], stability=stability[nodes.edges]
+            score=rankings[0], size=sizes[nodes.edges], stability=self.stability[nodes.edges]
         )
         self.tables["scores"] = scores.sort_values(["size", "score"], ascending=[True, False])
         self.tables["curve"] = pd.DataFrame([each.summary for each in curve]).assign(size=shown)
@@ -193,7 +192,7 @@ class _Search:
         whole, edges = curve[shown.index(size)], sizes <= size
         self.metrics[held_out] = whole.metric
         self.tables |= describe(
-            runners, held_out, self.sample, edges, acting, whole, self.seed, stability
+            runners, held_out, self.sample, edges, acting, whole, self.seed, self.stability
         )
         return ""
 
@@ -208,15 +207,20 @@ class _Search:
         return [learner.ranking(some) for some in (learned, *alone)]
 
     def _choose(
-        self, judge: Judge, ranking: Scores, limit: int
+        self, judge: Judge, rankings: list[Scores], limit: int
     ) -> tuple[Sizes, int | None, ByPosition]:
         """The circuits of all sizes, the size that is chosen, and where its edges act."""
         paired, choosing, runners = self.paired, self.split.choosing, judge.runners
         runners.make_room(len(choosing))
-        sizes = joining_sizes(self.graph.nodes, ranking)
-        if (size := choose_size(judge, sizes, limit)) is None:
-            return sizes, None, np.zeros(0)
-        sizes, edges = balanced_sizes(judge, ranking, size), sizes <= size
+        growth = Growth(judge, rankings[0])
+        if (block := choose_size(growth, limit, judge.allowed)) is None:
+            return growth.sizes, None, np.zeros(0)
+        growth.keep(block)
+        edges = growth.kept
+        if len(rankings) > 1:  # What waited is left out of each seed's circuit too.
+            own = (Growth(judge, each).sizes_without(block.waiting) for each in rankings[1:])
+            self.stability = np.mean([sizes <= edges.sum() for sizes in own], 0)
+        balance_larger(growth)
         acting = where_edges_act(runners, self.few, edges)
         others = np.setdiff1d(range(len(paired)), choosing + self.split.held_out).tolist()
         with Bar("Running the circuit", len(choosing) + len(others)) as bar:
@@ -224,7 +228,7 @@ class _Search:
                 self.metrics[pairs] = metric_of(runners, pairs, edges, bar)
         found = summarise(paired, choosing, self.metrics[choosing])
         self.attrs["search_faithfulness"] = found["faithfulness"]
-        return sizes, size, acting
+        return growth.sizes, int(edges.sum()), acting
 
     def _why_no_search(self, among: list[int] | None = None) -> str:
         """Judged on these pairs, or on all. Those that have not been run yet are run."""

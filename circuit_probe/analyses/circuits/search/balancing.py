@@ -1,64 +1,91 @@
-"""Keeping the circuits that are larger than the one found as faithful as it is.
+"""Bringing a circuit back to full faithfulness, by making a few of its edges wait.
 
-A few heavy edges, such as a suppressor's to the logits, swing faithfulness by a third when they
-join, and what makes up for them may come hundreds of edges later. So the circuit is grown in
-blocks, and measured after each. If it is too far from full faithfulness, the block's edges that
-push it furthest that way wait for the next block, and others take their place.
+A heavy edge, such as a suppressor's to the logits, can swing faithfulness by a third when it joins,
+and what makes up for it may come hundreds of edges later. So a circuit is grown in blocks, and
+measured after each. If it is too far from 1, the block's edges that push it furthest that way wait
+for the next block, and the next best edges take their place.
 """
 
 from __future__ import annotations
 
-import numpy as np
-from jaxtyping import Float
+from typing import NamedTuple
 
+import numpy as np
+from jaxtyping import Float, Int
+
+from circuit_probe.analyses.circuits.search.judging import Judge, will_do
 from circuit_probe.analyses.circuits.search.ranking import Scores, Sizes, joining_sizes
-from circuit_probe.analyses.circuits.search.sizing import Judge
-from circuit_probe.analyses.patching.nodes import Edges
 from circuit_probe.progress import Bar
 
-BLOCKS = 2 ** np.arange(0.5, 2.5, 0.5)
-"""Where the blocks end, as multiples of the size that was found."""
-_TRIES = 3
-"""For each block. If none is allowed, the nearest is taken."""
+Waiting = Int[np.ndarray, "chosen"]
+"""Indices into `Scores`."""
+
+_MENDS = 2
+"""The most times that edges are made to wait in one block, since their effects are estimates."""
 
 
-def balanced_sizes(judge: Judge, scores: Scores, found: int) -> Sizes:
-    """`joining_sizes`, but with some of the edges beyond the size `found` made to wait."""
-    nodes, far = judge.runners.graph.nodes, np.ptp(scores) + 1
-    sizes, waited = joining_sizes(nodes, scores), False
-    kept = sizes <= found
+class Block(NamedTuple):
+    """A way to grow a circuit to `size`, and how far its faithfulness then is from 1."""
 
-    def sizes_with(last: Edges) -> Sizes:
-        """If those that are kept come first, and these last."""
-        return joining_sizes(nodes, scores + far * kept[nodes.edges] - far * last[nodes.edges])
-
-    with Bar("Balancing larger circuits", None) as bar:
-        for size in (found * BLOCKS).round():
-            edges, waiting, tried = sizes <= size, np.zeros_like(kept), {}
-            for left in reversed(range(_TRIES)):
-                excess, _ = judge.excess(edges, bar)
-                tried[abs(excess)] = edges, bool(waiting.any())
-                if abs(excess) <= judge.allowed or not left:
-                    break
-                waiting |= _culprits(judge.effects(edges, bar) * ~kept / excess)
-                edges = sizes_with(waiting) <= size
-            edges, waits = tried[min(tried)]
-            # Part of such a block would be off balance, so it joins as a whole.
-            if waited or waits:
-                sizes[edges & ~kept] = edges.sum()
-            kept, waited = edges, waits
-            if waits:
-                sizes = np.where(kept, sizes, sizes_with(np.zeros_like(kept)))
-    return sizes
+    size: int
+    waiting: Waiting
+    miss: float
+    sem: float
 
 
-def _culprits(shares: Float[np.ndarray, "target source"]) -> Edges:
-    """The heaviest edges whose shares of a miss add up to most of it, and not to far more."""
-    culprits, left = np.zeros(shares.shape, bool), 1.0
-    pushing = np.flatnonzero(shares > 0)
-    # A quarter of them at most, since many light edges are not the cause of a swing.
-    for edge in pushing[np.argsort(-shares.flat[pushing])][: 1 + len(pushing) // 4]:
-        if left > 1 / 4 and shares.flat[edge] < 2 * left:
-            culprits.flat[edge] = True
-            left -= shares.flat[edge]
-    return culprits
+class Growth:
+    """A circuit that grows by one ranking. `sizes` has all the circuits on its way, and beyond."""
+
+    def __init__(self, judge: Judge, scores: Scores) -> None:
+        self._judge, self._scores, self._nodes = judge, scores, judge.runners.graph.nodes
+        self.sizes = joining_sizes(self._nodes, scores)
+        self.kept = np.zeros_like(self._nodes.edges)
+        """The circuit so far."""
+        self._waited = False
+
+    def attempt(self, size: int, bar: Bar, *, balance: bool, margin: bool = False) -> Block:
+        """With `balance`, edges wait unless the miss is allowed, if need be with a `margin`."""
+        judge, waiting, tried = self._judge, np.zeros(0, int), []
+        for left in reversed(range(1 + _MENDS * balance)):
+            edges = self.sizes_without(waiting) <= size
+            excess, sem = judge.excess(edges, bar)
+            tried.append(Block(size, waiting, abs(excess), sem))
+            if not left or will_do(abs(excess), margin * sem, judge.allowed):
+                break
+            # The best edges never wait. A gradient can be near zero at one that all else needs.
+            free = ~self.kept & (self.sizes > size / 2)
+            shares = (judge.effects(edges, bar) * free)[self._nodes.edges] / excess
+            if not len(more := culprits(shares)):
+                break
+            waiting = np.append(waiting, more)
+        return min(tried, key=lambda block: block.miss)
+
+    def keep(self, block: Block) -> None:
+        sizes, waits = self.sizes_without(block.waiting), len(block.waiting) > 0
+        edges = sizes <= block.size
+        # Part of a later block that was balanced would be off balance, so it joins as a whole.
+        whole = self.kept.any() and (waits or self._waited)
+        self.sizes = np.where(edges & ~self.kept, edges.sum() if whole else sizes, self.sizes)
+        self.kept, self._waited = edges, waits
+        if waits:
+            self.sizes = np.where(edges, self.sizes, self._reranked(block.waiting[:0]))
+
+    def sizes_without(self, waiting: Waiting) -> Sizes:
+        return self._reranked(waiting) if len(waiting) else self.sizes
+
+    def _reranked(self, last: Waiting) -> Sizes:
+        """With the kept edges first, and these last."""
+        far = np.ptp(self._scores) + 1
+        scores = self._scores + far * self.kept[self._nodes.edges]
+        scores[last] -= far
+        return joining_sizes(self._nodes, scores)
+
+
+def culprits(shares: Float[np.ndarray, "edge"]) -> Waiting:
+    """A few heavy edges whose shares of a miss add up to about all of it, if there are such."""
+    found, left, pushing = [], 1.0, np.flatnonzero(shares > 0)
+    for edge in pushing[np.argsort(-shares[pushing])][: 1 + len(pushing) // 4]:
+        if left > 1 / 4 and shares[edge] < 2 * left:
+            found.append(edge)
+            left -= shares[edge]
+    return np.array(found if left < 1 / 2 else [], int)

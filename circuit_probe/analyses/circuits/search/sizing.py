@@ -7,74 +7,51 @@ A size's *miss* is how far its faithfulness is from 1, on either side.
 2. Waiting for that margin could end at ten times the size, through noise alone. So once a size is
    within two standard errors of being allowed, only those up to half as large again are tried. If
    none has the margin, the first whose miss is allowed is taken, or else the nearest.
+3. Faithfulness can also stall a little way off, where a few edges cancel what the rest add. So from
+   half as large again as the first size that came close, each size is balanced (`balancing.py`).
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from itertools import pairwise
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
-from circuit_probe.analyses.circuits.edges.measuring import Runners, metric_of, summarise
-from circuit_probe.analyses.circuits.search.ranking import Sizes
-from circuit_probe.analyses.patching.nodes import Edges
+from circuit_probe.analyses.circuits.search.balancing import Block, Growth
+from circuit_probe.analyses.circuits.search.judging import will_do
 from circuit_probe.progress import Bar
 
 _STEP = 1.1
 """The ratio of one size that is tried to the last."""
 _GROWTH = 1.5
-_ROUNDING = 1e-4
-"""Every edge together has a faithfulness this near to 1."""
+_CLOSE = 4
+"""A size has come close if it misses by at most this many times what is allowed."""
+_LARGER = 2 ** np.arange(0.5, 2.5, 0.5)
+"""The multiples of the chosen size at which larger circuits are balanced."""
 
 
-class Judge:
-    """Measures circuits on the pairs that choose: first on a few, and on more while in doubt."""
-
-    def __init__(self, runners: Runners, pairs: list[int], n_few: int, allowed: float) -> None:
-        """`pairs` are in random order. `allowed` is how far from 1 a faithfulness may be."""
-        self.runners, self.allowed, self.few = runners, allowed, pairs[:n_few]
-        ends = [0, n_few // 4, n_few, 4 * n_few, len(pairs)]
-        self._rounds = [pairs[start:end] for start, end in pairwise(ends) if pairs[start:end]]
-        for some in self._rounds:
-            runners.set_apart(some)
-
-    def excess(self, edges: Edges, bar: Bar) -> tuple[float, float]:
-        """Faithfulness minus 1; and its standard error, or zero if it is clearly not allowed."""
-        metric, done = np.zeros(0), list[int]()
-        for pairs in self._rounds:
-            metric = np.append(metric, metric_of(self.runners, pairs, edges, bar))
-            done += pairs
-            found = summarise(self.runners.paired, done, metric)
-            excess, sem = found["faithfulness"] - 1, found["faithfulness_sem"]
-            excess -= float(np.clip(excess, -_ROUNDING, _ROUNDING))
-            # The standard error of a few pairs is itself uncertain.
-            if abs(excess) - (2 + 8 / len(done)) * sem > self.allowed:
-                return excess, 0
-        return excess, float(np.nan_to_num(sem))
-
-    def effects(self, edges: Edges, bar: Bar) -> Float[np.ndarray, "target source"]:
-        """By gradient, an estimate of how much faithfulness each of these edges adds."""
-        found, gap = np.zeros(edges.shape), 0.0
-        for runner in self.runners.of(self.few):
-            carrying, by_token = runner.mask_gradient(edges)
-            found[carrying] += by_token.sum(1)
-            gap += float(runner.gaps.sum())
-            bar.advance(len(runner))
-        return found / gap
-
-
-def choose_size(judge: Judge, sizes: Sizes, limit: int) -> int | None:
-    """A size up to `limit`, if any will do."""
+def choose_size(growth: Growth, limit: int, allowed: float) -> Block | None:
+    """The smallest circuit of at most `limit` edges that will do, if any will."""
+    tried: dict[int, Block] = {}
 
     def measure(size: int) -> tuple[float, float]:
-        excess, sem = judge.excess(sizes <= size, bar)
-        return abs(excess), sem
+        close = (block.size for block in tried.values() if block.miss <= _CLOSE * allowed)
+        stalled = size > _GROWTH * min(close, default=np.inf)
+        block = tried[size] = growth.attempt(size, bar, balance=stalled, margin=True)
+        return block.miss, block.sem
 
     with Bar("Choosing the size", None) as bar:
-        possible = np.unique(sizes[sizes <= limit])
-        return first_that_will_do(_growing(possible), measure, judge.allowed)
+        possible = np.unique(growth.sizes[growth.sizes <= limit])
+        size = first_that_will_do(_growing(possible), measure, allowed)
+    return None if size is None else tried[size]
+
+
+def balance_larger(growth: Growth) -> None:
+    """Grow a circuit to four times its size, and keep it faithful on the way."""
+    with Bar("Balancing larger circuits", None) as bar:
+        for size in (growth.kept.sum() * _LARGER).round():
+            growth.keep(growth.attempt(int(size), bar, balance=True))
 
 
 def first_that_will_do(
@@ -86,7 +63,7 @@ def first_that_will_do(
         if near and size > _GROWTH * min(near):
             break
         miss, sem = measure(size)
-        if miss + sem <= allowed:
+        if will_do(miss, sem, allowed):
             return size
         # With few pairs the error is so large that it would excuse any circuit.
         if miss - min(2 * sem, allowed) <= allowed:
