@@ -36,12 +36,18 @@ class Wire:
 
     def of(self, x: Float[Tensor, "... column"]) -> Float[Tensor, "... head width"]:
         """Split a projection's columns by head. It is a view, where they are evenly spaced."""
+        if self._spacing is None:
+            return x[..., self.columns.to(x.device)]
+        (n, width), (first, step) = self.columns.shape, self._spacing
+        return x[..., first:].unfold(-1, width, step)[..., :n, :]
+
+    @cached_property
+    def _spacing(self) -> tuple[int, int] | None:
+        """The first column, and the step from one head's to the next's, if that is even."""
         (n, width), first = self.columns.shape, int(self.columns[0, 0])
         step = int(self.columns[1, 0]) - first if n > 1 else width
         even = first + step * torch.arange(n)[:, None] + torch.arange(width)
-        if step > 0 and self.columns.equal(even):
-            return x[..., first:].unfold(-1, width, step)[..., :n, :]
-        return x[..., self.columns.to(x.device)]
+        return (first, step) if step > 0 and self.columns.equal(even) else None
 
 
 class Wiring:

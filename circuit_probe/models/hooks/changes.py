@@ -224,6 +224,20 @@ def unwatched() -> Iterator[None]:
             mode.paused -= 1
 
 
+@contextmanager
+def past_paused_modes() -> Iterator[None]:
+    """Take paused modes off torch's stack. Passing small calls on takes longer than the calls."""
+    top, taken = getattr(torch.overrides, "_get_current_function_mode", lambda: None), []
+    try:
+        while isinstance(mode := top(), Mode) and mode.paused:
+            mode.__exit__(None, None, None)
+            taken.append(mode)
+        yield
+    finally:
+        for mode in reversed(taken):
+            mode.__enter__()
+
+
 def has_hooks(modules: Iterable[nn.Module]) -> bool:
     """Whether the user has a torch hook on any of these modules."""
     hooks = (hook for table in hook_tables(modules) for hook in table.values())

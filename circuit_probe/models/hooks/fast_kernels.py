@@ -48,7 +48,7 @@ def use_faster_products(changes: Changes, embedding: Tensor) -> None:
     """Send linear layers to a faster kernel, if there ever is one at this model's width."""
     width = embedding.shape[1]
     may_gain = embedding.is_cpu and width**2 >= _LARGE_WEIGHT and torch.backends.mkldnn.enabled
-    if may_gain and any(_winner(rows, width, width, False) for rows in (16, 256)):
+    if may_gain and any(_winner(rows, width, 4 * width, False) for rows in (64, 256)):
         changes.enter(_Products())
 
 
@@ -91,8 +91,6 @@ def _kernel_for(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Kernel
         return None
     d_out, d_in = weight.shape
     rows = next((n for n in _RACED_ROWS if n * d_in >= x.numel()), _RACED_ROWS[-1])
-    d_in = min(d_in, _RACED_ENTRIES // 512)
-    d_out = min(d_out, _RACED_ENTRIES // d_in)
     return _winner(rows, d_in, d_out, weight.T.is_contiguous())
 
 
@@ -116,7 +114,9 @@ def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
 
 
-def _winner(*kind: int) -> Kernel | None:
+def _winner(rows: int, d_in: int, d_out: int, transposed: bool) -> Kernel | None:
+    d_in = min(d_in, _RACED_ENTRIES // 512)
+    kind = rows, d_in, min(d_out, _RACED_ENTRIES // d_in), transposed
     key = (*kind, torch.get_num_threads())
     if key not in _winners:  # If two threads race at once, the first result serves both.
         _winners.setdefault(key, _race(*kind))

@@ -40,6 +40,7 @@ from circuit_probe.engine.runs.shortcuts import Memory, Shortcut, TokenIndex
 from circuit_probe.engine.sites import Recording, Site
 from circuit_probe.inputs.tasks.task_ids import TaskTokens
 from circuit_probe.models.anatomy.parts import Sublayer
+from circuit_probe.models.hooks.changes import past_paused_modes
 from circuit_probe.models.hooks.module_io import first_tensor, replaced
 
 EdgeMask = Float[np.ndarray, "target source"] | Edges
@@ -159,8 +160,9 @@ class CircuitRunner:
 
         idle = frozenset(range(self.session.n_layers)) - {each.layer for each in n_tokens}
         shortcut = Shortcut(self._memory, fresh=fresh, idle=idle)
+        hooks = [(site, past_paused_modes()(hook)) for site, hook in taps.hooks]
         self.session.run(
-            self._ids, taps.hooks, around=taps.around, shortcut=shortcut, gradients=gradients
+            self._ids, hooks, around=taps.around, shortcut=shortcut, gradients=gradients
         )
         logits = [len(edges) - 1]
         run.final = self._read_by(run, logits, self.base_final)[0].requires_grad_(gradients)

@@ -11,6 +11,8 @@ from circuit_probe.analyses.circuits.edges.measuring import Runners, metric_of, 
 from circuit_probe.analyses.patching.nodes import Edges
 from circuit_probe.progress import Bar
 
+_FIRST_PAIRS = 8
+"""Enough to show that most small circuits are far off."""
 _ROUNDING = 1e-4
 """Every edge together has a faithfulness this near to 1."""
 
@@ -21,7 +23,7 @@ class Judge:
     def __init__(self, runners: Runners, pairs: list[int], n_few: int, allowed: float) -> None:
         """`pairs` are in random order. `allowed` is how far from 1 a faithfulness may be."""
         self.runners, self.allowed, self.few = runners, allowed, pairs[:n_few]
-        ends = [0, n_few // 4, n_few, 4 * n_few, len(pairs)]
+        ends = sorted({0, _FIRST_PAIRS, n_few, 4 * n_few, len(pairs)})
         self._rounds = [pairs[start:end] for start, end in pairwise(ends) if pairs[start:end]]
         for some in self._rounds:
             runners.set_apart(some)
