@@ -50,13 +50,18 @@ def greater_than() -> None:
 
 
 def smollm2() -> None:
-    """Release 0.3 took 25 minutes of one core, or 360 passes, on the pairs that the name draws."""
     for seed in range(3):
-        memory(search_side, SMOLLM2, "ioi", None, seed, partial(judge_smollm2, most=350), 180, 4)
+        memory(smollm2_side, None, seed, 350)
 
 
 def few_pairs() -> None:
-    memory(search_side, SMOLLM2, "ioi", 256, 1, partial(judge_smollm2, most=600), 180, 4)
+    memory(smollm2_side, 256, 1, 600)
+
+
+def smollm2_side(n: int | None, seed: int, most: int) -> Work:
+    """On one core, where release 0.3 took at least 25 minutes on 1,024 pairs, or 400 passes."""
+    torch.set_num_threads(1)
+    return search_side(SMOLLM2, "ioi", n, seed, partial(judge_smollm2, most=most), 200, 4)
 
 
 def search_side(

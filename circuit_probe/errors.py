@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import functools
 import inspect
@@ -76,8 +77,8 @@ def warn(message: str) -> None:
     if (held := held_warnings.get()) is not None:
         held.append(message)
         return
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    frame, level, ours = inspect.currentframe(), 1, (_PACKAGE, contextlib.__file__)
+    while frame is not None and frame.f_code.co_filename.startswith(ours):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, stacklevel=level)
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from tqdm import tqdm
 
@@ -29,8 +29,8 @@ class Bar(tqdm):
     _lock = threading.RLock()  # The default is a semaphore, which a killed worker would leak.
     shown_at = 0.0
     """When any progress was last shown, by `time.monotonic`."""
-    on_screen: Bar | None = None
-    """The bar that a terminal or a notebook is showing."""
+    on_screen: ClassVar[dict[int, Bar]] = {}
+    """By their ids, the bars that a terminal or a notebook is showing."""
 
     def __init__(self, description: str, total: int | None) -> None:
         self._in_log = not (sys.stderr and sys.stderr.isatty()) and "ipykernel" not in sys.modules
@@ -49,7 +49,9 @@ class Bar(tqdm):
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
         if not self._in_log:
-            Bar.shown_at, Bar.on_screen = time.monotonic(), self if msg is None else None
+            Bar.shown_at, Bar.on_screen[id(self)] = time.monotonic(), self
+            if self.disable:  # It is being wiped.
+                del Bar.on_screen[id(self)]
             return super().display(msg, pos)
         if msg is None and (self.total is None or self.n < self.total):
             layout = "{desc}: {n}" if self.total is None else _LOG_LINE
@@ -82,11 +84,12 @@ def never_silent(name: str) -> Iterator[None]:
             if time_left() > 0:
                 continue
             Bar.shown_at = time.monotonic()
-            if (bar := Bar.on_screen) is not None and not bar.disable:
+            bars = list(Bar.on_screen.values())
+            for bar in bars:
                 bar.refresh()
-            else:
+            if not bars:
                 elapsed = tqdm.format_interval(Bar.shown_at - start)
-                Bar.write(f"{name}: still working, after {elapsed}", file=sys.stderr)
+                print(f"{name}: still working, after {elapsed}", file=sys.stderr, flush=True)
 
     try:
         _in_long_call.set(True)

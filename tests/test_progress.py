@@ -10,6 +10,7 @@ import tqdm
 
 import circuit_probe as cp
 from circuit_probe import progress
+from circuit_probe.errors import warn
 from circuit_probe.progress import Bar, never_silent, track
 
 
@@ -78,6 +79,21 @@ def test_a_call_that_is_stuck_in_one_step_says_so_until_it_ends(capsys, monkeypa
         assert not thread.is_alive()
 
 
+def test_a_log_stays_plain_during_a_slow_step(slow, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_SILENT_SECONDS", 0.05)
+    with Bar("Working", 10) as bar, never_silent("work"):
+        for _ in range(5):
+            bar.advance()
+        printed = wait_for(capsys, "still working")
+    assert "still working" in printed and printed.replace("\n", "").isprintable()
+
+
+def test_a_warning_from_a_long_call_names_the_callers_line():
+    with pytest.warns(UserWarning) as caught:
+        never_silent("work")(warn)("Careful.")
+    assert caught[0].filename == __file__
+
+
 def test_a_terminals_bar_is_drawn_again_during_a_slow_step(slow, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setattr(progress, "_SILENT_SECONDS", 0.05)
@@ -88,3 +104,4 @@ def test_a_terminals_bar_is_drawn_again_during_a_slow_step(slow, capsys, monkeyp
         with never_silent("work"):
             printed = wait_for(capsys, "5/10", times=2)
     assert printed.count("5/10") >= 2 and "still working" not in printed
+    assert not Bar.on_screen

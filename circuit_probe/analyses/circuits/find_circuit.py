@@ -96,8 +96,8 @@ def find_circuit(
             the rest of the prediction too. `"kl"` is the whole prediction alone.
         effort: Multiplies the number of learning steps.
         seeds: Learn once with each of these seeds, and rank the edges by their mean score. An
-            edge's `stability` is the share of seeds whose own circuit of that size has it. All
-            share one split of the pairs, which `seed` fixes.
+            edge's `stability` is the share of seeds whose own circuit of that size has it, once
+            any edges that the search held back are left out. All share the split that `seed` fixes.
         **options: `seed`, `prepend_bos`, `tokenizer`, `batch_size`, `dtype`.
 
     Returns:
@@ -218,7 +218,7 @@ class _Search:
         growth.keep(block)
         edges = growth.kept
         if len(rankings) > 1:  # What waited is left out of each seed's circuit too.
-            own = (Growth(judge, each).sizes_without(block.waiting) for each in rankings[1:])
+            own = (Growth(judge, each).sizes_with_last(block.waiting) for each in rankings[1:])
             self.stability = np.mean([sizes <= edges.sum() for sizes in own], 0)
         balance_larger(growth)
         acting = where_edges_act(runners, self.few, edges)

@@ -126,7 +126,8 @@ class Circuit(Result):
         """Give the search's circuit of another size.
 
         Args:
-            n_edges: The most edges. There may be a few fewer, since a path joins as a whole.
+            n_edges: The most edges. There may be up to 30% fewer, since a path joins as a whole,
+                and so do edges that balance each other. `scores[:n]` has exactly `n`.
 
         Returns:
             Those rows of `scores`, which `cp.evaluate_circuit` takes.

@@ -358,3 +358,16 @@ def test_the_learnings_likely_logits_give_nearly_the_true_loss(metric, monkeypat
     model = tiny("gpt2")
     model.transformer.ln_f.weight.data *= 8  # A few tokens then hold most of the probability.
     in_session(take(model, None, "float32"), Options(), work)
+
+
+@pytest.mark.filterwarnings("ignore:.*are the same tokens")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("seed", [0, 1, 2**62])
+def test_pairs_whose_twins_are_the_same_do_not_mislead_the_search(wired, seed):
+    task = cp.make_task("induction", wired, n=96)
+    corrupt = [
+        each[i % 4 == 0] for i, each in enumerate(zip(task.clean, task.corrupt, strict=True))
+    ]
+    mostly_same = cp.Task(task.clean, corrupt, task.answers, task.wrong)
+    circuit = cp.find_circuit(wired, mostly_same, effort=0.25, seed=seed)
+    assert joined(circuit.edges) == {"embed→L0H0.v", "L0H0→L1H0.k", "L1H0→logits"}

@@ -18,8 +18,8 @@ from circuit_probe.analyses.patching.pair_batch import PairBatch
 from circuit_probe.analyses.patching.paired_task import PairedTask, PairValues
 from circuit_probe.progress import Bar
 
-_SHARE_OF_ROOM = 3.5
-"""Of `session.room.bytes`: 1.9 GB on a CPU. So hold only one `Runners` at a time."""
+_SHARE_OF_ROOM = 2.75
+"""Of `session.room.bytes`: 1.5 GB on a CPU. So hold only one `Runners` at a time."""
 
 
 class Runners:
@@ -147,6 +147,7 @@ def summarise(
     shares = Shares(paired.groups)
     shares.add(torch.from_numpy(circuit - empty), torch.from_numpy(clean - empty), pairs)
     found = {name: float(value) for name, value in shares.columns("faithfulness").items()}
-    error = np.abs(circuit - clean).mean() / abs((clean - corrupt).mean())
+    with np.errstate(all="ignore"):  # A few pairs may have no gap.
+        error = np.abs(circuit - clean).mean() / abs((clean - corrupt).mean())
     found["error"] = float(error)
     return found if kl is None else found | {"kl": max(0.0, float(kl.mean()))}

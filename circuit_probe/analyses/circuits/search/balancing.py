@@ -20,6 +20,7 @@ from circuit_probe.progress import Bar
 Waiting = Int[np.ndarray, "chosen"]
 """Indices into `Scores`."""
 
+_NONE: Waiting = np.zeros(0, int)
 _MENDS = 2
 """The most times that edges are made to wait in one block, since their effects are estimates."""
 
@@ -44,33 +45,41 @@ class Growth:
         self._waited = False
 
     def attempt(self, size: int, bar: Bar, *, balance: bool, margin: bool = False) -> Block:
-        """With `balance`, edges wait unless the miss is allowed, if need be with a `margin`."""
-        judge, waiting, tried = self._judge, np.zeros(0, int), []
-        for left in reversed(range(1 + _MENDS * balance)):
-            edges = self.sizes_without(waiting) <= size
+        """Measure the circuit of this size.
+
+        With `balance`, if it is too far from 1, the edges most to blame wait, and it is measured
+        again. With `margin`, it must be near enough with a standard error to spare.
+        """
+        judge, waiting, tried = self._judge, _NONE, []
+        for mends_left in reversed(range(1 + _MENDS * balance)):
+            edges = self.sizes_with_last(waiting) <= size
             excess, sem = judge.excess(edges, bar)
             tried.append(Block(size, waiting, abs(excess), sem))
-            if not left or will_do(abs(excess), margin * sem, judge.allowed):
+            if will_do(abs(excess), margin * sem, judge.allowed):
+                return tried[-1]
+            if not mends_left:
                 break
             # The best edges never wait. A gradient can be near zero at one that all else needs.
-            free = ~self.kept & (self.sizes > size / 2)
-            shares = (judge.effects(edges, bar) * free)[self._nodes.edges] / excess
+            may_wait = ~self.kept & (self.sizes > size / 2)
+            shares = (judge.effects(edges, bar) * may_wait)[self._nodes.edges] / excess
             if not len(more := culprits(shares)):
                 break
             waiting = np.append(waiting, more)
         return min(tried, key=lambda block: block.miss)
 
     def keep(self, block: Block) -> None:
-        sizes, waits = self.sizes_without(block.waiting), len(block.waiting) > 0
+        """Grow by this block. The edges that waited then get their old rank back."""
+        sizes, waits = self.sizes_with_last(block.waiting), len(block.waiting) > 0
         edges = sizes <= block.size
-        # Part of a later block that was balanced would be off balance, so it joins as a whole.
+        # If edges waited in this block or the last, only its end is balanced, so it joins whole.
         whole = self.kept.any() and (waits or self._waited)
         self.sizes = np.where(edges & ~self.kept, edges.sum() if whole else sizes, self.sizes)
         self.kept, self._waited = edges, waits
         if waits:
-            self.sizes = np.where(edges, self.sizes, self._reranked(block.waiting[:0]))
+            self.sizes = np.where(edges, self.sizes, self._reranked(_NONE))
 
-    def sizes_without(self, waiting: Waiting) -> Sizes:
+    def sizes_with_last(self, waiting: Waiting) -> Sizes:
+        """What `sizes` would be beyond the kept edges, if these were ranked last."""
         return self._reranked(waiting) if len(waiting) else self.sizes
 
     def _reranked(self, last: Waiting) -> Sizes:
@@ -82,7 +91,12 @@ class Growth:
 
 
 def culprits(shares: Float[np.ndarray, "edge"]) -> Waiting:
-    """A few heavy edges whose shares of a miss add up to about all of it, if there are such."""
+    """The few edges to blame for a miss, given each one's share of it.
+
+    They are taken from the heaviest quarter of those that push that way, until three quarters of
+    the miss is explained. One whose removal would make the miss larger is passed over. If under
+    half is explained, none is to blame.
+    """
     found, left, pushing = [], 1.0, np.flatnonzero(shares > 0)
     for edge in pushing[np.argsort(-shares[pushing])][: 1 + len(pushing) // 4]:
         if left > 1 / 4 and shares[edge] < 2 * left:

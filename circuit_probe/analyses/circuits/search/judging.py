@@ -1,4 +1,7 @@
-"""Measuring circuits on the pairs that choose, which their ranking was not learned on."""
+"""Measuring circuits on the pairs that choose. Only in a tiny task were those learned on too.
+
+A circuit's *miss* is how far its faithfulness is from 1, on either side.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ _ROUNDING = 1e-4
 
 
 class Judge:
-    """Tries a circuit on a few pairs first, and on more for as long as it may be allowed."""
+    """Tries a circuit on ever more pairs, until it is clearly too far from 1 or they run out."""
 
     def __init__(self, runners: Runners, pairs: list[int], n_few: int, allowed: float) -> None:
         """`pairs` are in random order. `allowed` is how far from 1 a faithfulness may be."""
@@ -29,16 +32,17 @@ class Judge:
             runners.set_apart(some)
 
     def excess(self, edges: Edges, bar: Bar) -> tuple[float, float]:
-        """Faithfulness minus 1; and its standard error, or zero if it is clearly not allowed."""
-        metric, done = np.zeros(0), list[int]()
+        """Faithfulness minus 1, and its standard error; but zero for that if it is clearly off."""
+        paired, metric, done = self.runners.paired, np.zeros(0), list[int]()
         for pairs in self._rounds:
             metric = np.append(metric, metric_of(self.runners, pairs, edges, bar))
             done += pairs
-            found = summarise(self.runners.paired, done, metric)
+            found = summarise(paired, done, metric)
             excess, sem = found["faithfulness"] - 1, found["faithfulness_sem"]
             excess -= float(np.clip(excess, -_ROUNDING, _ROUNDING))
-            # A few pairs give a poor standard error, and a poor idea of how large the miss is.
-            if abs(excess) - (2 + 24 / len(done)) * sem > self.allowed:
+            # Few samples give a poor standard error, so it takes five of those at 8, and two later.
+            n = len(set(paired.groups[done][paired.clean[done] != paired.corrupt[done]]))
+            if n >= _FIRST_PAIRS / 2 and abs(excess) - (2 + 24 / n) * sem > self.allowed:
                 return excess, 0
         return excess, float(np.nan_to_num(sem))
 
@@ -50,9 +54,9 @@ class Judge:
             found[carrying] += by_token.sum(1)
             gap += float(runner.gaps.sum())
             bar.advance(len(runner))
-        return found / gap
+        return found / (abs(gap) or 1)
 
 
 def will_do(miss: float, sem: float, allowed: float) -> bool:
-    """Whether a miss is allowed with a standard error to spare, or with half of what is allowed."""
+    """Whether a miss is allowed with a standard error to spare, or half the allowance if less."""
     return miss + min(sem, allowed / 2) <= allowed

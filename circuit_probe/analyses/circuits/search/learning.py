@@ -42,13 +42,12 @@ RATE = 0.16
 SHARPNESS = 3.3
 """A mask is `1 / (1 + (rank / k) ** SHARPNESS)`. Soft ones pass gradients; hard ones are truer."""
 SHORTFALL = 0.2
-"""A pair's miss costs this share more if it falls short, and less if it overshoots. With equal
+"""A pair's error costs this share more if it falls short, and less if it overshoots. With equal
 costs the best fit falls short on average, since a stronger circuit is a noisier one too."""
-KL_WEIGHT = 0.5
-"""Of the KL divergence in nats, beside the metric's miss as a share of the gap."""
-ENOUGH_PAIRS = 400
-"""With fewer, the KL divergence weighs more, by the root of the ratio. The metric is one number a
-pair, which wrong edges can fit by chance. They cannot fit the whole prediction."""
+FIRST_KL_WEIGHT, KL_WEIGHT = 0.5, 10
+"""Of the KL divergence in nats, beside the metric as a share of the gap: in the first scores, and
+in the learning. That one is divided by the root of the number of pairs. The metric is one number a
+pair, so with few pairs wrong edges fit it by chance. They cannot fit the whole prediction."""
 DELAY = 0.3
 """Taken from a first score if the effect is negative, when those rank the remaining edges. A large
 circuit mostly falls short of the model, so the edges that oppose the answer should join late."""
@@ -71,9 +70,8 @@ class Learner:
     ) -> None:
         """`gap` sets the metric's scale, and `seed` deals the pairs into minibatches."""
         self._runners, self._nodes = runners, runners.graph.nodes
-        self._miss_weight = 1 / gap if objective == "metric" else 0.0
-        scarcity = ENOUGH_PAIRS / runners.paired.count_distinct(pairs)
-        self._kl_weight = KL_WEIGHT * math.sqrt(max(1, scarcity))
+        self._metric_weight = 1 / gap if objective == "metric" else 0.0
+        self._kl_weight = KL_WEIGHT / math.sqrt(runners.paired.count_distinct(pairs))
         shuffled = np.random.default_rng(seed).permutation(pairs)
         parts = np.array_split(shuffled, math.ceil(len(pairs) / PAIRS_A_STEP))
         self._minibatches = [sorted(part.tolist()) for part in parts]
@@ -96,7 +94,8 @@ class Learner:
         adam = torch.optim.Adam([scores], betas=(0.8, 0.99), eps=1e-6, foreach=False)
         random, queue = np.random.default_rng(seed), list[int]()
         for step in track(range(n_steps), f"Learning the edges' scores, with seed {seed}"):
-            size = smallest * (largest / smallest) ** ((seed * n_steps + step) * _GOLDEN % 1)
+            along = (seed % 2**16 * n_steps + step) * _GOLDEN % 1
+            size = smallest * (largest / smallest) ** along
             rank = 1 + np.argsort(np.argsort(-scores.numpy(), kind="stable"))
             mask = 1 / (1 + (rank / size) ** SHARPNESS)
             mask[mask < FAINTEST_MASK] = 0
@@ -128,8 +127,10 @@ class Learner:
             runner = whole.narrowed(self._busy_tokens)
 
             def loss(final: StreamRows, indices: list[int] = runner.indices) -> Tensor:
-                miss, kl = self._losses[tuple(indices)](final)
-                return self._miss_weight * (miss.abs() - SHORTFALL * miss) + self._kl_weight * kl
+                error, kl = self._losses[tuple(indices)](final)
+                return (
+                    self._metric_weight * (error.abs() - SHORTFALL * error) + self._kl_weight * kl
+                )
 
             carrying, by_token = runner.mask_gradient(dense, loss)
             total[carrying] += by_token.sum(1)
@@ -153,8 +154,8 @@ class Learner:
             loss = self._losses[tuple(indices)] = PairLoss(runners.graph, batch)
 
             def objective(final: StreamRows, loss: PairLoss = loss) -> Tensor:
-                miss, kl = loss(final)
-                return self._miss_weight * miss - KL_WEIGHT * kl
+                error, kl = loss(final)
+                return self._metric_weight * error - FIRST_KL_WEIGHT * kl
 
             fractions = (np.arange(n_points)[:, None] + offsets[indices]) / n_points
             found = estimate_effects(runners.graph, batch, torch.from_numpy(fractions), objective)
@@ -168,7 +169,10 @@ class Learner:
 
 
 def _busy(effects: Float[np.ndarray, "pair pos"]) -> TaskTokens:
-    """All but each pair's idlest tokens. One estimate can miss a token, so its index counts too."""
+    """All but each pair's idlest tokens.
+
+    One estimate can miss a token, so its share is averaged with that of its index in all pairs.
+    """
     shares = effects / (effects.sum(1, keepdims=True) + 1e-30)
     shares = (shares + shares.sum(0) / max(shares.sum(), 1)) / 2
     ascending = np.sort(shares, axis=1)

@@ -30,7 +30,7 @@ class PairLoss:
             return
         blocks = torch.cat([clean, corrupt]).split(64)
         chances = torch.stack([graph.readout.logits(x).softmax(1).amax(0) for x in blocks]).amax(0)
-        chances[batch.metric.ids] = 2
+        chances[batch.metric.ids] = 2  # Above any probability, so that these are always kept.
         self._ids = chances.topk(max(LIKELY_TOKENS, int((chances == 2).sum()))).indices
         self._metric = copy.copy(batch.metric)
         """The same metric, of the likely logits followed by one for all the rest."""
@@ -44,8 +44,8 @@ class PairLoss:
         copies, graph, readout = len(final) // len(self._clean), self._graph, self._graph.readout
         clean_metric = self._clean_metric.repeat(copies)
         if self._ids is None:
-            miss = graph.measure(self._metric, final) - clean_metric
-            return miss, graph.divergence(self._metric, self._clean, final)
+            error = graph.measure(self._metric, final) - clean_metric
+            return error, graph.divergence(self._metric, self._clean, final)
         weight, bias = readout.affine.weight.T, readout.affine.bias
         few = Affine(weight[self._ids.to(weight.device)].T, bias[self._ids.to(bias.device)])
         clean, likely = self._logits.repeat(copies, 1), replace(readout, affine=few).logits(final)

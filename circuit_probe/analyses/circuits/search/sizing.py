@@ -1,14 +1,13 @@
-"""Choosing how many edges a circuit gets, on pairs that its ranking was not learned on.
+"""Choosing how many edges a circuit gets.
 
 Faithfulness can fall again as opposing heads join, so sizes are tried in order, from the smallest.
-A size's *miss* is how far its faithfulness is from 1, on either side.
 
-1. The first size whose miss is allowed, with a standard error to spare, is taken.
+1. The first size that `will_do` is taken: its miss is allowed, with a margin for noise.
 2. Waiting for that margin could end at ten times the size, through noise alone. So once a size is
-   within two standard errors of being allowed, only those up to half as large again are tried. If
-   none has the margin, the first whose miss is allowed is taken, or else the nearest.
-3. Faithfulness can also stall a little way off, where a few edges cancel what the rest add. So from
-   half as large again as the first size that came close, each size is balanced (`balancing.py`).
+   *near*, or within two standard errors of being allowed, only those up to half as large again are
+   tried. If none has the margin, the first whose miss is allowed is taken, or else the nearest.
+3. Faithfulness can also *stall* further off, where a few edges cancel what the rest add. So from
+   half as large again as the first size that got most of the way, each size is balanced.
 """
 
 from __future__ import annotations
@@ -24,9 +23,10 @@ from circuit_probe.progress import Bar
 
 _STEP = 1.1
 """The ratio of one size that is tried to the last."""
-_GROWTH = 1.5
-_CLOSE = 4
-"""A size has come close if it misses by at most this many times what is allowed."""
+_PATIENCE = 1.5
+"""Half as large again."""
+_MOST_OF_THE_WAY = 4
+"""A miss of at most this many times what is allowed, and at most a half."""
 _LARGER = 2 ** np.arange(0.5, 2.5, 0.5)
 """The multiples of the chosen size at which larger circuits are balanced."""
 
@@ -36,8 +36,9 @@ def choose_size(growth: Growth, limit: int, allowed: float) -> Block | None:
     tried: dict[int, Block] = {}
 
     def measure(size: int) -> tuple[float, float]:
-        close = (block.size for block in tried.values() if block.miss <= _CLOSE * allowed)
-        stalled = size > _GROWTH * min(close, default=np.inf)
+        most = min(_MOST_OF_THE_WAY * allowed, 1 / 2)
+        first = min((each.size for each in tried.values() if each.miss <= most), default=np.inf)
+        stalled = size > _PATIENCE * first
         block = tried[size] = growth.attempt(size, bar, balance=stalled, margin=True)
         return block.miss, block.sem
 
@@ -60,7 +61,7 @@ def first_that_will_do(
     """`measure` gives a size's miss, and the standard error of that."""
     near: dict[int, float] = {}
     for size in sizes:
-        if near and size > _GROWTH * min(near):
+        if near and size > _PATIENCE * min(near):
             break
         miss, sem = measure(size)
         if will_do(miss, sem, allowed):
