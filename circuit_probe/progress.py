@@ -18,7 +18,7 @@ T = TypeVar("T")
 _DELAY_SECONDS = 2.0  # A shorter job needs no bar.
 _LOG_SECONDS = 6.0  # Between lines in a log, which cannot redraw one.
 _LOG_LINE = "{desc}: {n}/{total}, {remaining} left"
-_SILENT_SECONDS = 8.0  # The longest that a call goes without showing anything.
+_SILENT_SECONDS = 9.0  # The longest that a call goes without showing anything.
 _in_long_call = ContextVar("in_long_call", default=False)
 
 

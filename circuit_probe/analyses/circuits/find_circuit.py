@@ -224,8 +224,9 @@ class _Search:
         acting = where_edges_act(runners, self.few, edges)
         others = np.setdiff1d(range(len(paired)), choosing + self.split.held_out).tolist()
         with Bar("Running the circuit", len(choosing) + len(others)) as bar:
-            for pairs in (choosing, others):
-                self.metrics[pairs] = metric_of(runners, pairs, edges, bar)
+            self.metrics[choosing] = metric_of(runners, choosing, edges, bar)
+            runners.finish_with(others)
+            self.metrics[others] = metric_of(runners, others, edges, bar)
         found = summarise(paired, choosing, self.metrics[choosing])
         self.attrs["search_faithfulness"] = found["faithfulness"]
         return growth.sizes, int(edges.sum()), acting

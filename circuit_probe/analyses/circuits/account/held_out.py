@@ -135,16 +135,17 @@ class _Described:
         self._fallen: dict[bytes, Sequence[float]] = {}
 
     def checks(self, pairs: list[int], whole: Measured, seed: int) -> pd.DataFrame:
-        """The two controls use only the sample."""
+        """The two controls use only the sample, as all later tables do."""
+        ends = zip(self.target.tolist(), self.source.tolist(), strict=True)
+        tokens = (tokens_at(self.paired, self.positions.listed(row)) for row in self.acting)
+        only_at = dict(zip(ends, tokens, strict=True))
+        (at_positions,) = measure_circuits(self.runners, pairs, [self.edges], only_at)
+        self.runners.finish_with(self.sample)
         random, size = np.random.default_rng(seed), len(self.source)
         controls = [random_circuit(self.nodes, size, random) for _ in range(N_RANDOM)]
         rivals = [self.nodes.edges & ~self.edges, *controls]
         rest, *chance = measure_circuits(self.runners, self.sample, rivals)
         metric, kl = np.mean([(each.metric, each.kl) for each in chance], 0)
-        ends = zip(self.target.tolist(), self.source.tolist(), strict=True)
-        tokens = (tokens_at(self.paired, self.positions.listed(row)) for row in self.acting)
-        only_at = dict(zip(ends, tokens, strict=True))
-        (at_positions,) = measure_circuits(self.runners, pairs, [self.edges], only_at)
         rows = [
             ("circuit", whole.summary, pairs),
             ("without_circuit", rest.summary, self.sample),

@@ -38,8 +38,10 @@ class Runners:
         self._part[pairs] += self._part.max() + 1
 
     def plan(self, pairs: list[int]) -> list[list[int]]:
+        """Those that were set apart come first, so that they are the ones kept."""
         ordered = np.sort(np.array(pairs, int))
-        parts = (ordered[self._part[ordered] == part] for part in np.unique(self._part[ordered]))
+        labels = self._part[ordered]
+        parts = (ordered[labels == label] for label in np.unique(labels)[::-1])
         return [x for part in parts for x in self.paired.plan(part.tolist(), skip_start=True)]
 
     def of(self, pairs: list[int]) -> Iterator[CircuitRunner]:
@@ -52,6 +54,12 @@ class Runners:
         used = sum(runner.n_bytes for runner in self._kept.values())
         if used * n_pairs > self._room * sum(map(len, self._kept)):
             self._kept, self._room = {}, self._room + used
+
+    def finish_with(self, pairs: list[int]) -> None:
+        """Only these will be run from now on. So free the others, and keep no more."""
+        wanted = set(pairs)
+        self._kept = {key: x for key, x in self._kept.items() if wanted.issuperset(key)}
+        self._room = 0
 
     def batch(self, indices: list[int]) -> PairBatch:
         sites = [*self.graph.sites(), *self.graph.input_sites()]
