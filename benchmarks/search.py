@@ -59,9 +59,9 @@ def few_pairs() -> None:
 
 
 def smollm2_side(n: int | None, seed: int, most: int) -> Work:
-    """On one core, where release 0.3 took at least 25 minutes on 1,024 pairs, or 400 passes."""
+    """On one core, where release 0.3 took at least 25 minutes on 1,024 pairs, or 430 passes."""
     torch.set_num_threads(1)
-    return search_side(SMOLLM2, "ioi", n, seed, partial(judge_smollm2, most=most), 200, 4)
+    return search_side(SMOLLM2, "ioi", n, seed, partial(judge_smollm2, most=most), 215, 4)
 
 
 def search_side(
@@ -111,7 +111,7 @@ def judge_greater_than(model: LiveModel, circuit: Circuit) -> None:
 
 def judge_ioi(model: LiveModel, circuit: Circuit) -> None:
     found = on_fresh_pairs(model, circuit, circuit)
-    judge("edges", len(circuit.edges), at_most=218)
+    judge("edges", len(circuit.edges), at_most=193)
     judge("faithfulness on fresh pairs", found["faithfulness"], at_least=0.9)
     judge("a pair's error", found["error"], at_most=0.33)
     judge("KL divergence", found["kl"], at_most=0.5)

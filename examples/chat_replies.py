@@ -35,6 +35,6 @@ heads = cp.patch(model, task, "head", only=estimates.nlargest(5, "effect"))
 print(heads.nlargest(5, "effect")[["label", "position", "effect", "effect_sem"]].round(2))
 
 # A circuit is tested on pairs that its search has not seen, so it needs more than a few.
-circuit = cp.find_circuit(model, many_pairs, effort=0.25)
+circuit = cp.find_circuit(model, many_pairs)
 print(circuit)
 cp.plot(circuit).savefig("replies.pdf")

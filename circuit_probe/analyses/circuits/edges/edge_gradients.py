@@ -156,15 +156,17 @@ def _terms(
         pull = gradients[sites[0]] * gain / scale
         pull = norm.centred(pull) - back * unit * (unit * pull).sum(2, keepdim=True)
         return dot_writes(pull.sum(0, keepdim=True))
-    wiring, vectors, alignments = graph.heads(stage), [unit], []
+    # Reading the writes takes longer than multiplying them, so all vectors meet them at once.
+    vectors = x.new_empty(steps + stage.n_inputs * stage.n_nodes, *x.shape[1:])
+    vectors[:steps], by_kind = unit, vectors[steps:].chunk(stage.n_inputs)
+    wiring, alignments = graph.heads(stage), []
     for kind, wire in enumerate(wiring.wires):
         pull = wire.of(gradients[sites[wire.projection]]) / scale[..., None, None]
         # From here on it is [step, token, head, turn, width]. No two heads share a query.
         pull = (pull if kind else pull[:, :, :1]).transpose(2, 3)
         weight = norm.centred(wiring.reader(kind)[0].mT.to(x) * gain)  # [head, width, d_model]
-        vectors.append(torch.einsum("nhmw,hwd->hmnd", pull.sum(0), weight).flatten(0, 1))
+        by_kind[kind].copy_(torch.einsum("nhmw,hwd->hmnd", pull.sum(0), weight).flatten(0, 1))
         made = (unit @ weight.flatten(0, 1).T).view(steps, n, len(weight), 1, -1)
         alignments.append((made * pull).sum(4).flatten(2))
-    # Reading the writes takes longer than multiplying them, so they are read once.
-    terms = dot_writes(torch.cat(vectors))
+    terms = dot_writes(vectors)
     return terms[:, steps:] - back * torch.cat(alignments, 2).permute(1, 2, 0) @ terms[:, :steps]
