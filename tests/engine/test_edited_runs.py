@@ -14,7 +14,10 @@ LABELS = ["L0", "L0H1", "L0H2", "L0H1.k", "ATTN0", "L0N5", "L0N6", "MLP0", "L1",
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama"])
-def test_resumed_and_stacked_runs_equal_whole_ones(family):
+@pytest.mark.parametrize("across_layers", [False, True])
+def test_resumed_and_stacked_runs_equal_whole_ones(family, across_layers):
+    """Without neurons, thin passes join those of other sites and layers."""
+    labels = [x for x in LABELS if not (across_layers and x[2:3] == "N")]
     tokens, mask = random_ids(2, 6), torch.ones(2, 6, dtype=torch.bool)
     last, middle = (mask & (torch.arange(6) == index) for index in (5, 3))
 
@@ -23,16 +26,16 @@ def test_resumed_and_stacked_runs_equal_whole_ones(family):
         session.run(tokens, logits_at=last, remember=memory)
         variants = [
             [SiteEdit(each.site, lambda x: 1 - x, each.units, where)]
-            for each in locate(session, LABELS)
+            for each in locate(session, labels)
             for where in (middle, last)
         ]
         variants.append([*variants[2], *variants[10], *variants[-1]])
         found = []
-        for run in BaseRun(session, memory, mask, last).edited(variants, max_tokens=100):
+        for run in BaseRun(session, memory, mask, last, max_tokens=100).edited(variants):
             stacked, at = tokens.repeat(run.copies, 1), last.repeat(run.copies, 1)
             found.append(session.run(stacked, run.hooks, logits_at=at, shortcut=run.shortcut))
         expected = [session.run(tokens, as_hooks(each), logits_at=last) for each in variants]
-        assert len(found) < len(expected) / 2
+        assert len(found) < len(expected) / (4 if across_layers else 2)
         torch.testing.assert_close(torch.cat(found), torch.cat(expected), atol=1e-4, rtol=1e-4)
 
     in_session(take(tiny(family)), Options(), compare)

@@ -4,6 +4,8 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
+from circuit_probe.analyses.patching.shared_start import Starts
+
 OUTPUT_PROJECTIONS = ("attn.c_proj", "o_proj", "attention.dense", "attn.dense", "out_proj")
 DOWN_PROJECTIONS = ("mlp.c_proj", "down_proj", "dense_4h_to_h", "fc2", "fc_out", "w2")
 
@@ -67,3 +69,16 @@ def all_hooked(found, change):
         for module, columns in found.values():
             stack.enter_context(hooked(module, columns, change))
         yield
+
+
+def skipped_starts(monkeypatch):
+    """A list that gets, for each batch of pairs from now on, how many tokens it leaves out."""
+    found, real = [], Starts.session
+
+    def spy(starts, pairs):
+        session = real(starts, pairs)
+        found.append(session.skipped)
+        return session
+
+    monkeypatch.setattr(Starts, "session", spy)
+    return found

@@ -130,10 +130,9 @@ class SetRuns:
         with Bar("Testing directions", len(plain) + changes[:, ~is_first].size) as bar:
             for among, added in ((is_first, {}), (~is_first, vectors)):
                 for batch, rows, end in self._batches(among, bar):
-                    base = BaseRun(session, session.memory(tokens=True), batch.mask.cpu(), end)
-                    logits = session.run(
-                        batch.tokens, logits_at=base.flat(end), remember=base.memory
-                    )
+                    memory, most = session.memory(tokens=True), session.batch_tokens(end.shape[1])
+                    base = BaseRun(session, memory, batch.mask.cpu(), end, most)
+                    logits = session.run(batch.tokens, logits_at=base.flat(end), remember=memory)
                     plain[rows] = self._measure(logits, rows)
                     seeds = [(session.options.seed, rank) for rank in self.samples.rank[rows]]
                     variants = [
@@ -142,7 +141,7 @@ class SetRuns:
                         for where, by_half in zip(self._masks(rows, end), by_position, strict=True)
                         for own in with_control(by_half[self.halves[rows]], seeds)
                     ]
-                    for run in base.edited(variants, session.batch_tokens(end.shape[1])):
+                    for run in base.edited(variants):
                         tokens, at = batch.tokens.repeat(run.copies, 1), end.repeat(run.copies, 1)
                         logits = session.run(
                             tokens, run.hooks, shortcut=run.shortcut, logits_at=base.flat(at)

@@ -142,9 +142,10 @@ def read_replies(
         tokens = batch.tokens.cpu().repeat(len(replies), 1, 1)
         flat = [token for own in replies for row in rows for token in own[row]]
         tokens[in_reply] = torch.tensor(flat, dtype=torch.long)
-        base = BaseRun(session, session.memory(tokens=True), mask, in_reply.any(0).roll(-1, 1))
+        reads, max_tokens = in_reply.any(0).roll(-1, 1), session.batch_tokens(mask.shape[1])
+        base = BaseRun(session, session.memory(tokens=True), mask, reads, max_tokens)
         session.run(batch.tokens, logits_at=base.flat(past_prompt == -1), remember=base.memory)
-        for some in base.stacks(in_reply.sum((1, 2)).tolist(), session.batch_tokens(mask.shape[1])):
+        for some in base.stacks(in_reply.sum((1, 2)).tolist()):
             streams[some, rows], surprise[some, rows] = _read(base, tokens[some], in_reply[some])
             bar.advance(len(tokens[some]) * len(rows))
     return streams.numpy(), surprise.double().numpy()

@@ -30,7 +30,7 @@ from circuit_probe.analyses.patching.paired_task import PairedTask, Positions
 from circuit_probe.analyses.patching.patch_effects import (
     Direction,
     estimated_changes,
-    exact_changes_by_token,
+    exact_changes,
 )
 from circuit_probe.analyses.patching.patch_sites import (
     ALL_SITES,
@@ -131,7 +131,7 @@ def patch(
     if not positions and isinstance(only, pd.DataFrame) and "position" in only:
         positions, wanted = _own_positions(paired, site, only, everywhere, chosen)
     n_slots = sum(map(len, chosen)) * max(1, len(positions))
-    n_patches = n_slots if wanted is None else int(torch.cat(wanted).sum())
+    n_patches = n_slots if wanted is None else int(wanted.sum())
     if method == "exact":
         cheaper = 'Use method="gradient", which costs about one, or name fewer with only=.'
         paired.refuse_above_limit(n_patches, cheaper, always=site in _MANY and only is None)
@@ -155,9 +155,8 @@ def patch(
     def measure(batch: PairBatch, spans: Tensor, bar: Bar) -> Iterator[Tensor]:
         """For each chosen site, the changes by `[unit, span, token, pair]`."""
         if method == "exact":
-            for index, (each, together) in enumerate(zip(chosen, windows, strict=True)):
-                some = wanted[index] if wanted else None
-                yield exact_changes_by_token(batch, each, spans, bar, together, unit_vector, some)
+            exact = exact_changes(batch, chosen, spans, bar, windows, unit_vector, wanted)
+            yield from exact.split(list(map(len, chosen)))
             return
         n_tokens, found = len(batch.base.parts) if by_token else 1, []
         work = n_slots * len(batch) // n_tokens
@@ -198,7 +197,7 @@ def patch(
         for name in ("effect", "effect_sem"):
             table[name] = torch.cat([share.columns()[name] for share in shares]).numpy()
     if wanted is not None:
-        table = table[np.resize(torch.cat(wanted).numpy().repeat(n_parts), len(table))]
+        table = table[np.resize(wanted.numpy().repeat(n_parts), len(table))]
     settings: dict[str, object] = {"site": site, "direction": direction, "method": method}
     settings |= {"steps": int(steps)} if method == "integrated" else {}
     settings |= {"window": int(window)} if window > 1 else {}
@@ -225,7 +224,7 @@ def _own_positions(
     rows: pd.DataFrame,
     everywhere: list[PatchSite],
     chosen: list[PatchSite],
-) -> tuple[Positions, list[Bool[Tensor, "unit span"]] | None]:
+) -> tuple[Positions, Bool[Tensor, "unit span"] | None]:
     """The positions of an earlier table's rows, and at which of them each activation is wanted."""
     if (blank := rows["position"].isna()).all():
         return {}, None
@@ -245,10 +244,8 @@ def _own_positions(
         ((name, positions[name]),) = paired.positions(position).items()
         named = narrowed(paired.session, everywhere, site, some)
         labels.setdefault(name, set()).update(label for each in named for label in each.places)
-    return positions, [
-        torch.tensor([[label in labels[name] for name in positions] for label in each.places])
-        for each in chosen
-    ]
+    places = [label for each in chosen for label in each.places]
+    return positions, torch.tensor([[x in labels[name] for name in positions] for x in places])
 
 
 def _has_twin(batch: PairBatch, positions: Positions, spans: Tensor) -> Bool[Tensor, "span pair"]:

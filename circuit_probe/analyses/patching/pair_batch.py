@@ -53,8 +53,8 @@ class PairBatch(BaseRun):
     recording holds each base token's twin, and its tokens and memory are the base's.
 
     Its first rows are the pairs. The rest are those of wrong answers, as `metrics.py` explains.
-    With `skip_start`, it leaves out the first `offset` tokens, which all of the task's prompts
-    share. Run those tokens only with its own `session`, which knows what came before.
+    With `skip_start`, it leaves out the first `offset` tokens, in which no twins differ.
+    Run those tokens only with its own `session`, which knows what came before.
     """
 
     def __init__(
@@ -67,14 +67,14 @@ class PairBatch(BaseRun):
         skip_start: bool = False,
         metric: Metric | None = None,
     ) -> None:
-        after, ids = paired.after_start if skip_start else None, paired.ids
-        self.paired, self.session, self.indices = paired, after or paired.session, indices
-        self.offset = after.length if after else 0
+        self.paired, self.indices, ids = paired, indices, paired.ids
         self.metric = metric or Metric(ids, indices, paired.session.device)
         forked = [row for row, pair in enumerate(indices) if pair in ids.forks]
         self.owner = torch.tensor([*range(len(indices)), *forked])
         self.pairs: Int[np.ndarray, "row"] = np.array(indices)[self.owner.numpy()]
         """Each row's pair, counted within the batch and within the task."""
+        self.session = paired.starts.session(self.pairs.tolist()) if skip_start else paired.session
+        self.offset, self.max_tokens = self.session.skipped, 2 * paired.budget
         clean, corrupt = self._prompts(ids.clean), self._prompts(ids.corrupt)
         in_clean = base == "clean"
         ours, theirs = (clean, corrupt) if in_clean else (corrupt, clean)
@@ -131,9 +131,6 @@ class PairBatch(BaseRun):
         """Add each wrong answer's row to its pair's."""
         extra = self.owner[len(self) :].to(x.device)
         return x[..., : len(self)].index_add(-1, extra, x[..., len(self) :]) if len(extra) else x
-
-    def stacks(self, sizes: Sequence[int], max_tokens: int = 0) -> Iterator[slice]:
-        return super().stacks(sizes, max_tokens or 2 * self.paired.budget)
 
     def side(
         self, tokens: Tensor, sites: Collection[Site], edits: Hooks = (), **options: Any

@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float, Int
 
 from circuit_probe.analyses.patching.effect_shares import Shares, group_pairs
-from circuit_probe.analyses.patching.shared_start import AfterStart, after_start, rounding
+from circuit_probe.analyses.patching.shared_start import Starts, rounding
 from circuit_probe.analyses.patching.task_argument import TaskLike, as_task
 from circuit_probe.analyses.steering.generation import generate
 from circuit_probe.engine.open_blocks import announce, open_edit_notes
@@ -81,6 +81,7 @@ class PairedTask:
         shifted = self._unpadded and self.ids.aligned
         self.same_start = not (self.alone or shifted or session.edits_by_position)
         """Whether twins surely have the same activations up to their first different token."""
+        self.starts = Starts(self.session, self.ids, self.same_start and not self._unpadded)
         self.clean, self.corrupt = np.full((2, len(self)), np.nan)
         """Each pair's metric, once its batch has been run."""
         self.budget = max(1, session.batch_tokens(int(self._longest.max())) // 2)
@@ -103,7 +104,7 @@ class PairedTask:
         for pair in among:
             shape = len(self.ids.clean[pair]), len(self.ids.corrupt[pair])
             alike.setdefault(shape if self._unpadded else None, []).append(pair)
-        widths = self._longest - (self.after_start.length if skip_start and self.after_start else 0)
+        widths = self._longest - (self.starts.shared if skip_start else 0)
         n_rows, session = 2 if self.ids.forks else 1, self.session
         if size := session.options.batch_size:
             session = session.with_options(batch_size=max(1, size // n_rows))
@@ -114,12 +115,6 @@ class PairedTask:
             plan += [[pairs[row] for row in rows] for rows in batches]
         # The longest go first, so that a batch that cannot fit fails at once.
         return sorted(plan, key=lambda pairs: -widths[pairs[0]])
-
-    @cached_property
-    def after_start(self) -> AfterStart | None:
-        """The session that skips the tokens which all prompts start with, if there can be one."""
-        plain = self.same_start and not self._unpadded
-        return after_start(self.session, self.ids) if plain else None
 
     def split(
         self, seed: int, among: Sequence[int] | None = None, share: float = 0.5

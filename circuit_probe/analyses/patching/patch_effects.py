@@ -25,38 +25,46 @@ Direction = Float[Tensor, "width"]
 """A unit vector. A patch along it moves only that one coordinate of the activation."""
 
 
-def exact_changes(batch: PairBatch, chosen: PatchSite, spans: Spans, bar: Bar) -> MetricChanges:
-    return exact_changes_by_token(batch, chosen, spans, bar).sum(2)
-
-
-def exact_changes_by_token(
+def exact_changes(
     batch: PairBatch,
-    chosen: PatchSite,
+    chosen: Sequence[PatchSite],
     spans: Spans,
     bar: Bar,
-    window: Sequence[Site] = (),
+    windows: Sequence[Sequence[Site]] = (),
     along: Direction | None = None,
     wanted: Bool[Tensor, "unit span"] | None = None,
 ) -> Float[Tensor, "unit span token pair"]:
-    """Each patch is made at all of any `window` together. One that is not `wanted` is zero."""
-    spans, sites, base, donor = spans & batch.live, window or [chosen.site], batch.base, batch.donor
+    """For the units of all chosen sites in turn, and each token of the answers.
 
-    def edit(site: Site, unit: int, where: Tensor) -> SiteEdit:
-        units, new = chosen.units and [chosen.units[unit]], donor.at[site]
-        if along is None:
-            return SiteEdit(site, new, units, where)
-        moved = partial(_moved_along, along, new[:, :, units] if units else new)
+    A patch is made at all of its site's window together. One that is not `wanted` is zero.
+    """
+    spans, base, donor = spans & batch.live, batch.base, batch.donor
+    windows = windows or [[each.site] for each in chosen]
+
+    def edit(site: Site, units: list[int] | None, where: Tensor) -> SiteEdit:
+        new = donor.at[site]
+        moved = new if along is None else partial(_moved_along, along, new, units)
         return SiteEdit(site, moved, units, where)
 
+    def differs(site: Site, each: PatchSite) -> Bool[Tensor, "row pos unit"]:
+        return _by_unit(base.at[site] != donor.at[site], each).any(3).cpu()
+
     # Where the two runs agree, the change is zero with no run.
-    differs = sum(_by_unit(base.at[s] != donor.at[s], chosen).any(3).cpu().float() for s in sites)
-    worth_running = torch.einsum("sbp,bpu->su", spans.float(), differs) > 0
-    span, unit = (worth_running if wanted is None else worth_running & wanted.T).nonzero().T
-    pairs = zip(span.tolist(), unit.tolist(), strict=True)
-    variants = [[edit(site, u, spans[s]) for site in sites] for s, u in pairs]
-    changes = base.parts.new_zeros(len(chosen), len(spans), *base.parts.shape)
+    variants, slots, first = list[Variant](), list[tuple[int, int]](), 0
+    for each, window in zip(chosen, windows, strict=True):
+        differing = torch.stack([differs(site, each) for site in window]).any(0)
+        worth_running = torch.einsum("sbp,bpu->su", spans.float(), differing.float()) > 0
+        if wanted is not None:
+            worth_running &= wanted[first : first + len(each)].T
+        for span, unit in worth_running.nonzero().tolist():
+            units = each.units and [each.units[unit]]
+            variants.append([edit(site, units, spans[span]) for site in window])
+            slots.append((first + unit, span))
+        first += len(each)
+    changes = base.parts.new_zeros(first, len(spans), *base.parts.shape)
+    bar.advance((first * len(spans) - len(variants)) * len(batch))
+    unit, span = torch.tensor(slots, dtype=torch.long).view(-1, 2).T
     changes[unit, span] = _changes_by_token(batch, variants, bar)
-    bar.advance((worth_running.numel() - len(variants)) * len(batch))
     return changes
 
 
@@ -96,8 +104,8 @@ def _changes_by_token(
     return batch.metric.finite(torch.cat(found)) - batch.base.parts
 
 
-def _moved_along(along: Direction, donor: Tensor, old: Tensor) -> Tensor:
-    return old + _part_along(along, donor - old)
+def _moved_along(along: Direction, donor: Tensor, units: list[int] | None, old: Tensor) -> Tensor:
+    return old + _part_along(along, (donor[:, :, units] if units else donor) - old)
 
 
 def _part_along(along: Direction, x: Float[Tensor, "... width"]) -> Float[Tensor, "... width"]:

@@ -64,13 +64,14 @@ class RealRun:
     def effects(self, run: LinearRun, nodes: Sequence[PlacedNode]) -> dict[PlacedNode, float]:
         """The fall in the value when each node alone is set to its mean."""
         session = self._session
-        # Neighbours at one site share a forward pass.
+        # Neighbours share a forward pass.
         nodes = sorted(nodes, key=lambda node: (run.nodes.sets.index(node.node_set), *node[1:]))
-        base = BaseRun(session, self._memory, torch.ones_like(self._last), self._last)
+        mask, max_tokens = torch.ones_like(self._last), session.batch_tokens(run.length)
+        base = BaseRun(session, self._memory, mask, self._last, max_tokens)
         variants = [[_to_mean(run, node)] for node in nodes]
         finals = [self._final]
         with Bar("Measuring effects", len(nodes)) as bar:
-            for edited in base.edited(variants, session.batch_tokens(run.length)):
+            for edited in base.edited(variants):
                 hooks = [
                     *edited.hooks,
                     (self._end, lambda x: finals.append(x[:, -1].cpu().clone())),

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 
 import numpy as np
@@ -28,7 +28,11 @@ from circuit_probe.models.hooks.attention_hooks import Hook
 
 Variant = Sequence[SiteEdit]
 """The edits that one run makes together. Their `where` is on the CPU."""
+Start = tuple[int, Site | None]
+"""The lowest layer that a variant edits, and its site there if it has just one."""
 
+_COSTLY_SITES = ("neuron", "feature", "error")
+"""A hook on one of these makes an MLP or a dictionary compute every token of its pass."""
 _SUBLAYER_OF = {
     **dict.fromkeys(("mlp", "mlp_input", "neuron"), "mlp"),
     **dict.fromkeys(("mixer", "mixer_input"), "mixer"),
@@ -66,27 +70,34 @@ class BaseRun:
     """The real tokens."""
     read_at: Bool[Tensor, "batch pos"]
     """The tokens whose logits the caller reads. The last MLPs are computed only for these."""
+    max_tokens: int = 0
+    """The most tokens to compute in one pass. With zero, each variant has a pass of its own."""
     same: Repeats | None = None
     """Tokens that repeat others, as where two rows have one prompt. Edit both alike."""
 
-    def edited(self, variants: Sequence[Variant], max_tokens: int = 0) -> Iterator[EditedRun]:
-        """The forward passes that make these variants, in their order.
-
-        Neighbours that start at one site share a pass, up to `max_tokens` to compute.
-        """
-        first = 0
-        for (layer, site), group in groupby(variants, _start):
+    def edited(self, variants: Sequence[Variant]) -> Iterator[EditedRun]:
+        """The forward passes that make these variants, in their order."""
+        if not variants:
+            return
+        changed = torch.stack([self._changed_by(variant) for variant in variants])
+        computed, starts = changed.clone(), list(map(_start, variants))
+        if self.same is not None:
+            computed.flatten(1)[:, self.same[0]] = False
+        cheap = not any(edit.site.kind in _COSTLY_SITES for each in variants for edit in each)
+        # Copies that start higher up wait in the pass, which is worth it only while that is thin.
+        thin = self._most_copies() // 4 if cheap and self.memory.sublayers else 0
+        passes: list[slice] = []
+        for _, group in groupby(range(len(variants)), starts.__getitem__):
             alike = list(group)
-            changed = torch.stack([self._changed_by(variant) for variant in alike])
-            computed = changed.clone()
-            if self.same is not None:
-                computed.flatten(1)[:, self.same[0]] = False
-            for some in self.stacks(computed.sum((1, 2)).tolist(), max_tokens):
-                fresh = self.fresh(computed[some], site) if self.memory.sublayers else None
-                shortcut = Shortcut(self.memory, layer, fresh, len(alike[some]), same=self.same)
-                which = slice(first + some.start, first + some.stop)
-                yield EditedRun(which, _stacked_hooks(alike[some]), shortcut, changed[some])
-            first += len(alike)
+            for some in self.stacks(computed[alike].sum((1, 2)).tolist()):
+                first, stop = alike[0] + some.start, alike[0] + some.stop
+                joins = bool(passes) and stop - passes[-1].start <= thin
+                passes.append(slice(passes.pop().start if joins else first, stop))
+        for some in passes:
+            fresh = self.fresh(computed[some], starts[some]) if self.memory.sublayers else None
+            lowest = min(layer for layer, _ in starts[some])
+            shortcut = Shortcut(self.memory, lowest, fresh, len(starts[some]), same=self.same)
+            yield EditedRun(some, _stacked_hooks(variants[some]), shortcut, changed[some])
 
     def onwards(self, chosen: Bool[Tensor, "... batch pos"]) -> Bool[Tensor, "... batch pos"]:
         """The real tokens of each row, from its first chosen one on."""
@@ -95,38 +106,42 @@ class BaseRun:
     def flat(self, chosen: Bool[Tensor, "... batch pos"]) -> TokenIndex:
         return chosen.flatten().nonzero()[:, 0].to(self.session.device, non_blocking=True)
 
-    def fresh(self, changed: Bool[Tensor, "copy batch pos"], edited: Site | None = None) -> Fresh:
-        """What a run must compute again, if these tokens may differ from that site on."""
-        tokens, read = self.flat(changed), self.flat(changed & self.read_at)
-        own_kind = None if edited is None else _SUBLAYER_OF.get(edited.kind)
+    def fresh(
+        self, changed: Bool[Tensor, "copy batch pos"], starts: Sequence[Start] = ((0, None),)
+    ) -> Fresh:
+        """What a run must compute again, if these tokens may differ from each copy's start on."""
+
+        @cache
+        def tokens(reached: tuple[bool, ...], moves: bool) -> TokenIndex:
+            chosen = changed & torch.tensor(reached)[:, None, None]
+            return self.flat(chosen if moves else chosen & self.read_at)
 
         def fresh(sublayer: Sublayer, projections: bool) -> TokenIndex:
-            stream = self.session.stream
-            index = stream.sublayers.index(sublayer)
-            if edited and own_kind and edited.layer == sublayer.layer:
-                own = [s.kind == own_kind and s.layer == edited.layer for s in stream.sublayers]
-                before_edit = index < own.index(True)
-                if before_edit or (own[index] and (projections or edited.kind == own_kind)):
-                    return tokens[:0]
+            sublayers = self.session.stream.sublayers
+            index = sublayers.index(sublayer)
+            reached = {x: _reaches(x, sublayers, index, projections) for x in set(starts)}
             # Once nothing moves information between positions, only those that are read matter.
-            moves = projections or any(s.kind != "mlp" for s in stream.sublayers[index + 1 :])
-            return tokens if moves else read
+            moves = projections or any(s.kind != "mlp" for s in sublayers[index + 1 :])
+            return tokens(tuple(reached[start] for start in starts), moves)
 
         return fresh
 
-    def stacks(self, sizes: Sequence[int], max_tokens: int) -> Iterator[slice]:
+    def stacks(self, sizes: Sequence[int]) -> Iterator[slice]:
         """Group runs that compute so many tokens each, so that matrix products are not thin."""
-        # The unchanged tokens cost little time, but they take memory.
-        most = max(1, 4 * max_tokens // self.mask.numel())
-        if max_tokens and (batch_size := self.session.options.batch_size):
-            most = max(1, batch_size // len(self.mask))
-        start = 0
+        most, start = self._most_copies(), 0
         while (left := len(sizes) - start) > 0:
-            fit = int(np.searchsorted(np.cumsum(sizes[start : start + most]), max_tokens, "right"))
+            fit = int((np.cumsum(sizes[start : start + most]) <= self.max_tokens).sum())
             n_stacks = -(-left // max(1, fit))
             size = -(-left // n_stacks)  # Even stacks, with no thin last one.
             yield slice(start, start + size)
             start += size
+
+    def _most_copies(self) -> int:
+        """Unchanged tokens cost little time, but they take memory. Skipped ones have only keys."""
+        (rows, width), batch_size = self.mask.shape, self.session.options.batch_size
+        if self.max_tokens and batch_size:
+            return max(1, batch_size // rows)
+        return max(1, 4 * self.max_tokens // (rows * (width + self.session.skipped // 16)))
 
     def _changed_by(self, variant: Variant) -> Bool[Tensor, "batch pos"]:
         edited = torch.zeros_like(self.mask)
@@ -135,11 +150,20 @@ class BaseRun:
         return self.onwards(edited)
 
 
-def _start(variant: Variant) -> tuple[int, Site | None]:
-    """The lowest layer that it edits, and its site there if it has just one."""
+def _start(variant: Variant) -> Start:
     layer = min(edit.site.layer for edit in variant)
     sites = {edit.site for edit in variant if edit.site.layer == layer}
     return layer, sites.pop() if len(sites) == 1 else None
+
+
+def _reaches(start: Start, sublayers: list[Sublayer], index: int, projections: bool) -> bool:
+    """Whether an edit can change what a sublayer's projections, or the rest of it, compute."""
+    layer, site = start
+    if sublayers[index].layer != layer or site is None or site.kind not in _SUBLAYER_OF:
+        return sublayers[index].layer >= layer
+    kind = _SUBLAYER_OF[site.kind]
+    own = [s.kind == kind and s.layer == layer for s in sublayers]
+    return not (projections or site.kind == kind) if own[index] else index > own.index(True)
 
 
 def _stacked_hooks(variants: Sequence[Variant]) -> list[tuple[Site, Hook]]:

@@ -40,6 +40,8 @@ class Session(PreparedModel):
     """`entry.open_session` makes one. It can be run until the analysis that opened it returns."""
 
     run = run
+    skipped = 0
+    """How many tokens come before those that a run is given, and are read from a cache."""
 
     def __init__(self, subject: Subject, options: Options, changes: Changes) -> None:
         super().__init__(subject, options.dtype, changes)

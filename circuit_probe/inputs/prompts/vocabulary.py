@@ -118,9 +118,9 @@ class Vocabulary:
         if self.pieces(ids) == [text]:
             return ids[0]
         # Some tokenizers put a space before any text, which makes it another token.
-        if not text or "\ufffd" in text or text not in self._all_strings():
+        if not text or "\ufffd" in text or text not in self._all_strings:
             return None
-        ids = [i for i, known in enumerate(self._all_strings()) if known == text]
+        ids = [i for i, known in enumerate(self._all_strings) if known == text]
         # A raw byte decodes to "A" too, but is used only where there is no other token.
         return min(
             ids, key=lambda i: bool(_RAW_BYTE.match(self.tokenizer.convert_ids_to_tokens(i)))
@@ -168,7 +168,7 @@ class Vocabulary:
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
         """Each id's text, as the tokenizer decodes it; `<id>` for one that has none."""
-        known = self._all_strings()
+        known = self._all_strings
         return [known[i] if i < len(known) else f"<{i}>" for i in ids]
 
     def strings(self, ids: Iterable[int]) -> list[str]:
@@ -254,7 +254,7 @@ class Vocabulary:
             start = stop
 
     def _readable_ids(self) -> list[int]:
-        strings = self._all_strings()
+        strings = self._all_strings
         if _readable.get(self.tokenizer, (0, []))[0] != len(strings):
             special = {*self.tokenizer.all_special_ids, *self._special_tokens}
             ids = [
@@ -265,6 +265,7 @@ class Vocabulary:
             _readable[self.tokenizer] = (len(strings), ids)
         return _readable[self.tokenizer][1]
 
+    @cached_property
     def _all_strings(self) -> list[str]:
         if self.tokenizer is None:
             return []

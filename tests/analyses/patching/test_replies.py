@@ -6,10 +6,10 @@ import pytest
 import torch
 from builders import tiny
 from chat_templates import SHAPES, chat, chat_model
-from plain_hooks import greedy, layers_of, uncached
+from plain_hooks import greedy, layers_of, skipped_starts, uncached
 
 import circuit_probe as cp
-from circuit_probe.analyses.patching import metrics, paired_task
+from circuit_probe.analyses.patching import metrics
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(does not do this task|higher on the corrupt)")
 
@@ -86,11 +86,10 @@ def test_metrics_and_exact_effects_equal_plain_hooks(
     at = found["prompt_index"], found["reply_index"]
     np.testing.assert_allclose(found[["clean", "corrupt"]].T, [clean[at], corrupt[at]], atol=1e-4)
 
-    starts, real = [], paired_task.after_start
-    monkeypatch.setattr(paired_task, "after_start", lambda *x: starts.append(real(*x)) or starts[0])
+    skipped = skipped_starts(monkeypatch)
     options |= {"by_position": ["prompt", "end", "reply"], "only": "L0H1"}
     table = cp.patch(model, task, by_prompt=True, by_token=True, **options)
-    assert (starts[0] is not None) == skips
+    assert set(skipped) == {len(START) - 1 if skips else 0}
     gap = table.attrs["clean"] - table.attrs["corrupt"]
     assert gap == pytest.approx((clean - corrupt).sum(1).mean(), abs=1e-4)
     for (pair, position), rows in table.groupby(["prompt_index", "position"]):

@@ -79,8 +79,7 @@ class WholeModel:
         return shares.mean.numpy()
 
     def _batch(self, indices: list[int], skip_start: bool = True) -> PairBatch:
-        after = self._paired.after_start if skip_start else None
-        offset = after.length if after else 0
+        offset = self._paired.starts.length(indices) if skip_start else 0
         if self._last is None or (self._last.indices, self._last.offset) != (indices, offset):
             self._last = None  # Two would take twice the memory.
             values = () if skip_start else self._values.values()

@@ -103,14 +103,11 @@ class CircuitRunner:
         self._outputs = {s: rows(base.at[s.site]) for s in self.nodes.stages}
         self._inputs = Recording({site: base.at[site] for site in graph.input_sites()})
         self._ids, self._memory = base.tokens, _shapes_only(base.memory)
+        held = (x for each in (self._streams, self._outputs, self._inputs) for x in each.values())
+        self.n_bytes = sum(x.nbytes for x in held) + batch.paired.starts.n_bytes(self.session)
 
     def __len__(self) -> int:
         return len(self.indices)
-
-    @property
-    def n_bytes(self) -> int:
-        held = (self._streams, self._outputs, self._inputs)
-        return sum(x.numel() * x.element_size() for each in held for x in each.values())
 
     def narrowed(self, tokens: TaskTokens) -> CircuitRunner:
         """A faster runner, in which only these tokens and the reads can leave their base values."""

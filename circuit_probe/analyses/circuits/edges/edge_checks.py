@@ -18,6 +18,7 @@ from circuit_probe.analyses.circuits.edges.edge_graph import Graph
 from circuit_probe.analyses.patching.nodes import Nodes
 from circuit_probe.analyses.patching.pair_batch import PairBatch
 from circuit_probe.analyses.patching.paired_task import PairedTask
+from circuit_probe.analyses.patching.shared_start import Starts
 from circuit_probe.engine.runs.shortcuts import TokenIndex
 from circuit_probe.engine.sites import Recording, Site
 from circuit_probe.errors import InputError, UnsupportedModelError
@@ -94,7 +95,7 @@ def _in_full_precision(graph: Graph, paired: PairedTask, indices: list[int]) -> 
     precise.session = session = copy.copy(paired.session)
     session.precision, session.dtype = session.trial.precision, session.trial.dtype
     if session.dtype != paired.session.dtype:
-        vars(precise).pop("after_start", None)  # It holds a session in the other type.
+        precise.starts = Starts(session, paired.ids, paired.starts.may_skip)
     inputs = [site for stage in graph.nodes.stages for site in graph.inputs(stage)]
     return PairBatch(precise, indices, [*graph.sites(), *inputs], skip_start=True)
 

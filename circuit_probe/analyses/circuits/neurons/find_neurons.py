@@ -212,8 +212,8 @@ def _exact_effects(
     for batch in pair_batches(
         paired, [each.site for each in chosen], "corrupt", pairs, skip_start=True
     ):
-        changes = [exact_changes(batch, each, batch.mask[None], bar) for each in chosen]
-        shares.add(torch.cat(changes), batch.gaps, batch.indices)
+        changes = exact_changes(batch, chosen, batch.mask[None], bar).sum(2)
+        shares.add(changes, batch.gaps, batch.indices)
         del batch
     return shares
 
