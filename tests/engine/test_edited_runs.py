@@ -48,3 +48,14 @@ def test_an_analysis_of_weights_does_not_claim_the_edits_that_it_ignores(wired):
     ):
         inside = cp.copying_scores(wired)
     assert inside.equals(cp.copying_scores(wired)) and "edited" not in inside.attrs
+
+
+def test_a_large_batch_size_joins_no_passes_beyond_the_tokens_allowed():
+    mask = torch.ones(2, 6, dtype=torch.bool)
+
+    def copies(session):
+        variants = [[SiteEdit(x.site, torch.neg)] for x in locate(session, ["L0", "L1"])] * 4
+        base = BaseRun(session, session.memory(tokens=True), mask, mask, max_tokens=24)
+        return [run.copies for run in base.edited(variants)]
+
+    assert in_session(take(tiny("llama")), Options(batch_size=256), copies) == [2] * 4

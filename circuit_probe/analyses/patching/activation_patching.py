@@ -131,7 +131,7 @@ def patch(
     if not positions and isinstance(only, pd.DataFrame) and "position" in only:
         positions, wanted = _own_positions(paired, site, only, everywhere, chosen)
     n_slots = sum(map(len, chosen)) * max(1, len(positions))
-    n_patches = n_slots if wanted is None else int(wanted.sum())
+    n_patches = n_slots if wanted is None else int(torch.cat(wanted).sum())
     if method == "exact":
         cheaper = 'Use method="gradient", which costs about one, or name fewer with only=.'
         paired.refuse_above_limit(n_patches, cheaper, always=site in _MANY and only is None)
@@ -155,8 +155,7 @@ def patch(
     def measure(batch: PairBatch, spans: Tensor, bar: Bar) -> Iterator[Tensor]:
         """For each chosen site, the changes by `[unit, span, token, pair]`."""
         if method == "exact":
-            exact = exact_changes(batch, chosen, spans, bar, windows, unit_vector, wanted)
-            yield from exact.split(list(map(len, chosen)))
+            yield from exact_changes(batch, chosen, spans, bar, windows, unit_vector, wanted)
             return
         n_tokens, found = len(batch.base.parts) if by_token else 1, []
         work = n_slots * len(batch) // n_tokens
@@ -197,7 +196,7 @@ def patch(
         for name in ("effect", "effect_sem"):
             table[name] = torch.cat([share.columns()[name] for share in shares]).numpy()
     if wanted is not None:
-        table = table[np.resize(wanted.numpy().repeat(n_parts), len(table))]
+        table = table[np.resize(torch.cat(wanted).numpy().repeat(n_parts), len(table))]
     settings: dict[str, object] = {"site": site, "direction": direction, "method": method}
     settings |= {"steps": int(steps)} if method == "integrated" else {}
     settings |= {"window": int(window)} if window > 1 else {}
@@ -224,7 +223,7 @@ def _own_positions(
     rows: pd.DataFrame,
     everywhere: list[PatchSite],
     chosen: list[PatchSite],
-) -> tuple[Positions, Bool[Tensor, "unit span"] | None]:
+) -> tuple[Positions, list[Bool[Tensor, "unit span"]] | None]:
     """The positions of an earlier table's rows, and at which of them each activation is wanted."""
     if (blank := rows["position"].isna()).all():
         return {}, None
@@ -244,8 +243,10 @@ def _own_positions(
         ((name, positions[name]),) = paired.positions(position).items()
         named = narrowed(paired.session, everywhere, site, some)
         labels.setdefault(name, set()).update(label for each in named for label in each.places)
-    places = [label for each in chosen for label in each.places]
-    return positions, torch.tensor([[x in labels[name] for name in positions] for x in places])
+    return positions, [
+        torch.tensor([[label in labels[name] for name in positions] for label in each.places])
+        for each in chosen
+    ]
 
 
 def _has_twin(batch: PairBatch, positions: Positions, spans: Tensor) -> Bool[Tensor, "span pair"]:

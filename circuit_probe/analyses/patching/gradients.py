@@ -18,8 +18,6 @@ MAX_STEPS = 200
 """Of an integral. More would cost as much as many exact patches, and change nothing."""
 
 _ALL = slice(None)
-_GRAPH_COST = 4
-"""A token whose graph is kept for a backward pass takes about this many times the memory."""
 
 
 def base_gradients(
@@ -58,7 +56,7 @@ def integrated_gradients(
     """
     clean, corrupt = batch.clean.at[EMBEDDING], batch.corrupt.at[EMBEDDING]
     means: dict[Site, Tensor] = {}
-    for some in batch.stacks([_GRAPH_COST * int(batch.live.sum())] * steps):
+    for some in batch.stacks([int(batch.live.sum())] * steps, gradients=True):
         starts = [corrupt.lerp(clean, k / steps) for k in range(steps)[some]]
         gradients = base_gradients(batch, sites, tokens, torch.cat(starts))
         for site, found in zip(sites, gradients, strict=True):

@@ -54,7 +54,7 @@ class PairBatch(BaseRun):
 
     Its first rows are the pairs. The rest are those of wrong answers, as `metrics.py` explains.
     With `skip_start`, it leaves out the first `offset` tokens, in which no twins differ.
-    Run those tokens only with its own `session`, which knows what came before.
+    Its own `session` knows those. So run the rest only there, as whole copies of the batch.
     """
 
     def __init__(

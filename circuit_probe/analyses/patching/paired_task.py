@@ -97,7 +97,7 @@ class PairedTask:
     def plan(
         self, among: Sequence[int] | None = None, *, skip_start: bool = False
     ) -> list[list[int]]:
-        """Cut the pairs, or some of them, into batches. `skip_start` is as for `PairBatch`."""
+        """Cut the pairs, or some of them, into batches. `skip_start` discounts a shared start."""
         # A group's pairs stay close, so that its sums are not held for long.
         among = sorted(range(len(self)) if among is None else among, key=self.groups.__getitem__)
         alike: dict[tuple[int, int] | None, list[int]] = {}

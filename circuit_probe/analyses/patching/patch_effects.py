@@ -32,9 +32,9 @@ def exact_changes(
     bar: Bar,
     windows: Sequence[Sequence[Site]] = (),
     along: Direction | None = None,
-    wanted: Bool[Tensor, "unit span"] | None = None,
-) -> Float[Tensor, "unit span token pair"]:
-    """For the units of all chosen sites in turn, and each token of the answers.
+    wanted: Sequence[Bool[Tensor, "unit span"]] | None = None,
+) -> Iterator[Float[Tensor, "unit span token pair"]]:
+    """For each chosen site, by each token of the answers.
 
     A patch is made at all of its site's window together. One that is not `wanted` is zero.
     """
@@ -50,22 +50,20 @@ def exact_changes(
         return _by_unit(base.at[site] != donor.at[site], each).any(3).cpu()
 
     # Where the two runs agree, the change is zero with no run.
-    variants, slots, first = list[Variant](), list[tuple[int, int]](), 0
-    for each, window in zip(chosen, windows, strict=True):
+    variants, slots = list[Variant](), list[Tensor]()
+    for index, (each, window) in enumerate(zip(chosen, windows, strict=True)):
         differing = torch.stack([differs(site, each) for site in window]).any(0)
         worth_running = torch.einsum("sbp,bpu->su", spans.float(), differing.float()) > 0
-        if wanted is not None:
-            worth_running &= wanted[first : first + len(each)].T
-        for span, unit in worth_running.nonzero().tolist():
+        slots.append((worth_running & wanted[index].T if wanted else worth_running).nonzero())
+        for span, unit in slots[-1].tolist():
             units = each.units and [each.units[unit]]
             variants.append([edit(site, units, spans[span]) for site in window])
-            slots.append((first + unit, span))
-        first += len(each)
-    changes = base.parts.new_zeros(first, len(spans), *base.parts.shape)
-    bar.advance((first * len(spans) - len(variants)) * len(batch))
-    unit, span = torch.tensor(slots, dtype=torch.long).view(-1, 2).T
-    changes[unit, span] = _changes_by_token(batch, variants, bar)
-    return changes
+    bar.advance((sum(map(len, chosen)) * len(spans) - len(variants)) * len(batch))
+    found = _changes_by_token(batch, variants, bar).split(list(map(len, slots)))
+    for each, ran, measured in zip(chosen, slots, found, strict=True):
+        changes = base.parts.new_zeros(len(each), len(spans), *base.parts.shape)
+        changes[ran[:, 1], ran[:, 0]] = measured
+        yield changes
 
 
 def changes_by(

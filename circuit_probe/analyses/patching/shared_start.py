@@ -32,6 +32,8 @@ _SHORTEST = 8
 """With fewer tokens in a start, joining their keys to the rest costs more than it saves."""
 
 HeadVectors = Float[Tensor, "batch head pos d_head"]
+_Held = dict[int, list[HeadVectors]]
+"""By layer, the keys and the values of some starts."""
 
 
 class Starts:
@@ -60,7 +62,9 @@ class Starts:
         """
         n, longest = int(self._own[list(pairs)].min()), self._ids.lengths[list(pairs)].max()
         worth_it = n - self.shared >= max(_SHORTEST, self.shared, longest - n)
-        return n if worth_it and self._can_resume(int(self._own.max())) else self.shared
+        # One check serves all batches. It leaves two tokens, since one would need no causal mask.
+        latest = int(min(self._own.max(), self._ids.lengths.max() - 2))
+        return n if worth_it and self._can_resume(latest) else self.shared
 
     def session(self, pairs: Sequence[int]) -> Session:
         """The one to run a batch in, whose rows are of these pairs."""
@@ -69,7 +73,7 @@ class Starts:
         return self._after_shared if n else self._session
 
     def n_bytes(self, session: Session) -> int:
-        """What a batch's session holds for that batch alone."""
+        """What a batch's session holds for that batch alone. Its cache has a second copy."""
         if not isinstance(session, AfterStart) or session.skipped == self.shared:
             return 0
         return 2 * sum(x.nbytes for both in session.held.values() for x in both)
@@ -105,9 +109,7 @@ class AfterStart(Session):
     def __init__(self, session: Session, starts: list[Ids]) -> None:
         vars(self).update(vars(session))
         tokens = torch.tensor(np.stack(starts), dtype=torch.long, device=session.device)
-        self._n_rows, self.skipped = tokens.shape
-        self.held: dict[int, list[HeadVectors]] = {}
-        """By layer, the starts' keys and values. The cache has a second copy."""
+        self.skipped, self.held = tokens.shape[1], _Held()
 
         def keep_cache(forward: Forward, args: Args, kwargs: Kwargs) -> Any:
             result = forward(*args, **kwargs | {"use_cache": True})
@@ -116,9 +118,10 @@ class AfterStart(Session):
 
         around = [(self.adapter.model, keep_cache)]
         session.run(tokens, logits_at=tokens.new_zeros(1), around=around)
-        self._spare = copy.copy(self._cache)
-        self._spare.layers = list(map(copy.copy, self._cache.layers))
-        self._cache.update = self._joined
+        spare = copy.copy(self._cache)
+        spare.layers = list(map(copy.copy, self._cache.layers))
+        # No method of ours, or a cycle of references would keep the cache after its batch.
+        self._cache.update = partial(_joined, self.held, spare, len(starts))
 
     def run(
         self, tokens: Tensor, hooks: Hooks = (), *, around: Iterable[Any] = (), **options: Any
@@ -132,21 +135,28 @@ class AfterStart(Session):
         cached = {"past_key_values": self._cache, "use_cache": True, "attention_mask": mask}
         return forward(*args, **kwargs | cached)
 
-    def _joined(
-        self, keys: HeadVectors, values: HeadVectors, layer: int, *args: Any, **kwargs: Any
-    ) -> tuple[HeadVectors, ...]:
-        """What the cache's own `update` would return. A spare shows that once, for each layer."""
 
-        def join(old: HeadVectors, new: HeadVectors) -> HeadVectors:
-            copies = new.unflatten(0, (-1, len(old)))
-            return torch.cat([old.expand(len(copies), *old.shape), copies], 3).flatten(0, 1)
+@unwatched()
+def _joined(
+    held: _Held,
+    spare: Any,
+    n_rows: int,
+    k: HeadVectors,
+    v: HeadVectors,
+    layer: int,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[HeadVectors, ...]:
+    """What a cache's own `update` would return. A spare shows that once, for each layer."""
 
-        with unwatched():
-            if layer not in self.held:
-                first = keys[: self._n_rows], values[: self._n_rows]
-                both = self._spare.update(*first, layer, *args, **kwargs)
-                self.held[layer] = [x[:, :, : -keys.shape[2]].detach() for x in both]
-            return tuple(map(join, self.held[layer], (keys, values)))
+    def join(old: HeadVectors, new: HeadVectors) -> HeadVectors:
+        copies = new.unflatten(0, (-1, n_rows))
+        return torch.cat([old.expand(len(copies), *old.shape), copies], 3).flatten(0, 1)
+
+    if layer not in held:
+        both = spare.update(k[:n_rows], v[:n_rows], layer, *args, **kwargs)
+        held[layer] = [x[:, :, : -k.shape[2]].detach() for x in both]
+    return tuple(map(join, held[layer], (k, v)))
 
 
 def _resumes_exactly(session: Session, prompt: Ids, n: int) -> bool:

@@ -1,5 +1,8 @@
 """Pairs that each have a long start of their own, which is run once and then read from a cache."""
 
+import gc
+import weakref
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -80,3 +83,29 @@ def test_a_start_is_not_skipped_where_a_cache_gives_other_logits(monkeypatch):
     monkeypatch.setattr(shared_start.AfterStart, "_with_cache", lambda _, f, a, k: f(*a, **k))
     pd.testing.assert_frame_equal(cp.patch(tiny("llama"), TASK), expected, atol=1e-3, rtol=1e-3)
     assert skipped == [12, 0]
+
+
+def test_twins_may_differ_only_in_their_last_token(monkeypatch):
+    model, skipped = tiny("mistral"), skipped_starts(monkeypatch)
+    task = cp.Task(STARTS, [[*x[:-1], x[-1] % 50 + 1] for x in STARTS], [20] * 4, [21] * 4)
+    found = cp.patch(model, task)
+    monkeypatch.setattr(shared_start, "_SHORTEST", 99)
+    pd.testing.assert_frame_equal(found, cp.patch(model, task), atol=1e-3, rtol=1e-3)
+    assert skipped == [11, 0]
+
+
+def test_a_batchs_cache_goes_with_it_and_does_not_wait_for_the_collector(monkeypatch):
+    caches, alive, real = [], [], shared_start.AfterStart.__init__
+
+    def spy(session, *arguments):
+        alive.append(sum(cache() is not None for cache in caches))
+        real(session, *arguments)
+        caches.append(weakref.ref(session._cache))
+
+    monkeypatch.setattr(shared_start.AfterStart, "__init__", spy)
+    gc.disable()
+    try:
+        cp.patch(tiny("llama"), TASK, batch_size=1)
+    finally:
+        gc.enable()
+    assert alive == [0] * 5  # The check's, and each pair's.

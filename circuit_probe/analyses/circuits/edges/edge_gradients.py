@@ -122,8 +122,7 @@ def _run_steps(
             by_token = gradient.movedim(0, 2) if site.kind == "projection" else gradient
             keep(gradients, steps, site, by_token)
 
-    # Autograd keeps every layer's activations, so fewer runs are stacked than for patches.
-    for some in batch.stacks([4 * len(tokens)] * len(fractions)):
+    for some in batch.stacks([len(tokens)] * len(fractions), gradients=True):
         run(some)
     return streams, gradients
 

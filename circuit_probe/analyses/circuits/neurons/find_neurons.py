@@ -212,8 +212,8 @@ def _exact_effects(
     for batch in pair_batches(
         paired, [each.site for each in chosen], "corrupt", pairs, skip_start=True
     ):
-        changes = exact_changes(batch, chosen, batch.mask[None], bar).sum(2)
-        shares.add(changes, batch.gaps, batch.indices)
+        changes = exact_changes(batch, chosen, batch.mask[None], bar)
+        shares.add(torch.cat([each.sum(2) for each in changes]), batch.gaps, batch.indices)
         del batch
     return shares
 
