@@ -44,10 +44,12 @@ SHARPNESS = 3.3
 SHORTFALL = 0.2
 """A pair's error costs this share more if it falls short, and less if it overshoots. With equal
 costs the best fit falls short on average, since a stronger circuit is a noisier one too."""
-FIRST_KL_WEIGHT, KL_WEIGHT = 0.5, 10
-"""Of the KL divergence in nats, beside the metric as a share of the gap: in the first scores, and
-in the learning. That one is divided by the root of the number of pairs. The metric is one number a
-pair, so with few pairs wrong edges fit it by chance. They cannot fit the whole prediction."""
+KL_WEIGHT = 0.5
+"""Of the KL divergence in nats, beside the metric as a share of the gap. With more, circuits are
+larger, and nearer to the model's whole prediction."""
+EDGES_A_PAIR = 300
+"""With more of a model's edges for each pair, wrong ones fit the metric by chance, as it is one
+number a pair. They cannot fit the whole prediction, so its weight grows as the excess's root."""
 DELAY = 0.3
 """Taken from a first score if the effect is negative, when those rank the remaining edges. A large
 circuit mostly falls short of the model, so the edges that oppose the answer should join late."""
@@ -71,7 +73,8 @@ class Learner:
         """`gap` sets the metric's scale, and `seed` deals the pairs into minibatches."""
         self._runners, self._nodes = runners, runners.graph.nodes
         self._metric_weight = 1 / gap if objective == "metric" else 0.0
-        self._kl_weight = KL_WEIGHT / math.sqrt(runners.paired.count_distinct(pairs))
+        n_edges, n_pairs = int(self._nodes.edges.sum()), runners.paired.count_distinct(pairs)
+        self._kl_weight = KL_WEIGHT * max(1, n_edges / n_pairs / EDGES_A_PAIR) ** 0.5
         shuffled = np.random.default_rng(seed).permutation(pairs)
         parts = np.array_split(shuffled, math.ceil(len(pairs) / PAIRS_A_STEP))
         self._minibatches = [sorted(part.tolist()) for part in parts]
@@ -80,7 +83,6 @@ class Learner:
         self._losses: dict[tuple[int, ...], PairLoss] = {}
         effects, self._busy_tokens = self._integrate(pairs)
         self._first_scores, self._opposing = np.log(np.abs(effects) + 1e-12), effects < 0
-        n_edges = len(effects)
         self._sizes = np.clip(np.multiply(SIZES, n_edges**0.5), 1, max(1, n_edges / 2))
         self._n_steps = STEPS * n_edges**0.25
 
@@ -155,7 +157,7 @@ class Learner:
 
             def objective(final: StreamRows, loss: PairLoss = loss) -> Tensor:
                 error, kl = loss(final)
-                return self._metric_weight * error - FIRST_KL_WEIGHT * kl
+                return self._metric_weight * error - KL_WEIGHT * kl
 
             fractions = (np.arange(n_points)[:, None] + offsets[indices]) / n_points
             found = estimate_effects(runners.graph, batch, torch.from_numpy(fractions), objective)
