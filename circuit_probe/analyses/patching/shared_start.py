@@ -43,6 +43,7 @@ class Starts:
         self._session, self._ids = session, ids
         all_attend = len(session.anatomy.attention) == session.n_layers
         self.may_skip = may_skip and all_attend and type(session.adapter) is TransformersAdapter
+        self._checked: dict[int, bool] = {}
 
     @cached_property
     def shared(self) -> int:
@@ -90,10 +91,12 @@ class Starts:
         return np.minimum(same, ids.prompt_lengths - 1) * in_line
 
     def _can_resume(self, n: int) -> bool:
-        session, longest = self._session, self._ids.clean[self._ids.lengths.argmax()]
-        fact = f"resumes at {n} of {len(longest)} in {session.dtype}"
-        check = partial(_resumes_exactly, session, longest, n)
-        return self.may_skip and remembered(session.trial, fact, check)
+        if self.may_skip and n not in self._checked:
+            session, longest = self._session, max(self._ids.clean, key=len)
+            fact = f"resumes at {n} of {len(longest)} in {session.dtype}"
+            check = partial(_resumes_exactly, session, longest, n)
+            self._checked[n] = remembered(session.trial, fact, check)
+        return self.may_skip and self._checked[n]
 
 
 class AfterStart(Session):
